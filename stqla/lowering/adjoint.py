@@ -93,7 +93,7 @@ def differentiate(forward: Program, wanted: Sequence[Value]) -> Adjoint:
 
 
 def _worth_saving(program: Program) -> list[Value]:
-    found = sorted(program.anchors)
+    found = []
     for group in program.groups:
         dense = any(value.op == "linear" for value in group)
         costly = ("linear", "sum", "amax", "past") if dense else ("sum", "amax")

@@ -186,7 +186,6 @@ class Program:
     states: dict[Value, Value] = field(default_factory=dict)  # each `past`, and its next value
     # An adjoint runs backwards in time, but for these states, which it takes from the forward run.
     replayed: frozenset[Value] = frozenset()
-    anchors: frozenset[Value] = frozenset()  # to save for the adjoint, in place of their parts
 
     def sources(self, value: Value) -> tuple[Value, ...]:
         """What a value is computed from, in this step or the one before."""

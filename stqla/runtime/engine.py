@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stqla.lowering.pairing import pair_steps
 from stqla.lowering.program import Program
 from stqla.runtime.compiled import COMPILING, Compiled, MaybeTensors, Tensors, backend
-from stqla.runtime.paired import Paired
 
 
 def supports(device: torch.device) -> bool:
@@ -31,7 +29,7 @@ class Engine:
         self.program = program
         self._sources = [*program.inputs, *program.weights, *program.states]
         self._widths = [program.m.count(value.axes) for value in program.outputs]
-        self._ways: dict[tuple[torch.dtype, torch.device], tuple[Compiled | Paired, Any, bool]] = {}
+        self._ways: dict[tuple[torch.dtype, torch.device], tuple[Compiled, Any, bool]] = {}
 
     def forward(
         self, inputs: Tensors, weights: Tensors, states: MaybeTensors, reverse: bool, save: bool
@@ -95,15 +93,13 @@ class Engine:
         }
         return backend(device.type).source(plans)
 
-    def _way(self, dtype: torch.dtype, device: torch.device) -> tuple[Compiled | Paired, Any, bool]:
+    def _way(self, dtype: torch.dtype, device: torch.device) -> tuple[Compiled, Any, bool]:
         """What runs such tensors, what allocates them, and whether they become float32 first."""
         if (dtype, device) not in self._ways:
             with COMPILING:
                 widens = _widens(dtype, device)
                 computed = torch.float32 if widens else dtype
-                way: Compiled | Paired = (single := Compiled(self.program, computed, device))
-                if device.type == "cpu" and (double := pair_steps(self.program)):
-                    way = Paired(single, Compiled(double, computed, device))
+                way = Compiled(self.program, computed, device)
                 self._ways.setdefault((dtype, device), (way, backend(device.type).empty, widens))
         return self._ways[dtype, device]
 

@@ -32,7 +32,7 @@ class BoundStep:
 
     def __init__(self, routine: Routine, save: bool, x: Tensor) -> None:
         way: Any = routine.engine._way(x.dtype, x.device)[0]
-        self.runner = getattr(way, "single", way).prepare(save).runner
+        self.runner = way.prepare(save).runner
         self.routine, self.batch, self.finals = routine, len(x), len(routine.state_shapes)
         self.saved = (routine.engine.saved_size(1, len(x), x.dtype, x.device),) if save else None
         shapes = [*routine.state_shapes, *[(width,) for width in routine.output_widths]]
