@@ -52,6 +52,7 @@ class Primitive:
     # Bounds on the derivative in the first argument. The second's, if any, is 1 minus that one.
     slope: tuple[float, float] | None = None
     rising: Rule | None = None  # the function on plain numbers, if it falls in no argument
+    linear: tuple[tuple[int, ...], ...] = ((),)  # each set of arguments that it is linear in
     mixes: Literal["", "reduces", "keeps"] = ""  # whether it mixes coordinates; their axes' fate
     symbol: str = ""  # an operator's spelling
     public: bool = True  # whether a cell may call it by name
@@ -99,12 +100,12 @@ def _rmsnorm(m: Any, x: Any, over: Any) -> Any:
 
 # fmt: off
 _RECORDS = [
-    _operator("add", "+", "same", lambda m, g, y, a, b: (g, g)),
-    _operator("sub", "-", "same", lambda m, g, y, a, b: (g, -g)),
-    _operator("mul", "*", "gate", lambda m, g, y, a, b: (g * b, g * a)),
-    _operator("div", "/", "gate", lambda m, g, y, a, b: (g / b, -g * (y / b))),
+    _operator("add", "+", "same", lambda m, g, y, a, b: (g, g), linear=((0, 1),)),
+    _operator("sub", "-", "same", lambda m, g, y, a, b: (g, -g), linear=((0, 1),)),
+    _operator("mul", "*", "gate", lambda m, g, y, a, b: (g * b, g * a), linear=((0,), (1,))),
+    _operator("div", "/", "gate", lambda m, g, y, a, b: (g / b, -g * (y / b)), linear=((0,),)),
     _operator("pow", "**", "gate", _pow_grads),
-    _unary("neg", "torch.neg", lambda m, g, y, x: -g, symbol="-", public=False),
+    _unary("neg", "torch.neg", lambda m, g, y, x: -g, symbol="-", public=False, linear=((0,),)),
     _comparison("lt", "<"), _comparison("le", "<="), _comparison("eq", "=="),
     _comparison("gt", ">"), _comparison("ge", ">="), _comparison("ne", "!="),
 
@@ -154,10 +155,11 @@ _RECORDS = [
               lambda m, g, y, a, b: (g * m.sigmoid(a - b), g * m.sigmoid(b - a)),
               slope=(0, 1), kernel=_logaddexp),
     Primitive("where", 3, "where", "torch.where",
-              lambda m, g, y, c, a, b: (None, m.where(c, g, 0), m.where(c, 0, g))),
-    Primitive("outer", 2, "free", define=lambda m, a, b: a * b),
+              lambda m, g, y, c, a, b: (None, m.where(c, g, 0), m.where(c, 0, g)),
+              linear=((1, 2),)),
+    Primitive("outer", 2, "free", define=lambda m, a, b: a * b, linear=((0,), (1,))),
     # Lowering turns this into a product with a random mask, or drops it outside training.
-    Primitive("dropout", 2, "keep"),
+    Primitive("dropout", 2, "keep", linear=((0,),)),
 
     # The adjoint broadcasts a gradient back over the axes that were summed.
     Primitive("sum", 1, "free", "torch.sum", lambda m, g, y, x: (g,), mixes="reduces"),

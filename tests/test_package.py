@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 # Each may import only from those before it.
 LAYERS = [
     *("graphs", "storage", "diagnostics", "primitives", "syntax", "ir", "catalog"),
-    *("analysis", "display", "testing", "lowering", "kernels", "backends", "runtime", "nn"),
+    *("analysis", "display", "testing", "step", "schedule", "codegen", "targets", "runtime", "nn"),
     *("measure", "dmm", "training", "cli"),
 ]
 PROGRAM = """
@@ -49,4 +49,4 @@ def test_imports_run_one_way():
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for package, *inner in ((prefix + alias.name).split(".") for alias in node.names):
                 assert package != "stqla" or set(inner[:1]) <= set(allowed), f"{path}: {inner}"
-                assert package != "torch" or "runtime" in allowed, f"{path} imports torch"
+                assert package != "torch" or "targets" in allowed, f"{path} imports torch"

@@ -5,8 +5,8 @@ an operand are merged, and each loop is one scan.
 """
 
 from stqla.graphs import reachable
-from stqla.lowering.lower import Options, lower
 from stqla.primitives import PRIMITIVES
+from stqla.step.lower import Options, lower
 
 
 def derive(cell, sizes):

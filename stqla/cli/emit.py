@@ -5,14 +5,14 @@ from contextlib import suppress
 
 import torch
 
-from stqla.backends.pytorch import print_module
 from stqla.catalog import load
 from stqla.cli.options import assignment
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
-from stqla.lowering.lower import Options
 from stqla.nn.module import Recurrent
 from stqla.runtime.routine import MOST_STATES, routine_for
+from stqla.step.lower import Options
+from stqla.targets.torch.printer import print_module
 
 DEFAULT_SIZE = 128
 

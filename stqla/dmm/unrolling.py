@@ -17,10 +17,10 @@ from stqla.dmm.machine import Machine
 from stqla.dmm.neurons import NEURONS, OUT, PORTS, Constant, Coordinatewise, Linear, Neuron, Regroup
 from stqla.dmm.values import Leaf, V
 from stqla.ir.graph import Axes
-from stqla.lowering.lower import Options, lower
-from stqla.lowering.program import Value
 from stqla.nn import Recurrent
 from stqla.nn.layer import Layer
+from stqla.step.lower import Options, lower
+from stqla.step.program import Value
 
 Sum = dict[tuple[str, int], float]
 """A weighted sum of neurons' outputs, each from a number of steps ago."""

@@ -10,10 +10,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stqla.lowering.lower import Lowered
-from stqla.lowering.program import Value
 from stqla.runtime import reference
 from stqla.runtime.reference import shape_of, state_dtype
+from stqla.step.lower import Lowered
+from stqla.step.program import Value
 
 
 class _History:

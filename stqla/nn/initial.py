@@ -6,10 +6,10 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from stqla.backends.pytorch_expressions import grid
 from stqla.ir import nodes
 from stqla.ir.cell import Binding, Cell, Param
 from stqla.runtime.reference import align, coordinatewise, number
+from stqla.targets.torch.expressions import grid
 
 
 def initial_values(cell: Cell, binding: Binding, dtype: torch.dtype) -> dict[str, Tensor]:

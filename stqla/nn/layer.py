@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from stqla.ir.cell import Binding, Cell
-from stqla.lowering.lower import Options
 from stqla.nn import history
 from stqla.nn.initial import initial_values
 from stqla.runtime import ops
 from stqla.runtime.reference import shape_of, state_dtype
 from stqla.runtime.routine import FLOATS, Recipe, Shape, expect, routine_for
+from stqla.step.lower import Options
 
 State = dict[str, Tensor]
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stqla.lowering.layout import plan_backward, plan_forward
-from stqla.lowering.plan import Plan, Ref
-from stqla.lowering.program import Program, Value
+from stqla.schedule.plan import Plan, Ref
+from stqla.schedule.planner import plan_backward, plan_forward
+from stqla.step.program import Program, Value
+from stqla.targets.tensors import DTYPES
 
-DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Planning adds values to a program's builder, and LLVM has global state.
@@ -26,7 +26,9 @@ Task = bool | frozenset[Value]
 
 def backend(kind: str) -> Any:
     """The module that has `target`, `source`, `empty` and `Runner` for a kind of device."""
-    return import_module(f"stqla.runtime.{kind}")
+    return import_module(
+        {"cpu": "stqla.targets.cpu.launcher", "cuda": "stqla.targets.cuda.backend"}[kind]
+    )
 
 
 class Compiled:

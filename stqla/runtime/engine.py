@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stqla.lowering.program import Program
 from stqla.runtime.compiled import COMPILING, Compiled, MaybeTensors, Tensors, backend
+from stqla.step.program import Program
 
 
 def supports(device: torch.device) -> bool:

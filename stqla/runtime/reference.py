@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from stqla.ir.graph import Axes
-from stqla.lowering.program import Program, Value
 from stqla.primitives import PRIMITIVES
+from stqla.step.program import Program, Value
 
 Known = dict[int, Tensor]
 """The tensor of each value that has been computed, by its id."""

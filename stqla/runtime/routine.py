@@ -18,10 +18,10 @@ from torch import Tensor
 from stqla.catalog import read
 from stqla.graphs import reachable
 from stqla.ir.cell import Binding, Cell
-from stqla.lowering.lower import Options, lower
-from stqla.lowering.program import Value
 from stqla.runtime.engine import Engine
 from stqla.runtime.reference import compute, shape_of, state_dtype
+from stqla.step.lower import Options, lower
+from stqla.step.program import Value
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Shape = tuple[int, ...]
@@ -153,7 +153,7 @@ def routine_for(cell: Cell, binding: Binding, options: Options) -> Routine:
 def _build() -> int:
     """Differs when the size of the saved bytes may, which PyTorch's compile cache cannot know."""
     here = Path(__file__).parent
-    files = sorted([*here.rglob("*.py"), *here.with_name("lowering").rglob("*.py")])
+    files = sorted(here.parent.rglob("*.py"))
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 

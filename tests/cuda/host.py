@@ -18,8 +18,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from stqla.runtime import compiled, cuda, engine, routine
-from stqla.runtime.cuda import device, nvrtc
+from stqla.runtime import compiled, engine, routine
+from stqla.targets.cuda import backend as cuda
+from stqla.targets.cuda import device, nvrtc
 
 HERE = Path(__file__).parent
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
@@ -181,7 +182,6 @@ def simulated():
             (compiled, "backend", lambda kind: cuda),
             (engine, "backend", lambda kind: cuda),
             (engine, "_widens", lambda dtype, device: False),
-            (engine, "pair_steps", lambda program: None),
             (nvrtc, "bindings", lambda name: driver),
             (nvrtc, "compile_for", lambda source, capability: (source.encode(), "")),
             (torch.cuda, "current_stream", current_stream),

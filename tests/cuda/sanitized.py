@@ -2,7 +2,7 @@
 
 import torch
 
-from stqla.runtime import cuda
+from stqla.targets.cuda import backend as cuda
 from tests.cuda.cases import DTYPES, check, engine
 from tests.cuda.host import SANITIZED, simulated
 

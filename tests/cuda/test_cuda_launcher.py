@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stqla
-from stqla.kernels.cuda.program import Kernels
-from stqla.runtime.cuda import nvrtc
-from stqla.runtime.cuda.device import Device
-from stqla.runtime.cuda.schedule import Forced, choose_chunk, choose_grid
+from stqla.targets.cuda import nvrtc
+from stqla.targets.cuda.device import Device
+from stqla.targets.cuda.driver import Kernels
+from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
 from tests.cuda.cases import engine
 from tests.kernels.harness import engine_for, random_arguments
 

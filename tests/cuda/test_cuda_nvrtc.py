@@ -6,8 +6,8 @@ import torch
 
 import stqla
 from stqla import catalog
-from stqla.backends.cuda import PRELUDE, STORE_FIELDS
-from stqla.runtime.cuda.nvrtc import compile_for
+from stqla.targets.cuda.nvrtc import compile_for
+from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
 from tests.cuda.host import require, require_bindings
 from tests.kernels.harness import engine_for
 

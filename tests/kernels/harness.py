@@ -2,9 +2,9 @@
 
 import torch
 
-from stqla.lowering.lower import LIVE, RESET, Options, lower
 from stqla.runtime import reference
 from stqla.runtime.engine import Engine
+from stqla.step.lower import LIVE, RESET, Options, lower
 
 # Of the error, as a share of a tensor's largest entry.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 3e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}

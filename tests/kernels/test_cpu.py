@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import stqla
 from stqla import testing
-from stqla.runtime import cpu, threads
+from stqla.targets.cpu import launcher as cpu
+from stqla.targets.cpu import threads
 from tests.kernels.awkward import AWKWARD
 from tests.kernels.harness import compare, engine_for, random_arguments
 

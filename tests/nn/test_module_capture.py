@@ -10,9 +10,9 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import stqla
-from stqla.lowering.lower import Options
 from stqla.runtime import ops
 from stqla.runtime.routine import _build, routine_for
+from stqla.step.lower import Options
 from tests.nn.zoo import build, cell, close, gradients, inputs, loss
 
 
@@ -50,7 +50,7 @@ def test_a_change_deep_in_the_runtime_renames_the_cached_graphs(tmp_path, monkey
     (tmp_path / "runtime/cuda").mkdir(parents=True)
     monkeypatch.setattr("stqla.runtime.routine.__file__", str(tmp_path / "runtime/routine.py"))
     before = _build.__wrapped__()
-    (tmp_path / "runtime/cuda/chunk.py").write_text("STEPS = 1")
+    (tmp_path / "targets/cuda/chunk.py").write_text("STEPS = 1")
     assert _build.__wrapped__() != before
 
 

@@ -8,8 +8,8 @@ from llvmlite import binding
 
 import stqla
 from stqla import catalog
-from stqla.backends.pytorch import print_module
 from stqla.cli import main
+from stqla.targets.torch.printer import print_module
 from tests.nn.zoo import INITIALS, TEXTS, cell, close, cut, gradients, loss
 
 

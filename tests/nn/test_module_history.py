@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import stqla
-from stqla.backends.pytorch import print_module
 from stqla.cli import main
+from stqla.targets.torch.printer import print_module
 from tests.nn.test_module_emit import run_source
 from tests.nn.test_module_sequences import padded_with_nan
 from tests.nn.zoo import close, gradients, inputs, loss

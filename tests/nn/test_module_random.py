@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 
 import stqla
-from stqla.backends.pytorch import print_module
+from stqla.targets.torch.printer import print_module
 from stqla.testing import cells
 from tests.nn.test_module_emit import check_against_compiled, run_source
 from tests.nn.test_module_sequences import padded_with_nan

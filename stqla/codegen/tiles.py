@@ -1,0 +1,165 @@
+"""The coordinates that one task covers, and the places where it keeps values for them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+from typing import TypeVar
+
+from stqla.codegen.kernel import Array, Kernel, Operand, Reg
+from stqla.ir.graph import Axes
+from stqla.schedule.plan import BYTES, Ref, Sweep, block_axis
+
+T = TypeVar("T")
+Point = dict[str, Reg]
+"""A position on each axis that a task loops over. Along the lane axis it counts vectors."""
+
+
+def count_tasks(sweep: Sweep, sizes: dict[str, int]) -> int:
+    """The tasks for each row of the batch."""
+    return prod(-(-sizes[axis] // block) for axis, block in sweep.blocks.items())
+
+
+class Tile:
+    """The part of a sweep that falls to one of a row's tasks."""
+
+    def __init__(self, k: Kernel, sweep: Sweep, sizes: dict[str, int], task: Reg) -> None:
+        self.k, self.lane, self.blocks, self.sizes = k, sweep.lane, sweep.blocks, sizes
+        self.block: Point = {}  # which block of each divided axis
+        for axis in sorted(self.blocks, key=lambda axis: axis != self.lane):
+            count = -(-sizes[axis] // self.blocks[axis])
+            self.block[axis], task = task % count, task // count
+
+    def local(self, axes: Iterable[str]) -> Axes:
+        """Those of the axes that the task loops over, outermost first."""
+        looped = (axis for axis in axes if axis == self.lane or axis not in self.blocks)
+        return tuple(sorted(looped, key=lambda axis: (axis == self.lane, axis)))
+
+    def extent(self, axis: str) -> int:
+        size = self.blocks.get(axis, self.sizes[axis])
+        return -(-size // self.k.lanes) if axis == self.lane else size
+
+    def coordinate(self, axis: str, at: Point) -> Reg:
+        start = self.block[axis] * self.blocks[axis] if axis in self.blocks else self.k.integer(0)
+        if axis == self.lane:
+            return start + at[axis] * self.k.lanes
+        return start + at.get(axis, 0)
+
+    def remaining(self, at: Point) -> Reg | None:
+        """How many lanes lie within the axis, or None if all always do."""
+        assert self.lane
+        size = self.sizes[self.lane]
+        if size % (self.extent(self.lane) * self.k.lanes) == 0:
+            return None
+        return size - self.coordinate(self.lane, at)
+
+    def along(self, axis: str, at: Point, unroll: bool = False) -> Iterator[Point]:
+        """Drives a Python loop whose body becomes that of a loop over the axis."""
+        if unroll:
+            yield from (at | {axis: self.k.integer(i)} for i in range(self.extent(axis)))
+        else:
+            with self.k.loop(0, self.extent(axis)) as index:
+                yield at | {axis: index}
+
+    @contextmanager
+    def every(self, axes: Iterable[str]) -> Iterator[Point]:
+        with ExitStack() as loops:
+            k = self.k
+            yield {a: loops.enter_context(k.loop(0, self.extent(a))) for a in self.local(axes)}
+
+    def array(self, axes: Axes, copies: int = 1, vector: bool = False) -> "Local":
+        size = prod(self.extent(axis) for axis in self.local(axes)) * copies
+        return Local(self, self.k.array(size, vector=vector or self.lane in axes), axes)
+
+
+@dataclass(frozen=True)
+class Local:
+    """A value in the task's own memory. There may be several copies, one after another."""
+
+    tile: Tile
+    array: Array
+    axes: Axes
+    copy: Operand = 0
+
+    def nth(self, copy: Operand) -> "Local":
+        return replace(self, copy=copy)
+
+    def load(self, at: Point) -> Reg:
+        return self.array[self._index(at)]
+
+    def store(self, at: Point, value: Operand) -> None:
+        self.array[self._index(at)] = value
+
+    def _index(self, at: Point) -> Operand:
+        index = self.copy
+        for axis in self.tile.local(self.axes):
+            index = index * self.tile.extent(axis) + at[axis]
+        return index
+
+
+@dataclass(frozen=True)
+class Global:
+    """A value in a row of memory that all tasks share."""
+
+    tile: Tile
+    ref: Ref
+    address: Reg
+    soon: Reg | None = None  # a row to prefetch, coordinate by coordinate as this one is used
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for axis in self.ref.axes if axis not in self._block_axes())
+
+    def load(self, at: Point) -> Reg:
+        return self.tile.k.load(self.address, *self._access(at))
+
+    def store(self, at: Point, value: Operand) -> None:
+        tile, k = self.tile, self.tile.k
+        # Every block of an axis that the value lacks has computed it. The first one writes.
+        told_apart = {*self.axes, *(self._block_axes().get(axis) for axis in self.ref.axes)}
+        others = [block for axis, block in tile.block.items() if axis not in told_apart]
+        with k.when(*(k.eq(block, 0) for block in others if block.known is None)):
+            k.store(value, self.address, *self._access(at))
+
+    def _block_axes(self) -> dict[str, str]:
+        return {block_axis(axis, block): axis for axis, block in self.tile.blocks.items()}
+
+    def _access(self, at: Point) -> tuple[Reg, str, int, Reg | None]:
+        tile, blocks = self.tile, self._block_axes()
+        index, stride, lane_stride = tile.k.integer(0), 1, 0
+        for axis in reversed(self.ref.axes):
+            where = tile.block[blocks[axis]] if axis in blocks else tile.coordinate(axis, at)
+            index += where * stride
+            lane_stride = stride if axis == tile.lane else lane_stride
+            stride *= tile.sizes[axis]
+        if self.soon and lane_stride == 1:
+            tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype]], 2)
+        return index, self.ref.dtype, lane_stride, tile.remaining(at) if lane_stride else None
+
+
+Place = Local | Global
+
+
+def side_by_side(pairs: Iterable[tuple[Place, T]]) -> Iterator[tuple[Place, T, Point]]:
+    """Drives a Python loop over the pairs and each place's points. Alike places share loops."""
+    alike = defaultdict(list)
+    for pair in pairs:
+        alike[pair[0].tile, pair[0].tile.local(pair[0].axes)].append(pair)
+    for (tile, axes), group in alike.items():
+        with tile.every(axes) as at:
+            yield from ((place, other, at) for place, other in group)
+
+
+def copy_all(pairs: Iterable[tuple[Place, Place]]) -> None:
+    for source, destination, at in side_by_side(pairs):
+        destination.store(at, source.load(at))
+
+
+def copy(source: Place, destination: Place) -> None:
+    copy_all([(source, destination)])
+
+
+def fill(place: Local, value: float) -> None:
+    with place.tile.every(place.axes) as at:
+        place.store(at, value)

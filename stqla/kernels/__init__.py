@@ -1,1 +1,0 @@
-"""The kernel IR, and the builders that write kernels in it."""

@@ -1,1 +1,0 @@
-"""What only the GPU needs: a warp's view of a launch, and the kernels of a plan."""

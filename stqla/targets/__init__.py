@@ -1,0 +1,1 @@
+"""One folder for each thing that a cell compiles to."""

@@ -1,0 +1,152 @@
+"""Matrix products for the CPU, compiled once and shared by all cells.
+
+A dense loop cannot call PyTorch at each step, and a chunk's products must start in cache and cost
+nothing to launch. Rows are indexed by step and batch entry, with a stride for each.
+"""
+
+from collections.abc import Iterator
+
+from stqla.codegen.kernel import Kernel, Reg
+from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.share import part_of
+
+ROW_BLOCK = 96  # rows that meet each panel while it is in cache
+DEPTH_BLOCK = 768  # of a panel, at most
+
+_PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
+
+
+def library(tiles: Tiles) -> Iterator[Kernel]:
+    yield from tiles.kernels()
+    yield from (routine(tiles) for routine in (_pack, _multiply, _dot, _outer, _add))
+
+
+def _pack(tiles: Tiles) -> Kernel:
+    """One worker's part of packing `per` matrices, each (height, depth) unless transposed."""
+    k, parameters = tiles.start("pack", "packed matrix per height depth transposed worker workers")
+    packed, matrix, per, height, depth, transposed, worker, workers = parameters
+    panels = (height + (tiles.panel - 1)) // tiles.panel
+    with k.loop(*part_of(k, per * panels, worker, workers)) as i:
+        block, column = matrix + i // panels * height * depth * tiles.size, i % panels * tiles.panel
+        panel, columns = packed + i * tiles.panel_bytes(depth), k.min(height - column, tiles.panel)
+        with k.when(transposed), k.loop(0, depth) as d:
+            tiles.pack_row(k, panel, d, block + (d * height + column) * tiles.size, columns)
+        with k.when(1 - transposed):
+            tiles.pack_columns(k, panel, block + column * depth * tiles.size, depth, columns)
+    return k
+
+
+def _multiply(tiles: Tiles) -> Kernel:
+    """c[t, b, first:last] (+)= a packed matrix @ a[t, b, :depth]. `first` begins a panel."""
+    k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("multiply", _PRODUCT)
+    packed, depth, first, last, adds = rest
+    a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
+    cursor, block = _Cursor(k, rows), _even_block(depth)
+    with k.loop(0, steps * rows, ROW_BLOCK) as done:
+        count = k.min(steps * rows - done, ROW_BLOCK)
+        with k.loop(0, count) as i:
+            t, b = cursor.next()
+            a_rows[i] = a + (t * a_step + b * a_row) * tiles.size
+            c_rows[i] = c + (t * c_step + b * c_row) * tiles.size
+        with k.loop(first, last, tiles.panel) as column, k.loop(0, depth, block) as d:
+            panel = packed + column // tiles.panel * tiles.panel_bytes(depth)
+            k.call(
+                tiles.name("strip"),
+                *(count, a_rows.address(), c_rows.address(), d, 1),
+                *(panel + d * (tiles.panel * tiles.size), k.min(depth - d, block)),
+                *(column, k.min(last - column, tiles.panel), adds + d),
+            )
+    return k
+
+
+def _dot(tiles: Tiles) -> Kernel:
+    """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
+    k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("dot", _PRODUCT)
+    matrix, depth, first, last, adds = rest
+    real, size, together = tiles.real, tiles.size, 4
+    sums = k.array(together, vector=True)
+    with k.loop(first, last, together) as n:
+        outputs = [k.min(n + i, last - 1) for i in range(together)]
+        lines = [matrix + output * depth * size for output in outputs]
+        cursor = _Cursor(k, rows)
+        with k.loop(0, steps * rows):
+            t, b = cursor.next()
+            x, y = a + (t * a_step + b * a_row) * size, c + (t * c_step + b * c_row) * size
+            for i in range(together):
+                sums[i] = 0.0
+            with k.loop(0, depth, tiles.lanes) as d:
+                operand = k.load(x, d, real, 1, depth - d)
+                for i, line in enumerate(lines):
+                    sums[i] = k.fma(k.load(line, d, real, 1, depth - d), operand, sums[i])
+            before = [k.where(adds, k.load(y, output, real), 0.0) for output in outputs]
+            for i, output in enumerate(outputs):
+                k.store(before[i] + k.reduce("add", sums[i]), y, output, real)
+    return k
+
+
+def _outer(tiles: Tiles) -> Kernel:
+    """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b, :depth]"""
+    k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("outer", _PRODUCT)
+    matrix, width, first, last, adds = rest
+    size, tall = tiles.size, 8 * ROW_BLOCK  # so tall that packing is a small part of the work
+    c_columns, lines = k.array(tall, "int"), k.array(tall, "int")
+    a_rows, panel = k.array(DEPTH_BLOCK, "int"), k.array(DEPTH_BLOCK * tiles.vectors, vector=True)
+
+    # A tile needs evenly spaced rows of c. A caller's tensor may have those only within a step, or
+    # within a row of the batch. Then walk the longer of the two, and start afresh for each run.
+    swap = k.gt(steps, k.where(k.eq(c_step, c_row * rows), steps, rows))
+    (a_step, a_row), (c_step, c_row), (steps, rows) = (
+        (k.where(swap, y, x), k.where(swap, x, y))
+        for x, y in ((a_step, a_row), (c_step, c_row), (steps, rows))
+    )
+    run = k.where(k.eq(c_step, c_row * rows), steps * rows, rows)
+    block = _even_block(run)
+    with k.loop(first, last, tall) as done:
+        count, cursor = k.min(last - done, tall), _Cursor(k, rows)
+        with k.loop(0, count) as i:
+            c_columns[i], lines[i] = c + (done + i) * size, matrix + (done + i) * width * size
+        with k.loop(0, steps * rows // run) as r, k.loop(0, run, block) as d:
+            depth = k.min(run - d, block)
+            with k.loop(0, depth) as i:
+                t, b = cursor.next()
+                a_rows[i] = a + (t * a_step + b * a_row) * size
+            with k.loop(0, width, tiles.panel) as column:
+                columns = k.min(width - column, tiles.panel)
+                with k.loop(0, depth) as i:
+                    tiles.pack_row(k, panel.address(), i, a_rows[i] + column * size, columns)
+                k.call(
+                    tiles.name("strip"),
+                    *(count, c_columns.address(), lines.address(), r * c_step + d * c_row, c_row),
+                    *(panel.address(), depth, column, columns, adds + r + d),
+                )
+    return k
+
+
+def _add(tiles: Tiles) -> Kernel:
+    """total[first:last] += each of `count` copies, which lie `stride` bytes apart, in order."""
+    k, parameters = tiles.start("add", "total copies stride count first last")
+    total, copies, stride, count, first, last = parameters
+    with k.loop(0, count) as copy, k.loop(first, last, tiles.lanes) as i:
+        where = i, tiles.real, 1, last - i
+        k.store(k.load(total, *where) + k.load(copies + copy * stride, *where), total, *where)
+    return k
+
+
+class _Cursor:
+    """Walks through the rows of one step after another, with no division."""
+
+    def __init__(self, k: Kernel, rows: Reg) -> None:
+        self.k, self.rows, self.position = k, rows, k.array(2, "int")
+        self.position[0] = self.position[1] = 0
+
+    def next(self) -> tuple[Reg, Reg]:
+        k, t, b = self.k, self.position[0], self.position[1]
+        wraps = k.eq(b + 1, self.rows)
+        self.position[0], self.position[1] = k.where(wraps, t + 1, t), k.where(wraps, 0, b + 1)
+        return t, b
+
+
+def _even_block(depth: Reg) -> Reg:
+    """Blocks of one size, since a short last block would cost nearly as much as a full one."""
+    blocks = (depth + (DEPTH_BLOCK - 1)) // DEPTH_BLOCK
+    return (depth + blocks - 1) // blocks

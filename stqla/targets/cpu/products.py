@@ -1,0 +1,97 @@
+"""Writes a plan's passes of products, as calls to the routines in matmul.py."""
+
+from stqla.codegen.frame import BATCH, STEPS
+from stqla.codegen.kernel import Operand, Reg
+from stqla.schedule.plan import Gradients, Product, Products, Ref
+from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.share import COPIES_AT, GROUPS, PACKED_AT, Share
+
+FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
+MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
+
+
+class ProductWriter:
+    """Keeps track of the memory that products need: packed matrices, and copies of gradients."""
+
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles, self.size = tiles, tiles.size
+        self.packed: dict[tuple[Ref, bool], tuple[Product, int]] = {}  # with its offset
+        self.copies: dict[Ref, tuple[Product, int]] = {}
+        self.packed_bytes = self.copy_bytes = 0
+
+    def products(self, share: Share, products: Products) -> None:
+        k, steps = share.k, share.window.stop - share.window.start
+        many = k.cast(k.ge(steps * share.rows, MANY_ROWS * share.workers), "int")
+        long = k.cast(k.ge(steps, share.rows), "int")
+
+        def part(chosen: Reg, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
+            first, last = share.part(count, unit)
+            return k.where(chosen, first, 0), k.where(chosen, last, count)
+
+        times, rows = part(many * long, steps), part(many * (1 - long), share.rows)
+        for p in products.each:
+            packed_bytes = -(-p.height // self.tiles.panel) * self.tiles.panel_bytes(p.width)
+            if (p.matrix, p.transposed) not in self.packed:
+                self.packed[p.matrix, p.transposed] = p, self.packed_bytes
+                self.packed_bytes += p.per * packed_bytes
+            rest = p.width, *part(1 - many, p.height, self.tiles.panel), int(p.adds)
+            is_packed = self._is_packed(share, p)
+            with k.loop(0, p.per) as i:
+                ends = self._ends(share, p, i, times, rows)
+                with k.when(is_packed):
+                    matrix = self._packed_at(share, p) + i * packed_bytes
+                    k.call(self.tiles.name("multiply"), *ends, matrix, *rest)
+                with k.when(1 - is_packed):
+                    matrix = share.base(p.matrix) + i * (p.height * p.width * self.size)
+                    k.call(self.tiles.name("dot"), *ends, matrix, *rest)
+
+    def pack(self, share: Share) -> None:
+        for p, _ in self.packed.values():
+            places = self._packed_at(share, p), share.base(p.matrix)
+            shape = p.per * self._is_packed(share, p), p.height, p.width, int(p.transposed)
+            share.k.call(self.tiles.name("pack"), *places, *shape, share.worker, share.workers)
+
+    def gradients(self, share: Share, gradients: Gradients) -> None:
+        k, steps = share.k, share.window.stop - share.window.start
+        for p in gradients.each:
+            if p.matrix not in self.copies:
+                self.copies[p.matrix] = p, self.copy_bytes
+                self.copy_bytes += self._copy_size(p)
+            copy = self._copies_at(share, p) + (share.group - 1) * self._copy_size(p)
+            matrix = k.where(share.group, copy, share.base(p.matrix))
+            adds = k.where(share.opens(share.window), int(p.adds), 1)
+            with k.loop(0, p.per) as i:
+                k.call(
+                    self.tiles.name("outer"),
+                    *self._ends(share, p, i, (0, steps), (0, share.rows)),
+                    matrix + i * (p.height * p.width * self.size),
+                    *(p.width, *share.part(p.height), adds),
+                )
+
+    def add_copies(self, share: Share) -> None:
+        """Adds the later groups' gradients to the first one's."""
+        for p, _ in self.copies.values():
+            copies = self._copies_at(share, p), self._copy_size(p), share[GROUPS] - 1
+            mine = share.part(p.per * p.height * p.width, self.tiles.lanes)
+            share.k.call(self.tiles.name("add"), share.base(p.matrix), *copies, *mine)
+
+    def _ends(self, share: Share, p: Product, block: Reg, times: tuple, rows: tuple) -> list[Reg]:
+        """The operand and the result, each with its strides, and then the extents."""
+        ends = []
+        for ref, width in ((p.operand, p.width), (p.result, p.height)):
+            corner = share.row(ref, share.window, share.window.start + times[0], rows[0])
+            ends += [corner + block * (width * self.size), *share.strides(ref)]
+        return [*ends, times[1] - times[0], rows[1] - rows[0]]
+
+    def _is_packed(self, share: Share, p: Product) -> Reg:
+        k = share.k
+        return k.cast(1 if p.transposed else k.gt(share[STEPS] * share[BATCH], FEW_ROWS), "int")
+
+    def _packed_at(self, share: Share, p: Product) -> Reg:
+        return share[PACKED_AT] + self.packed[p.matrix, p.transposed][1]
+
+    def _copy_size(self, p: Product) -> int:
+        return -(-p.per * p.height * p.width * self.size // 64) * 64
+
+    def _copies_at(self, share: Share, p: Product) -> Reg:
+        return share[COPIES_AT] + self.copies[p.matrix][1] * (share[GROUPS] - 1)

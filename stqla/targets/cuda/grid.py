@@ -1,0 +1,75 @@
+"""Chooses how a call is cut up in time, from its shape and the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import isqrt
+from typing import NamedTuple
+
+from stqla.targets.cuda.driver import Kernels
+from stqla.targets.cuda.frame import WARP
+from stqla.targets.cuda.printer import MAX_THREADS
+from stqla.targets.cuda.warp import MAX_DEPTH
+
+UNIT = MAX_DEPTH  # Segments and chunks are multiples of this, and so of every interval.
+MAX_SEGMENTS = 65_535  # the limit of a grid's second dimension
+# Warps for each multiprocessor. With `STARVED` of them, their loads in flight keep memory about
+# half busy, which is where a second pass over it starts to pay. `ENOUGH` keep it busy without
+# prefetching, and `PLENTY` also leave little idle as the last ones finish.
+STARVED, ENOUGH, PLENTY = 3, 12, 32
+SHORT = 256  # steps that take no longer than two more launches
+SCRATCH_SHARE = 16  # Scratch memory is at most about this fraction of the device's.
+MAX_ROWS = 1 << 30  # in a matrix product
+
+
+class Forced(NamedTuple):
+    split: bool | None = None  # whether to split every sweep in time that can be, or none
+    chunk: int | None = None  # steps; rounded up to a multiple of UNIT
+
+
+forced = Forced()
+
+
+@contextmanager
+def forcing(split: bool | None = None, chunk: int | None = None) -> Iterator[None]:
+    """Overrides the choices in every thread, since backward runs in one of its own."""
+    global forced
+    before, forced = forced, Forced(split, chunk)
+    try:
+        yield
+    finally:
+        forced = before
+
+
+class Grid(NamedTuple):
+    blocks: int
+    segments: int
+    threads: int
+    span: int  # steps in a segment
+    ahead: int  # steps by which prefetches lead loads, or 0 for none
+
+
+def choose_chunk(steps: int, batch: int, row_bytes: int, memory: int, forced: Forced) -> int:
+    rows = min(memory // SCRATCH_SHARE // max(row_bytes, 1), MAX_ROWS)
+    return min(steps, _units(forced.chunk or rows // batch))
+
+
+def choose_grid(kernels: Kernels, steps: int, batch: int, processors: int, forced: Forced) -> Grid:
+    warps, wanted = kernels.tasks * batch, 1
+    if kernels.lead is not None and forced.split is not False:
+        wanted = max(-(-PLENTY * processors // warps), 4 if forced.split else 1)
+        if kernels.rounds:
+            starved = warps * (1 + len(kernels.rounds)) < 2 * STARVED * processors
+            pays = forced.split or (starved and steps > SHORT)
+            # A segment is walked twice and the scan once, so they balance at this many.
+            wanted = min(wanted, isqrt(2 * steps)) if pays else 1
+    span = -(-steps // min(wanted, MAX_SEGMENTS))
+    span = _units(span if forced.split else max(span, 4 * (kernels.lead or 0)))
+    segments = -(-steps // span)
+    # Small blocks spread a few warps over all the multiprocessors.
+    threads = MAX_THREADS if warps * segments >= PLENTY * processors // 2 else WARP
+    ahead = UNIT if warps * segments < ENOUGH * processors else 0
+    return Grid(-(-warps * WARP // threads), segments, threads, span, ahead)
+
+
+def _units(steps: int) -> int:
+    return max(-(-steps // UNIT), 1) * UNIT

@@ -1,0 +1,135 @@
+"""Merges the products of an arranged plan whose results and operands lie side by side."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from stqla.schedule.plan import Gradients, Loop, Plan, Product, Products, Ref, Role, Sweep
+from stqla.step.program import Builder
+from stqla.targets.cuda.arrange import filling, siblings, size_of
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where one of the caller's matrices lies within the packed memory, in elements."""
+
+    matrix: Ref
+    rows: int
+    columns: int
+    start: int
+    pitch: int
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A `Product` whose result and operand may run on into the buffers after them."""
+
+    product: Product
+    gradient: bool  # whether it is run the other way, as in `Gradients`
+    packed: int | None  # where its matrix starts in the packed memory, unless it is the caller's
+
+
+Job = Sweep | Merged
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A `Loop`, merged."""
+
+    enter: list[Sweep]
+    body: list[Job]
+    leave: list[Sweep]
+
+
+class Merger:
+    """Its `jobs` do the work of the plan's passes, once the `weights` are copied into the packed
+    memory. The `gradients` are to be copied out of it afterwards."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.weights: list[Block] = []
+        self.gradients: list[Block] = []
+        self.packed = 0  # elements
+        self._writers = Counter(
+            p.matrix for each in plan.passes if isinstance(each, Gradients) for p in each.each
+        )
+        self.jobs: list[Job | Repeat] = []
+        for each in plan.passes:
+            if isinstance(each, Loop):
+                body = [job for inner in each.body for job in self._jobs(self._cleared(inner))]
+                self.jobs.append(Repeat(each.enter, body, each.leave))
+            else:
+                self.jobs += self._jobs(each)
+
+    def _cleared(self, each: object) -> object:
+        """Zeroes a result before its loop, if that lets it join others that are added to."""
+        if not isinstance(each, Products):
+            return each
+        cleared: set[Ref] = set()
+        for table in siblings(each.each):
+            begun = {row[0].result for row in table if row[0].adds}
+            for run in self._runs(table, lambda row: row[0].result):
+                refs = [row[0].result for row in run]
+                if refs[0].role is not Role.RING and not begun.isdisjoint(refs):
+                    cleared.update(row[0].result for row in run if not row[0].adds)
+        m = Builder(self.plan.sizes)
+        for ref in sorted(cleared, key=lambda ref: ref.slot):
+            self.jobs.append(filling(m.spread(m.number(0), ref.axes), {}, ref, self.plan))
+        return Products([replace(p, adds=p.adds or p.result in cleared) for p in each.each])
+
+    def _jobs(self, each: object) -> list[Job]:
+        if isinstance(each, Sweep):
+            return [each]
+        assert isinstance(each, Products | Gradients)
+        gradient = isinstance(each, Gradients)
+        # A matrix with several gradients takes them one after another, in its own memory.
+        alone = [p for p in each.each if gradient and self._writers[p.matrix] > 1]
+        jobs: list[Job] = [Merged(p, gradient, None) for p in alone]
+        begun = {p.result for p in each.each} - {p.result for p in each.each if not p.adds}
+        for table in siblings([p for p in each.each if p not in alone]):
+            old = [row for row in table if row[0].result in begun and not gradient]
+            for rows, adds in ((old, True), ([row for row in table if row not in old], False)):
+                for run in self._runs(rows, lambda row: row[0].result):
+                    columns = [self._runs(row, lambda p: p.operand) for row in run]
+                    for i, tiles in enumerate(zip(*columns, strict=True)):
+                        jobs.append(self._merge(tiles, gradient, adds or (i > 0 and not gradient)))
+            begun.update(row[0].result for row in table)
+        return jobs
+
+    def _runs(self, items: list, ref_of: Callable[..., Ref]) -> list[list]:
+        """Products or rows of them, grouped so that each group's buffers have no gaps."""
+        runs: list[list] = []
+        end = None
+        for item in sorted(items, key=lambda x: (*_table(ref_of(x)), ref_of(x).slot)):
+            ref, product = ref_of(item), item if isinstance(item, Product) else item[0]
+            if end != (_table(ref), ref.slot) or not ref.pitch or product.per > 1:
+                runs.append([])
+            runs[-1].append(item)
+            end = _table(ref), ref.slot + size_of(ref, self.plan)
+        return runs
+
+    def _merge(self, tiles: tuple[list[Product], ...], gradient: bool, adds: bool) -> Merged:
+        first = tiles[0][0]
+        height, width = sum(row[0].height for row in tiles), sum(p.width for p in tiles[0])
+        whole = replace(first, height=height, width=width, adds=adds)
+        if len(tiles) == len(tiles[0]) == 1:
+            return Merged(whole, gradient, None)
+        start, top = self.packed, 0
+        blocks = self.gradients if gradient else self.weights
+        for row in tiles:
+            left = 0
+            for p in row:
+                if p.transposed:
+                    at = start + left * height + top
+                    blocks.append(Block(p.matrix, p.width, p.height, at, height))
+                else:
+                    at = start + top * width + left
+                    blocks.append(Block(p.matrix, p.height, p.width, at, width))
+                left += p.width
+            top += row[0].height
+        self.packed += -(-height * width // 128) * 128  # The library is fastest on aligned memory.
+        return Merged(whole, gradient, start)
+
+
+def _table(ref: Ref) -> tuple[int, bool]:
+    return ref.role.value, ref.ahead

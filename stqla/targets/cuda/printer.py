@@ -1,0 +1,246 @@
+"""Prints the kernel IR as CUDA C++ that needs no headers.
+
+A vector is one or two adjacent elements in each thread of a warp. Every thread holds its own copy
+of whatever is not a vector, and the first one stores it.
+"""
+
+from collections.abc import Iterable
+from math import isfinite, isnan
+from pathlib import Path
+
+import numpy as np
+
+from stqla.codegen.kernel import Array, For, If, Instruction, Reg, Statement
+from stqla.schedule.plan import BYTES
+from stqla.targets.cuda.frame import MAX_FIELDS, WARP, WarpKernel
+
+PRELUDE = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
+MAX_THREADS = 128  # in a block
+OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"},
+    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"},
+}
+UNROLLED = 10_000  # instructions, at most, in a loop that is spelled out
+# The driver reserves a thread's own memory for every thread that the device could hold. So an
+# array of more bytes than this is kept in the call's heap, as is all that exceeds the second limit.
+ARRAY_BYTES, THREAD_BYTES = 1024, 3072
+
+# Writes fields to memory: their address, their number, and then the fields.
+STORE_FIELDS = f"""
+extern "C" __global__ void store_fields(const Fields<{MAX_FIELDS}> fields) {{
+#pragma unroll
+  for (int i = 2; i < {MAX_FIELDS}; i++)
+    store(fields.at[0] + (i - 2) * 8, threadIdx.x == 0 && i - 2 < fields.at[1], fields.at[i]);
+}}
+"""
+
+
+def print_module(kernels: Iterable[WarpKernel]) -> str:
+    return "\n".join([PRELUDE, *(Function(kernel).text() for kernel in kernels)])
+
+
+class Function:
+    def __init__(self, kernel: WarpKernel) -> None:
+        self.kernel, self.real, self.width = kernel, kernel.real, kernel.lanes // WARP
+        self.lines: list[str] = []
+        self.indent = 1
+        self.used: set[Reg | Array] = set()
+        self.body = self.prune(kernel.prologue + kernel.body)
+        self.heap: dict[Array, int] = {}  # where each of its arrays starts in a warp's share
+        self.heap_bytes = 0  # of that share
+        own = 0
+        for array in sorted(self.arrays(), key=self.elements):
+            size = self.elements(array) * BYTES[self.real]
+            own += size
+            if size > ARRAY_BYTES or own > THREAD_BYTES:
+                self.heap[array] = self.heap_bytes
+                self.heap_bytes += size * WARP
+
+    def prune(self, statements: list[Statement]) -> list[Statement]:
+        """Drops the results that nothing reads."""
+        kept: list[Statement] = []
+        for each in reversed(statements):
+            if isinstance(each, For):
+                if body := self.prune(each.body):
+                    self.used.update((each.start, each.stop, each.step))
+                    kept.append(For(each.index, each.start, each.stop, each.step, body))
+            elif isinstance(each, If):
+                if body := self.prune(each.body):
+                    self.used.add(each.condition)
+                    kept.append(If(each.condition, body))
+            elif not each.result or each.result in self.used:
+                self.used.update(each.args, [each.data] if isinstance(each.data, Array) else [])
+                kept.append(each)
+        return kept[::-1]
+
+    def arrays(self) -> list[Array]:
+        return [array for array in self.kernel.arrays if array in self.used]
+
+    def elements(self, array: Array) -> int:
+        return array.size * len(self.parts(array))
+
+    def parts(self, value: Reg | Array) -> range:
+        return range(self.width if value.vector else 1)
+
+    def text(self) -> str:
+        kernel, self.lines = self.kernel, []
+        self.put(f"const int lane = threadIdx.x % {WARP};")
+        self.put(f"const Int warps = blockDim.x / {WARP};")
+        self.put(f"const Int warp = blockIdx.x * warps + threadIdx.x / {WARP};")
+        if self.heap:
+            share = f"(blockIdx.y * (gridDim.x * warps) + warp) * {self.heap_bytes}"
+            self.put(f"const Int heap = fields.at[{kernel.heap}] + {share};")
+        for array in self.arrays():
+            if array in self.heap:
+                start = f"global<{self.real}>(heap + {self.heap[array]}) + lane"
+                self.put(f"{self.real}* const {array.name} = {start};")
+            else:
+                self.put(f"{self.real} {array.name}[{self.elements(array)}];")
+        self.block(self.body)
+        head = f'extern "C" __global__ void __launch_bounds__({MAX_THREADS}, 1)'
+        signature = f"{kernel.name}(const Fields<{kernel.fields}> fields) {{"
+        return "\n".join([head, signature, *self.lines, "}", ""])
+
+    def put(self, line: str) -> None:
+        self.lines.append("  " * self.indent + line)
+
+    # Statements
+
+    def block(self, statements: list[Statement]) -> None:
+        for each in statements:
+            if isinstance(each, For):
+                i, (start, stop, step) = each.index.name, map(self.name, _bounds(each))
+                self.put(f"#pragma unroll {self.unrolling(each)}".strip())
+                self.nest(f"for (Int {i} = {start}; {i} < {stop}; {i} += {step})", each.body)
+            elif isinstance(each, If):
+                self.nest(f"if ({self.name(each.condition)})", each.body)
+            elif each.op in ("load", "store"):
+                self.access(each)
+            elif each.op == "prefetch":
+                self.put(f"prefetch({self.name(each.args[0])});")
+            elif each.op == "fence":
+                self.put("__syncwarp();")
+            elif each.op == "set":
+                for j in self.parts(each.data):
+                    self.put(f"{self.element(each, j)} = {self.name(each.args[0], j)};")
+            else:
+                assert each.result
+                for j in self.parts(each.result):
+                    self.define(each.result, j, self.expression(each, j))
+
+    def unrolling(self, loop: For) -> str:
+        """An array stays in registers only if all the loops that index it are spelled out."""
+        trips, cost = _trips(loop), _cost(loop) * self.width
+        if trips and cost <= UNROLLED:
+            return ""
+        return "4" if trips and 4 * cost <= UNROLLED * trips // 4 else "1"
+
+    def nest(self, head: str, body: list[Statement]) -> None:
+        self.put(head + " {")
+        self.indent += 1
+        self.block(body)
+        self.indent -= 1
+        self.put("}")
+
+    def define(self, result: Reg, j: int, text: str) -> None:
+        type = {"int": "Int", "bool": "bool", "real": self.real}[result.type]
+        self.put(f"const {type} {self.name(result, j)} = {text};")
+
+    def access(self, instruction: Instruction) -> None:
+        (dtype, stride), result = instruction.data, instruction.result
+        base, index, *limit = map(self.name, instruction.args[not result :])
+        type = "Int" if dtype == "i64" else dtype
+        format, width = f"Format<{type}>", self.width if stride else 1
+        pairs = stride == 1 and width == 2
+        for j in range(1 if pairs else width):
+            offset = f"{index} + (Int){self.position(j)} * {stride}" if stride else index
+            wanted = "true" if stride or result else "lane == 0"
+            wanted = f"{self.position(j)} < {limit[0]}" if limit else wanted
+            where = f"{base} + ({offset}) * {BYTES[dtype]}, {wanted}"
+            if not result:
+                parts = [self.name(instruction.args[0], i) for i in ((0, 1) if pairs else (j,))]
+                self.put(f"store({where}, {format}::narrow({', '.join(parts)}));")
+            elif pairs:
+                self.put(f"const Two<{type}> {result.name} = load<Two<{type}>>({where});")
+                self.define(result, 0, f"{format}::low({result.name})")
+                self.define(result, 1, f"{format}::high({result.name})")
+            else:
+                self.define(result, j, f"{format}::widen(load<One<{type}>>({where}))")
+
+    # Expressions
+
+    def expression(self, instruction: Instruction, j: int) -> str:
+        op, args = instruction.op, [self.name(arg, j) for arg in instruction.args]
+        match op:
+            case "field":
+                return f"fields.at[{instruction.data}]"
+            case "warp":
+                return "warp"
+            case "thread":
+                return "lane"
+            case "segment":
+                return "blockIdx.y"
+            case "opaque":
+                return f"opaque({args[0]})"
+            case "get":
+                return self.element(instruction, j)
+            case "valid":
+                return f"{self.position(j)} < {args[0]}"
+            case "reduce":
+                function = {"add": "add", "max": "larger"}[instruction.data]
+                parts = ", ".join(self.name(instruction.args[0], i) for i in range(self.width))
+                return f"warp_{function}({function if self.width > 1 else ''}({parts}))"
+            case "where":
+                return "{} ? {} : {}".format(*args)
+            case "neg":
+                return f"-{args[0]}"
+            case "min" | "max":
+                return "{0} {2} {1} ? {0} : {1}".format(*args, "<" if op == "min" else ">")
+        if op in OPERATORS:
+            return f" {OPERATORS[op]} ".join(args)
+        return f"{'fabs' if op == 'abs' else op}{'f' * (self.real == 'f32')}({', '.join(args)})"
+
+    def position(self, j: int) -> str:
+        """Of the thread's jth element, within a vector."""
+        return "lane" if self.width == 1 else f"(lane * {self.width} + {j})"
+
+    def element(self, instruction: Instruction, j: int) -> str:
+        array, index = instruction.data, self.name(instruction.args[-1])
+        if len(self.parts(array)) > 1:
+            index = f"{index} * {self.width} + {j}"
+        return (
+            f"{array.name}[({index}) * {WARP}]" if array in self.heap else f"{array.name}[{index}]"
+        )
+
+    def name(self, reg: Reg, j: int = 0) -> str:
+        if reg.known is None:
+            return f"{reg.name}_{j}" if len(self.parts(reg)) > 1 else reg.name
+        text = f"{reg.known}LL" if reg.type == "int" else self.number(reg.known)
+        return f"({text})" if text[0] == "-" else text
+
+    def number(self, value: float) -> str:
+        if self.real == "f32":
+            with np.errstate(over="ignore"):
+                value = float(np.float32(value))
+        if isfinite(value):
+            return repr(value) + "f" * (self.real == "f32")
+        bits = "0x7fc00000u" if isnan(value) else "0x7f800000u" if value > 0 else "0xff800000u"
+        return f"({self.real})__uint_as_float({bits})"
+
+
+def _bounds(loop: For) -> tuple[Reg, Reg, Reg]:
+    return loop.start, loop.stop, loop.step
+
+
+def _trips(loop: For) -> int:
+    """0 if the number is not known."""
+    known = [bound.known for bound in _bounds(loop)]
+    return 0 if None in known else len(range(*known))
+
+
+def _cost(statement: Statement) -> int:
+    """The instructions that a statement comes to, with every loop of known length spelled out."""
+    if isinstance(statement, Instruction):
+        return 1
+    trips = _trips(statement) if isinstance(statement, For) else 1
+    return max(trips, 1) * sum(map(_cost, statement.body))

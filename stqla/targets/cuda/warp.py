@@ -1,0 +1,187 @@
+"""The sweep, as a warp takes it: a few steps at a time, with all their loads issued first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from math import prod
+
+from stqla.codegen.frame import Window
+from stqla.codegen.kernel import Operand, Reg
+from stqla.codegen.sweep import SweepWriter
+from stqla.codegen.tiles import Local, Place, copy, fill
+from stqla.ir.graph import Axes
+from stqla.schedule.plan import BYTES, Ref, Role, Sweep
+from stqla.step.program import Value
+from stqla.targets.cuda.frame import AHEAD, WARP, Launch
+
+SECTOR = 32  # bytes that the cache fetches together
+MAX_DEPTH = 16  # steps whose loads are in flight together
+LOAD_REGISTERS, TAPE_REGISTERS = 48, 32  # of a thread's 255
+UNROLLED_WORK = 2400  # values that a thread computes in one pass of an unrolled loop
+
+
+class WarpSweep(SweepWriter):
+    """`load_states`, `walk` and `store_states` are apart, so that kernels can combine them."""
+
+    frame: Launch
+
+    def __init__(
+        self, frame: Launch, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int
+    ) -> None:
+        super().__init__(frame, sweep, window, row, task)
+        self.early: dict[Value, Local] = {}  # loads that are already made, for each of a few steps
+        self.skipped: Operand = 0  # the steps on the tapes before those few
+        self.streams = sorted(
+            (value for value, ref in sweep.loads.items() if ref.role is not Role.WEIGHT),
+            key=lambda value: self.registers(value.axes),
+        )
+        self.choose_depth(depth)
+
+    def choose_depth(self, most: int) -> None:
+        """Decides how many steps are unrolled together, by what a thread's registers can hold."""
+        sweep, interval = self.sweep, self.interval
+        work = sum(self.registers(value.axes + value.over) for value in sweep.values)
+        loads = sum(self.registers(value.axes) for value in self.streams)
+        tape = sum(self.registers(past.axes) for past in sweep.replays)
+        # A tape stays in registers only if a whole interval is unrolled.
+        self.unrolls = (
+            most >= interval
+            and 0 < tape * interval <= TAPE_REGISTERS
+            and loads * interval <= 2 * LOAD_REGISTERS
+            and work * interval <= UNROLLED_WORK
+        )
+        if any(state.checkpoint for state in sweep.states.values()):
+            most = min(most, interval)
+        if not sweep.states:  # Its segments give it all the warps that the device can hold.
+            most = min(most, MAX_DEPTH // 2)
+        while most > 1 and (most * loads > LOAD_REGISTERS or most * work > UNROLLED_WORK):
+            most //= 2
+        self.depth = most
+
+    def registers(self, axes: Axes) -> int:
+        """Those that a thread needs for a value."""
+        tile, k = self.tile, self.k
+        each = BYTES[k.real] // 4 * (k.lanes // WARP if tile.lane in axes else 1)
+        return each * prod(tile.extent(axis) for axis in tile.local(axes))
+
+    def load_states(self, starts: dict[Value, Place | float]) -> None:
+        """Each state comes from `starts`, or else from its initial value."""
+        for past, state in self.sweep.states.items():
+            start = starts[past] if past in starts else self.place(state.initial, self.window.start)
+            if isinstance(start, int | float):
+                fill(self.states[past], start)
+            else:
+                copy(start, self.states[past])
+
+    def store_states(self) -> None:
+        for past, state in self.sweep.states.items():
+            if state.final:
+                copy(self.states[past], self.place(state.final, self.window.start))
+
+    def store_totals(self) -> None:
+        """Each segment has rows of its own."""
+        for total, (_, ref) in zip(self.totals, self.sweep.totals, strict=True):
+            copy(total, self.place(ref, self.window.start))
+
+    def walk(self) -> None:
+        """Takes the window's steps."""
+        k, window = self.k, self.window
+        for total in self.totals:
+            fill(total, 0.0)
+        weights = [value for value in self.sweep.loads if value not in self.streams]
+        for value in self.affordable(weights, 1):
+            self.weights[value] = self.tile.array(value.axes)
+            copy(self.place(self.sweep.loads[value], window.start), self.weights[value])
+        if not (self.tapes or any(state.checkpoint for state in self.sweep.states.values())):
+            self.batches(window.start, window.stop)
+            return
+        with self.intervals() as (start, stop):
+            self.checkpoint(start)
+            if not self.tapes:
+                self.batches(start, stop)
+                return
+            whole = k.eq(stop - start, self.interval) if self.unrolls else k.integer(0)
+            if self.unrolls:
+                with k.when(whole), self.own_tapes():
+                    self.restore(start)
+                    with self.loaded(start, self.interval):
+                        self.replay(start, start + self.interval)
+                        self.steps(start, start + self.interval)
+            with k.when(k.eq(k.cast(whole, "int"), 0)):
+                self.restore(start)
+                self.replay(start, stop)
+                self.batches(start, stop, 1 if self.unrolls else self.depth)
+
+    def batches(self, start: Reg, stop: Reg, depth: int | None = None) -> None:
+        """Whole batches of steps, and then those that are left, one by one."""
+        k, depth, length = self.k, depth or self.depth, stop - start
+        done = length // depth * depth
+        for size, first, last in [(depth, 0, done), (1, done, length)][: 1 + (depth > 1)]:
+            with k.loop(first, last, size) as i:
+                if self.frame.plan.backwards:
+                    i = length - i - size
+                with self.loaded(begin := start + i, size, i):
+                    self.steps(begin, begin + size)
+
+    @contextmanager
+    def loaded(self, start: Reg, count: int, skipped: Operand = 0) -> Iterator[None]:
+        """Loads what some steps will read. A compiler moves no load ahead of a store by itself."""
+        for value in self.affordable(self.streams, count):
+            self.early[value] = self.tile.array(value.axes, count)
+        with self.k.loop(0, count) as i:
+            for value, early in self.early.items():
+                copy(self.place(self.sweep.loads[value], start + i), early.nth(i))
+        if count > 1 and self.sweep.states:
+            self.prefetch(start, count)
+        self.skipped = skipped
+        with self.frame.k.after_loads(start) if count > 1 else nullcontext():
+            yield
+        self.early, self.skipped = {}, 0
+
+    def prefetch(self, start: Reg, count: int) -> None:
+        """Asks for a later batch, so that the memory is not idle while a few warps compute."""
+        # A tape takes so many registers that the warps on a multiprocessor are always few.
+        ahead, sweep = self.k.integer(MAX_DEPTH) if self.unrolls else self.frame[AHEAD], self.sweep
+        with self.k.when(ahead):
+            start = start - ahead if self.frame.plan.backwards else start + ahead
+            for value in self.streams:
+                self.touch(sweep.loads[value], start, count)
+            for state in sweep.replays.values() if self.unrolls else ():
+                self.touch(state.checkpoint, start, 1)
+
+    def touch(self, ref: Ref | None, start: Reg, count: int) -> None:
+        """Each thread takes one sector of one step, so an instruction covers several steps."""
+        assert ref
+        k, tile, size = self.k, self.tile, BYTES[ref.dtype]
+        if tile.local(ref.axes) != ref.axes[-1:] or ref.axes[-1:] not in ((), (tile.lane,)):
+            return
+        thread = k.emit("thread", [], "int", False)
+        sectors = k.lanes * size // SECTOR if ref.axes else 1
+        for first in range(0, count, WARP // sectors):
+            step = start + k.min(thread // sectors + first, count - 1)
+            place = self.place(ref, k.max(k.min(step, self.window.stop - 1), self.window.start))
+            with tile.every(ref.axes) as at:
+                index = k.integer(0)
+                for axis in ref.axes:
+                    within = thread % sectors * (SECTOR // size) if axis == tile.lane else 0
+                    last = tile.sizes[axis] - 1
+                    index = index * (last + 1) + k.min(tile.coordinate(axis, at) + within, last)
+                k.do("prefetch", [place.address + index * size])
+
+    @contextmanager
+    def own_tapes(self) -> Iterator[None]:
+        """Tapes that no rolled loop indexes, for one that did could not be kept in registers."""
+        shared = self.tapes
+        self.tapes = {past: self.tile.array(past.axes, self.interval) for past in shared}
+        yield
+        self.tapes = shared
+
+    def affordable(self, values: list[Value], copies: int) -> Iterator[Value]:
+        left = LOAD_REGISTERS * (2 if self.unrolls else 1)
+        for value in values:
+            if (cost := self.registers(value.axes) * copies) <= left:
+                left -= cost
+                yield value
+
+    def readable(self, step: Reg, taped: Reg) -> dict[Value, Place]:
+        early = {value: place.nth(taped) for value, place in self.early.items()}
+        return {**super().readable(step, taped + self.skipped), **early}

@@ -1,0 +1,1 @@
+"""A PyTorch module that stands alone, as readable source."""
