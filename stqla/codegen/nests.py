@@ -8,7 +8,7 @@ from math import inf
 from stqla.codegen.kernel import Reg
 from stqla.codegen.tiles import Local, Place, Point, Tile
 from stqla.graphs import fuse, reachable
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.step.program import Value
 
 # What a reduction does, and where it starts. Adding to -0.0 changes nothing, so it compiles away.

@@ -8,7 +8,7 @@ from math import prod
 from typing import TypeVar
 
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.schedule.plan import BYTES, Ref, Sweep, block_axis
 
 T = TypeVar("T")

@@ -29,7 +29,7 @@ from stqla.dmm.bundles import (
     union,
 )
 from stqla.dmm.values import Tree, V
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.primitives import PRIMITIVES
 from stqla.runtime.reference import coordinatewise
 

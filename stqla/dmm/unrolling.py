@@ -16,7 +16,7 @@ from torch import Tensor
 from stqla.dmm.machine import Machine
 from stqla.dmm.neurons import NEURONS, OUT, PORTS, Constant, Coordinatewise, Linear, Neuron, Regroup
 from stqla.dmm.values import Leaf, V
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.nn import Recurrent
 from stqla.nn.layer import Layer
 from stqla.step.lower import Options, lower

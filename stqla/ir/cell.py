@@ -61,6 +61,7 @@ class Cell:
     params: dict[str, Param]  # in the order declared, without those that reach no output
     graph: Graph
     equations: dict[str, Definition]  # in the order written, without those that reach no output
+    order: tuple[str, ...]  # the equations, each after those that it reads with no delay
     inits: dict[str, Definition]
     consts: dict[str, Definition]  # each declared constant's default
     sizes: dict[str, Definition | None]  # each space's default, in the order of inferred axes

@@ -6,7 +6,7 @@ from stqla.ir import nodes
 from stqla.ir.binding import check_defaults
 from stqla.ir.cell import Cell, Definition, Param
 from stqla.ir.flatten import flatten
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.ir.recovery import sound_part, without_echoes
 from stqla.ir.resolve import Code, Op, Resolver, run
 from stqla.ir.scope import WEIGHTS, Scope, spell
@@ -48,6 +48,7 @@ def elaborate(tree: CellTree, text: str, file: str) -> Cell:
         },
         graph=flatten(inputs, scope, resolved.order, equations, inits),
         equations=equations,
+        order=tuple(name for name in resolved.order if name in equations),
         inits=inits,
         consts={name: values[name] for name in scope.of_kind("const")},
         sizes={

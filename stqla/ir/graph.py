@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from stqla.diagnostics import Span
-
-Axes = tuple[str, ...]
-"""The spaces that index a value, in storage order. A scalar has none."""
+from stqla.ir.nodes import Axes
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,9 +21,10 @@ from typing import Any, TypeVar
 from sympy import Basic, Expr, Rational, S, Tuple
 from sympy.core.symbol import Str
 
-from stqla.ir.graph import Axes
-
 T = TypeVar("T")
+
+Axes = tuple[str, ...]
+"""The spaces that index a value, in storage order. A scalar has none."""
 
 
 @lru_cache(maxsize=4096, typed=True)

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from stqla.ir import nodes
 from stqla.ir.cell import Cell, Param
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.ir.scope import spell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.files import MAX_DIGITS

@@ -10,7 +10,7 @@ from sympy import S
 from stqla.diagnostics import CellError, Span, fault
 from stqla.graphs import components
 from stqla.ir import nodes
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.ir.scope import GIVEN_CONSTS, WEIGHTS, Scope
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.files import MAX_DELAY

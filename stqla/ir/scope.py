@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span, suggest
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.syntax.tree import CellTree, Statement, Term
 
 GIVEN_CONSTS = ("layer", "layers")

@@ -10,7 +10,7 @@ This module only solves. Elaboration then checks each operation, with every axis
 from collections import deque
 
 from stqla.ir import nodes
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.ir.resolve import Code, Op, Resolver, run
 from stqla.ir.scope import WEIGHTS, Signature
 from stqla.primitives import PRIMITIVES

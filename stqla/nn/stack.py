@@ -3,7 +3,7 @@
 from math import prod
 
 from stqla.ir.cell import Binding, Cell
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 
 
 def bind_stack(

@@ -11,7 +11,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program, Value
 

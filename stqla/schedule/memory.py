@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.schedule.partition import lane_of
 from stqla.schedule.plan import BYTES, KEPT, WORKING, Ref, Role, Target
 from stqla.step.program import Program, Value

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal
 
 from stqla.graphs import components, fuse, reachable
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.schedule.plan import Target
 from stqla.step.program import Program, Value
 

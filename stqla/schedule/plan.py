@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any
 
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.step.program import Value
 
 BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8, "i64": 8}

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from stqla.graphs import components, reachable
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.primitives import PRIMITIVES, Arithmetic
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import count
 from math import prod
 
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.schedule.memory import LINE
 from stqla.schedule.plan import (
     BYTES,

@@ -9,7 +9,7 @@ from stqla.codegen.frame import BATCH, DESCRIBED_BY, Window
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
 from stqla.codegen.tiles import Global, Place, copy, count_tasks
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.schedule.plan import BYTES, Plan, Ref, Role, Sweep
 from stqla.step.program import Value
 from stqla.targets.cuda.arrange import arrange

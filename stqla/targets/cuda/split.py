@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from stqla.graphs import components, reachable
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.primitives import PRIMITIVES
 from stqla.schedule.plan import Carried, Ref, Sweep
 from stqla.step.program import Value

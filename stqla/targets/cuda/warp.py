@@ -8,7 +8,7 @@ from stqla.codegen.frame import Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Local, Place, copy, fill
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.schedule.plan import BYTES, Ref, Role, Sweep
 from stqla.step.program import Value
 from stqla.targets.cuda.frame import AHEAD, WARP, Launch

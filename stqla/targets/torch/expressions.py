@@ -11,7 +11,7 @@ from typing import Any
 
 from stqla.ir import nodes
 from stqla.ir.cell import Cell, Param
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.primitives import PRIMITIVES, Arithmetic, Primitive
 
 COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(6)

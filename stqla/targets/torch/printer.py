@@ -13,7 +13,7 @@ from typing import Any
 from stqla.graphs import components, reachable
 from stqla.ir import nodes
 from stqla.ir.cell import Cell, Definition, Param
-from stqla.ir.graph import Axes
+from stqla.ir.nodes import Axes
 from stqla.targets.torch.expressions import Printer, grid
 
 Key = tuple[str, str]
