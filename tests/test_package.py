@@ -11,7 +11,7 @@ from hatchling.builders.wheel import WheelBuilder
 ROOT = Path(__file__).parent.parent
 # Each may import only from those before it.
 LAYERS = [
-    *("graphs", "storage", "diagnostics", "primitives", "syntax", "ir", "catalog"),
+    *("graphs", "storage", "diagnostics", "primitives", "syntax", "cache", "ir", "catalog"),
     *("analysis", "display", "testing", "step", "schedule", "codegen", "targets", "runtime", "nn"),
     *("measure", "dmm", "training", "cli"),
 ]
@@ -30,7 +30,7 @@ def test_the_wheel_runs_elsewhere_with_an_empty_path(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
-    environment = {"PATH": "", "PYTHONPATH": str(site)}
+    environment = {"PATH": "", "PYTHONPATH": str(site), "STQLA_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-c", PROGRAM, str(site)]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
