@@ -22,7 +22,7 @@ def names() -> list[str]:
 
 def parse(text: str, name: str | None = None) -> Cell:
     """The cell that the text defines. If it defines several, `name` picks one."""
-    return _warn(read(text, name))
+    return _warn(_pick(text, name, UNNAMED, stored=False))
 
 
 def load(cell: CellLike, name: str | None = None) -> Cell:
@@ -30,7 +30,7 @@ def load(cell: CellLike, name: str | None = None) -> Cell:
     if isinstance(cell, Cell):
         return cell if name in (None, cell.name) else _warn(read(cell.text, name, cell.file))
     text, file = _open(cell)
-    return _warn(read(text, name, file))
+    return _warn(_pick(text, name, file, stored=False))
 
 
 def load_all(cell: CellLike) -> list[Cell]:
@@ -38,11 +38,15 @@ def load_all(cell: CellLike) -> list[Cell]:
     if isinstance(cell, Cell):
         return [cell]
     text, file = _open(cell)
-    return list(map(_warn, _elaborate(parse_file(text, file).values(), text, file)))
+    return list(map(_warn, _elaborate(parse_file(text, file).values(), text, file, stored=False)))
 
 
 def read(text: str, name: str | None = None, file: str = UNNAMED) -> Cell:
-    """`parse` without its warnings, for text that has been parsed before."""
+    """The cell in text that some release has accepted and stored. It gives no warnings."""
+    return _pick(text, name, file, stored=True)
+
+
+def _pick(text: str, name: str | None, file: str, stored: bool) -> Cell:
     if not isinstance(text, str):
         raise TypeError(f"expected the text of a cell, not {type(text).__name__}")
     text = clean(text)
@@ -50,7 +54,9 @@ def read(text: str, name: str | None = None, file: str = UNNAMED) -> Cell:
     if name is None and len(trees) == 1:
         [name] = trees
     # Bad syntax anywhere in the file is an error.
-    cells = _elaborate((t for t in trees.values() if t.name == name or t.faults), text, file)
+    cells = _elaborate(
+        (t for t in trees.values() if t.name == name or t.faults), text, file, stored
+    )
     if not cells:
         listed, first = ", ".join(trees), next(iter(trees.values()))
         if name is None:
@@ -61,11 +67,11 @@ def read(text: str, name: str | None = None, file: str = UNNAMED) -> Cell:
     return cells[0]
 
 
-def _elaborate(trees: Iterable[CellTree], text: str, file: str) -> list[Cell]:
+def _elaborate(trees: Iterable[CellTree], text: str, file: str, stored: bool) -> list[Cell]:
     cells, faults = [], list[Diagnostic]()
     for tree in trees:
         try:
-            cells.append(elaborate(tree, text, file))
+            cells.append(elaborate(tree, text, file, stored))
         except CellError as error:
             faults += error.faults
     if faults:

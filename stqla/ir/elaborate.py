@@ -18,7 +18,8 @@ _NAMED = (nodes.Input, nodes.Variable, nodes.Parameter, nodes.Delay)
 _READERS = (*_NAMED, nodes.MatMul, nodes.Weights)
 
 
-def elaborate(tree: CellTree, text: str, file: str) -> Cell:
+def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
+    """Text that was `stored` keeps its meaning, even where the language now refuses a spelling."""
     scope = Scope(tree)
     resolved = Resolver(scope)
     if tree.faults or scope.faults:
@@ -26,7 +27,7 @@ def elaborate(tree: CellTree, text: str, file: str) -> Cell:
         raise CellError(
             *faults, *_space_faults(sound_part(tree, scope.faults)), text=text, file=file
         )
-    typer = _Typer(resolved)
+    typer = _Typer(resolved, stored)
     if scope.faults:
         raise CellError(*scope.faults, text=text, file=file)
     spaces, values, inits = typer.spaces, typer.values, typer.inits
@@ -70,7 +71,7 @@ def _space_faults(tree: CellTree) -> list[Diagnostic]:
     resolved = Resolver(Scope(tree))
     if resolved.scope.faults:
         return []
-    return _Typer(resolved).scope.faults
+    return _Typer(resolved, stored=False).scope.faults
 
 
 def _param(weight: Statement, spaces: Spaces, initial: Definition | None) -> Param:
@@ -115,8 +116,9 @@ Operand = tuple[nodes.Typed, Axes, Span]
 class _Typer:
     """Builds the IR of each statement, and checks that the axes of its operations fit."""
 
-    def __init__(self, resolved: Resolver) -> None:
+    def __init__(self, resolved: Resolver, stored: bool) -> None:
         self.scope = scope = resolved.scope
+        self.stored = stored
         self.spaces = Spaces(resolved)
         self.warnings: list[Diagnostic] = []
         if scope.faults:  # some axes are guesses, so what follows from them would mislead
@@ -164,6 +166,8 @@ class _Typer:
             axes = (
                 self._outer(op, operands) if op.name == "outer" else self._broadcast(op, operands)
             )
+        if op.kind is nodes.Apply and op.name in ("max", "min") and not self.stored:
+            self._refuse_axis(op, operands)
         fields = (op.name, axes) if detail is None else (op.name, axes, detail)
         return op.kind(*fields, *[operand[0] for operand in operands]), axes, op.span
 
@@ -177,6 +181,14 @@ class _Typer:
                 advice = "`@` takes a vector to another space, and only `outer` joins axes"
                 self.scope.report(message, labels[1][0], advice, *labels)
         return self.spaces.ordered(widest)
+
+    def _refuse_axis(self, op: Op, operands: list[Operand]) -> None:
+        """`max(x, X)` reads as a reduction, like `mean(x, X)`, but would compare with a size."""
+        for (size, _, span), (_, axes, _) in (operands, operands[::-1]):
+            if isinstance(size, nodes.Size) and size.name in axes:
+                message = f"`{op.name}` compares two values, and does not reduce over {size.name}"
+                advice = f"to compare with the size of {size.name}, write `1 * {size.name}`"
+                self.scope.report(message, span, advice)
 
     def _outer(self, op: Op, operands: list[Operand]) -> Axes:
         left, right = operands[0][1], operands[1][1]

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-import stqla
+from stqla import catalog
 from stqla.ir.cell import Cell
 from stqla.storage import write_atomically
 from stqla.training.model import LanguageModel
@@ -70,7 +70,7 @@ def load_model(folder: Path | str) -> LanguageModel:
     checkpoint = read_checkpoint(Path(folder))
     cell, vocabulary = checkpoint["cell"], checkpoint["vocabulary"]
     model = LanguageModel(
-        stqla.parse(cell["text"], name=cell["name"]),
+        catalog.read(cell["text"], cell["name"]),
         Vocabulary(vocabulary["unit"], tuple(vocabulary["tokens"])),
         Settings(**checkpoint["settings"]),
     )

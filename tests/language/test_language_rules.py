@@ -5,6 +5,7 @@ import pickle
 from fractions import Fraction
 
 import pytest
+import torch
 
 import stqla
 from stqla import catalog
@@ -112,3 +113,12 @@ def test_long_cells_do_not_overflow_the_stack():
     cell = stqla.parse(f"cell C(x: H) -> v0\n{chain}v2000 = {' + '.join(['x'] * 2000)}")
     assert len(cell.graph.nodes) == 1 + 2 * 2000 + 2000
     assert pickle.loads(pickle.dumps(cell)) == cell
+
+
+def test_stored_text_may_still_compare_with_the_size_of_an_axis():
+    text = "cell C(x: H) -> h\nh = max(x, H)"
+    stored = pickle.loads(pickle.dumps(catalog.read(text)))
+    x = torch.tensor([[[1.0, 2.0, 5.0]]])
+    for cell in (stored, stqla.parse(text.replace(", H)", ", 1 * H)"))):
+        assert stqla.compile(cell, 3, 3, backend="reference")(x)[0].tolist() == [[[3, 3, 5]]]
+    assert stqla.parse("cell C(x: H) -> h\nsize K = 2\nh = max(x, K)").outputs == {"h": ("H",)}
