@@ -36,9 +36,14 @@ class Block(NamedTuple):
             return self
         return Block(self.keys[rows], pick(self.data, rows))
 
-    def nonzero(self) -> NDArray[np.bool_]:
-        data = self.data.detach()
-        return (data.flatten(1).any(1) if data.ndim > 1 else data != 0).cpu().numpy()
+    def present(self) -> Keys:
+        """The rows that hold a non-zero number or any vector.
+
+        A vector's entries play no part, or one row of a batch would decide for the others.
+        """
+        if self.data.ndim > 1:
+            return np.arange(len(self.keys))
+        return np.flatnonzero((self.data != 0).cpu().numpy())
 
 
 Bundle = list[Block]
@@ -135,8 +140,8 @@ def owned(bundle: Bundle, owner: int) -> Bundle:
 
 
 def drop_zeros(bundle: Bundle) -> Bundle:
-    """Drops the zeros that carry no gradient."""
-    blocks = (b if b.data.requires_grad else b.take(np.flatnonzero(b.nonzero())) for b in bundle)
+    """Drops the numbers that are 0 and carry no gradient."""
+    blocks = (b if b.data.requires_grad else b.take(b.present()) for b in bundle)
     return [block for block in blocks if len(block.keys)]
 
 

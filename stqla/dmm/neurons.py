@@ -101,12 +101,12 @@ class Regroup(Builtin):
         data = _widen(data, prod(self.shape(self.source)))
         kept = tuple(axis for axis in self.target if axis in self.source)
         gone = tuple(axis for axis in self.source if axis not in kept)
-        rows = data.reshape(-1, *self.shape(self.source))
+        rows, count = data.reshape(-1, *self.shape(self.source)), prod(self.shape(gone))
         rows = rows.permute(0, *(1 + self.source.index(axis) for axis in kept + gone))
-        rows = getattr(rows.reshape(len(rows), *self.shape(kept), -1), self.reduction)(-1)
+        rows = getattr(rows.reshape(len(rows), *self.shape(kept), count), self.reduction)(-1)
         gaps = (dict(self.sizes)[axis] if axis in kept else 1 for axis in self.target)
         rows = rows.reshape(len(rows), *gaps).expand(len(rows), *self.shape(self.target))
-        return rows.reshape(*data.shape[:-1], -1)
+        return rows.reshape(*data.shape[:-1], prod(self.shape(self.target)))
 
     def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
         return total(Block(keys, self.regroup(data)) for keys, data in inputs[0])
@@ -185,9 +185,9 @@ class Coordinatewise(Standard):
         if self.keeps_zero:
             keys = union(block.keys for block in blocks)
         else:
-            # Absent paths cannot all be given f(0), so only the root of an empty value is. Zeros
-            # kept for their gradient must count as absent, or training would change the result.
-            keys = union(block.keys[block.nonzero()] for block in blocks)
+            # Absent paths cannot all be given f(0), so only the root of an empty value is. A
+            # number 0 that is kept for its gradient counts as absent, as it is outside training.
+            keys = union(block.keys[block.present()] for block in blocks)
             keys = union([keys, owners[~np.isin(owners, keys & OWNER)]])
         results = []
         for some, parts in align(inputs, keys):

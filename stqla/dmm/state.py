@@ -123,7 +123,7 @@ def _rewired(context: Context, old: Wiring | None, matrix: Bundle) -> tuple[Wiri
         if data.shape[1:].numel() != 1:
             link = context.packer.paths.things[keys[0] & PATH]
             raise ValueError(f"the weight of {link} has shape {tuple(data.shape[1:])}, not ()")
-    flat = total(Block(keys & PATH, data.flatten()) for keys, data in matrix)
+    flat = drop_zeros(total(Block(keys & PATH, data.flatten()) for keys, data in matrix))
     paths, weights = flat[0] if flat else (np.zeros(0, np.int64), context.packer.stack([]))
     return old if old and np.array_equal(old.paths, paths) else Wiring(context, paths, old), weights
 

@@ -18,7 +18,7 @@ class V:
     """An immutable V-value, made from a leaf or from nested mappings.
 
     A tuple key is a whole path, so `V({(): 1, "a": 2})` has a number at its root and a branch too.
-    Zeros are dropped, except those that carry a gradient.
+    The number 0 is dropped, unless it carries a gradient. A vector of zeros keeps its place.
     """
 
     __slots__ = ("_leaves",)
@@ -141,8 +141,8 @@ def _walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
 def _added(leaves: dict[Path, Leaf], more: Iterable[tuple[Path, Leaf]]) -> dict[Path, Leaf]:
     for path, leaf in more:
         leaf = leaves[path] + leaf if path in leaves else leaf
-        # A zero that training can move still has a gradient to give.
-        if getattr(leaf, "requires_grad", False) or not _is_zero(leaf):
+        # A vector of zeros still has a width, and a zero that training can move has a gradient.
+        if (isinstance(leaf, Tensor) and (leaf.ndim or leaf.requires_grad)) or leaf != 0:
             leaves[path] = leaf
         else:
             leaves.pop(path, None)
