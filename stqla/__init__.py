@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stqla import autoload
+from stqla import autoload, forks
 
 if TYPE_CHECKING:
     from stqla.analysis import Report, check
@@ -49,3 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 autoload.watch()
+forks.watch()

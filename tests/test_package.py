@@ -40,7 +40,7 @@ def test_the_wheel_runs_elsewhere_with_an_empty_path(tmp_path):
 def test_imports_run_one_way():
     for path in (ROOT / "stqla").rglob("*.py"):
         layer = path.relative_to(ROOT / "stqla").parts[0].removesuffix(".py")
-        if layer in ("__init__", "__main__", "autoload"):
+        if layer in ("__init__", "__main__", "autoload", "forks"):
             continue
         allowed = LAYERS[: LAYERS.index(layer) + 1]
         for node in ast.parse(path.read_text(encoding="utf-8")).body:

@@ -5,7 +5,7 @@ A vector is a SIMD register on the CPU, and one value for each thread of a warp 
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,6 +14,11 @@ from stqla.primitives import PRIMITIVES, Arithmetic, Rule
 
 Type = Literal["int", "bool", "real"]
 COMPARISONS = ("lt", "le", "eq", "ne", "ge", "gt")
+# The result of each of these depends on its arguments alone, lane by lane.
+ARITHMETIC = frozenset(
+    [name for name, primitive in PRIMITIVES.items() if primitive.grads and not primitive.mixes]
+    + ["mod", "fma", "raise_bits", "exponent"]
+)
 
 
 @dataclass(eq=False)
@@ -41,16 +46,18 @@ class Instruction:
     """One of the primitives that have no kernel rule, or else one of these.
 
     mod(a, b), fma(a, b, c), and min and max of integers
-    load(base, index[, count]), store(value, base, index[, count])   data: (dtype, stride)
-    get(index), set(value, index), address()                         data: the Array
-    prefetch(address)       data: the level of the cache
-    valid(count)            true in the first `count` lanes
-    reduce(vector)          data: "add" or "max", across the lanes
-    zip(a, b)               data: 0 or 1; that half of a and b's lanes, interleaved
-    call(*integers)         data: the function's name
-    function()              data: a function's name; gives its address
-    raise_bits(x)           the number whose exponent is the lowest bits of x
-    exponent(x)             of a normal number
+    raise_bits(x)                       the number whose exponent is the lowest bits of x
+    exponent(x)                         of a normal number
+    load(base, index[, count])          with `dtype` and `stride`
+    store(value, base, index[, count])  with `dtype` and `stride`
+    get(index), set(value, index)       an element of `array`
+    address()                           of `array`
+    prefetch(address[, level])          into that level of the cache
+    valid(count)                        true in the first `count` lanes
+    reduce_add(x), reduce_max(x)        across the lanes
+    zip_low(a, b), zip_high(a, b)       that half of a's and b's lanes, interleaved
+    call(*integers)                     calls `function`
+    function()                          the address of `function`
 
     A scalar that meets a vector is repeated across the lanes. Lanes from `count` on are not
     touched in memory, and load as 0; `count` may be negative or beyond the last lane.
@@ -59,7 +66,10 @@ class Instruction:
     op: str
     result: Reg | None
     args: tuple[Reg, ...]
-    data: Any = None
+    array: "Array | None" = None
+    function: str = ""
+    dtype: str = ""  # in memory; in a register, all but "i64" are reals
+    stride: int = 0  # elements from one lane to the next, or 0 for a scalar
 
 
 @dataclass
@@ -91,13 +101,13 @@ class Array:
     vector: bool
 
     def __getitem__(self, index: Operand) -> Reg:
-        return self.k.emit("get", [self.k.integer(index)], self.type, self.vector, self)
+        return self.k.emit("get", [self.k.integer(index)], self.type, self.vector, array=self)
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
-        self.k.do("set", [self.k.cast(value, self.type), self.k.integer(index)], self)
+        self.k.do("set", [self.k.cast(value, self.type), self.k.integer(index)], array=self)
 
     def address(self) -> Reg:
-        return self.k.emit("address", [], "int", False, self)
+        return self.k.emit("address", [], "int", False, array=self)
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -114,6 +124,12 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 class Kernel:
     """A function of integers, under construction. It returns nothing."""
 
+    # A target's subclass may add to these.
+    arithmetic = ARITHMETIC
+    other_operations = frozenset(
+        ["load", "store", "get", "set", "address", "prefetch", "valid", "call", "function"]
+    ) | {"reduce_add", "reduce_max", "zip_low", "zip_high"}
+
     def __init__(
         self, name: str, real: str, lanes: int, maths: dict[str, Rule] | None = None
     ) -> None:
@@ -121,6 +137,7 @@ class Kernel:
         self.maths = maths or {}  # functions to spell out, where the back end has none
         self.parameters: list[Reg] = []
         self.arrays: list[Array] = []
+        self.heap: Reg | None = None  # the address of memory for arrays too large for the stack
         self.prologue: list[Statement] = []  # runs before the body
         self.body: list[Statement] = []
         self._block = self.body
@@ -172,7 +189,7 @@ class Kernel:
             yield
 
     def call(self, name: str, *args: Operand) -> None:
-        self.do("call", [self.integer(arg) for arg in args], name)
+        self.do("call", [self.integer(arg) for arg in args], function=name)
 
     # Memory
 
@@ -182,7 +199,7 @@ class Kernel:
         """Element `index` from `base`, or with a stride, a vector that starts there."""
         args = [base, self.integer(index), *self._partial(count)]
         type: Type = "int" if dtype == "i64" else "real"
-        return self.emit("load", args, type, stride > 0, (dtype, stride))
+        return self.emit("load", args, type, stride > 0, dtype=dtype, stride=stride)
 
     def store(
         self,
@@ -194,7 +211,7 @@ class Kernel:
         count: Operand | None = None,
     ) -> None:
         args = [self.cast(value, "real"), base, self.integer(index), *self._partial(count)]
-        self.do("store", args, (dtype, stride))
+        self.do("store", args, dtype=dtype, stride=stride)
 
     def _partial(self, count: Operand | None) -> list[Reg]:
         known = count.known if isinstance(count, Reg) else count
@@ -203,6 +220,8 @@ class Kernel:
     # Arithmetic
 
     def apply(self, op: str, *operands: Operand) -> Reg:
+        if op not in self.arithmetic:
+            raise ValueError(f"kernels have no arithmetic operation {op!r}")
         if op == "where":
             condition, *operands = self.cast(operands[0], "bool"), *operands[1:]  # type: ignore
         whole = all(x.type == "int" if isinstance(x, Reg) else isinstance(x, int) for x in operands)
@@ -229,12 +248,12 @@ class Kernel:
         return args[1] if op in ("add", "mul") and known[0] == neutral else None
 
     def __getattr__(self, op: str) -> Callable[..., Reg]:
-        if op.startswith("_"):
-            raise AttributeError(op)
+        if op not in self.arithmetic:
+            raise AttributeError(f"kernels have no arithmetic operation {op!r}")
         return lambda *operands: self.apply(op, *operands)
 
     def reduce(self, op: str, value: Reg) -> Reg:
-        return self.emit("reduce", [value], "real", False, op)
+        return self.emit(f"reduce_{op}", [value], "real", False)
 
     def valid(self, count: Operand) -> Reg:
         return self.emit("valid", [self.integer(count)], "bool", True)
@@ -257,18 +276,26 @@ class Kernel:
         one, zero = self.cast(1, type), self.cast(0, type)
         return self.emit("where", [self.cast(value, "bool"), one, zero], type, value.vector)
 
-    def emit(self, op: str, args: list[Reg], type: Type, vector: bool, data: Any = None) -> Reg:
-        key = (op, data, *(arg.name or repr(arg.known) for arg in args))
+    def emit(self, op: str, args: list[Reg], type: Type, vector: bool, **attributes: Any) -> Reg:
+        """Adds an instruction that has a result, unless that result is at hand already."""
+        key = (op, *(arg.name or repr(arg.known) for arg in args))
         if key in self._known:
             return self._known[key]
         result = self._fresh(type, vector)
-        self._block.append(Instruction(op, result, tuple(args), data))
-        if op in PRIMITIVES or op in ("fma", "mod", "raise_bits", "exponent", "valid"):
+        self._append(Instruction(op, result, tuple(args), **attributes))
+        if op in self.arithmetic or op == "valid":
             self._known[key] = result
         return result
 
-    def do(self, op: str, args: list[Reg], data: Any = None) -> None:
-        self._block.append(Instruction(op, None, tuple(args), data))
+    def do(self, op: str, args: Sequence[Operand], **attributes: Any) -> None:
+        """Adds an instruction that has no result."""
+        regs = tuple(arg if isinstance(arg, Reg) else self.integer(arg) for arg in args)
+        self._append(Instruction(op, None, regs, **attributes))
+
+    def _append(self, instruction: Instruction) -> None:
+        if instruction.op not in self.arithmetic and instruction.op not in self.other_operations:
+            raise ValueError(f"kernels have no operation {instruction.op!r}")
+        self._block.append(instruction)
 
     def _fresh(self, type: Type, vector: bool) -> Reg:
         self._count += 1

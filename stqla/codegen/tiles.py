@@ -134,7 +134,7 @@ class Global:
             lane_stride = stride if axis == tile.lane else lane_stride
             stride *= tile.sizes[axis]
         if self.soon and lane_stride == 1:
-            tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype]], 2)
+            tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype], 2])
         return index, self.ref.dtype, lane_stride, tile.remaining(at) if lane_stride else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from stqla.ir.nodes import Axes
 from stqla.step.program import Value
 
-BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8, "i64": 8}
+BYTES = {"bool": 1, "f16": 2, "bf16": 2, "f32": 4, "f64": 8, "i64": 8}
 
 
 @dataclass(frozen=True)

@@ -132,9 +132,7 @@ def test_only_the_wanted_gradients(name):
         compare(engine, 20, 3, torch.float32, wanted=tuple(i == chosen for i in range(count)))
 
 
-@pytest.mark.parametrize("registers", [(32, 16), (16, 32)], ids=["avx2", "neon"])
-def test_narrower_vectors(monkeypatch, registers):
-    monkeypatch.setattr(cpu, "vector_registers", lambda: registers)
+def test_narrower_vectors(older_processor):
     for name in ("gru", "deltanet"):
         compare(engine_for(stqla.load(name), 37, 37), 35, 5, torch.float32)
 
@@ -142,7 +140,7 @@ def test_narrower_vectors(monkeypatch, registers):
 def test_a_new_shape_compiles_nothing(monkeypatch):
     rnn = stqla.compile("tlstm", 128, 128)
     rnn(torch.randn(3, 2, 128))[0].sum().backward()
-    monkeypatch.setattr(cpu, "Module", None)
+    monkeypatch.setattr(cpu, "compile_object", None)
     for shape in [(1, 1), (64, 33), (301, 17)]:
         y, _ = rnn(torch.randn(*shape, 128))
         y.sum().backward()

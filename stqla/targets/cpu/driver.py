@@ -15,6 +15,7 @@ from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Global, count_tasks
 from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Ref, Role, Sweep
 from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.printer import heap_layout
 from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import CONTEXT, GROUPS, LOOP_WORKERS, WORKERS, Share, field_order
 
@@ -41,6 +42,7 @@ class Driver:
         with k.when(k.gt(groups, 1)):
             self._parallel_for(k, groups, self._groups(walk), fields)
             self._in_parallel(k, self._function("add", self.products.add_copies), everything)
+        self.heap_bytes = max(heap_layout(k)[1] for k in self.kernels)  # for each thread
 
     def _kernel(self, name: str) -> Kernel:
         self.kernels.append(Kernel(name, self.plan.target.real, self.plan.target.lanes, MATHS))
@@ -57,7 +59,7 @@ class Driver:
     # Threads
 
     def _parallel_for(self, k: Kernel, count: Operand, callback: str, argument: Reg) -> None:
-        address = k.emit("function", [], "int", False, callback)
+        address = k.emit("function", [], "int", False, function=callback)
         k.call("torch_parallel_for", 0, count, 1, address, argument)
 
     def _groups(self, walk: str) -> str:

@@ -1,63 +1,79 @@
-"""Compiles kernels for this processor, in process, with LLVM."""
+"""Compiles kernels to an object file with LLVM, and loads such files into this process.
 
-import ctypes
-import ctypes.util
-from collections.abc import Iterable
+Each compilation has its own context, and each loaded file its own linker. So the bytes do not depend
+on what was compiled before, and nothing stays behind. llvmlite makes threads take turns in LLVM.
+"""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import cache
 
 import llvmlite.binding as llvm
-import torch
 
 from stqla.codegen.kernel import Kernel
 from stqla.targets.cpu.printer import print_module
+from stqla.targets.cpu.processor import host
 
 
-@cache
-def host_features() -> dict[str, bool]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_features()
+def host_key() -> str:
+    """All that shapes an object file, apart from its kernels."""
+    return f"{host()} LLVM {llvm.llvm_version_info}"
 
 
-def vector_registers() -> tuple[int, int]:
-    """Their width in bytes, and their number."""
-    features = host_features()
-    if features.get("avx512f"):
-        return 64, 32
-    if features.get("avx"):
-        return 32, 16
-    return 16, 16 if features.get("sse2") else 32
-
-
-class Module:
-    """Machine code, which lives as long as this object does."""
-
-    def __init__(self, kernels: Iterable[Kernel], linked: "Module | None" = None) -> None:
-        features = host_features().flatten()  # type: ignore[attr-defined]
-        # An engine takes its target machine over, so each needs a new one.
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
-        )
-        module = llvm.parse_assembly(print_module(kernels))
+def compile_object(kernels: Iterable[Kernel]) -> bytes:
+    """A relocatable object file for this processor."""
+    text = print_module(kernels, host())
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+        _target_machine() as machine,
+        llvm.create_pipeline_tuning_options() as options,
+        llvm.create_pass_builder(machine, options) as builder,
+    ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        _optimise(module, machine)
-
-        # LLVM would link a missing function as null, and crash when it is called.
-        for function in module.functions:
-            if function.is_declaration and not function.name.startswith("llvm."):
-                address = linked and linked.address(function.name)
-                llvm.add_symbol(function.name, address or _library_address(function.name))
-        self._engine = llvm.create_mcjit_compiler(module, machine)
-        self._engine.finalize_object()
-        self._names = {f.name for f in module.functions if not f.is_declaration}
-
-    def address(self, name: str) -> int:
-        """A function's address, or 0 if it is not defined here."""
-        return self._engine.get_function_address(name) if name in self._names else 0
+        _passes().run(module, builder)
+        return machine.emit_object(module)
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+class MachineCode:
+    """A loaded object file. The `addresses` of its exports hold as long as this object lives.
+
+    It may call the outside `symbols`, and the exports of `linked`. Any other call, like an export
+    that it does not define, raises a RuntimeError here.
+    """
+
+    def __init__(
+        self,
+        object_file: bytes,
+        exports: Iterable[str],
+        symbols: Mapping[str, int],
+        linked: "MachineCode | None" = None,
+    ) -> None:
+        exports, builder = list(exports), llvm.JITLibraryBuilder().add_object_img(object_file)
+        for name, address in {**symbols, **(linked.addresses if linked else {})}.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        with ExitStack() as stack, _target_machine() as machine:
+            jit = stack.enter_context(llvm.create_lljit_compiler(machine, use_jit_link=True))
+            library = stack.enter_context(builder.link(jit, "kernels"))
+            # LLVM's objects must go in this order, and not at exit, when a thread may still run.
+            weakref.finalize(self, stack.pop_all().close).atexit = False
+        self.addresses: dict[str, int] = {name: library[name] for name in exports}
+        self._linked = linked
+
+
+def _target_machine() -> llvm.TargetMachine:
+    processor = host()
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        cpu=processor.name, features=",".join(processor.features), opt=2, jit=True
+    )
+
+
+@cache  # llvmlite never frees a pass manager, so all compilations share one.
+def _passes() -> llvm.ModulePassManager:
     """The kernels are vectorised already, so a few passes do as well as all, in far less time."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -65,10 +81,4 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-
-
-def _library_address(name: str) -> int:
-    """PyTorch's extension depends on its own libraries, libc and libm, so it finds all three."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), name)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return passes

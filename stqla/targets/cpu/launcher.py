@@ -14,10 +14,12 @@ from torch import Tensor
 from stqla.schedule.plan import BYTES, WORKING, Plan, Target
 from stqla.step.program import Program
 from stqla.targets.cpu.driver import Driver
-from stqla.targets.cpu.jit import Module, vector_registers
-from stqla.targets.cpu.matmul import library
+from stqla.targets.cpu.jit import MachineCode, compile_object
+from stqla.targets.cpu.matmul import ROUTINES, library
 from stqla.targets.cpu.microkernel import Tiles
-from stqla.targets.cpu.printer import print_module
+from stqla.targets.cpu.printer import aligned, print_module
+from stqla.targets.cpu.processor import host
+from stqla.targets.cpu.symbols import outside_symbols
 from stqla.targets.cpu.threads import Schedule, choose_schedule
 
 RETAINED_BYTES = 1 << 27  # of working memory, for each thread that calls
@@ -26,24 +28,23 @@ HUGE_PAGE = 1 << 21
 
 def target(dtype: str, program: Program) -> Target:
     matrix_states = any(len(past.axes) > 1 for past in program.states)
-    width, _ = vector_registers()
-    return Target(dtype, width // BYTES[dtype], 48, 4, 32 if matrix_states else 16)
+    return Target(dtype, host().vector_bytes // BYTES[dtype], 48, 4, 32 if matrix_states else 16)
 
 
 def _tiles(target: Target) -> Tiles:
     # A tile is six rows of vectors, and each needs a register.
-    return Tiles(target.real, target.lanes, vector_registers()[1] // 8)
+    return Tiles(target.real, target.lanes, host().vector_registers // 8)
 
 
 @cache
-def _library(tiles: Tiles) -> Module:
-    return Module(library(tiles))
+def _library(tiles: Tiles) -> MachineCode:
+    return MachineCode(compile_object(library(tiles)), map(tiles.name, ROUTINES), outside_symbols())
 
 
 def source(plans: dict[str, Plan]) -> str:
     tiles = _tiles(next(iter(plans.values())).target)
     kernels = [k for name, plan in plans.items() for k in Driver(plan, tiles, name).kernels]
-    return print_module([*kernels, *library(tiles)])
+    return print_module([*kernels, *library(tiles)], host())
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -80,6 +81,7 @@ class _Arrangement(NamedTuple):
     schedule: Schedule
     packed: int
     copies: int
+    heap: int
     end: int
     totals: list[tuple[tuple[int, int], tuple[int, int], int]]  # as `as_strided` takes them
 
@@ -90,10 +92,13 @@ class Runner:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, tiles = plan, _tiles(plan.target)
         driver = Driver(plan, tiles, "run")
-        self._module = Module(driver.kernels, _library(tiles))
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._module.address("run"))
+        self._code = MachineCode(
+            compile_object(driver.kernels), ["run"], outside_symbols(), _library(tiles)
+        )
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._code.addresses["run"])
         self._pack = struct.Struct(f"{len(driver.slots)}q").pack
-        sizes = driver.products.packed_bytes, driver.products.copy_bytes
+        self._heap_bytes = driver.heap_bytes
+        sizes = driver.products.packed_bytes, driver.products.copy_bytes, driver.heap_bytes
         self._arrange = lru_cache(maxsize=64)(partial(_arrange, plan, *sizes))
 
     def __call__(
@@ -112,13 +117,13 @@ class Runner:
             note = ctypes.c_int64.from_address(kept_at + kept.nbytes - 8)
             groups = min(max(note.value, 1), batch) if self.plan.backwards else None
         threads = torch.get_num_threads()
-        schedule, packed, copies, end, totals = self._arrange(steps, batch, threads, groups)
+        schedule, packed, copies, heap, end, totals = self._arrange(steps, batch, threads, groups)
         if note is not None and groups is None:
             note.value = schedule.groups
         memory = _working_memory(end)
         work = memory.data_ptr()
-        addresses = kept_at, work, work + packed, work + copies
-        self._run(self._pack(steps, batch, *schedule, *addresses, *fields))
+        addresses = kept_at, work, work + packed, work + copies, work + heap
+        self._run(self._pack(steps, batch, *schedule, *addresses, self._heap_bytes, *fields))
         if not totals:
             return []
         reals = memory.view(torch.float64 if self.plan.target.real == "f64" else torch.float32)
@@ -129,6 +134,7 @@ def _arrange(
     plan: Plan,
     packed_bytes: int,
     copy_bytes: int,
+    heap_bytes: int,
     steps: int,
     batch: int,
     threads: int,
@@ -145,5 +151,6 @@ def _arrange(
         )
         for _, ref in plan.totals
     ]
-    end = copies + copy_bytes * (schedule.groups - 1)
-    return _Arrangement(schedule, packed, copies, end, totals)
+    heap = aligned(copies + copy_bytes * (schedule.groups - 1))
+    end = heap + heap_bytes * max(schedule.groups, schedule.workers)
+    return _Arrangement(schedule, packed, copies, heap, end, totals)

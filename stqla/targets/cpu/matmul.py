@@ -14,6 +14,7 @@ ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 DEPTH_BLOCK = 768  # of a panel, at most
 
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
+ROUTINES = ("pack", "multiply", "dot", "outer", "add")  # those that cells call
 
 
 def library(tiles: Tiles) -> Iterator[Kernel]:
@@ -85,12 +86,16 @@ def _dot(tiles: Tiles) -> Kernel:
 
 
 def _outer(tiles: Tiles) -> Kernel:
-    """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b, :depth]"""
-    k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("outer", _PRODUCT)
-    matrix, width, first, last, adds = rest
+    """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b, :depth]
+
+    The caller lends a `panel` of DEPTH_BLOCK rows, which is too large for the stack.
+    """
+    k, parameters = tiles.start("outer", f"{_PRODUCT} panel")
+    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
+    matrix, width, first, last, adds, panel = rest
     size, tall = tiles.size, 8 * ROW_BLOCK  # so tall that packing is a small part of the work
     c_columns, lines = k.array(tall, "int"), k.array(tall, "int")
-    a_rows, panel = k.array(DEPTH_BLOCK, "int"), k.array(DEPTH_BLOCK * tiles.vectors, vector=True)
+    a_rows = k.array(DEPTH_BLOCK, "int")
 
     # A tile needs evenly spaced rows of c. A caller's tensor may have those only within a step, or
     # within a row of the batch. Then walk the longer of the two, and start afresh for each run.
@@ -113,11 +118,11 @@ def _outer(tiles: Tiles) -> Kernel:
             with k.loop(0, width, tiles.panel) as column:
                 columns = k.min(width - column, tiles.panel)
                 with k.loop(0, depth) as i:
-                    tiles.pack_row(k, panel.address(), i, a_rows[i] + column * size, columns)
+                    tiles.pack_row(k, panel, i, a_rows[i] + column * size, columns)
                 k.call(
                     tiles.name("strip"),
                     *(count, c_columns.address(), lines.address(), r * c_step + d * c_row, c_row),
-                    *(panel.address(), depth, column, columns, adds + r + d),
+                    *(panel, depth, column, columns, adds + r + d),
                 )
     return k
 

@@ -12,6 +12,7 @@ from stqla.codegen.kernel import Kernel, Reg
 from stqla.schedule.plan import BYTES
 
 HEIGHT = 6  # of a full tile
+ZIPS = ("zip_low", "zip_high")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Tiles:
         for n, (i, j) in enumerate(cells):
             sums[n] = 0.0
             if j * self.lanes * self.size % 64 == 0:
-                k.do("prefetch", [c[i] + j * self.lanes * self.size], 1)
+                k.do("prefetch", [c[i] + j * self.lanes * self.size, 1])
         with k.loop(0, depth) as d:
             line = panel + d * (self.panel * self.size)
             b = [k.load(line, j * self.lanes, self.real, 1) for j in range(vectors)]
@@ -110,9 +111,7 @@ class Tiles:
                 square = [k.load(rows[i], d, self.real, 1, depth - d) for i in range(lanes)]
                 for _ in range(lanes.bit_length() - 1):  # That many perfect shuffles transpose it.
                     pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-                    square = [
-                        k.emit("zip", [a, b], "real", True, h) for a, b in pairs for h in (0, 1)
-                    ]
+                    square = [k.emit(op, [a, b], "real", True) for a, b in pairs for op in ZIPS]
                 corner = panel + (d * self.panel + j) * self.size
                 for i, vector in enumerate(square):
                     k.store(vector, corner, i * self.panel, self.real, 1)

@@ -3,6 +3,7 @@
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.schedule.plan import Gradients, Product, Products, Ref
+from stqla.targets.cpu.matmul import DEPTH_BLOCK
 from stqla.targets.cpu.microkernel import Tiles
 from stqla.targets.cpu.share import COPIES_AT, GROUPS, PACKED_AT, Share
 
@@ -53,6 +54,7 @@ class ProductWriter:
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
         k, steps = share.k, share.window.stop - share.window.start
+        panel = k.array(DEPTH_BLOCK * self.tiles.vectors, vector=True).address()
         for p in gradients.each:
             if p.matrix not in self.copies:
                 self.copies[p.matrix] = p, self.copy_bytes
@@ -65,7 +67,7 @@ class ProductWriter:
                     self.tiles.name("outer"),
                     *self._ends(share, p, i, (0, steps), (0, share.rows)),
                     matrix + i * (p.height * p.width * self.size),
-                    *(p.width, *share.part(p.height), adds),
+                    *(p.width, *share.part(p.height), adds, panel),
                 )
 
     def add_copies(self, share: Share) -> None:

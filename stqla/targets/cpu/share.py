@@ -22,6 +22,7 @@ from stqla.schedule.plan import BYTES, Plan, Ref
 
 GROUPS, WORKERS, LOOP_WORKERS = Field("groups"), Field("workers"), Field("loop_workers")
 PACKED_AT, COPIES_AT = Field("packed"), Field("copies")
+HEAP_AT, HEAP_BYTES = Field("heap"), Field("heap_bytes")  # Each thread has that many.
 HEADER = (
     STEPS,
     BATCH,
@@ -33,6 +34,8 @@ HEADER = (
     WORK_AT,
     PACKED_AT,
     COPIES_AT,
+    HEAP_AT,
+    HEAP_BYTES,
 )
 CONTEXT = ("fields", "group", "first_row", "rows", "start", "stop", "origin", "workers")
 
@@ -57,6 +60,8 @@ class Share(Frame):
         fields, self.group, self.first_row, self.rows, *window, self.workers = self.context
         self.window = Window(*window)
         super().__init__(k, plan, lambda field: k.load(fields, slots[field], "i64"))
+        with k.inside(k.prologue):  # A call has several groups or several workers, never both.
+            k.heap = self[HEAP_AT] + (self.group + self.worker) * self[HEAP_BYTES]
 
     def part(self, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
         return part_of(self.k, count, self.worker, self.workers, unit)

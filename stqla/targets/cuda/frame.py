@@ -34,19 +34,25 @@ def field_order(plan: Plan) -> list[Field]:
 class WarpKernel(Kernel):
     """A kernel of `fields` integers, which may also use these instructions.
 
-    field()      data: its position; one of the integers
+    field(n)     the nth of the integers
     warp()       the position along the grid's first dimension, in warps
     segment()    the position along its second
     thread()     the position within the warp; only a prefetch may depend on it
     opaque(n)    n, but the compiler cannot tell
     fence()      no load before it is made after it
+    quick_sigmoid(x)
     """
+
+    arithmetic = Kernel.arithmetic | {"quick_sigmoid"}
+    other_operations = Kernel.other_operations | {
+        *("field", "warp", "segment", "thread", "opaque", "fence")
+    }
 
     def __init__(self, name: str, target: Target, lanes: int, fields: int) -> None:
         # In half precision, the memory is fast enough for the exact one to be what takes the time.
         quick = {"sigmoid": lambda k, x: k.quick_sigmoid(x)} if BYTES[target.dtype] == 2 else None
         super().__init__(name, target.real, lanes, quick)
-        self.fields, self.heap = min(fields, MAX_FIELDS), HEADER.index(HEAP_AT)
+        self.fields, self.heap_field = min(fields, MAX_FIELDS), HEADER.index(HEAP_AT)
         self._sums: dict[Reg, list[Reg]] = {}
 
     def opaque(self, n: Reg) -> Reg:
@@ -76,7 +82,7 @@ class Launch(Frame):
 
         def fetch(field: Field) -> Reg:
             if slots[field] < MAX_FIELDS:
-                return k.emit("field", [], "int", False, slots[field])
+                return k.emit("field", [k.integer(slots[field])], "int", False)
             return k.load(self[FIELDS_AT], slots[field] - MAX_FIELDS, "i64")
 
         super().__init__(k, plan, fetch)

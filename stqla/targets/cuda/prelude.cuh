@@ -61,6 +61,11 @@ template <class T> struct Format {
   INLINE Two narrow(T low, T high) { return {low, high}; }
 };
 
+template <> struct Format<bool> {
+  typedef unsigned char One;
+  INLINE f32 widen(One x) { return x != 0; }
+};
+
 template <> struct Format<f16> {
   typedef unsigned short One;
   typedef unsigned Two;

@@ -69,7 +69,7 @@ class Function:
                     self.used.add(each.condition)
                     kept.append(If(each.condition, body))
             elif not each.result or each.result in self.used:
-                self.used.update(each.args, [each.data] if isinstance(each.data, Array) else [])
+                self.used.update(each.args, [each.array] if each.array else [])
                 kept.append(each)
         return kept[::-1]
 
@@ -89,7 +89,7 @@ class Function:
         self.put(f"const Int warp = blockIdx.x * warps + threadIdx.x / {WARP};")
         if self.heap:
             share = f"(blockIdx.y * (gridDim.x * warps) + warp) * {self.heap_bytes}"
-            self.put(f"const Int heap = fields.at[{kernel.heap}] + {share};")
+            self.put(f"const Int heap = fields.at[{kernel.heap_field}] + {share};")
         for array in self.arrays():
             if array in self.heap:
                 start = f"global<{self.real}>(heap + {self.heap[array]}) + lane"
@@ -120,8 +120,8 @@ class Function:
                 self.put(f"prefetch({self.name(each.args[0])});")
             elif each.op == "fence":
                 self.put("__syncwarp();")
-            elif each.op == "set":
-                for j in self.parts(each.data):
+            elif each.op == "set" and each.array:
+                for j in self.parts(each.array):
                     self.put(f"{self.element(each, j)} = {self.name(each.args[0], j)};")
             else:
                 assert each.result
@@ -147,7 +147,7 @@ class Function:
         self.put(f"const {type} {self.name(result, j)} = {text};")
 
     def access(self, instruction: Instruction) -> None:
-        (dtype, stride), result = instruction.data, instruction.result
+        dtype, stride, result = instruction.dtype, instruction.stride, instruction.result
         base, index, *limit = map(self.name, instruction.args[not result :])
         type = "Int" if dtype == "i64" else dtype
         format, width = f"Format<{type}>", self.width if stride else 1
@@ -173,7 +173,7 @@ class Function:
         op, args = instruction.op, [self.name(arg, j) for arg in instruction.args]
         match op:
             case "field":
-                return f"fields.at[{instruction.data}]"
+                return f"fields.at[{instruction.args[0].known}]"
             case "warp":
                 return "warp"
             case "thread":
@@ -186,8 +186,8 @@ class Function:
                 return self.element(instruction, j)
             case "valid":
                 return f"{self.position(j)} < {args[0]}"
-            case "reduce":
-                function = {"add": "add", "max": "larger"}[instruction.data]
+            case "reduce_add" | "reduce_max":
+                function = "add" if op == "reduce_add" else "larger"
                 parts = ", ".join(self.name(instruction.args[0], i) for i in range(self.width))
                 return f"warp_{function}({function if self.width > 1 else ''}({parts}))"
             case "where":
@@ -205,7 +205,8 @@ class Function:
         return "lane" if self.width == 1 else f"(lane * {self.width} + {j})"
 
     def element(self, instruction: Instruction, j: int) -> str:
-        array, index = instruction.data, self.name(instruction.args[-1])
+        array, index = instruction.array, self.name(instruction.args[-1])
+        assert array
         if len(self.parts(array)) > 1:
             index = f"{index} * {self.width} + {j}"
         return (
