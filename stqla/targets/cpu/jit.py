@@ -1,7 +1,7 @@
 """Compiles kernels to an object file with LLVM, and loads such files into this process.
 
-Each compilation has its own context, and each loaded file its own linker. So the bytes do not depend
-on what was compiled before, and nothing stays behind. llvmlite makes threads take turns in LLVM.
+Each compilation has its own context, and each loaded file its own linker. So the bytes do not
+depend on what was compiled before, and dropped code is freed. llvmlite has threads take turns.
 """
 
 import weakref
