@@ -5,6 +5,7 @@ import ast
 import pytest
 import torch
 from llvmlite import binding
+from torch.overrides import TorchFunctionMode
 
 import stqla
 from stqla import catalog
@@ -91,6 +92,52 @@ def test_padding_reaches_no_gradient_through_a_pole():
     assert plain(x[:, :0])[0].shape == (4, 0, 2)
 
 
+@pytest.mark.parametrize("lag", [2, 4, 9])
+def test_delays_shorter_and_longer_than_the_call(lag):
+    check_against_compiled(cell("delays"), 3, 5, consts={"lag": lag}, bidirectional=True)
+
+
+def test_a_long_delay_takes_no_more_operations():
+    class Counter(TorchFunctionMode):
+        tensors = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.tensors += len(result) if isinstance(result, tuple) else 1
+            return result
+
+    source = stqla.parse("cell Echo(x: X) -> y: X\n const lag = 2\n y = x + y[t-lag]")
+    emitted, x, counts = run_source(print_module(source, 1, None)), torch.randn(6, 2, 1), []
+    for lag in (16, 2**20):
+        plain, old = emitted(consts={"lag": lag}), torch.randn(2, lag, 1)
+        with Counter() as counter:
+            y, state = plain(x, {"l0.y": old}, [6, 6], torch.zeros(6, 2, dtype=torch.bool))
+        counts.append(counter.tensors)
+        assert torch.equal(y, x + old[:, :6].transpose(0, 1))
+        assert torch.equal(state["l0.y"], torch.cat([old[:, 6:], y.transpose(0, 1)], 1))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_only_operands_of_products_and_outputs_are_rounded(half, autocast):
+    source = stqla.parse("""
+        cell Average(x: X, a: scalar) -> h: H
+          param W, b
+          h = a * h[t-1] + (1 - a) * (W @ (x / 3) + exp(b))
+    """)
+    stored = torch.float32 if autocast else half
+    plain = run_source(print_module(source, 3, 2))().to(stored)
+    x, a = torch.randn(3).to(stored), torch.tensor(0.999)
+    with torch.autocast("cpu", half, enabled=autocast):
+        y, state = plain((x.expand(200, 1, 3), a.expand(200, 1, 1)))
+
+    product = plain.l0.W.to(half).double() @ (x.float() / 3).to(half).double()
+    expected = (1 - a.double() ** 200) * (product + plain.l0.b.double().exp())
+    torch.testing.assert_close(state["l0.h"][0], expected.float(), rtol=1e-5, atol=0)
+    assert y.dtype == half and torch.equal(y[-1], state["l0.h"].to(half))
+
+
 def test_a_seed_gives_the_same_initial_values_at_any_size():
     source = stqla.parse(INITIALS)
     emitted = run_source(print_module(source, 2, 2, consts={"tau": 3}))
@@ -107,7 +154,7 @@ def test_the_command_prints_a_module_that_reads_like_the_cell(capsys):
     assert 'c = f * past["c"][-1] + (1 - f) * z' in source
     imports = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)]
     roots = {(getattr(n, "module", "") or n.names[0].name).split(".")[0] for n in imports}
-    assert roots == {"functools", "math", "torch"}
+    assert roots == {"functools", "math", "torch", "types"}
     run_source(source)().load_state_dict(stqla.compile("tlstm", 4, 4, num_layers=2).state_dict())
 
 

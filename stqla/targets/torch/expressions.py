@@ -20,7 +20,7 @@ LONGEST = 160  # characters in an operand; a longer one gets its own line, which
 
 # The generated file's own names, which no name from the cell may hide.
 _OWN = """torch nn math partial linear dropout self past number dtype shape sizes consts
-    input_size hidden_size"""
+    input_size hidden_size SimpleNamespace w rounded"""
 
 HELPERS = {
     "product": '''def product(matrix, operand, axes, *shape):
@@ -180,7 +180,7 @@ class Printer:
         self._lines.append(f"{name} = {code.text}")
         return replace(code, text=name, level=ATOM, test="")
 
-    def _helper(self, name: str, *args: str) -> str:
+    def helper(self, name: str, *args: str) -> str:
         self.helpers[name] = HELPERS[name]
         return f"{name}({', '.join(args)})"
 
@@ -196,7 +196,7 @@ class Printer:
             case nodes.Input() | nodes.Variable():
                 return Code(self, self.name("value", name), ATOM, axes, name in self.varying)
             case nodes.Parameter():
-                return Code(self, f"self.{name}", axes=node.axes)
+                return Code(self, f"{'self' if filling else 'w'}.{name}", axes=node.axes)
             case nodes.Delay():
                 steps = (
                     node.steps if isinstance(node.steps, int) else self.name("const", node.steps)
@@ -208,9 +208,9 @@ class Printer:
                 return Code(self, f"self.{name}.reshape(shape)", axes=axes)
             case nodes.Draw() if args:
                 bounds = [self.align(arg, axes).text for arg in args]
-                return Code(self, self._helper(name, *bounds, "shape"), axes=axes)
+                return Code(self, self.helper(name, *bounds, "shape"), axes=axes)
             case nodes.Draw() if filling:
-                drawn = self._helper(name, f"self.{filling.name}")
+                drawn = self.helper(name, f"self.{filling.name}")
                 return Code(self, f"{drawn}.reshape(shape)", axes=axes)
             case nodes.MatMul():
                 return self._product(self.cell.params[name], node.transposed, self._short(args[0]))
@@ -222,16 +222,14 @@ class Printer:
 
     def _product(self, param: Param, transposed: bool, operand: Code) -> Code:
         source, target = param.per + (param.source or ()), param.per + param.axes
-        matrix = f"self.{param.name}"
-        if param.symmetric:
-            matrix = self._helper("symmetric", matrix)
+        matrix = f"w.{param.name}"
         if transposed:
             matrix, source, target = f"{matrix}.mT", target, source
-        v = self.tensor(self.align(operand, source)).text
+        v = f"rounded({self.tensor(self.align(operand, source)).text})"
         if len(source) == len(target) == 1 and not param.per:
             text = f"linear({v}, {matrix})"
         else:
-            text = self._helper("product", matrix, v, str(len(source)), *self.sizes(target))
+            text = self.helper("product", matrix, v, str(len(source)), *self.sizes(target))
         return Code(self, text, ATOM, target, operand.varies)
 
     def _mix(self, op: str, operand: Code, over: Axes) -> Code:

@@ -13,7 +13,6 @@ from typing import Any
 from stqla.graphs import components, reachable
 from stqla.ir import nodes
 from stqla.ir.cell import Cell, Definition, Param
-from stqla.ir.nodes import Axes
 from stqla.targets.torch.expressions import Printer, grid
 
 Key = tuple[str, str]
@@ -35,6 +34,9 @@ def print_module(
     """One Python file. The arguments are `stqla.compile`'s, and become its class's defaults."""
     m = Printer(cell)
     blocks = {"equations": _equations(m), "starts": _starts(m), "initialise": _initialise(m)}
+    blocks["weights"] = _weights(m)
+    # The module's dtype is that of its matrices, as its vectors may be kept in float32.
+    params = sorted(cell.params.values(), key=lambda p: (p.source is None, not p.learned))
     declarations = _declarations(m)
     numbers = _numbers(m, set(sizes or ()))
     names = _tuple([m.name(*key) for key in m.numbers]) if m.numbers else "()"
@@ -47,6 +49,7 @@ def print_module(
         name=m.name("class", cell.name),
         unpack=f"{names} = self._numbers",
         inputs=", ".join(m.name("value", name) for name in cell.inputs),
+        sample=f"self.{params[0].name}" if params else "xs[0]",
         input_size=input_size,
         hidden_size=hidden_size,
         num_layers=num_layers,
@@ -68,23 +71,27 @@ def _dict(items: dict[str, str]) -> str:
 
 def _delays(cell: Cell) -> dict[str, list[int | str]]:
     """Each name with state, and the delays that it is read with."""
-    found: dict[str, list[int | str]] = {name: [] for name in cell.graph.values}
-    for node in cell.graph.nodes:
-        if node.op == "delay" and node.steps not in found[node.name]:
-            found[node.name].append(node.steps)
+    found: dict[str, list[int | str]] = {name: [] for name in (*cell.inputs, *cell.order)}
+    for equation in cell.equations.values():
+        for node in nodes.postorder(equation.expr):
+            if isinstance(node, nodes.Delay) and node.steps not in found[node.name]:
+                found[node.name].append(node.steps)
     return {name: steps for name, steps in found.items() if steps}
 
 
-def _axes(cell: Cell, name: str) -> Axes:
-    return cell.graph.nodes[cell.graph.values[name]].axes
+def _weights(m: Printer) -> list[str]:
+    lines = []
+    for name, param in m.cell.params.items():
+        text = f"self.{name}.to(dtype)"
+        text = m.helper("symmetric", text) if param.symmetric else text
+        lines.append(f"    {name}={text if param.source is None else f'rounded({text})'},")
+    return ["return SimpleNamespace(", *lines, ")"]
 
 
 def _equations(m: Printer) -> list[str]:
     cell, lines = m.cell, []
     first = m.name("value", next(iter(cell.inputs)))
-    for name in cell.graph.values:
-        if name in cell.inputs:
-            continue
+    for name in cell.order:
         axes = cell.equations[name].axes
         code = m.tensor(m.expression(cell.equations[name].expr))
         spread = set(code.axes) != set(axes)
@@ -136,7 +143,8 @@ def _declarations(m: Printer) -> list[str]:
     for name, delays in _delays(cell).items():
         steps = [str(k) if isinstance(k, int) else m.name("const", k) for k in delays]
         longest = steps[0] if len(steps) == 1 else f"max({', '.join(steps)})"
-        states[name] = f"({longest}, {_tuple(m.sizes(_axes(cell, name)))})"
+        axes = cell.inputs[name] if name in cell.inputs else cell.equations[name].axes
+        states[name] = f"({longest}, {_tuple(m.sizes(axes))})"
     outputs = {name: _tuple(m.sizes(axes)) for name, axes in cell.outputs.items()}
     lines = [
         f"self._inputs = [{', '.join(_tuple(m.sizes(axes)) for axes in cell.inputs.values())}]",
