@@ -1,9 +1,14 @@
 """Turns PyTorch's own recurrent modules into compiled ones."""
 
+from copy import deepcopy
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from stqla.catalog import parse
 from stqla.nn.module import Lengths, Recurrent
@@ -30,6 +35,8 @@ _LSTM = (
 )
 _KINDS = {"RNN_TANH": _RNN, "RNN_RELU": _RNN, "GRU": _GRU, "LSTM": _LSTM}
 _PREFIXES = {"weight_ih": "Wi", "weight_hh": "Wh", "bias_ih": "bi", "bias_hh": "bh"}
+# The hooks that do nothing but compute a weight.
+_WEIGHT_HOOKS = BasePruningMethod.__call__, SpectralNorm.__call__, WeightNorm.__call__
 
 
 class Converted(Recurrent):
@@ -77,14 +84,15 @@ class Converted(Recurrent):
         return parts[0] if len(parts) == 1 else tuple(parts)
 
 
+@torch.inference_mode(False)
 def from_torch(module: nn.RNNBase) -> Converted:
     """A compiled module with a copy of the weights of an `nn.RNN`, `nn.LSTM` or `nn.GRU`.
 
     It has the same call, and takes `lengths` and `reset` too.
     """
-    if not isinstance(module, nn.RNN | nn.LSTM | nn.GRU):
-        raise TypeError(f"expected an nn.RNN, nn.LSTM or nn.GRU, but got {type(module).__name__}")
-    sample = next(module.parameters())
+    _check_convertible(module)
+    weights = _weights(module)
+    sample = weights["weight_ih_l0"]
     # On the meta device it draws no weights, so the caller's random numbers are left alone.
     converted = Converted(
         parse(_source(module)),
@@ -99,16 +107,68 @@ def from_torch(module: nn.RNNBase) -> Converted:
     ).to_empty(device=sample.device)
     converted.mode, converted.bias, converted.proj_size = module.mode, module.bias, module.proj_size
     gates = _KINDS[module.mode][0]
-    for name, layer in converted.named_children():
-        sources = {"Whr": getattr(module, f"weight_hr_{name}")} if module.proj_size else {}
-        for theirs, ours in _PREFIXES.items():
-            if module.bias or theirs.startswith("weight"):
-                rows = getattr(module, f"{theirs}_{name}").chunk(len(gates))
-                sources.update(zip([ours + gate for gate in gates], rows, strict=True))
-        for key, source in sources.items():
-            copy = source.detach().clone()
-            layer.register_parameter(key, nn.Parameter(copy, source.requires_grad))
+    pieces: dict[Tensor, list[nn.Parameter]] = {}  # by the whole, so that tied weights stay tied
+    for name, weight in weights.items():
+        role, _, layer = name.partition("_l")
+        keys = ["Whr"] if role == "weight_hr" else [_PREFIXES[role] + gate for gate in gates]
+        rows = weight.detach().chunk(len(keys))
+        pieces.setdefault(weight, [nn.Parameter(r.clone(), weight.requires_grad) for r in rows])
+        for key, piece in zip(keys, pieces[weight], strict=True):
+            converted.get_submodule(f"l{layer}").register_parameter(key, piece)
     return converted.train(module.training)
+
+
+def _check_convertible(module: nn.RNNBase) -> None:
+    """Refuses a module that may compute anything but PyTorch's equations."""
+    name = type(module).__name__
+    base = next((kind for kind in (nn.RNN, nn.LSTM, nn.GRU) if isinstance(module, kind)), None)
+    if base is None:
+        raise TypeError(f"expected an nn.RNN, nn.LSTM or nn.GRU, but got {name}")
+    for method in ("__call__", "forward", "permute_hidden"):
+        if getattr(module, method) != getattr(base, method).__get__(module):
+            raise TypeError(
+                f"cannot convert this {name}, which overrides nn.{base.__name__}'s {method}; load "
+                f"its weights into a plain nn.{base.__name__}, convert that, and wrap the result"
+            )
+    # PyTorch has no public way to list hooks.
+    hooks = [h for h in module._forward_pre_hooks.values() if type(h).__call__ not in _WEIGHT_HOOKS]
+    for others in (module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
+        hooks += others.values()
+    if hooks:
+        raise ValueError(
+            f"cannot convert this {name}, whose hook {hooks[0]!r} may change what it computes; "
+            "remove the hook, and register it on the result"
+        )
+
+
+def _weights(module: nn.RNNBase) -> dict[str, Tensor]:
+    """The weights that the module's next call would use, whatever its attributes hold now."""
+    sample = next(module.parameters())
+    device = "cpu" if sample.is_meta else sample.device.type
+    with (
+        torch.enable_grad(),  # so that a computed weight shows whether it is trained
+        torch.autocast(device, enabled=False),
+        torch.random.fork_rng([] if device == "cpu" else [sample.device], device_type=device),
+    ):
+        x = sample.new_zeros(1, 1, module.input_size)
+        weights, again = _weights_after(module, x), _weights_after(module, x)
+    for name, weight in weights.items():
+        if not (weight.is_meta or torch.allclose(weight, again[name], 0, 0, equal_nan=True)):
+            raise ValueError(f"cannot convert a module that draws {name} at random; call eval()")
+    return weights
+
+
+def _weights_after(module: nn.RNNBase, x: Tensor) -> dict[str, Any]:
+    """Runs a copy, since a call can change a module: `spectral_norm` iterates in each."""
+    # Tensors that were computed from parameters cannot be deep-copied, and need not be.
+    held = [*vars(module).values(), *module._flat_weights]
+    twin = deepcopy(module, {id(t): t for t in held if isinstance(t, Tensor) and not t.is_leaf})
+    # The copy must find its weights as current as the module does, or it would iterate less often.
+    twin._flat_weight_refs = [None if w is None else ref(w) for w in twin._flat_weights]
+    for hook in twin._forward_pre_hooks.values():
+        hook(twin, (x,))
+    twin.forward(x)
+    return dict(zip(twin._flat_weights_names, twin._flat_weights, strict=True))
 
 
 def _source(module: nn.RNNBase) -> str:

@@ -1,8 +1,11 @@
 """PyTorch's own modules are the oracle for stacks, directions, layouts and packing."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -68,3 +71,104 @@ def test_conversion_keeps_the_mode_and_frozen_weights_and_shares_no_memory():
     assert len({p.untyped_storage().data_ptr() for p in everything}) == len(everything)
     with pytest.raises(TypeError, match="LSTMCell"):
         stqla.from_torch(nn.LSTMCell(3, 5))
+
+
+class Squared(nn.Module):
+    def forward(self, weight):
+        return weight @ weight.T @ weight
+
+
+WRAPPERS = {
+    "prune": lambda module, name: prune.random_unstructured(module, name, 0.5),
+    "old weight_norm": nn.utils.weight_norm,
+    "old spectral_norm": nn.utils.spectral_norm,
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "own": lambda module, name: parametrize.register_parametrization(module, name, Squared()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_computed_weights_are_those_of_the_next_call(wrapper, mode, training):
+    def make():
+        module = nn.GRU(3, 5, 2).double().train(training)
+        module.weight_ih_l1.requires_grad_(False)
+        for name in ("weight_hh_l0", "weight_ih_l1"):
+            WRAPPERS[wrapper](module, name)
+        return module
+
+    theirs, x = make(), torch.randn(4, 2, 3).double()
+    with mode():
+        theirs(x)  # This leaves computed weights behind, which the load makes stale.
+    theirs.load_state_dict(make().state_dict())
+    before = tree_map(torch.clone, (theirs.state_dict(), torch.get_rng_state()))
+    with mode():
+        ours = stqla.from_torch(theirs)
+    torch.testing.assert_close((theirs.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    close(ours(x), theirs(x))
+    loss(ours(x)).backward()
+    frozen = {name for name, p in ours.named_parameters() if p.grad is None}
+    # The old weight_norm makes trainable parameters even of a frozen weight.
+    assert frozen == (set() if wrapper == "old weight_norm" else {"l1.Wir", "l1.Wiz", "l1.Win"})
+
+
+def test_a_module_that_was_made_for_inference_converts():
+    x = torch.randn(4, 2, 3).double()
+    with torch.inference_mode():
+        theirs = parametrizations.weight_norm(nn.GRU(3, 5).double(), "weight_hh_l0")
+        close(stqla.from_torch(theirs)(x), theirs(x))
+
+
+def test_autocast_rounds_no_weight_and_dropout_draws_nothing():
+    theirs = WRAPPERS["own"](nn.GRU(3, 5, 2, dropout=0.5), "weight_hh_l0")
+    before = torch.get_rng_state()
+    with torch.autocast("cpu"):
+        ours = stqla.from_torch(theirs)
+    assert torch.equal(ours.l0.Whr, theirs.weight_hh_l0[:5])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_tied_weights_stay_tied():
+    theirs, x = MODULES["gru"]().double(), torch.randn(4, 2, 3).double()
+    theirs.weight_hh_l1 = theirs.weight_ih_l1 = theirs.weight_hh_l0
+    ours = stqla.from_torch(theirs)
+    for module in (ours, theirs):
+        loss(module(x)).backward()
+        torch.optim.SGD(module.parameters(), lr=0.1).step()
+    close(ours(x), theirs(x))
+
+
+def test_a_subclass_converts_unless_it_changes_the_computation():
+    class Named(nn.GRU):
+        label = "encoder"
+
+    class Residual(nn.GRU):
+        def forward(self, x):
+            return x + super().forward(x)[0]
+
+    assert stqla.from_torch(Named(3, 3, device="meta")).l0.Whr.is_meta
+    patched = nn.GRU(3, 3)
+    patched.forward = nn.GRU(3, 3).forward
+    for module in (Residual(3, 3), patched):
+        with pytest.raises(TypeError, match=r"overrides nn\.GRU's forward"):
+            stqla.from_torch(module)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks_are_refused(kind):
+    theirs = nn.GRU(3, 5)
+    handle = getattr(theirs, f"register_{kind}_hook")(lambda *args: None)
+    with pytest.raises(ValueError, match="remove the hook"):
+        stqla.from_torch(theirs)
+    handle.remove()
+    stqla.from_torch(theirs)
+
+
+def test_random_weights_are_refused():
+    theirs = parametrize.register_parametrization(nn.GRU(3, 5), "weight_hh_l0", nn.Dropout())
+    with pytest.raises(ValueError, match="weight_hh_l0 at random"):
+        stqla.from_torch(theirs)
+    assert torch.equal(stqla.from_torch(theirs.eval()).l0.Whr, theirs.weight_hh_l0[:5])
