@@ -1,11 +1,12 @@
 """Gets cells from text, from files, and from the catalog that comes with the package."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, suggest
+from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, Span, suggest
 from stqla.ir.cell import Cell
 from stqla.ir.elaborate import elaborate
 from stqla.syntax.files import MAX_CHARACTERS, data_folder
@@ -79,19 +80,20 @@ def _elaborate(trees: Iterable[CellTree], text: str, file: str, stored: bool) ->
     return cells
 
 
+def locate(where: str | os.PathLike[str]) -> Path:
+    """The file that `load` reads. A catalog name wins in every folder; `./lstm` is a file."""
+    return data_folder("cells") / f"{where}.cell" if where in names() else Path(where)
+
+
 def _open(where: str | os.PathLike[str]) -> tuple[str, str]:
     """The text of a catalog cell or a file, and the name that messages give it."""
-    file = os.fspath(where)
     if isinstance(where, str) and "\n" in where:
         raise CellError("expected a catalog name or a path; `stqla.parse` takes a cell's text")
-    path = Path(file)
-    # A catalog name means the same in every folder. `./lstm` is the file.
-    if isinstance(where, str) and where in names():
-        path, file = data_folder("cells") / f"{where}.cell", f"{where}.cell"
+    path = locate(where)
+    file = path.name if where in names() else os.fspath(where)
     try:
-        # A byte that is not UTF-8 is harmless in a comment, and is reported anywhere else.
         with path.open(encoding="utf-8-sig", errors="replace") as stream:
-            return clean(stream.read(MAX_CHARACTERS + 1)), file
+            text = clean(stream.read(MAX_CHARACTERS + 1))
     except FileNotFoundError:
         advice = suggest(path.stem, names()) or "`stqla cells` lists the catalog"
         message = f"`{file}` is neither a file nor a cell in the catalog"
@@ -99,6 +101,13 @@ def _open(where: str | os.PathLike[str]) -> tuple[str, str]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CellError(f"cannot read this file: {reason}", file=file) from None
+    # Other encodings leave replaced bytes or NULs, which are harmless only in a comment.
+    if found := re.search("^[^#\n]*?[\0\ufffd]", text, re.MULTILINE):
+        line, column = text.count("\n", 0, found.start()) + 1, len(found[0])
+        span = Span(line, column, line, column + 1)
+        fault = Diagnostic("the file must be UTF-8", span, "save it again with that encoding")
+        raise CellError(fault, text=text.replace("\0", "\ufffd"), file=file)
+    return text, file
 
 
 def _warn(cell: Cell) -> Cell:

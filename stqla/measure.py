@@ -48,20 +48,23 @@ def gradients(
     return torch.autograd.grad(ys, sources, given, materialize_grads=True)
 
 
+def sizes_at(cell: Cell, width: int, given: Mapping[str, int]) -> dict[str, int]:
+    """Every size of the cell. Unless given, `H` and each space with no default take `width`."""
+    free = [space for space, default in cell.sizes.items() if default is None or space == "H"]
+    return cell.bind(None, None, {**dict.fromkeys(free, width), **given}).sizes
+
+
 class Trial:
     """A compiled cell with random inputs and dense random gradients for its outputs.
 
-    The shape's width sizes `H` and every space that has no default. `options` go to `compile`.
+    Its sizes are those of `sizes_at`, and `options` go to `compile`.
     """
 
     def __init__(
         self, cell: Cell, shape: Shape, sizes: Mapping[str, int] | None = None, **options: Any
     ) -> None:
-        free = [space for space, default in cell.sizes.items() if default is None or space == "H"]
         self.cell, self.shape = cell, shape
-        self.sizes = cell.bind(
-            None, None, {**dict.fromkeys(free, shape.width), **(sizes or {})}
-        ).sizes
+        self.sizes = sizes_at(cell, shape.width, sizes or {})
         self.rnn = Recurrent(cell, sizes=self.sizes, **options)
         self._options = options
 

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     *("graphs", "storage", "diagnostics", "primitives", "syntax", "cache", "ir", "catalog"),
     *("analysis", "display", "testing", "step", "schedule", "codegen", "targets", "runtime", "nn"),
-    *("measure", "dmm", "training", "cli"),
+    *("capacity", "measure", "dmm", "training", "cli"),
 ]
 PROGRAM = """
 import torch, stqla, sys

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,10 +19,15 @@ COMMANDS = {
     "train": "train a language model on a cell",
     "sample": "continue a prompt with a trained model",
 }
+# PyTorch reports a tensor that is too large as a plain RuntimeError, worded for each platform.
+TOO_LARGE = re.compile("can't allocate memory|not enough memory|out of memory|size calc.* overflow")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Both quote cells, which are UTF-8 in any locale.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="stqla", description="A compiler for recurrent cells.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -31,8 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"stqla.cli.{name}")
             command.configure(options)
     args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # as cells are, whatever the locale
     try:
         with warnings.catch_warnings():
             # Python would add a line of our own source, which means nothing to the reader.
@@ -45,6 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not TOO_LARGE.search(str(error)):
+            raise
+        print("error: not enough memory for these sizes", error, sep="\n", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 2

@@ -2,12 +2,15 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
+from math import prod
 
 import torch
 
 from stqla.analysis import check
+from stqla.capacity import require_memory
 from stqla.catalog import load
 from stqla.cli.options import assignment, positive
+from stqla.ir.cell import Cell
 from stqla.measure import (
     PRECISIONS,
     Accuracy,
@@ -18,9 +21,11 @@ from stqla.measure import (
     compare_with_float64,
     lstm_pass,
     race,
+    sizes_at,
 )
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS}
+LEAST_BYTES_PER_NUMBER = 2 * (8 + 2)  # a value and its gradient, in float64 and in half precision
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -60,14 +65,15 @@ def run(args: Namespace) -> int:
 def _bench(args: Namespace, device: torch.device) -> int:
     shape, options = Shape(*args.shape), {"device": device, "dtype": DTYPES[args.dtype]}
     torch.manual_seed(0)
-    torch.zeros(1, device=device)  # Starting a GPU is no part of compiling.
+    torch.zeros(1, device=device)  # Start the GPU now, so that it is not timed as compiling.
 
     start = clock()
     cell = load(args.cell, args.name)
     report = check(cell)
+    _check_memory(cell, shape, dict(args.size))
     trial = Trial(cell, shape, dict(args.size), **options)
     trial.rnn.eval()(tuple(trial.inputs))
-    first = clock() - start
+    first_result = clock() - start
     trial.train()
     with_gradients = clock() - start
 
@@ -76,7 +82,8 @@ def _bench(args: Namespace, device: torch.device) -> int:
     _line("Cell", f"{cell.name} is {'strong' if report.strong else 'weak'}; loops: {loops}")
     _line("Shape", f"{shape.time} steps, batch {shape.batch}, {sizes}, {args.dtype}")
     _line("Runs on", f"{trial.rnn.path}, {_hardware(device)}")
-    _line("First result", f"{first:.2f} s from the text, {with_gradients:.2f} s with gradients")
+    delays = f"{first_result:.2f} s from the text, {with_gradients:.2f} s with gradients"
+    _line("First result", delays)
 
     accuracies = compare_with_float64(trial)
     _show_accuracies(accuracies)
@@ -90,6 +97,16 @@ def _bench(args: Namespace, device: torch.device) -> int:
         work()
     _show_times(race(works, args.seconds))
     return 0 if all(accuracy.good for accuracy in accuracies.values()) else 1
+
+
+def _check_memory(cell: Cell, shape: Shape, given: dict[str, int]) -> None:
+    """The float64 loop needs the most, and runs on the CPU whatever the device."""
+    sizes = sizes_at(cell, shape.width, given)
+    ports = (*cell.inputs.values(), *cell.outputs.values())
+    numbers = shape.time * shape.batch * sum(prod(sizes[a] for a in axes) for axes in ports)
+    numbers += sum(prod(param.shape(sizes)) for param in cell.params.values())
+    needed = numbers * LEAST_BYTES_PER_NUMBER
+    require_memory(needed, torch.device("cpu"), f"the shape {shape}", "lower --shape or --size")
 
 
 def _line(label: str, text: str) -> None:

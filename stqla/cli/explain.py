@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from stqla.analysis import check
+from stqla.catalog import locate
 
 FORMATS = {".txt": "text", ".tex": "latex", ".svg": "picture", ".png": "picture", ".pdf": "picture"}
 
@@ -25,6 +26,8 @@ def run(args: Namespace) -> int:
         allowed = ".tex" if args.latex else ", ".join(FORMATS)
         raise ValueError(f"cannot write {args.out}: the suffix must be one of {allowed}")
     report = check(args.cell, args.name)
+    if args.out and args.out.exists() and args.out.samefile(locate(args.cell)):
+        raise ValueError(f"cannot write {args.out}: it is the cell's own file; choose another -o")
     if form == "picture":
         report.draw(args.out)
         return 0

@@ -7,8 +7,8 @@ from typing import Any
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentTypeError(f"expected a whole number from 1, but got {text!r}")
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise ArgumentTypeError(f"expected a whole number from 1 to 2**31 - 1, but got {text!r}")
     return int(text)
 
 

@@ -19,7 +19,9 @@ from stqla.training.checkpoint import CHECKPOINT, CURVE, METRICS
 from stqla.training.model import fit_budget
 from stqla.training.settings import OPTIMIZERS
 from stqla.training.team import assemble
-from stqla.training.text import UNITS
+from stqla.training.text import DEFAULT_SPLIT, DEFAULT_WORDS, UNITS
+
+CELLS_IN_FOLDER_NAME = 4
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -46,12 +48,18 @@ def configure(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("the text").add_argument
     add("--unit", choices=UNITS, default="char", help="what a token is (default char)")
-    add("--words", type=int, default=10_000, metavar="N", help="most words known (default 10000)")
+    add(
+        "--words",
+        type=int,
+        default=DEFAULT_WORDS,
+        metavar="N",
+        help="most words known (default %(default)s)",
+    )
     add(
         "--split",
         type=float,
         nargs=3,
-        default=(80, 10, 10),
+        default=DEFAULT_SPLIT,
         metavar=("TRAIN", "VALID", "TEST"),
         help="the proportions in which one text is cut (default 80 10 10)",
     )
@@ -70,7 +78,7 @@ def configure(parser: ArgumentParser) -> None:
             action="append",
             default=[],
             metavar="NAME=VALUE",
-            help=f"override a `{name}` of the cell",
+            help=f"override a `{name}` of the cells that have it",
         )
 
     learning = parser.add_argument_group("learning")
@@ -102,7 +110,7 @@ def run(args: Namespace) -> int:
         settings = fit_budget(cells[0], corpus.vocabulary, settings, args.parameters)
     with assemble(args.device) as team:
         say = print if team.leads else lambda *_, **__: None
-        folder = args.out or team.ask_leader(lambda: _new_folder(cells))
+        folder = args.out or team.on_leader(lambda: _new_folder(cells))
         say(
             f"{corpus.name}: {len(corpus.train):,} {args.unit}s to train on, "
             f"{len(corpus.vocabulary):,} in the vocabulary; device {team.device}",
@@ -120,7 +128,7 @@ def run(args: Namespace) -> int:
         finally:
             if args.out is None:
                 with suppress(OSError):
-                    folder.rmdir()  # still empty if the run was refused
+                    folder.rmdir()  # This succeeds only if a refused run left it empty.
     say(f"\n{report.table(list(runs.values()))}\n")
     say(f"Losses are nats per {args.unit}. Wrote {folder / METRICS} and {folder / CURVE}.")
     diverged = {place: run for place, run in runs.items() if run["status"] == "diverged"}
@@ -130,7 +138,7 @@ def run(args: Namespace) -> int:
 
 
 def _is_text(argument: str) -> bool:
-    """After the first, a cell is a `.cell` file or a catalog name, which may be misspelt."""
+    """A bare word that names no file counts as a cell, so a misspelt one gets a suggestion."""
     if argument.endswith(".cell") or argument in catalog.names():
         return False
     return Path(argument).exists() or not argument.isidentifier()
@@ -148,14 +156,14 @@ def _settings(args: Namespace, corpus: Corpus) -> Settings:
 
 
 def _new_folder(cells: Sequence[Cell]) -> Path:
-    name = "-".join(cell.name.lower() for cell in cells[:4])
+    name = "-".join(cell.name.lower() for cell in cells[:CELLS_IN_FOLDER_NAME])
     Path("runs").mkdir(exist_ok=True)
-    numbers = count(1)
-    while True:
-        folder = Path("runs", f"{name}-{next(numbers)}")
+    for number in count(1):
+        folder = Path("runs", f"{name}-{number}")
         with suppress(FileExistsError):
             folder.mkdir()
-            return folder
+            break
+    return folder
 
 
 def _divergence(folder: Path, metrics: report.Metrics) -> str:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 PADDING = -100  # the target that `cross_entropy` skips
-SHORTEST_ROW = 2048  # a held-out row starts with no context, so it must be long to be fair
+SHORTEST_ROW = 2048  # A held-out row starts with no context, so short rows would raise the loss.
 
 
 @dataclass(frozen=True)
 class TrainingWindows:
-    """Any step's window follows from the seed alone, so a resumed run needs no reader's state."""
+    """A window depends only on the seed and the step, so a checkpoint needs no text position."""
 
     tokens: np.ndarray
     batch: int
@@ -29,20 +29,20 @@ class TrainingWindows:
         return max(1, len(self.tokens) // (self.batch * self.window))
 
     def at(self, step: int, rows: slice) -> tuple[Tensor, Tensor]:
-        epoch, place = divmod(step, self.steps_per_epoch)
-        # The text is a ring, turned anew for each epoch so that windows break in new places.
-        start = _turn(self.seed, epoch, len(self.tokens)) + place * self.window
-        tokens = self.tokens.take(start + self._places[:, rows], mode="wrap").astype(np.int64)
+        epoch, index = divmod(step, self.steps_per_epoch)
+        # Each epoch starts at a random offset and wraps round, so windows break in new places.
+        start = _epoch_offset(self.seed, epoch, len(self.tokens)) + index * self.window
+        tokens = self.tokens.take(start + self._positions[:, rows], mode="wrap").astype(np.int64)
         return torch.from_numpy(tokens[:-1]), torch.from_numpy(tokens[1:])
 
     @cached_property
-    def _places(self) -> np.ndarray:
+    def _positions(self) -> np.ndarray:
         starts = np.arange(self.batch) * len(self.tokens) // self.batch
         return starts + np.arange(self.window + 1)[:, None]
 
 
 @lru_cache(maxsize=1)
-def _turn(seed: int, epoch: int, size: int) -> int:
+def _epoch_offset(seed: int, epoch: int, size: int) -> int:
     return int(np.random.default_rng((seed, epoch)).integers(size))
 
 
@@ -55,8 +55,8 @@ def held_out_windows(
     length = -(-count // row_count)
     starts = np.arange(row_count)[rows] * length
     for time in range(0, length if len(starts) else 0, window):
-        places = starts + np.arange(time, min(time + window, length))[:, None]
-        inputs = tokens.take(places, mode="clip").astype(np.int64)
-        targets = tokens.take(places + 1, mode="clip").astype(np.int64)
-        targets[places >= count] = PADDING
+        positions = starts + np.arange(time, min(time + window, length))[:, None]
+        inputs = tokens.take(positions, mode="clip").astype(np.int64)
+        targets = tokens.take(positions + 1, mode="clip").astype(np.int64)
+        targets[positions >= count] = PADDING
         yield torch.from_numpy(inputs), torch.from_numpy(targets)

@@ -13,8 +13,9 @@ what older runs did; any other change needs a new number and a conversion in `re
 """
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from stqla.training.text import Corpus, Vocabulary
 
 FORMAT = 1
 CHECKPOINT, METRICS, CURVE = "checkpoint.pt", "metrics.json", "curve.png"
+EARLIER_RUN = "{} holds an earlier run: choose another --out, or go on with it by --resume"
 
 
 def describe_run(cell: Cell, corpus: Corpus, settings: Settings) -> dict[str, Any]:
@@ -54,12 +56,12 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
     if not path.exists():
         inner = ", ".join(str(found.parent) for found in sorted(folder.glob(f"*/{CHECKPOINT}")))
         raise ValueError(f"{folder} has no {CHECKPOINT}" + (f"; try {inner}" if inner else ""))
-    with path.open("rb") as file:
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-            version = checkpoint["format"]
-        except Exception as error:  # a damaged archive fails in a dozen ways
-            raise ValueError(f"{path} is damaged, or is not a checkpoint of stqla") from error
+    archive = io.BytesIO(path.read_bytes())  # On Windows a live run must wait while it is open.
+    try:
+        checkpoint = torch.load(archive, map_location="cpu", weights_only=True)
+        version = checkpoint["format"]
+    except Exception as error:  # A damaged archive can raise almost anything.
+        raise ValueError(f"{path} is damaged, or is not a checkpoint of stqla") from error
     if version != FORMAT:
         raise ValueError(f"{path} has format {version}, from a later release: upgrade stqla")
     return checkpoint
@@ -78,12 +80,19 @@ def load_model(folder: Path | str) -> LanguageModel:
     return model.eval()
 
 
-def checkpoint_to_resume(folder: Path, run: dict[str, Any]) -> dict[str, Any] | None:
-    """The folder's checkpoint, if it has one. It must come from the very run described."""
-    if not (folder / CHECKPOINT).exists():
-        refuse_earlier_run(folder)
-        return None
-    checkpoint = read_checkpoint(folder)
+def starting_point(folder: Path, run: dict[str, Any], resume: bool) -> dict[str, Any] | None:
+    """The checkpoint to go on from, if any. Raises if the run would overwrite another's files."""
+    checkpoint = None
+    if resume and (folder / CHECKPOINT).exists():
+        checkpoint = read_checkpoint(folder)
+        _require_same_run(folder, checkpoint, run)
+    elif (folder / CHECKPOINT).exists():
+        raise ValueError(EARLIER_RUN.format(folder))
+    protect_results(folder, [(folder, run["cell"]["name"], run["settings"])], resume)
+    return checkpoint
+
+
+def _require_same_run(folder: Path, checkpoint: dict[str, Any], run: dict[str, Any]) -> None:
     differences = [
         f"another {word}"
         for key, word in (("cell", "cell"), ("corpus", "text, unit or split"))
@@ -94,14 +103,33 @@ def checkpoint_to_resume(folder: Path, run: dict[str, Any]) -> dict[str, Any] | 
             differences.append(f"{name} {value}, not {run['settings'][name]}")
     if differences:
         raise ValueError(f"cannot resume {folder}: it was started with {'; '.join(differences)}")
-    return checkpoint
 
 
-def refuse_earlier_run(folder: Path) -> None:
-    if any((folder / name).exists() for name in (CHECKPOINT, METRICS, CURVE)):
-        raise ValueError(
-            f"{folder} holds an earlier run: choose another --out, or go on with it by --resume"
-        )
+def protect_results(
+    folder: Path, runs: Sequence[tuple[Path, str, dict[str, Any]]], resume: bool
+) -> None:
+    """Raises if the folder has results, unless these very runs wrote them and are being resumed.
+
+    Each run is given by its own folder, its cell's name in the results, and its settings.
+    """
+    if not (found := [name for name in (METRICS, CURVE) if (folder / name).exists()]):
+        return
+    if not resume:
+        raise ValueError(EARLIER_RUN.format(folder))
+    # The file may be anybody's, with any contents.
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        metrics = json.loads((folder / METRICS).read_bytes())
+        # The results do not identify the equations or the text, so a checkpoint must vouch for
+        # them. Only a cell that diverged before its first step has none, and it has no scores.
+        if all(
+            (old["cell"], Settings(**old["settings"]).resolved()) == (name, settings)
+            and ((place / CHECKPOINT).exists() or not old["history"])
+            for old, (place, name, settings) in zip(
+                metrics.get("runs", [metrics]), runs, strict=True
+            )
+        ):
+            return
+    raise ValueError(f"cannot resume: {folder / found[0]} is not this run's; choose another --out")
 
 
 @contextmanager
@@ -109,7 +137,8 @@ def occupy(folder: Path) -> Iterator[None]:
     """Make the folder and keep other runs out of it. The lock ends with the process."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(folder / ".lock", blocking=False):
+        # Locking empties the file, so its name must not be one that a user might have.
+        with FileLock(folder / ".stqla.lock", blocking=False):
             yield
     except Timeout:
         raise ValueError(f"another run is writing to {folder}") from None

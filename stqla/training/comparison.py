@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from stqla.ir.cell import Cell
@@ -27,14 +28,16 @@ def compare(
     """Train each cell in a folder of its own inside `folder`, and return each folder's metrics.
 
     With no `parameters`, the budget is what the first cell has at `settings.width`.
+    Each of the settings' `sizes` and `consts` applies to the cells that have it.
     """
     folder, team = Path(folder), team or Team(choose_device(None))
+    each = _settings_for_each(cells, settings)
     if parameters is None:
-        parameters = count_parameters(outline(cells[0], corpus.vocabulary, settings))
+        parameters = count_parameters(outline(cells[0], corpus.vocabulary, each[0]))
     # Every cell is sized before any is trained, so that a fault in the last one shows at once.
     plans = {
-        folder / label: (cell, fit_budget(cell, corpus.vocabulary, settings, parameters))
-        for label, cell in zip(_labels(cells), cells, strict=True)
+        folder / label: (cell, fit_budget(cell, corpus.vocabulary, own, parameters))
+        for label, cell, own in zip(_labels(cells), cells, each, strict=True)
     }
     with ExitStack() as stack:
 
@@ -42,10 +45,14 @@ def compare(
             stack.enter_context(checkpoint.occupy(folder))
             if (folder / checkpoint.CHECKPOINT).exists():
                 raise ValueError(f"{folder} holds an earlier run of one cell: choose another --out")
-            for place in () if resume else (folder, *plans):
-                checkpoint.refuse_earlier_run(place)
+            listed = [(place, place.name, sized.resolved()) for place, (_, sized) in plans.items()]
+            for place, (cell, sized) in plans.items():
+                checkpoint.starting_point(
+                    place, checkpoint.describe_run(cell, corpus, sized), resume
+                )
+            checkpoint.protect_results(folder, listed, resume)
 
-        team.ask_leader(enter_folder)
+        team.on_leader(enter_folder)
         runs = {}
         for place, (cell, sized) in plans.items():
             metrics = train(cell, corpus, sized, place, resume=resume, team=team, quiet=quiet)
@@ -53,12 +60,29 @@ def compare(
         results = list(runs.values())
         scored = [run for run in results if run["validation_loss"] is not None]
         best = min(scored, key=lambda run: run["validation_loss"], default=results[0])
-        team.ask_leader(lambda: report.save(folder, best | {"runs": results}, results))
+        team.on_leader(lambda: report.save(folder, best | {"runs": results}))
     return runs
 
 
+def _settings_for_each(cells: Sequence[Cell], settings: Settings) -> list[Settings]:
+    for name in settings.sizes:
+        if not any(name in cell.sizes for cell in cells):
+            raise ValueError(f"--size {name}: none of these cells has a space `{name}`")
+    for name in settings.consts:
+        if not any(name in cell.consts for cell in cells):
+            raise ValueError(f"--const {name}: none of these cells has a constant `{name}`")
+    return [
+        replace(
+            settings,
+            sizes={name: size for name, size in settings.sizes.items() if name in cell.sizes},
+            consts={name: value for name, value in settings.consts.items() if name in cell.consts},
+        )
+        for cell in cells
+    ]
+
+
 def _labels(cells: Sequence[Cell]) -> list[str]:
-    """Names for the folders. Variants of a cell often keep its name."""
+    """Names for the folders, numbered where variants of a cell share its name."""
     names = [cell.name.lower() for cell in cells]
     return [
         f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names, 1)

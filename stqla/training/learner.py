@@ -1,4 +1,4 @@
-"""A model with its optimiser and its place in the text: one step forward, or a held-out loss."""
+"""A model with its optimiser and its place in the text. It trains a step, or scores a split."""
 
 import math
 from typing import Any
@@ -10,18 +10,22 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
+from stqla.capacity import require_memory
 from stqla.ir.cell import Cell
 from stqla.training.batches import TrainingWindows, held_out_windows
-from stqla.training.model import LanguageModel, State
+from stqla.training.model import LanguageModel, State, count_parameters, outline
 from stqla.training.settings import Settings
 from stqla.training.soap import Soap
 from stqla.training.team import Team
 from stqla.training.text import Corpus
 
 WARM_UP = 0.05  # the part of a run in which the learning rate rises
-# Windows from one fresh state to the next. Evaluation and sampling begin from a fresh state, and a
-# model that seldom meets one comes to lean on units that take thousands of steps to settle.
-RESTART = 100
+# Evaluation and sampling begin from the initial state. A model that seldom trains from it comes to
+# rely on units that take thousands of steps to settle, so the state is reset this often.
+WINDOWS_PER_RESET = 100
+ADAMW_BETA2, SOAP_BETA2 = 0.99, 0.95
+COPIES_OF_WEIGHTS = 4  # themselves, their gradients, the optimiser's averages and the best so far
+SECONDS_BEFORE_BAR = 2  # A shorter evaluation shows no progress bar.
 
 
 class Learner:
@@ -36,6 +40,7 @@ class Learner:
             raise ValueError(
                 f"--batch {settings.batch} does not divide among {team.size} processes"
             )
+        _check_memory(cell, corpus, settings, team)
         self.settings, self.team = settings, team
         self.windows = TrainingWindows(corpus.train, settings.batch, settings.window, settings.seed)
         self.rows = team.share_of(settings.batch)
@@ -49,7 +54,7 @@ class Learner:
 
     def advance(self) -> float:
         """Train on the next window. Returns the loss on this process's rows."""
-        if self.step % self.windows.steps_per_epoch % RESTART == 0:
+        if self.step % self.windows.steps_per_epoch % WINDOWS_PER_RESET == 0:
             self.state = {}
         self._seed_dropout()
         loss = self.backpropagate(*self.windows.at(self.step, self.rows))
@@ -71,11 +76,12 @@ class Learner:
         return loss
 
     def _clip(self) -> None:
-        """`clip_grad_norm_` does the same, but takes a twentieth of a small model's step."""
+        """`clip_grad_norm_` is slower, as it scales even gradients that are within the limit."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = torch.stack(torch._foreach_norm(gradients)).norm().item()
+        norm = torch.nn.utils.get_total_norm(gradients).item()
         if norm > self.settings.clip:
-            torch._foreach_mul_(gradients, self.settings.clip / norm)
+            for gradient in gradients:
+                gradient.mul_(self.settings.clip / norm)
 
     def _seed_dropout(self) -> None:
         """Masks follow from the seed and the step, so no generator's state need be saved."""
@@ -91,9 +97,10 @@ class Learner:
         team, state, total = self.team, None, 0.0
         rows = slice(team.rank, None, team.size)
         windows = held_out_windows(tokens, self.settings.batch, self.settings.window, rows)
-        hidden = None if team.leads else True  # None: shown on a terminal
+        hidden = None if team.leads else True  # With None, tqdm shows a bar only on a terminal.
+        bar = tqdm(windows, "evaluating", leave=False, delay=SECONDS_BEFORE_BAR, disable=hidden)
         self.model.eval()
-        for inputs, targets in tqdm(windows, "evaluating", leave=False, delay=2, disable=hidden):
+        for inputs, targets in bar:
             logits, state = self.model(inputs.to(team.device), state)
             targets = targets.to(team.device).flatten()
             total += cross_entropy(logits.flatten(0, 1), targets, reduction="sum").item()
@@ -122,6 +129,19 @@ class Learner:
         }
 
 
+def _check_memory(cell: Cell, corpus: Corpus, settings: Settings, team: Team) -> None:
+    def require(numbers: int, work: str, advice: str) -> None:
+        require_memory(numbers * torch.float32.itemsize, team.device, work, advice)
+
+    # A step is checked first, since even the outline of a million layers is slow to build.
+    tokens = settings.batch // team.size * settings.window
+    outputs = tokens * (settings.layers * settings.width + len(corpus.vocabulary))
+    require(outputs, "one step", "lower --width, --layers, --batch or --window")
+    count = count_parameters(outline(cell, corpus.vocabulary, settings))
+    advice = "lower --width, --parameters, --layers or --size"
+    require(COPIES_OF_WEIGHTS * count, f"training {count:,} parameters", advice)
+
+
 def schedule(step: int, steps: int) -> float:
     """The learning rate as a part of its peak: a straight line up, then one down to 0."""
     rise = math.ceil(WARM_UP * steps)
@@ -135,7 +155,7 @@ def _optimizer(parameters: list[torch.nn.Parameter], settings: Settings) -> torc
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     if settings.optimizer == "soap":
-        return Soap(groups, lr, betas=(settings.momentum, 0.95))
+        return Soap(groups, lr, betas=(settings.momentum, SOAP_BETA2))
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW(groups, lr, betas=(settings.momentum, 0.99), fused=True)
+        return torch.optim.AdamW(groups, lr, betas=(settings.momentum, ADAMW_BETA2), fused=True)
     return torch.optim.SGD(groups, lr, settings.momentum, foreach=True)

@@ -16,8 +16,8 @@ from stqla.training.text import Vocabulary
 
 State = dict[str, Tensor]
 
-WIDEST = 2**15  # that a budget can choose
-WIDEST_GAP = 256  # between one width that a cell accepts and the next
+MAX_WIDTH = 2**15  # the widest model that a budget of parameters can choose
+WIDTHS_TRIED = 256  # in a row, before a cell is taken to accept none
 
 
 class LanguageModel(nn.Module):
@@ -94,22 +94,24 @@ def fit_budget(
     """The settings with the width at which `count` of the model comes nearest to `budget`."""
 
     @cache
-    def first_from(start: int) -> tuple[int, int]:
-        """A width and its count. A cell with heads accepts only some widths."""
+    def next_accepted(start: int) -> tuple[int, int]:
+        """The least valid width from `start`, and its count. Heads must divide the width."""
         faults = []
-        for width in range(start, start + WIDEST_GAP):
+        for width in range(start, start + WIDTHS_TRIED):
             try:
                 return width, count(outline(cell, vocabulary, replace(settings, width=width)))
             except (CellError, ValueError) as fault:
                 faults.append(fault)
         raise faults[0]
 
-    if budget < (least := first_from(1)[1]):
+    if budget < (least := next_accepted(1)[1]):
         raise ValueError(
             f"the smallest model on {cell.name} has {least:,} parameters, not {budget:,}"
         )
-    # A start just below the edge leads to the widest model that is under the budget.
-    edge = bisect_left(range(WIDEST), budget, lo=1, key=lambda start: first_from(start)[1])
-    neighbours = first_from(max(edge - 1, 1)), first_from(edge)
+    # `edge` is the first start that reaches the budget, so the one before it falls short.
+    edge = bisect_left(range(MAX_WIDTH), budget, lo=1, key=lambda start: next_accepted(start)[1])
+    if budget > (most := next_accepted(edge)[1]):
+        raise ValueError(f"the widest model on {cell.name} has {most:,} parameters, not {budget:,}")
+    neighbours = next_accepted(max(edge - 1, 1)), next_accepted(edge)
     width, _ = min(neighbours, key=lambda pair: abs(pair[1] - budget))
     return replace(settings, width=width)

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ from stqla.training.checkpoint import CURVE, METRICS
 
 Metrics = dict[str, Any]
 
+FEW_POINTS = 3  # A curve with more leaves out the untrained loss, which would squash the rest.
+
 
 def scores(split: str, loss: float | None) -> dict[str, float | None]:
     """A cross-entropy in nats, in bits and as a perplexity. JSON has no NaN or infinity."""
     names = (f"{split}_loss", f"{split}_bits_per_token", f"{split}_perplexity")
     if loss is None or not math.isfinite(loss):
         return dict.fromkeys(names)
-    perplexity = math.exp(loss) if loss < 709 else None
+    perplexity = math.exp(loss) if loss < math.log(sys.float_info.max) else None
     return dict(zip(names, (loss, loss / math.log(2), perplexity), strict=True))
 
 
@@ -50,20 +53,19 @@ def table(runs: Sequence[Metrics]) -> str:
     return markdown(rows)
 
 
-def save(folder: Path, metrics: Metrics, runs: Sequence[Metrics]) -> None:
+def save(folder: Path, metrics: Metrics) -> None:
     write_atomically(folder / METRICS, json.dumps(metrics, indent=2).encode() + b"\n")
-    write_atomically(folder / CURVE, _plot(runs))
+    write_atomically(folder / CURVE, _plot(metrics.get("runs", [metrics])))
 
 
 def _plot(runs: Sequence[Metrics]) -> bytes:
-    from matplotlib.figure import Figure  # slow to import, and sampling has no use for it
+    from matplotlib.figure import Figure  # It is slow to import, and sampling does not need it.
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for panel, clock in zip(panels, ("step", "seconds"), strict=True):
         for index, run in enumerate(runs):
-            # The untrained model's loss would squash the rest of the curve.
-            points = run["history"][1:] if len(run["history"]) > 3 else run["history"]
+            points = run["history"][1:] if len(run["history"]) > FEW_POINTS else run["history"]
             times = [point[clock] for point in points]
             for split, style in (("validation", ".-"), ("train", ":")):
                 losses = [point[f"{split}_loss"] for point in points]

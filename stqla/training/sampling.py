@@ -11,8 +11,8 @@ from torch import Tensor
 from stqla.training.model import LanguageModel, State
 from stqla.training.text import UNKNOWN
 
-BEAM = 256  # unfinished words kept while a model of characters spells
-LONGEST_WORD = 40
+BEAM_WIDTH = 256  # unfinished words that are kept in the search for the likeliest
+LONGEST_WORD = 40  # in characters or bytes
 
 
 @torch.no_grad()
@@ -26,9 +26,11 @@ def generate(
     """The prompt and `length` more tokens. At temperature 0 each is the likeliest."""
     if length < 0 or not 0 <= temperature < math.inf:
         raise ValueError("the length and the temperature must be 0 or more")
+    if seed is not None and not -(2**63) <= seed < 2**64:
+        raise ValueError(f"the seed must fit in 64 bits, and {seed} does not")
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
-    logits, state = _read(model, prompt)
+    logits, state = _feed_prompt(model, prompt)
     tokens = []
     for _ in range(length):
         scores = _log_probabilities(logits)[0]
@@ -51,7 +53,7 @@ def likeliest_words(model: LanguageModel, prompt: str, count: int) -> list[tuple
     vocabulary = model.vocabulary
     if vocabulary.unit != "word":
         return _spell_words(model, prompt + " " if prompt[-1:].strip() else prompt, count)
-    chances = _log_probabilities(_read(model, prompt)[0])[0].exp().tolist()
+    chances = _log_probabilities(_feed_prompt(model, prompt)[0])[0].exp().tolist()
     words = zip(vocabulary.tokens, chances, strict=True)
     return nlargest(count, (w for w in words if w[0] not in (UNKNOWN, "\n")), key=itemgetter(1))
 
@@ -60,28 +62,32 @@ def _spell_words(model: LanguageModel, prompt: str, count: int) -> list[tuple[st
     """A beam search. A word's probability is that of its characters and then white space."""
     vocabulary = model.vocabulary
     space = torch.tensor([token in string.whitespace for token in vocabulary.tokens])
-    logits, state = _read(model, prompt)
-    stems: list[list[int]] = [[]]
+    logits, state = _feed_prompt(model, prompt)
+    prefixes: list[list[int]] = [[]]
     scores = torch.zeros(1, dtype=torch.float64)
     words: list[tuple[str, float]] = []
     for _ in range(LONGEST_WORD + 1):
         longer = scores[:, None] + _log_probabilities(logits)
-        endings = zip(stems, longer[:, space].exp().sum(1).tolist(), strict=True)
-        words += [(vocabulary.decode(stem), chance) for stem, chance in endings if stem and chance]
+        endings = zip(prefixes, longer[:, space].exp().sum(1).tolist(), strict=True)
+        words += [
+            (vocabulary.decode(prefix), chance) for prefix, chance in endings if prefix and chance
+        ]
         words = nlargest(count, words, key=itemgetter(1))
         longer[:, space] = -math.inf
-        scores, choices = longer.flatten().topk(min(max(BEAM, count), longer.numel()))
-        # No word is likelier than its own beginning.
+        scores, choices = longer.flatten().topk(min(max(BEAM_WIDTH, count), longer.numel()))
+        # A word is no likelier than its prefix, so no unfinished word can still make the list.
         if len(words) == count and scores[0].exp() <= words[-1][1]:
             break
         parents, tokens = choices // len(vocabulary), choices % len(vocabulary)
-        stems = [[*stems[p], t] for p, t in zip(parents.tolist(), tokens.tolist(), strict=True)]
+        prefixes = [
+            [*prefixes[p], t] for p, t in zip(parents.tolist(), tokens.tolist(), strict=True)
+        ]
         state = {key: value[parents] for key, value in state.items()}
         logits, state = model.step(tokens.to(logits.device), state)
     return words
 
 
-def _read(model: LanguageModel, prompt: str) -> tuple[Tensor, State]:
+def _feed_prompt(model: LanguageModel, prompt: str) -> tuple[Tensor, State]:
     """The logits and state after a prompt. An empty one stands for the start of a line."""
     tokens = model.vocabulary.encode(prompt) or [model.vocabulary.numbers.get("\n", 0)]
     logits, state = model(torch.tensor(tokens, device=model.head.weight.device)[:, None])

@@ -4,8 +4,11 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-# Each one's default peak learning rate and weight decay.
+# Each optimiser's default peak learning rate and weight decay.
 OPTIMIZERS = {"adamw": (0.005, 0.05), "sgd": (0.5, 0.0), "soap": (0.005, 0.05)}
+# By default a run validates this many times, within these bounds on the steps in between.
+VALIDATIONS = 20
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 25, 1000
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,11 @@ class Settings:
     @property
     def interval(self) -> int:
         """Steps from one validation and checkpoint to the next."""
-        return self.validate_every or min(max(self.steps // 20, 25), 1000)
+        default = min(max(self.steps // VALIDATIONS, SHORTEST_INTERVAL), LONGEST_INTERVAL)
+        return self.validate_every or default
 
     def resolved(self) -> dict[str, Any]:
         """Every field with no None left, so that a run's record outlives a change of defaults."""
         lr, weight_decay = OPTIMIZERS[self.optimizer]
-        usual = {"lr": lr, "weight_decay": weight_decay, "validate_every": self.interval}
-        return {name: usual[name] if v is None else v for name, v in asdict(self).items()}
+        defaults = {"lr": lr, "weight_decay": weight_decay, "validate_every": self.interval}
+        return {name: defaults[name] if v is None else v for name, v in asdict(self).items()}

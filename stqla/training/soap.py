@@ -1,7 +1,7 @@
 """SOAP (Vyas et al., 2024, arXiv:2409.11321): AdamW in the eigenbasis of each matrix's gradient.
 
 Adam scales each entry alone, which does little when a matrix's inputs are correlated, as those of
-a small recurrent layer are. SOAP first turns the rows and the columns until they are not.
+a small recurrent layer are. SOAP first rotates the rows and the columns to remove that correlation.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 PERIOD = 20  # steps from one eigenbasis to the next
-LARGEST = 1024  # a longer side, such as a vocabulary of words, costs too much to turn
+LONGEST_SIDE = 1024  # A longer side, such as a vocabulary of words, costs too much to rotate.
+EPSILON = 1e-8  # added to Adam's denominator
 
 
 class Soap(torch.optim.Optimizer):
@@ -30,7 +31,7 @@ class Soap(torch.optim.Optimizer):
 
 
 def _direction(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: float) -> Tensor:
-    """Adam's direction. Its two averages are kept in the turned coordinates."""
+    """Adam's direction. Its two averages are kept in the rotated coordinates."""
     if not state:
         state.update(_fresh_state(gradient))
     for side, covariance in state["covariances"].items():
@@ -43,14 +44,14 @@ def _direction(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: flo
         gradient = _apply(basis.T, gradient, side)
     mean = state["mean"].lerp_(gradient, 1 - beta1) / (1 - beta1 ** state["step"])
     square = state["square"].lerp_(gradient.square(), 1 - beta2) / (1 - beta2 ** state["step"])
-    direction = mean / (square.sqrt() + 1e-8)
+    direction = mean / (square.sqrt() + EPSILON)
     for side, basis in state["bases"].items():
         direction = _apply(basis, direction, side)
     return direction
 
 
 def _fresh_state(like: Tensor) -> dict[str, Any]:
-    sides = {side: n for side, n in enumerate(like.shape) if like.ndim == 2 and n <= LARGEST}
+    sides = {side: n for side, n in enumerate(like.shape) if like.ndim == 2 and n <= LONGEST_SIDE}
     return {
         "step": 0,
         "mean": torch.zeros_like(like),
@@ -62,7 +63,7 @@ def _fresh_state(like: Tensor) -> dict[str, Any]:
 
 def _renew_bases(state: dict[str, Any]) -> None:
     for side, covariance in state["covariances"].items():
-        if covariance.isfinite().all():  # or else the run has diverged, and is about to stop
+        if covariance.isfinite().all():  # `eigh` would raise on a run that has diverged.
             basis = torch.linalg.eigh(covariance.double()).eigenvectors.to(covariance.dtype)
             change = basis.T @ state["bases"][side]
             state["mean"] = _apply(change, state["mean"], side)

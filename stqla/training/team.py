@@ -22,7 +22,7 @@ class Team:
 
     @property
     def leads(self) -> bool:
-        """Only the leader prints and touches the run's folder, so machines need share no disk."""
+        """Only the leader prints and uses the run's folder, so the machines need no shared disk."""
         return self.rank == 0
 
     def share_of(self, rows: int) -> slice:
@@ -48,8 +48,8 @@ class Team:
             dist.all_gather_object(shares, shares[0])
         return {key: torch.cat([share[key] for share in shares]) for key in state}
 
-    def ask_leader(self, work: Callable[[], T]) -> T:
-        """Run `work` on the leader. Everyone gets its result, or its refusal."""
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on the leader. Every process gets its result, or raises its error."""
         if self.size == 1:
             return work()
         answer: list[Any] = [None]
@@ -92,6 +92,7 @@ def assemble(device_name: str | None = None) -> Iterator[Team]:
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
-            # A dead model can keep the group's threads alive, and they may abort Python's exit.
+            # A model that is not yet collected can keep the group's threads alive,
+            # and they may abort Python's exit.
             stack.callback(gc.collect)
         yield Team(device, dist.get_rank(), dist.get_world_size())

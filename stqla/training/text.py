@@ -14,11 +14,14 @@ import numpy as np
 UNITS = ("char", "word", "byte")
 UNKNOWN = "<unk>"
 SPLITS = ("training", "validation", "test")
+DEFAULT_SPLIT = (80, 10, 10)
+DEFAULT_WORDS = 10_000
+OPENING = 100  # UTF-16 can pass for UTF-8, but has NULs within this many characters.
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Tokens in the order of their numbers. A byte is held as the character of that code."""
+    """Tokens in the order of their numbers. A byte is held as its Latin-1 character."""
 
     unit: str
     tokens: tuple[str, ...]
@@ -34,9 +37,9 @@ class Vocabulary:
         """The numbers of a prompt's tokens. A word outside the vocabulary becomes `<unk>`."""
         if self.unit != "word":
             for character in prompt:
-                if not set(_spell(character, self.unit)) <= self.numbers.keys():
+                if not set(_normalize(character, self.unit)) <= self.numbers.keys():
                     raise ValueError(f"the model's text never had the character {character!r}")
-        return self.array(_spell(prompt, self.unit)).tolist()
+        return self.array(_normalize(prompt, self.unit)).tolist()
 
     def decode(self, numbers: Iterable[int]) -> str:
         tokens = (self.tokens[number] for number in numbers)
@@ -46,7 +49,7 @@ class Vocabulary:
         return text.encode("latin-1").decode(errors="replace") if self.unit == "byte" else text
 
     def array(self, text: str) -> np.ndarray:
-        """A long text's numbers in the narrowest type, with no list of tokens along the way."""
+        """The tokens' numbers in the narrowest type. No list is built, which saves memory."""
         unknown = repeat(self.numbers.get(UNKNOWN))
         numbers = map(self.numbers.get, _tokens(text, self.unit), unknown)
         return np.fromiter(numbers, np.min_scalar_type(len(self) - 1))
@@ -73,10 +76,10 @@ class Corpus:
 def read_corpus(
     paths: Sequence[Path | str] = (),
     unit: str = "char",
-    split: Sequence[float] = (80, 10, 10),
-    words: int = 10_000,
+    split: Sequence[float] = DEFAULT_SPLIT,
+    words: int = DEFAULT_WORDS,
 ) -> Corpus:
-    """Read three files, or one to be cut in the proportions of `split`, or Python's manual.
+    """Read three files, or one to be cut in the proportions of `split`, or Python's help topics.
 
     A vocabulary of words keeps the `words` commonest of the training split, `<unk>` included.
     """
@@ -87,11 +90,13 @@ def read_corpus(
     elif len(paths) == 1:
         texts = _cut(_read(Path(paths[0]), unit), unit, split)
     elif not paths:
-        texts = _cut(_spell(_python_manual(), unit), unit, split)
+        texts = _cut(_normalize(_help_topics(), unit), unit, split)
     else:
         raise ValueError(f"give one text, or three (training, validation, test), not {len(paths)}")
     name = ", ".join(map(str, paths)) or "Python's help topics"
-    vocabulary = Vocabulary(unit, _words(texts[0], words) if unit == "word" else _alphabet(texts))
+    vocabulary = Vocabulary(
+        unit, _commonest_words(texts[0], words) if unit == "word" else _alphabet(texts)
+    )
     arrays = [vocabulary.array(text) for text in texts]
     for role, array in zip(SPLITS, arrays, strict=True):
         if len(array) < 2:
@@ -103,19 +108,20 @@ def read_corpus(
 
 
 def _read(path: Path, unit: str) -> str:
+    advice = "convert it to UTF-8, or model its bytes with --unit byte"
     try:
         text = path.read_bytes().decode("latin-1" if unit == "byte" else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 ({error.reason} at byte {error.start}): "
-            "convert it, or model its bytes with --unit byte"
-        ) from None
+        cause = f"{error.reason} at byte {error.start}"
+        raise ValueError(f"{path} is not UTF-8 ({cause}): {advice}") from None
+    if unit != "byte" and "\0" in text[:OPENING]:
+        raise ValueError(f"{path} is not UTF-8 text (it has NULs, as UTF-16 does): {advice}")
     if not text:
         raise ValueError(f"{path} is empty")
-    return text
+    return text if unit == "byte" else _normalize(text, unit)
 
 
-def _python_manual() -> str:
+def _help_topics() -> str:
     """The prose behind `help()`, which comes with every Python."""
     from pydoc_data.topics import topics
 
@@ -135,7 +141,10 @@ def _cut(text: str, unit: str, shares: Sequence[float]) -> list[str]:
     return [text[: cuts[0]], text[cuts[0] : cuts[1]], text[cuts[1] :]]
 
 
-def _spell(text: str, unit: str) -> str:
+def _normalize(text: str, unit: str) -> str:
+    """The form that is split into tokens: a character for each byte, or lines that end in LF."""
+    if unit == "word":
+        return re.sub("\r(?!\n)", "\n", text)
     return text.encode().decode("latin-1") if unit == "byte" else text
 
 
@@ -147,7 +156,7 @@ def _alphabet(texts: Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted(set().union(*texts)))
 
 
-def _words(text: str, limit: int) -> tuple[str, ...]:
+def _commonest_words(text: str, limit: int) -> tuple[str, ...]:
     if limit < 2:
         raise ValueError(f"--words must be at least 2, not {limit}")
     counts = Counter(_tokens(text, "word"))

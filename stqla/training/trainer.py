@@ -23,9 +23,11 @@ from stqla.training.settings import Settings
 from stqla.training.team import Team, choose_device
 from stqla.training.text import Corpus
 
-BLOW_UP = 10  # a loss this many times the untrained model's has diverged
+DIVERGENCE_FACTOR = 10  # A run has diverged if its loss is this many times the untrained model's.
 VALIDATION_SHARE = 0.1  # tokens validated for each token trained on, which keeps validation cheap
-FEWEST_VALIDATED = 8192
+FEWEST_VALIDATION_TOKENS = 8192
+# Seconds between redraws of the progress bar. A log file keeps every one.
+TERMINAL_REDRAW, LOG_REDRAW = 0.1, 10
 
 
 def train(
@@ -48,25 +50,22 @@ def train(
 
         def enter_folder() -> dict[str, Any] | None:
             stack.enter_context(checkpoint.occupy(folder))
-            if resume:
-                return checkpoint.checkpoint_to_resume(folder, trainer.description)
-            checkpoint.refuse_earlier_run(folder)
-            return None
+            return checkpoint.starting_point(folder, trainer.description, resume)
 
-        if saved := team.ask_leader(enter_folder):
+        if saved := team.on_leader(enter_folder):
             trainer.restore(saved)
         metrics = trainer.score(finished=trainer.fit(quiet or not team.leads))
-        team.ask_leader(lambda: report.save(folder, metrics, [metrics]))
+        team.on_leader(lambda: report.save(folder, metrics))
     return metrics
 
 
 @dataclass
-class Record:
+class Measurements:
     """What a run has measured so far."""
 
     history: list[dict[str, Any]] = field(default_factory=list)  # an entry for each validation
-    losses: list[float] = field(default_factory=list)  # of each step since the last one
-    seconds: float = 0.0  # in training steps
+    losses: list[float] = field(default_factory=list)  # of each step since the last validation
+    seconds: float = 0.0  # spent in training steps
 
 
 class Trainer:
@@ -74,11 +73,11 @@ class Trainer:
         self.learner, self.corpus, self.folder = learner, corpus, folder
         self.settings, self.team = learner.settings, learner.team
         self.description = checkpoint.describe_run(learner.model.cell, corpus, self.settings)
-        self.record = Record()
+        self.record = Measurements()
         self.best_weights: dict[str, Tensor] = {}
         self.tokens_per_step = self.settings.batch * self.settings.window
         share = int(VALIDATION_SHARE * self.settings.interval * self.tokens_per_step)
-        self.validation_sample = corpus.validation[: max(share, FEWEST_VALIDATED)]
+        self.validation_sample = corpus.validation[: max(share, FEWEST_VALIDATION_TOKENS)]
 
     def fit(self, quiet: bool) -> bool:
         """Take the steps that remain. False means that the run diverged."""
@@ -88,7 +87,7 @@ class Trainer:
             initial=learner.step,
             total=steps,
             unit="step",
-            mininterval=0.1 if sys.stderr.isatty() else 10,  # a log keeps every redraw
+            mininterval=TERMINAL_REDRAW if sys.stderr.isatty() else LOG_REDRAW,
             disable=quiet,
         )
         with bar, _deferred_signals() as signals:
@@ -103,7 +102,7 @@ class Trainer:
                 speed = learner.step * self.tokens_per_step / record.seconds
                 bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
                 bar.update()
-                if not self.is_sane(loss):
+                if not self.is_stable(loss):
                     return False
                 due = learner.step % self.settings.interval == 0 or learner.step == steps
                 if (due or stop) and not self.validate(on_schedule=due):
@@ -112,19 +111,19 @@ class Trainer:
                     raise KeyboardInterrupt
         return True
 
-    def is_sane(self, loss: float) -> bool:
+    def is_stable(self, loss: float) -> bool:
         history = self.record.history
         untrained = history[0]["validation_loss"] if history else math.inf
-        return loss < BLOW_UP * max(untrained, 1)  # false for NaN too
+        return loss < DIVERGENCE_FACTOR * max(untrained, 1)  # This is false for NaN too.
 
     def validate(self, on_schedule: bool) -> bool:
         """Write a checkpoint, unless the validation loss shows that the run has diverged.
 
-        A validation off the schedule leaves no mark on the record, so stopping changes nothing.
+        Only a scheduled validation is recorded, so a stopped run ends as an unbroken one does.
         """
         learner, record = self.learner, self.record
         loss = learner.evaluate(self.validation_sample)
-        if not (self.is_sane(loss) and all(p.isfinite().all() for p in learner.parameters)):
+        if not (self.is_stable(loss) and all(p.isfinite().all() for p in learner.parameters)):
             return False
         snapshot = learner.snapshot()
         improved = all(loss < point["validation_loss"] for point in record.history)
@@ -142,13 +141,13 @@ class Trainer:
             record.losses.clear()
         progress = {"learner": snapshot, "record": asdict(record), "best": self.best_weights}
         contents = self.description | {"weights": weights, "progress": progress}
-        self.team.ask_leader(lambda: checkpoint.write_checkpoint(self.folder, contents))
+        self.team.on_leader(lambda: checkpoint.write_checkpoint(self.folder, contents))
         return True
 
     def restore(self, saved: dict[str, Any]) -> None:
         progress = saved["progress"]
         self.learner.restore(progress["learner"])
-        self.record = Record(**progress["record"])
+        self.record = Measurements(**progress["record"])
         self.best_weights = progress["best"]
 
     def score(self, finished: bool) -> dict[str, Any]:
@@ -183,7 +182,7 @@ class Trainer:
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that the step in hand can finish.
+    """Note Ctrl-C and SIGTERM in a list, so that the current step can finish.
 
     A second Ctrl-C acts at once. Only the main thread can catch signals.
     """

@@ -92,7 +92,7 @@ def test_a_comparison_resumes_past_its_finished_cells(command, text, tmp_path):
 def test_an_earlier_run_is_never_overwritten(command, text, tmp_path):
     options = [*SMALL, "--steps", 2, "--out", tmp_path]
     command("train", "tlstm", text, *options)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.glob("[!.]*")}
     for arguments, message in [
         (["tlstm", text], "holds an earlier run"),
         (["tlstm", "tgru", text, "--resume"], "holds an earlier run"),
@@ -102,7 +102,57 @@ def test_an_earlier_run_is_never_overwritten(command, text, tmp_path):
     ]:
         status, _, err = command("train", *arguments, *options)
         assert status == 2 and message in err
-    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("[!.]*")}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_a_comparison_replaces_only_its_own_results(command, text, tmp_path):
+    options = [*SMALL, "--steps", 1, "--out", tmp_path, "--resume"]
+    assert command("train", "trnn", "tgru", text, *options)[0] == 0
+    assert command("train", "trnn", "tgru", text, *options)[0] == 0
+
+    def refusal(*arguments):
+        before = contents(tmp_path)
+        status, _, err = command("train", *arguments, *options)
+        assert status == 2 and contents(tmp_path) == before
+        return err
+
+    assert "metrics.json is not this run's" in refusal("rnn", "gru", text)
+    assert "metrics.json is not this run's" in refusal("trnn", "tgru", "gru", text)
+    assert "metrics.json is not this run's" in refusal("trnn", text)
+    assert "another text" in refusal("trnn", "tgru", text, text, text)
+    for name in ("trnn", "tgru"):
+        shutil.rmtree(tmp_path / name)
+    assert "metrics.json is not this run's" in refusal("trnn", "tgru", text, text, text)
+
+
+@pytest.mark.parametrize("cells", [["trnn"], ["trnn", "tgru"]])
+def test_resuming_never_replaces_the_users_own_files(command, text, tmp_path, cells):
+    train = ["train", *cells, text, *SMALL, "--steps", 1, "--resume", "--out"]
+    (tmp_path / ".lock").write_text("mine")
+    command(*train, tmp_path)
+    assert (tmp_path / ".lock").read_text() == "mine"
+    mine = [b'{"accuracy": 1}', b'{"runs": []}', b'{"runs": 3}', b"[1]", b"", b"\xff"]
+    for name, content in [*(("metrics.json", each) for each in mine), ("curve.png", b"mine")]:
+        for folder in (tmp_path, tmp_path / "unused"):  # with checkpoints, and without
+            folder.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+            status, _, err = command(*train, folder)
+            assert status == 2 and f"{name} is not this run's" in err
+            assert (folder / name).read_bytes() == content
+            (folder / name).unlink()
+
+
+def test_a_text_inside_the_runs_folder_survives(command, text, tmp_path):
+    for name in ("metrics.json", "curve.png", "checkpoint.pt"):
+        shutil.copy(text, tmp_path / name)
+        for resume in ([], ["--resume"]):
+            assert command("train", "trnn", tmp_path / name, "--out", tmp_path, *resume)[0] == 2
+        assert (tmp_path / name).read_bytes() == text.read_bytes()
+        (tmp_path / name).unlink()
 
 
 def test_each_run_gets_a_new_folder_by_default(command, text, tmp_path, monkeypatch):
@@ -138,6 +188,7 @@ def test_a_cell_that_diverges_does_not_stop_a_comparison(command, text, tmp_path
     status, out, err = command("train", cell, "trnn", text, *RUN, "--out", tmp_path)
     assert status == 1 and "diverged" in out and "untrained loss is not finite" in err
     assert metrics(tmp_path)["cell"] == "trnn"
+    assert command("train", cell, "trnn", text, *RUN, "--out", tmp_path, "--resume")[0] == 1
 
 
 def test_the_weights_kept_are_the_best_on_validation(command, text, tmp_path, monkeypatch):

@@ -38,6 +38,14 @@ def test_words_are_learned_from_the_training_file_alone(tmp_path):
     assert spelt(corpus) == ["a b <unk> a\nb a <unk>\n\n", "a <unk> b\n", "<unk> b"]
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_every_kind_of_line_end_is_one_word(tmp_path, end):
+    corpus = read_corpus(write(tmp_path, f"a b{end}{end}" * 11), "word")
+    tokens = np.concatenate([corpus.train, corpus.validation, corpus.test])
+    assert corpus.vocabulary.decode(tokens) == "a b\n\n" * 11
+    assert corpus.vocabulary.decode(corpus.vocabulary.encode(f"b{end}a")) == "b\na"
+
+
 def test_no_word_is_cut_in_two(tmp_path):
     corpus = read_corpus(write(tmp_path, "lengthy " * 33), "word")
     assert " ".join(spelt(corpus)).split() == ["lengthy"] * 33

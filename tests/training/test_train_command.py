@@ -14,6 +14,7 @@ from stqla.training.text import Vocabulary
 from tests.training.runs import SMALL, metrics
 
 CPU = Team(torch.device("cpu"))
+WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 
 def test_defaults_train_and_sample_with_no_text(command, tmp_path, monkeypatch):
@@ -113,6 +114,22 @@ def test_cells_are_compared_at_equal_parameters(command, text, tmp_path):
     assert str(out / "lstm") in command("sample", out)[2]
 
 
+@pytest.mark.usefixtures("no_plots")
+def test_a_size_or_constant_goes_to_the_cells_that_have_it(command, text, tmp_path):
+    cell = tmp_path / "own.cell"
+    cell.write_text(
+        "cell Own(x) -> y: N\n size N = 3\n const keep = 0.5\n param W, U\n"
+        " h = keep * h[t-1] + W @ x\n y = U @ h"
+    )
+    train = ["train", "trnn", cell, text, *SMALL, "--steps", 1, "--out", tmp_path]
+    assert "none of these cells has a space `M`" in command(*train, "--size", "M=5")[2]
+    assert "none of these cells has a constant `N`" in command(*train, "--const", "N=5")[2]
+    assert command(*train, "--size", "N=5", "--const", "keep=0")[0] == 0
+    given = [(r["settings"]["sizes"], r["settings"]["consts"]) for r in metrics(tmp_path)["runs"]]
+    assert given == [({}, {}), ({"N": 5}, {"keep": 0})]
+    assert load_model(tmp_path / "own").head.in_features == 5
+
+
 HEADS = """
 cell Heads(x: X) -> y: H
   size G = 4
@@ -161,6 +178,12 @@ def test_sizes_constants_and_further_outputs(command, text, tmp_path):
         (b"hello, this is not a long text", [], "too short"),
         (b"oneword" * 100, ["--unit", "word"], "too short"),
         (b"caf\xe9 " * 100, [], "not UTF-8 (invalid continuation byte at byte 3)"),
+        *((("fine " * 100).encode(code), [], "not UTF-8") for code in WIDE_ENCODINGS),
+        (b"fine " * 100, ["--width", 10**6], "not enough memory"),
+        (b"fine " * 100, ["--width", 10**6, "--batch", 1, "--window", 1], "not enough memory"),
+        (b"fine " * 100, ["--width", 10**30], "not enough memory"),
+        (b"fine " * 100, ["--layers", 10**9], "not enough memory"),
+        (b"fine " * 100, ["--parameters", 10**15], "the widest model"),
         (None, [], "No such file"),
         (b"fine " * 100, ["--steps", 0], "--steps must be more than 0"),
         (b"fine " * 100, ["--lr", "nan"], "--lr must be more than 0"),
@@ -171,6 +194,7 @@ def test_sizes_constants_and_further_outputs(command, text, tmp_path):
         (b"fine " * 100, ["--device", "abacus"], "must be cpu, cuda"),
         (b"fine " * 100, ["--resume"], "add --out"),
     ],
+    ids=lambda value: "text" if isinstance(value, bytes) else None,
 )
 def test_bad_input_is_named_and_leaves_nothing(
     command, tmp_path, monkeypatch, content, options, message
