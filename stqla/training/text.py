@@ -16,7 +16,7 @@ UNKNOWN = "<unk>"
 SPLITS = ("training", "validation", "test")
 DEFAULT_SPLIT = (80, 10, 10)
 DEFAULT_WORDS = 10_000
-OPENING = 100  # UTF-16 can pass for UTF-8, but has NULs within this many characters.
+OPENING = 100  # UTF-16 can pass for UTF-8, but has several NULs in this many characters.
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _read(path: Path, unit: str) -> str:
     except UnicodeDecodeError as error:
         cause = f"{error.reason} at byte {error.start}"
         raise ValueError(f"{path} is not UTF-8 ({cause}): {advice}") from None
-    if unit != "byte" and "\0" in text[:OPENING]:
+    if unit != "byte" and text[:OPENING].count("\0") > 1:
         raise ValueError(f"{path} is not UTF-8 text (it has NULs, as UTF-16 does): {advice}")
     if not text:
         raise ValueError(f"{path} is empty")

@@ -25,6 +25,11 @@ def test_characters_are_cut_in_order_and_lose_only_the_byte_order_mark(tmp_path)
     assert list(map(len, spelt(read_corpus(paths, split=(2, 1, 1))))) == [10, 5, 5]
 
 
+def test_a_stray_nul_is_a_character(tmp_path):
+    text = "a\0" + "b" * 200
+    assert "".join(spelt(read_corpus(write(tmp_path, text)))) == text
+
+
 def test_bytes_take_any_file(tmp_path):
     data = bytes(range(256)) * 2
     corpus = read_corpus(write(tmp_path, data), "byte")
