@@ -1,17 +1,11 @@
-"""A GPU made of the host. The real launcher runs on CPU tensors, down to its calls of the driver,
-which end up here: modules are compiled by g++, and launches run through warps.cpp."""
+"""A GPU made of the host. The real launcher runs on CPU tensors, NVRTC compiles its kernels, and
+the real bindings hand the PTX to the stand-in of driver.py."""
 
-import ctypes
 import os
-import re
 import shutil
-import subprocess
-import tempfile
-import threading
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -21,10 +15,9 @@ import torch
 from stqla.runtime import compiled, engine, routine
 from stqla.targets.cuda import backend as cuda
 from stqla.targets.cuda import device, nvrtc
+from tests.cuda.driver import Driver, install
 
-HERE = Path(__file__).parent
-SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
-KERNEL = re.compile(r"(\w+)\(const Fields<(\d+)> fields\)")
+compile_once = cache(nvrtc.compile_for)
 
 
 def require(found, tool):
@@ -32,137 +25,28 @@ def require(found, tool):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {tool}")
 
 
-def require_bindings():
+def require_nvrtc():
+    """Returns its version."""
     require(find_spec("cuda") and find_spec("cuda.bindings"), "cuda-bindings")
+    try:
+        return nvrtc.bindings("nvrtc").nvrtcVersion()[1:]
+    except RuntimeError:
+        require(False, "NVRTC")
 
 
-@cache
-def _folder():
-    return tempfile.TemporaryDirectory(prefix="stqla-host-")
-
-
-def _build(source, *flags):
-    handle, path = tempfile.mkstemp(".so", dir=_folder().name)
-    os.close(handle)
-    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", *flags, "-xc++", "-", "-o", path]
-    done = subprocess.run(command, input=source, text=True, capture_output=True)
-    assert done.returncode == 0, done.stderr[:4000]
-    return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-
-
-@cache
-def _warps():
-    launch = _build((HERE / "warps.cpp").read_text(), "-O1", "-fcf-protection=none").launch
-    launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 3 + [ctypes.c_bool]
-    launch.restype = ctypes.c_bool
-    return launch
-
-
-_libraries = {}  # for each source that has been compiled: its library, and its prefix there
-
-
-def _compile(sources):
-    """Several modules in one run of the compiler."""
-    _warps()
-    parts, prefixes = [(HERE / "shim.h").read_text()], {}
-    for source in sources:
-        prefixes[source] = prefix = f"module{len(_libraries) + len(prefixes)}"
-        parts += ["namespace {", f"namespace {prefix} {{", source.replace('extern "C" ', ""), "}}"]
-        for name, count in KERNEL.findall(source):
-            assert 8 * int(count) <= 4096, "too many bytes of arguments"
-            call = f"{prefix}::{name}(*({prefix}::Fields<{count}>*)at[0]);"
-            parts.append(f'extern "C" void {prefix}_{name}(void** at) {{ {call} }}')
-    checks = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"] * SANITIZED
-    library = _build("\n".join(parts), "-O0", "-pipe", "-ffp-contract=off", *checks)
-    _libraries.update({source: (library, prefix) for source, prefix in prefixes.items()})
-
-
-class Driver:
-    """Stands in for `cuda.bindings.driver`, and holds its caller to the driver's rules."""
-
-    def __init__(self):
-        self.real = nvrtc.bindings("driver")
-        self.CUstream, self.CUdevice_attribute = self.real.CUstream, self.real.CUdevice_attribute
-        self.processors, self.descending, self.executes = 2, False, True
-        self.initialised = False
-        self.stream = 0  # PyTorch's current one
-        self.failures = {}  # the status that a function is to return
-        self.calls, self.launches, self.modules, self.functions = [], [], [], []
-        self.local, self.lock = threading.local(), threading.Lock()
-
-    @property
-    def contexts(self):
-        """This thread's stack. A device's primary context is its ordinal plus one."""
-        return self.local.__dict__.setdefault("contexts", [])
-
-    def __getattr__(self, name):
-        assert hasattr(self.real, name), f"the bindings have no {name}"
-        function = getattr(type(self), "_" + name)
-
-        def call(*args):
-            self.initialised |= name == "cuInit"
-            assert self.initialised
-            self.calls.append(name)
-            if name in self.failures:
-                return (self.failures[name],)
-            result = function(self, *args)
-            return (self.real.CUresult.CUDA_SUCCESS, *[result] * (result is not None))
-
-        return call
-
-    def _cuInit(self, flags):
-        assert flags == 0
-
-    def _cuDeviceGet(self, ordinal):
-        return self.real.CUdevice(ordinal or 0)
-
-    def _cuDeviceGetAttribute(self, attribute, handle):
-        return {"MAJOR": 9, "MINOR": 0, "COUNT": self.processors}[attribute.name[-5:]]
-
-    def _cuDeviceTotalMem(self, handle):
-        return 80 << 30
-
-    def _cuDevicePrimaryCtxRetain(self, handle):
-        return self.real.CUcontext(int(handle) + 1)
-
-    def _cuCtxPushCurrent(self, context):
-        self.contexts.append(int(context))
-
-    def _cuCtxPopCurrent(self):
-        return self.real.CUcontext(self.contexts.pop())
-
-    def _cuModuleLoadData(self, image):
-        self.modules.append((self.contexts[-1], image.decode()))
-        return self.real.CUmodule(len(self.modules))
-
-    def _cuModuleGetFunction(self, module, name):
-        context, source = self.modules[int(module) - 1]
-        assert self.contexts[-1] == context and name.decode() in dict(KERNEL.findall(source))
-        self.functions.append((context, source, name.decode()))
-        return self.real.CUfunction(len(self.functions))
-
-    def _cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, at, extra):
-        context, source, name = self.functions[int(function) - 1]
-        assert self.contexts[-1] == context
-        assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < threads <= 128
-        assert (z, ty, tz, shared, extra) == (1, 1, 1, 0, 0) and type(at) is int
-        self.launches.append(SimpleNamespace(name=name, x=x, y=y, stream=int(stream)))
-        if not self.executes:
-            return
-        with self.lock:
-            if source not in _libraries:
-                _compile({each: None for _, each in self.modules if each not in _libraries})
-            library, prefix = _libraries[source]
-            kernel = getattr(library, f"{prefix}_{name}")
-            assert _warps()(kernel, at, x, y, threads, self.descending), "a warp diverged"
+def has_real_driver():
+    require(shutil.which("g++"), "g++")
+    require_nvrtc()
+    return not install()
 
 
 @contextmanager
-def simulated():
-    """Within this, CPU tensors take the CUDA path, and fresh memory is full of NaNs."""
-    require(shutil.which("g++"), "g++")
-    require_bindings()
-    driver, empty = Driver(), torch.empty
+def standing_in():
+    """Within this, the bindings reach a new `Driver`. Kernels may touch only the live tensors whose
+    addresses were taken, and fresh memory is full of NaNs."""
+    if has_real_driver():
+        pytest.skip("runs in another process, since this one has the real driver")
+    driver, empty, data_ptr = Driver(), torch.empty, torch.Tensor.data_ptr
 
     def poisoned(*args, **options):
         tensor = empty(*args, **options)
@@ -170,22 +54,45 @@ def simulated():
             tensor.view(-1).view(torch.uint8).fill_(255)
         return tensor
 
+    def noted(tensor):
+        storage = tensor.untyped_storage()
+        driver.storages[id(storage)] = storage
+        return data_ptr(tensor)
+
     def current_stream(device):
         return SimpleNamespace(cuda_stream=driver.stream)
+
+    with (
+        patch.object(Driver, "current", driver),
+        patch.object(torch, "empty", poisoned),
+        patch.object(torch.Tensor, "data_ptr", noted),
+        patch.object(torch.cuda, "current_stream", current_stream),
+    ):
+        yield driver
+    assert not driver.faults
+
+
+@contextmanager
+def simulated():
+    """Within this, CPU tensors take the CUDA path. Nothing else patches stqla's internals."""
+
+    def compile_for(source, capability):
+        options = ["--Ofast-compile=mid"] * (driver.hurried and require_nvrtc() >= (12, 9))
+        return (
+            compile_once(source, capability, *options) if driver.executes else (source.encode(), "")
+        )
 
     def forget():
         device.device_for.cache_clear()
         routine.routine_named.cache_clear()
 
-    with ExitStack() as stack:
+    with standing_in() as driver, ExitStack() as stack:
         for owner, name, value in [
             (compiled, "backend", lambda kind: cuda),
             (engine, "backend", lambda kind: cuda),
             (engine, "_widens", lambda dtype, device: False),
-            (nvrtc, "bindings", lambda name: driver),
-            (nvrtc, "compile_for", lambda source, capability: (source.encode(), "")),
-            (torch.cuda, "current_stream", current_stream),
-            (torch, "empty", poisoned),
+            (device, "Device", lambda _, real=device.Device: real(torch.device("cuda", 0))),
+            (nvrtc, "compile_for", compile_for),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         forget()

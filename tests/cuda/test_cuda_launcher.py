@@ -14,6 +14,7 @@ from stqla.targets.cuda.device import Device
 from stqla.targets.cuda.driver import Kernels
 from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
 from tests.cuda.cases import engine
+from tests.cuda.driver import ILLEGAL_ADDRESS
 from tests.kernels.harness import engine_for, random_arguments
 
 
@@ -90,7 +91,7 @@ def test_each_device_loads_a_module_once(driver):
 def test_every_return_code_is_checked(driver):
     train(engine("rnn", 4), 2, 1)
     for name in set(driver.calls):
-        driver.failures = {name: driver.real.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS}
+        driver.failures = {name: ILLEGAL_ADDRESS}
         driver.contexts.clear()
         with pytest.raises(RuntimeError, match=f"{name} failed on .* CUDA_ERROR_ILLEGAL_ADDRESS"):
             device = Device(torch.device("cuda", 0))

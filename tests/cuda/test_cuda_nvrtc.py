@@ -8,7 +8,7 @@ import stqla
 from stqla import catalog
 from stqla.targets.cuda.nvrtc import compile_for
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
-from tests.cuda.host import require, require_bindings
+from tests.cuda.host import require_nvrtc
 from tests.kernels.harness import engine_for
 
 CAPABILITIES = [75, 80, 90]
@@ -25,13 +25,7 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def version():
-    require_bindings()
-    from cuda.bindings import nvrtc
-
-    try:
-        return nvrtc.nvrtcVersion()[1:]
-    except RuntimeError:
-        require(False, "NVRTC")
+    return require_nvrtc()
 
 
 def source(name, dtype, **options):

@@ -7,6 +7,7 @@ import stqla
 from stqla.runtime import reference
 from stqla.runtime.cuda import forcing
 from tests.cuda.cases import DTYPES, OWN, check, engine
+from tests.cuda.driver import HOPPER, TURING
 from tests.kernels.awkward import AWKWARD
 from tests.kernels.harness import assert_close, compare, engine_for, random_arguments
 
@@ -33,12 +34,25 @@ CASES = [
     ("large matrix", 33, F32, {}),
     ("norm in a dense loop", 70, F32, {}),
 ]
+ON_TURING = ["lstm", "shared matrix"]  # which converts pairs of halves in another way
 ECHO = "cell C(a: H, u: H) -> h\n h = a * h[t-1] + u"
 
 
 @pytest.mark.parametrize(("name", "width", "dtype", "options"), CASES, ids=str)
-def test_cells(device, name, width, dtype, options):
-    check(engine(name, width, **options), dtype, device)
+def test_cells_with_threads_in_either_order(driver, name, width, dtype, options):
+    driver.capability = TURING if name in ON_TURING else HOPPER
+    driver.hurried = dtype is F64  # whose inlined functions take seconds to optimise
+    each = engine(name, width, **options)
+    check(each, dtype, "cpu")
+    driver.descending = True
+    with forcing(split=True):
+        compare(each, 19, 2, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "width", "dtype", "options"), CASES, ids=str)
+def test_cells(name, width, dtype, options):
+    check(engine(name, width, **options), dtype, "cuda")
 
 
 @pytest.mark.gpu

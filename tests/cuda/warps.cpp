@@ -1,83 +1,106 @@
-// Runs a kernel's grid on the host, one warp at a time. Each thread of a warp is a fiber, which
-// runs until its next shuffle or to its end. So a thread gets as far ahead of the others as a
-// device could let it.
+// Runs a kernel's grid on the host, one warp at a time. Each thread runs until it must meet the
+// others, or to its end. So it gets as far ahead of them as a device could let it.
 #include <stdlib.h>
-#include <ucontext.h>
 
-struct Index { unsigned x, y; };
-Index threadIdx, blockIdx, blockDim, gridDim;
+#include "instructions.h"
 
-static const int WARP = 32, STACK = 1 << 20;
-static struct Fiber {
-  void* resume[5];
-  bool running;
-  long shuffles;
-  double offered[2];
-} fibers[WARP];
-static void* scheduler[5];
-static int lane;
-static void (*entry)(void**);
-static void** arguments;
+static const int WARP = 32;
 
-// Unlike swapcontext, these make no system call.
-__attribute__((noinline)) static void jump(void** to) { __builtin_longjmp(to, 1); }
-__attribute__((noinline)) static void transfer(void** from, void** to) {
-  if (!__builtin_setjmp(from)) jump(to);
+// ptx.py fills in these two.
+struct Kernel {
+  const Instruction* code;
+  const u64* registers;  // as a thread finds them; the first are its position in the grid
+  const Range* variables;
+  u64 register_count, variable_count, private_bytes;
+};
+struct Launch {
+  const char* argument;
+  const Range* memory;  // in order of address
+  u64 ranges, x, y, threads, descending;
+};
+
+static const Kernel* kernel;
+static const Launch* launch;
+static Thread threads[WARP];
+static const Instruction* running;
+static jmp_buf stopped;
+static const char* fault;
+
+static void fail(const char* why) {
+  fault = why;
+  longjmp(stopped, 1);
 }
 
-static void thread() {
-  for (;;) {
-    transfer(fibers[lane].resume, scheduler);
-    entry(arguments);
-    fibers[lane].running = false;
+// The address of a thread's own variable has the variable's number, plus one, in its top bits.
+static char* locate(Thread& t, Space space, u64 address, u64 size) {
+  if (address % size) fail("a misaligned access");
+  if (u64 number = address >> 48) {
+    u64 offset = address << 16 >> 16;
+    if (space == GLOBAL || number > kernel->variable_count) fail("an access out of bounds");
+    const Range& variable = kernel->variables[number - 1];
+    if (offset + size > variable.size) fail("an access out of bounds");
+    return t.own + variable.start + offset;
+  }
+  const Range* range = launch->memory;
+  for (u64 count = launch->ranges; count > 1; count -= count / 2)
+    if (range[count / 2].start <= address) range += count / 2;
+  if (space == PRIVATE || !launch->ranges || address < range->start ||
+      address + size > range->start + range->size)
+    fail("an access out of bounds");
+  return (char*)address;
+}
+
+static void run_thread(Thread& t) {
+  for (t.waits = false; !t.waits;) {
+    const Instruction& i = *(running = kernel->code + t.next++);
+    if (t.r[i.guard] != i.unless) i.run(t, i);
   }
 }
 
-__attribute__((noinline)) static void create() {
-  static ucontext_t context;
-  getcontext(&context);
-  context.uc_stack.ss_sp = malloc(STACK);
-  context.uc_stack.ss_size = STACK;
-  makecontext(&context, thread, 0);
-  if (!__builtin_setjmp(scheduler)) setcontext(&context);
-}
-
-extern "C" double shuffle(double x, int mask) {
-  int turn = fibers[lane].shuffles++ % 2;
-  fibers[lane].offered[turn] = x;
-  transfer(fibers[lane].resume, scheduler);
-  return fibers[lane ^ mask].offered[turn];
-}
-
-// Whether all threads of the warp met at every shuffle.
-static bool run_warp(unsigned warp, bool descending) {
-  int threads = blockDim.x - warp * WARP < WARP ? blockDim.x % WARP : WARP;
-  for (int i = 0; i < WARP; i++) fibers[i].running = i < threads, fibers[i].shuffles = 0;
-  for (bool more = true; more;) {
-    more = false;
-    for (int i = 0; i < WARP; i++) {
-      lane = descending ? WARP - 1 - i : i;
-      threadIdx.x = warp * WARP + lane;
-      if (fibers[lane].running) transfer(scheduler, fibers[lane].resume);
-      more |= fibers[lane].running;
+static void run_warp(u64 x, u64 y, u64 warp) {
+  int lanes = launch->threads / WARP > warp ? WARP : launch->threads % WARP;
+  for (int lane = 0; lane < lanes; lane++) {
+    Thread& t = threads[lane];
+    u64 position[] = {warp * WARP + lane, launch->threads, x, y, launch->x, launch->y};
+    memcpy(t.r, position, sizeof position);
+    memset(t.own, 255, kernel->private_bytes);
+    memcpy(t.own, launch->argument, kernel->variables[0].size);
+    t.next = 0;
+  }
+  for (;;) {
+    for (int i = 0; i < lanes; i++) run_thread(threads[launch->descending ? lanes - 1 - i : i]);
+    Operation* meeting = running->run;
+    u64 offered[WARP];
+    for (int lane = 0; lane < lanes; lane++) {
+      const Instruction& i = kernel->code[threads[lane].next - 1];
+      if (i.run != meeting) fail("a warp diverged");
+      offered[lane] = threads[lane].r[i.at[2]];
+    }
+    if (meeting == ptx_ret) return;
+    if (lanes < WARP) fail("a warp diverged");
+    for (int lane = 0; lane < WARP && meeting == ptx_shfl_sync_bfly_b32; lane++) {
+      Thread& t = threads[lane];
+      const Instruction& i = kernel->code[t.next - 1];
+      u64 source = (lane ^ t.r[i.at[3]]) % WARP;
+      t.r[i.at[0]] = u32(offered[source]), t.r[i.at[1]] = true;
     }
   }
-  for (Fiber& fiber : fibers)
-    if (fiber.shuffles != fibers[0].shuffles) return false;
-  return true;
 }
 
-extern "C" bool launch(void (*kernel)(void**), void** at, unsigned x, unsigned y, unsigned threads,
-                       bool descending) {
-  if (!entry)
-    for (lane = 0; lane < WARP; lane++) create();
-  entry = kernel, arguments = at, gridDim = {x, y}, blockDim = {threads, 1};
-  long warps = (threads + WARP - 1) / WARP, count = warps * x * y;
-  bool converged = true;
-  for (long n = 0; n < count; n++) {
-    long i = descending ? count - 1 - n : n;
-    blockIdx = {unsigned(i / warps % x), unsigned(i / warps / x)};
-    converged &= run_warp(i % warps, descending);
+// Returns what went wrong, if anything, and sets `where` to the position of that instruction.
+extern "C" const char* run_grid(const Kernel* k, const Launch* l, u64* where) {
+  kernel = k, launch = l, fault = nullptr;
+  for (Thread& t : threads) {
+    t.r = (u64*)realloc(t.r, 8 * k->register_count);
+    t.own = (char*)realloc(t.own, k->private_bytes);
+    memcpy(t.r, k->registers, 8 * k->register_count);
   }
-  return converged;
+  u64 warps = (l->threads + WARP - 1) / WARP, count = warps * l->x * l->y;
+  if (!setjmp(stopped))
+    for (u64 n = 0; n < count; n++) {
+      u64 i = l->descending ? count - 1 - n : n;
+      run_warp(i / warps % l->x, i / warps / l->x, i % warps);
+    }
+  *where = running - kernel->code;
+  return fault;
 }

@@ -16,7 +16,6 @@ template <class T> struct alignas(2 * sizeof(T)) Pair { T low, high; };
 
 template <class T> INLINE T* global(Int address) { return (T*)__cvta_global_to_generic(address); }
 
-#ifdef __CUDACC__
 INLINE Int opaque(Int x) {
   asm("" : "+l"(x));
   return x;
@@ -43,7 +42,6 @@ INLINE unsigned short to_f16(f32 x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
-#endif
 
 INLINE unsigned short to_bf16(f32 x) {
   unsigned bits = __float_as_uint(x);
