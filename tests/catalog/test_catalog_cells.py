@@ -14,6 +14,7 @@ from stqla import catalog
 from tests.catalog import loops
 
 HIDDEN = 6
+UNBOUNDED = ("lru.gamma", "lru.theta")  # the output needs their exponentials, which overflow
 
 
 def stack(w, prefix, gates):
@@ -114,3 +115,51 @@ def test_a_cell_is_cited_and_fits_any_width(name):
 def test_the_classical_cells_start_as_in_pytorch(name):
     for weight in stqla.compile(name, 4, 100).parameters():
         assert 0.09 < weight.abs().max() <= 0.1
+
+
+def run_with_gradients(rnn, x):
+    y = rnn(x.requires_grad_())[0]
+    grad = torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view_as(y)
+    return y, *torch.autograd.grad(y, [x, *rnn.parameters()], grad)
+
+
+def at_extremes(name, backend):
+    """Outputs and gradients for inputs of every size, and for each vector pushed far either way."""
+    torch.manual_seed(0)
+    rnn, x = stqla.compile(name, HIDDEN, HIDDEN, backend=backend), torch.randn(4, 8, HIDDEN)
+    for scale in (0, 1e-20, 1e2, 1e4):
+        yield f"inputs of {scale}", run_with_gradients(rnn, scale * x)
+    for key, weight in rnn.l0.named_parameters():
+        if rnn.cell.params[key].source is None and f"{name}.{key}" not in UNBOUNDED:
+            start = weight.detach().clone()
+            for shift in (100, -100):
+                weight.data = start + shift
+                yield f"{key} moved by {shift}", run_with_gradients(rnn, x)
+            weight.data = start
+
+
+# The kernels run for the cells that have an exponential or a root that could overflow.
+@pytest.mark.parametrize(
+    "name, backend",
+    [(name, "reference") for name in catalog.names()]
+    + [(name, "auto") for name in ("mlstm", "slstm", "rwkv4", "rglru", "mamba2")],
+)
+def test_values_and_gradients_stay_finite(name, backend):
+    for case, results in at_extremes(name, backend):
+        assert all(result.isfinite().all() for result in results), case
+
+
+def test_mlstm_is_right_where_its_stabiliser_would_overflow():
+    rnn = stqla.compile("mlstm", HIDDEN, HIDDEN)
+    x = 100 * torch.randn(4, 64, HIDDEN)
+    assert rnn.trace(x)["l0.m"].min() < -89  # exp(89) is infinite in float32
+    found = run_with_gradients(rnn, x)
+
+    # In float64 the paper's equations need no stabiliser at this size.
+    def oracle(x):
+        w = SimpleNamespace(**dict(rnn.l0.named_parameters()))
+        return (torch.stack(list(loops.mlstm(w, x))),)
+
+    oracle.parameters = rnn.double().parameters
+    for ours, theirs in zip(found, run_with_gradients(oracle, x.detach().double()), strict=True):
+        assert (ours - theirs).abs().max() <= 1e-3 * theirs.abs().max()
