@@ -16,6 +16,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,14 @@ from stqla.training.text import Corpus, Vocabulary
 FORMAT = 1
 CHECKPOINT, METRICS, CURVE = "checkpoint.pt", "metrics.json", "curve.png"
 EARLIER_RUN = "{} holds an earlier run: choose another --out, or go on with it by --resume"
+# Earlier texts of catalog cells, by digest, whose equations were since rearranged to stay finite.
+REARRANGED = {
+    "3347ce6cf42f": "lru",
+    "65be980ff01e": "mamba",
+    "6d45cb8521d0": "mamba2",
+    "ac0d0f90a822": "mlstm",
+    "cc98ffe691a7": "rwkv4",
+}
 
 
 def describe_run(cell: Cell, corpus: Corpus, settings: Settings) -> dict[str, Any]:
@@ -93,16 +102,20 @@ def starting_point(folder: Path, run: dict[str, Any], resume: bool) -> dict[str,
 
 
 def _require_same_run(folder: Path, checkpoint: dict[str, Any], run: dict[str, Any]) -> None:
-    differences = [
-        f"another {word}"
-        for key, word in (("cell", "cell"), ("corpus", "text, unit or split"))
-        if checkpoint[key] != run[key]
-    ]
+    differences = [] if _cell(**checkpoint["cell"]) == _cell(**run["cell"]) else ["another cell"]
+    if checkpoint["corpus"] != run["corpus"]:
+        differences.append("another text, unit or split")
     for name, value in Settings(**checkpoint["settings"]).resolved().items():
         if value != run["settings"][name]:
             differences.append(f"{name} {value}, not {run['settings'][name]}")
     if differences:
         raise ValueError(f"cannot resume {folder}: it was started with {'; '.join(differences)}")
+
+
+def _cell(text: str, name: str) -> Cell:
+    """A run's cell as it is now written. Comments play no part when cells are compared."""
+    entry = REARRANGED.get(sha256(text.encode()).hexdigest()[:12])
+    return catalog.load(entry) if entry else catalog.read(text, name)
 
 
 def protect_results(

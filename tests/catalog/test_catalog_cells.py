@@ -151,7 +151,7 @@ def test_values_and_gradients_stay_finite(name, backend):
 
 def test_mlstm_is_right_where_its_stabiliser_would_overflow():
     rnn = stqla.compile("mlstm", HIDDEN, HIDDEN)
-    x = 100 * torch.randn(4, 64, HIDDEN)
+    x = 200 * torch.randn(4, 8, HIDDEN)
     assert rnn.trace(x)["l0.m"].min() < -89  # exp(89) is infinite in float32
     found = run_with_gradients(rnn, x)
 

@@ -8,6 +8,7 @@ once, and never against the code under test:
 
 Each fixture is what `torch.save` or `torch.export.save` wrote, compressed with xz. `results.pt.xz`
 has, for each, the arguments of a call, the results, and the gradients of `loss`.
+The `.cell` files beside them are plain copies from that release's catalog.
 """
 
 import io

@@ -230,6 +230,13 @@ def test_the_golden_checkpoint_still_predicts():
     torch.testing.assert_close(logits[-1, 0], torch.tensor([-2.048493, 1.65899, 0.831691]))
 
 
+@pytest.mark.parametrize("name", ["sru", "lru"])  # One has new comments, and one new equations.
+def test_a_run_of_a_released_catalog_cell_resumes(command, text, tmp_path, name):
+    released = Path(__file__).parents[1] / f"stored/released/{name}.cell"
+    assert command("train", released, text, *SMALL, "--out", tmp_path)[0] == 0
+    assert command("train", name, text, *SMALL, "--out", tmp_path, "--resume")[0] == 0
+
+
 def test_the_golden_checkpoint_still_resumes(command, tmp_path):
     shutil.copy(GOLDEN / "checkpoint.pt", tmp_path)
     (tmp_path / "golden.cell").write_text(saved(GOLDEN)["cell"]["text"])
