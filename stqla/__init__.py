@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from stqla import autoload, forks
 
 if TYPE_CHECKING:
-    from stqla.analysis import Report, check
     from stqla.catalog import load, parse
     from stqla.diagnostics import CellError, CellWarning
     from stqla.ir.cell import Cell
     from stqla.nn import Recurrent, compile, from_torch
+    from stqla.report import Report, check
 
 __all__ = [
     "Cell",
@@ -31,8 +31,8 @@ _HOMES = {
     "CellError": "diagnostics",
     "CellWarning": "diagnostics",
     "Recurrent": "nn",
-    "Report": "analysis",
-    "check": "analysis",
+    "Report": "report",
+    "check": "report",
     "compile": "nn",
     "from_torch": "nn",
     "load": "catalog",

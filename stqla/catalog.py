@@ -1,5 +1,6 @@
 """Gets cells from text, from files, and from the catalog that comes with the package."""
 
+import copyreg
 import os
 import re
 import warnings
@@ -47,6 +48,10 @@ def read(text: str, name: str | None = None, file: str = UNNAMED) -> Cell:
     return _pick(text, name, file, stored=True)
 
 
+# A cell is pickled as its text, which outlives any change to the IR.
+copyreg.pickle(Cell, lambda cell: (read, (cell.text, cell.name, cell.file)))
+
+
 def _pick(text: str, name: str | None, file: str, stored: bool) -> Cell:
     if not isinstance(text, str):
         raise TypeError(f"expected the text of a cell, not {type(text).__name__}")
@@ -55,9 +60,8 @@ def _pick(text: str, name: str | None, file: str, stored: bool) -> Cell:
     if name is None and len(trees) == 1:
         [name] = trees
     # Bad syntax anywhere in the file is an error.
-    cells = _elaborate(
-        (t for t in trees.values() if t.name == name or t.faults), text, file, stored
-    )
+    wanted = (tree for tree in trees.values() if tree.name == name or tree.faults)
+    cells = _elaborate(wanted, text, file, stored)
     if not cells:
         listed, first = ", ".join(trees), next(iter(trees.values()))
         if name is None:

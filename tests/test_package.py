@@ -12,8 +12,8 @@ ROOT = Path(__file__).parent.parent
 # Each may import only from those before it.
 LAYERS = [
     *("graphs", "storage", "diagnostics", "primitives", "syntax", "cache", "ir", "catalog"),
-    *("analysis", "display", "testing", "step", "schedule", "codegen", "targets", "runtime", "nn"),
-    *("capacity", "measure", "dmm", "training", "cli"),
+    *("analysis", "display", "report", "testing", "step", "schedule", "codegen", "targets"),
+    *("runtime", "nn", "capacity", "measure", "dmm", "training", "cli"),
 ]
 PROGRAM = """
 import torch, stqla, sys

@@ -1,6 +1,5 @@
 """What can be proved about a cell: its bases, loops, depth, closed forms and gradient bounds."""
 
-from stqla.analysis.report import Depth, Loop, Report, check
 from stqla.analysis.verify import InvalidProof, verify
 
-__all__ = ["Depth", "InvalidProof", "Loop", "Report", "check", "verify"]
+__all__ = ["InvalidProof", "verify"]

@@ -7,10 +7,14 @@ from functools import cached_property
 from sympy import Eq, Expr, Function, IndexedBase, Product, S, SparseMatrix, Sum, Symbol, symbols
 
 from stqla.analysis.algebra import Algebra
+from stqla.analysis.classify import Feedback
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
-from stqla.analysis.loops import Feedback
+from stqla.ir.calculus import ZERO, substitute
+from stqla.ir.nodes import Typed
 
-# Whole numbers, which also keeps them apart from a cell's own names.
+LONGEST_WRITTEN_DELAY = 1024  # each step of a delay is a row and a column of the matrix A
+
+# Steps. That they are whole numbers also keeps them apart from a cell's own names.
 t, s, r = symbols("t s r", integer=True)
 
 
@@ -24,12 +28,27 @@ class Recurrence:
     algebra: Algebra
 
     @cached_property
-    def slots(self) -> list[tuple[str, int]]:
-        """The entries of the vector s[t], as names and steps back: (h, 0), (h, 1) and so on."""
+    def longest(self) -> dict[str, int]:
+        """The longest delay of each state."""
         longest = dict.fromkeys(self.rows, 1)
         for name, steps in self.delays.values():
             longest[name] = max(longest[name], steps)
-        return [(name, back) for name, steps in longest.items() for back in range(steps)]
+        return longest
+
+    @property
+    def width(self) -> int:
+        """The number of entries in the vector s[t]."""
+        return sum(self.longest.values())
+
+    @cached_property
+    def slots(self) -> list[tuple[str, int]]:
+        """The entries of the vector s[t], as names and steps back: (h, 0), (h, 1) and so on."""
+        if (steps := max(self.longest.values())) > LONGEST_WRITTEN_DELAY:
+            raise ValueError(
+                f"slots, A and b are written out for delays of up to {LONGEST_WRITTEN_DELAY:,} "
+                f"steps, not {steps:,}; `rows` and `offsets` give the same loop"
+            )
+        return [(name, back) for name, steps in self.longest.items() for back in range(steps)]
 
     @cached_property
     def A(self) -> SparseMatrix:
@@ -58,7 +77,7 @@ class Recurrence:
     @cached_property
     def closed_form(self) -> Eq:
         """The state after steps 1 to t. With several slots it is in terms of `A`, `b` and `v`."""
-        if len(self.slots) > 1:
+        if self.width > 1:
             A, b, v = (Function(name, commutative=False) for name in "Abv")
             carried = Product(A(t - r), (r, 0, t - s - 1)) * b(s)
             start = Product(A(t - r), (r, 0, t - 1)) * v(0)
@@ -73,20 +92,20 @@ class Recurrence:
         return Eq(state[t], pooled + decay(S.Zero) * state[0], evaluate=False)
 
 
-def recurrence(algebra: Algebra, loop: Feedback, lags: Mapping[int, int]) -> Recurrence | None:
+def recurrence(
+    algebra: Algebra, loop: Feedback[Typed], lags: Mapping[Typed, int]
+) -> Recurrence | None:
     """None if the loop couples too many states to write out."""
     try:
         rows = jacobian(algebra, loop)
     except NoJacobian:
         return None
-    nodes = algebra.nodes
-    at_zero: dict[int, Expr] = {}  # each value when the delayed states are 0
-    delays = {}
-    for n in sorted(loop.nodes):
-        if nodes[n].op == "delay":
-            at_zero[n], delays[algebra.value(n)] = S.Zero, (nodes[n].name, lags[n])
-        else:
-            args = [at_zero[arg] if arg in at_zero else algebra.value(arg) for arg in nodes[n].args]
-            at_zero[n] = args[0] if nodes[n].op == "equation" else algebra.operate(n, args)
-    offsets = {name: at_zero[algebra.cell.graph.values[name]] for name in loop.states}
-    return Recurrence(rows, offsets, delays, algebra)
+    cell = algebra.cell
+    delays = [node for node in loop.nodes if node.op == "delay"]
+    at_zero = dict.fromkeys(delays, ZERO)  # each name on the loop, when the delayed states are 0
+    for node in loop.nodes:
+        if node.op == "equation":
+            at_zero[node] = substitute(cell.equations[node.name].expr, at_zero)
+    offsets = {name: algebra.value(at_zero[cell.values[name]]) for name in rows}
+    steps = {algebra.value(delay): (delay.name, lags[delay]) for delay in delays}
+    return Recurrence(rows, offsets, steps, algebra)

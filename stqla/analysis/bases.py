@@ -5,34 +5,47 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from stqla.analysis.order import Gates, Link, Part
-from stqla.analysis.proofs import Case, Chain, Split, Step, Typing
+from stqla.analysis.order import Link, Part
+from stqla.analysis.proofs import Case, Chain, Gates, Split, Step, Typing
 from stqla.analysis.rules import Constraints
 from stqla.analysis.search import DeadEnd, Search
 from stqla.analysis.walks import leaders, postorder, shortest_path
 from stqla.graphs import components, reachable
-from stqla.ir.graph import Node
+from stqla.ir.cell import Cell
+from stqla.ir.nodes import Typed
+
+Classes = dict[Typed, int]
+"""For each value, a number that it shares with just those that are tied to it."""
 
 
-def infer(nodes: tuple[Node, ...], constraints: Constraints) -> Typing | tuple[Case, ...]:
+def infer(cell: Cell, constraints: Constraints) -> Typing | tuple[Case, ...]:
     """A typing if the cell is consistent, and otherwise the cases that refute every typing."""
-    leader = leaders(len(nodes), (tie[:2] for tie in constraints.ties))
+    leader = _classes(cell, constraints, {})
     search = Search(constraints.products)
     chosen: Gates = {}
-    for part in _parts(nodes, constraints, leader):
+    for part in _parts(cell, constraints, leader):
         gates = search.solve(part)
         if gates is None:
-            return _refute(nodes, constraints, leader, search.cases)
+            return _refute(constraints, leader, search.cases)
         chosen |= gates
-    return name_types(nodes, constraints, chosen)
+    return name_types(cell, constraints, chosen)
 
 
-def _parts(nodes: tuple[Node, ...], constraints: Constraints, leader: list[int]) -> list[Part]:
+def _classes(cell: Cell, constraints: Constraints, gates: Gates) -> Classes:
+    pairs = [tie[:2] for tie in constraints.ties]
+    pairs += [(product, product.operands[1 - gate]) for product, gate in gates.items()]
+    position = cell.position
+    numbered = ((position[a], position[b]) for a, b in pairs)
+    return dict(zip(position, leaders(len(position), numbered), strict=True))
+
+
+def _parts(cell: Cell, constraints: Constraints, leader: Classes) -> list[Part]:
     """The independent problems, smallest first, because that one has the shortest refutation."""
 
-    def links(operations: list[int] | Gates) -> Iterator[Link]:
-        for n in operations:
-            yield Link(n, leader[n], tuple(leader[arg] for arg in nodes[n].args))
+    def links(operations: list[Typed] | Gates) -> Iterator[Link]:
+        for node in operations:
+            sources = tuple(leader[operand] for operand in node.operands)
+            yield Link(cell.position[node], node, leader[node], sources)
 
     # A product that is tied to an operand anyway takes that operand's type at no cost.
     products = [link for link in links(constraints.products) if link.target not in link.sources]
@@ -64,49 +77,45 @@ def _parts(nodes: tuple[Node, ...], constraints: Constraints, leader: list[int])
 def _within(number: dict[int, int], into: dict[int, list[Link]]) -> list[Link]:
     """The links between the numbered classes, renumbered."""
     return [
-        Link(link.node, number[c], tuple(number[source] for source in link.sources))
+        link._replace(target=number[c], sources=tuple(number[s] for s in link.sources))
         for c in number
         for link in into.get(c, ())
         if link.sources[0] in number
     ]
 
 
-def name_types(nodes: tuple[Node, ...], constraints: Constraints, chosen: Gates) -> Typing:
+def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
     """The types that the ties and the chosen gates give, named after their spaces."""
-    joins = [(n, nodes[n].args[1 - gate]) for n, gate in chosen.items()]
-    leader = leaders(len(nodes), [tie[:2] for tie in constraints.ties] + joins)
+    leader = _classes(cell, constraints, chosen)
     gates = constraints.fixed | {
-        n: gate if leader[n] == leader[nodes[n].args[1 - gate]] else 1 - gate
-        for n, gate in constraints.products.items()
+        product: gate if leader[product] == leader[product.operands[1 - gate]] else 1 - gate
+        for product, gate in constraints.products.items()
     }
     upstream = defaultdict(list)
-    for n in constraints.one_way:
-        upstream[leader[n]].append(leader[nodes[n].args[0]])
+    for product in constraints.one_way:
+        upstream[leader[product]].append(leader[product.operands[0]])
     # Types are numbered as a reader meets them: by the inputs and equations that have them.
-    vectors = [n for n, node in enumerate(nodes) if node.axes]
-    vectors.sort(key=lambda n: (nodes[n].op not in ("input", "equation"), nodes[n].span))
-    order = postorder((leader[n] for n in vectors), upstream.__getitem__)
+    vectors = [node for node in cell.reads if node.axes]
+    vectors.sort(key=lambda node: (node.op not in ("input", "equation"), node.span))
+    order = postorder((leader[node] for node in vectors), upstream.__getitem__)
     seen: Counter[frozenset[str]] = Counter()
     spelling: dict[frozenset[str], str] = {}
     names = []
     for c in order:
-        axes = nodes[c].axes
+        axes = list(cell.reads)[c].axes
         space = frozenset(axes)
         seen[space] += 1
         spelled = spelling.setdefault(space, f"({','.join(axes)})" if axes[1:] else axes[0])
         names.append(f"{spelled}.{seen[space]}")
     place = {c: index for index, c in enumerate(order)}
-    return Typing(tuple(names), tuple(place.get(c) for c in leader), gates)
+    return Typing(tuple(names), {node: place[leader[node]] for node in vectors}, gates)
 
 
 def _refute(
-    nodes: tuple[Node, ...],
-    constraints: Constraints,
-    leader: list[int],
-    cases: list[DeadEnd | Split],
+    constraints: Constraints, leader: Classes, cases: list[DeadEnd | Split]
 ) -> tuple[Case, ...]:
     """The cases that the last one rests on, retold in values instead of classes."""
-    ties: dict[int, dict[int, str]] = defaultdict(dict)
+    ties: dict[Typed, dict[Typed, str]] = defaultdict(dict)
     for a, b, rule in constraints.ties:
         ties[a][b] = ties[b][a] = rule
     needed = sorted(reachable([len(cases) - 1], lambda i: getattr(cases[i], "cases", ())))
@@ -114,30 +123,27 @@ def _refute(
     return tuple(
         replace(case, cases=(number[case.cases[0]], number[case.cases[1]]))
         if isinstance(case, Split)
-        else _chain(nodes, ties, leader, case)
+        else _chain(ties, leader, case)
         for case in (cases[old] for old in needed)
     )
 
 
-def _chain(
-    nodes: tuple[Node, ...], ties: dict[int, dict[int, str]], leader: list[int], end: DeadEnd
-) -> Chain:
+def _chain(ties: dict[Typed, dict[Typed, str]], leader: Classes, end: DeadEnd) -> Chain:
     moves = []
-    for (n, _, _), chosen, backward in end.moves:
+    for (_, node, _, _), chosen, backward in end.moves:
         if chosen:
-            kept = nodes[n].args[1 - end.gates[n]]
-            moves.append(
-                Step(kept, "same", (n,), "T4") if backward else Step(n, "same", (kept,), "T4")
-            )
-        elif nodes[n].op == "matmul":
-            moves.append(Step(n, "downstream", nodes[n].args, "T3"))
+            kept = node.operands[1 - end.gates[node]]
+            value, source = (kept, node) if backward else (node, kept)
+            moves.append(Step(value, "same", (source,), "T4"))
+        elif node.op == "matmul":
+            moves.append(Step(node, "downstream", node.operands, "T3"))
         else:
-            moves.append(Step(n, "either", nodes[n].args, "T4"))
+            moves.append(Step(node, "either", node.operands, "T4"))
     start = moves[0].sources[0]
     entered = {leader[start]: start}  # the value at which the chain last entered each class
     steps: list[Step] = []
 
-    def walk_to(value: int) -> None:
+    def walk_to(value: Typed) -> None:
         path = shortest_path(entered[leader[value]], value, ties.__getitem__)
         steps.extend(Step(b, "same", (a,), ties[a][b]) for a, b in pairwise(path))
 

@@ -4,17 +4,17 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from stqla.analysis.loops import Feedback
+from stqla.analysis.classify import Feedback
 from stqla.analysis.walks import postorder
 from stqla.graphs import components
 from stqla.ir.cell import Cell
-from stqla.ir.graph import Node
+from stqla.ir.nodes import Typed
 
 
 class Route(NamedTuple):
     """Values that each read the one before. Round a loop, the first reads the last."""
 
-    values: tuple[int, ...] = ()
+    values: tuple[Typed, ...] = ()
     matrices: int = 0
     steps: int = 1
 
@@ -23,11 +23,12 @@ class Route(NamedTuple):
         return Fraction(self.matrices, self.steps)
 
 
-def routes(cell: Cell, loops: Collection[Feedback], lags: Mapping[int, int]) -> dict[str, Route]:
+def routes(
+    cell: Cell, loops: Collection[Feedback[Typed]], lags: Mapping[Typed, int]
+) -> dict[str, Route]:
     """A route that attains each of the three depths. It is empty where there is none."""
-    nodes = cell.graph.nodes
-    shallowest = [_extreme_cycle(nodes, loop, lags, -1) for loop in loops]
-    deepest = [_extreme_cycle(nodes, loop, lags, +1) for loop in loops]
+    shallowest = [_extreme_cycle(cell, loop, lags, -1) for loop in loops]
+    deepest = [_extreme_cycle(cell, loop, lags, +1) for loop in loops]
     return {
         "state_min": min(shallowest, key=lambda route: route.depth, default=Route()),
         "state_max": max(deepest, key=lambda route: route.depth, default=Route()),
@@ -36,16 +37,15 @@ def routes(cell: Cell, loops: Collection[Feedback], lags: Mapping[int, int]) -> 
 
 
 def _longest_path(cell: Cell) -> Route:
-    nodes = cell.graph.nodes
-    depth: dict[int, int] = {}
-    previous: dict[int, int] = {}
-    for n, node in enumerate(nodes):
+    depth: dict[Typed, int] = {}
+    previous: dict[Typed, Typed] = {}
+    for node, reads in cell.reads.items():
         if node.op == "input":
-            depth[n] = 0
-        elif node.op != "delay" and (fed := [arg for arg in node.args if arg in depth]):
-            previous[n] = max(fed, key=depth.__getitem__)
-            depth[n] = depth[previous[n]] + (node.op == "matmul")
-    outputs = [n for name in cell.outputs if (n := cell.graph.values[name]) in depth]
+            depth[node] = 0
+        elif node.op != "delay" and (fed := [arg for arg in reads if arg in depth]):
+            previous[node] = max(fed, key=depth.__getitem__)
+            depth[node] = depth[previous[node]] + (node.op == "matmul")
+    outputs = [n for name in cell.outputs if (n := cell.values[name]) in depth]
     if not outputs:
         return Route()
     path = [max(outputs, key=depth.__getitem__)]
@@ -55,32 +55,30 @@ def _longest_path(cell: Cell) -> Route:
 
 
 def _extreme_cycle(
-    nodes: tuple[Node, ...], loop: Feedback, lags: Mapping[int, int], sign: int
+    cell: Cell, loop: Feedback[Typed], lags: Mapping[Typed, int], sign: int
 ) -> Route:
     """The cycle with the most matrices per step of delay, or with `sign` -1 the fewest.
 
     Weighing each value by how far it beats the best ratio so far turns any better cycle into one
     of positive weight, which Bellman and Ford's relaxation finds.
     """
-    reads = {n: [arg for arg in nodes[n].args if arg in loop.nodes] for n in loop.nodes}
-    order = postorder([min(loop.nodes)], reads.__getitem__)
+    reads = cell.reads_among(loop.nodes)
+    order = postorder(loop.nodes[:1], reads.__getitem__)
     cycle = _cycle_among({n: reads[n][0] for n in order})
     while True:
-        matrices = sum(nodes[n].op == "matmul" for n in cycle)
+        matrices = sum(n.op == "matmul" for n in cycle)
         steps = sum(lags.get(n, 0) for n in cycle)
-        weight = {
-            n: sign * (steps * (nodes[n].op == "matmul") - matrices * lags.get(n, 0)) for n in order
-        }
+        weight = {n: sign * (steps * (n.op == "matmul") - matrices * lags.get(n, 0)) for n in order}
         if not (better := _positive_cycle(weight, reads)):
-            first = min((n for n in cycle if n in lags), key=lambda n: nodes[n].span)
+            first = min((n for n in cycle if n in lags), key=lambda n: n.span)
             turn = cycle.index(first)
             return Route(tuple(cycle[turn:] + cycle[:turn]), matrices, steps)
         cycle = better
 
 
-def _positive_cycle(weight: dict[int, int], reads: dict[int, list[int]]) -> list[int]:
+def _positive_cycle(weight: dict[Typed, int], reads: dict[Typed, list[Typed]]) -> list[Typed]:
     best = dict.fromkeys(weight, 0)
-    previous: dict[int, int] = {}
+    previous: dict[Typed, Typed] = {}
     changed, passes = max(weight.values()) > 0, 0
     while changed:
         changed, passes = False, passes + 1
@@ -88,13 +86,13 @@ def _positive_cycle(weight: dict[int, int], reads: dict[int, list[int]]) -> list
             for arg in reads[n]:
                 if best[arg] + gain > best[n]:
                     best[n], previous[n], changed = best[arg] + gain, arg, True
-        # Looking costs more than a pass, so it is done at passes 1, 2, 4 and so on.
+        # To look for a cycle costs more than a pass, so it is done at passes 1, 2, 4 and so on.
         if changed and passes.bit_count() == 1 and (cycle := _cycle_among(previous)):
             return cycle
     return []
 
 
-def _cycle_among(previous: dict[int, int]) -> list[int]:
+def _cycle_among(previous: dict[Typed, Typed]) -> list[Typed]:
     """Any cycle, in the order of the data's flow, where each value reads at most one other."""
     parts = components(previous, lambda n: (previous[n],) if n in previous else ())
     return next((part[::-1] for part in parts if len(part) > 1), [])

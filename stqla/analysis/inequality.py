@@ -12,10 +12,10 @@ from typing import Any
 
 from sympy import QQ, Expr, ring
 
-from stqla.analysis.algebra import Algebra, call, called
+from stqla.analysis.algebra import HIGHEST_POWER, Algebra, call, called
 from stqla.analysis.intervals import Interval
 
-_MOST_ATOMS = 8
+_MOST_ATOMS = 8  # each unbounded one doubles the work
 _MOST_TERMS = 3000  # in one product
 
 Ratio = tuple[Any, Any]
@@ -23,7 +23,7 @@ Ratio = tuple[Any, Any]
 
 
 class _TooLong(Exception):
-    pass
+    """A polynomial would have too many terms."""
 
 
 def nonnegative(algebra: Algebra, expr: Expr) -> bool:
@@ -63,7 +63,8 @@ def _rational(expr: Expr) -> Expr:
 
 
 def _arithmetic(expr: Expr) -> bool:
-    return expr.is_Add or expr.is_Mul or (expr.is_Pow and expr.exp.is_Integer and abs(expr.exp) < 9)
+    power = expr.is_Pow and expr.exp.is_Integer and abs(expr.exp) <= HIGHEST_POWER
+    return expr.is_Add or expr.is_Mul or power
 
 
 def _atoms(expr: Expr) -> list[Expr]:
@@ -73,6 +74,7 @@ def _atoms(expr: Expr) -> list[Expr]:
 
 
 def _pieces(interval: Interval) -> list[Interval]:
+    """The interval, cut at 0 if it has no finite end."""
     low, high = interval
     return [Interval(low, 0), Interval(0, high)] if low == -inf and high == inf else [interval]
 

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from stqla.analysis.proofs import Gates
 from stqla.analysis.walks import leaders, postorder
+from stqla.ir.nodes import Typed
 
-Gates = dict[int, int]
-"""For some products, which operand is the gate; in the order chosen."""
+_CLASSES_PER_WORK = 8  # to update this many costs about as much as to follow one link
 
 
 class Link(NamedTuple):
     """An operation between classes: a matrix with one source, or a product with two."""
 
-    node: int
+    position: int  # of the node in its cell, which orders links and breaks ties in the search
+    node: Typed
     target: int
     sources: tuple[int, ...]
 
@@ -27,10 +29,10 @@ class Part:
 
     size: int
     links: list[Link]  # where possible, each after those that lead to its sources
-    products: dict[int, Link]
+    products: dict[Typed, Link]
     two_way: list[Link]
 
-    def joined(self, product: int, gate: int) -> tuple[int, int]:
+    def joined(self, product: Typed, gate: int) -> tuple[int, int]:
         """The two classes that a choice of gate gives one type."""
         link = self.products[product]
         return link.target, link.sources[1 - gate]
@@ -53,14 +55,14 @@ class Order:
 
     def __init__(self, part: Part, gates: Gates) -> None:
         self.part = part
-        self.work = part.size
+        self.work = part.size  # done so far, in links followed; the search has a budget of it
         self.leader = leader = part.leaders(gates)
         self.members = [0] * part.size
-        self.apart = [0] * part.size
+        self.apart = [0] * part.size  # those across a two-way matrix, whose type must differ
         self.above = [0] * part.size
         for c in range(part.size):
             self.members[leader[c]] |= 1 << c
-        for _, target, (source,) in part.two_way:
+        for _, _, target, (source,) in part.two_way:
             self.apart[leader[target]] |= 1 << source
             self.apart[leader[source]] |= 1 << target
         self._close()
@@ -73,7 +75,7 @@ class Order:
         while changed and not self.circular():
             changed = False
             self.work += len(self.part.links)
-            for _, target, sources in self.part.links:
+            for _, _, target, sources in self.part.links:
                 c, a, b = leader[target], leader[sources[0]], leader[sources[-1]]
                 loose = at_or_above[a] & at_or_above[b]
                 strict = loose if len(sources) == 1 else above[a] & above[b]
@@ -87,9 +89,9 @@ class Order:
         pairs = zip(self.members, self.above, self.apart, strict=True)
         return [c for c, (members, above, apart) in enumerate(pairs) if members & (above | apart)]
 
-    def allowed(self, product: int) -> list[int] | None:
+    def allowed(self, product: Typed) -> list[int] | None:
         """The gates that close no cycle, or None if the product has an operand's type already."""
-        _, target, (left, right) = self.part.products[product]
+        _, _, target, (left, right) = self.part.products[product]
         c, left, right = self.leader[target], self.leader[left], self.leader[right]
         if c in (left, right):
             return None
@@ -100,7 +102,7 @@ class Order:
             if not (barred & members[kept] or self.above[kept] & members[c])
         ]
 
-    def choose(self, product: int, gate: int) -> None:
+    def choose(self, product: Typed, gate: int) -> None:
         a, b = (self.leader[c] for c in self.part.joined(product, gate))
         both = self.members[a] = self.members[a] | self.members[b]
         self.apart[a] |= self.apart[b]
@@ -108,7 +110,7 @@ class Order:
         gained = both | self.above[a]
         self.above = [above | gained if above & both else above for above in self.above]
         self.leader = [a if c == b else c for c in self.leader]
-        self.work += self.part.size // 8
+        self.work += self.part.size // _CLASSES_PER_WORK
 
 
 def cycle(part: Part, gates: Gates, root: int) -> tuple[int, list[Move]]:
@@ -146,7 +148,7 @@ def _descend(part: Part, gates: Gates, root: int, goal: Place, matrices: bool) -
             continue
         reached[here] = move, premises
         for move in exits[here[0]]:
-            node, target, sources = move.link
+            _, node, target, sources = move.link
             if move.chosen:
                 there = sources[1 - gates[node]] if move.backward else target, here[1]
                 heappush(queue, (max(latest, when[node]), length + 1, there, move, (here,)))

@@ -1,7 +1,12 @@
-"""Proofs as plain data. A value is named by its position in `cell.graph.nodes`."""
+"""Proofs as plain data. A value is one of the cell's typed nodes."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from stqla.ir.nodes import Typed
+
+Gates = dict[Typed, int]
+"""For some products of two vectors, which operand is the gate: 0 or 1."""
 
 
 @dataclass(frozen=True)
@@ -9,8 +14,12 @@ class Typing:
     """Shows that a cell is consistent."""
 
     names: tuple[str, ...]  # of the types, each after all that lie upstream of it
-    types: tuple[int | None, ...]  # each value's place in `names`; a scalar has none
-    gates: dict[int, int]  # for each product of two vectors, which operand is the gate: 0 or 1
+    types: dict[Typed, int]  # each vector's place in `names`; a scalar has no type
+    gates: Gates  # of all the products
+
+    def name(self, value: Typed) -> str:
+        """The name of a value's type, such as `H.2`."""
+        return self.names[self.types[value]] if value.axes else "scalar"
 
 
 @dataclass(frozen=True)
@@ -20,15 +29,15 @@ class Derivation:
     typing: Typing
     # A number for each value that never falls along the data's flow and rises wherever
     # coordinates mix. No loop can then pass through such a place.
-    heights: tuple[int, ...]
+    heights: dict[Typed, int]
 
 
 class Step(NamedTuple):
     """How the type of `value` relates to those of `sources`, which earlier steps have placed."""
 
-    value: int
+    value: Typed
     relation: Literal["same", "downstream", "either"]
-    sources: tuple[int, ...]
+    sources: tuple[Typed, ...]
     rule: str
 
 
@@ -36,8 +45,8 @@ class Step(NamedTuple):
 class Chain:
     """With these gates, the steps lead from the type of `start` to itself, strictly downstream."""
 
-    gates: dict[int, int]
-    start: int
+    gates: Gates
+    start: Typed
     steps: tuple[Step, ...]
 
 
@@ -45,8 +54,8 @@ class Chain:
 class Split:
     """Either gate of `product` fails, as two earlier cases show. So `gates` alone must fail."""
 
-    gates: dict[int, int]
-    product: int
+    gates: Gates
+    product: Typed
     cases: tuple[int, int]  # with the left operand as the gate, and with the right
 
 
@@ -57,8 +66,8 @@ Case = Chain | Split
 class Circuit:
     """Shows that a loop is not separated."""
 
-    route: tuple[int, ...]  # each value reads the one before, and the first reads the last
-    mixers: tuple[int, ...]  # every operation on that loop that mixes coordinates
+    route: tuple[Typed, ...]  # each value reads the one before, and the first reads the last
+    mixers: tuple[Typed, ...]  # every operation on that loop that mixes coordinates
 
 
 @dataclass(frozen=True)

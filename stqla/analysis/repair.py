@@ -1,60 +1,55 @@
 """The change that Balduzzi and Ghifary make: each `V @ h[t-1]` on a loop reads `x[t-1]` instead."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from stqla.analysis.loops import Feedback
+from stqla.analysis.classify import Feedback
 from stqla.catalog import read
-from stqla.diagnostics import CellError, Span
-from stqla.ir import nodes
-from stqla.ir.cell import Cell, Definition
+from stqla.diagnostics import CellError
+from stqla.ir.calculus import substitute
+from stqla.ir.cell import Cell
+from stqla.ir.nodes import Delay, MatMul, Typed
+
+Delays = dict[Typed, int | str]
+"""Some values, and how many steps back each one reads."""
 
 
-def tries(cell: Cell, loops: Collection[Feedback]) -> Iterator[Cell]:
+def candidates(cell: Cell, loops: Collection[Feedback[Typed]]) -> Iterator[Cell]:
     """Valid cells with that change, the most faithful first. The caller judges them."""
-    graph = cell.graph.nodes
-    plain: dict[int, int | str] = {}  # the delay of each value that is a loop's state
-    mixed: dict[int, int | str] = {}  # or that reads one with no matrix between, as `r * h[t-1]`
+    plain: Delays = {}  # the values that are a loop's state
+    mixed: Delays = {}  # also those that read one with no matrix between, as `r * h[t-1]` does
     products = []
     for loop in loops:
-        for n in sorted(loop.nodes):
-            node = graph[n]
+        for node, reads in cell.reads_among(loop.nodes).items():
             if node.op == "delay":
-                plain[n] = mixed[n] = node.steps
+                plain[node] = mixed[node] = node.steps
             elif node.op == "matmul":
                 products.append(node)
-            elif node.op == "equation" and node.args[0] in plain:
-                plain[n] = mixed[n] = plain[node.args[0]]
-            elif reads := [arg for arg in node.args if arg in mixed and arg in loop.nodes]:
-                mixed[n] = mixed[reads[0]]
+            elif node.op == "equation" and reads[0] in plain:
+                plain[node] = mixed[node] = plain[reads[0]]
+            elif steps := [mixed[operand] for operand in reads if operand in mixed]:
+                mixed[node] = steps[0]
     for states in (plain, mixed):
-        changed = {(p.span, p.name): states[p.args[0]] for p in products if p.args[0] in states}
-        if changed:
+        if changed := {p: states[p.operands[0]] for p in products if p.operands[0] in states}:
             # A matrix that has other uses may not be able to read the input's space.
             with suppress(CellError):
                 yield _rewire(cell, changed)
 
 
-def _rewire(cell: Cell, changed: dict[tuple[Span, str], int | str]) -> Cell:
+def _rewire(cell: Cell, changed: Delays) -> Cell:
     first, axes = next(iter(cell.inputs.items()))
-    params = dict(cell.params)
-
-    def rewrite(equation: Definition) -> Definition:
-        spans = iter(equation.spans)
-
-        def visit(expr: nodes.Typed, operands: Sequence[nodes.Typed]) -> nodes.Typed:
-            steps = changed.get((next(spans), expr.name))
-            if steps is None or not isinstance(expr, nodes.MatMul):
-                return expr.func(*expr.args[: len(expr.args) - len(operands)], *operands)
-            params[expr.name] = replace(
-                params[expr.name], source=axes, axes=expr.axes, per=(), symmetric=False
-            )
-            return nodes.MatMul(expr.name, expr.axes, False, nodes.Delay(first, axes, steps))
-
-        return equation._replace(expr=nodes.fold(equation.expr, visit))
-
-    equations = {name: rewrite(equation) for name, equation in cell.equations.items()}
+    params, rewired = dict(cell.params), {}
+    for product, steps in changed.items():
+        name = product.name
+        params[name] = replace(
+            params[name], source=axes, axes=product.axes, per=(), symmetric=False
+        )
+        rewired[product] = MatMul(name, product.axes, (Delay(first, axes, (), steps),), False)
+    equations = {
+        name: equation._replace(expr=substitute(equation.expr, rewired))
+        for name, equation in cell.equations.items()
+    }
     draft = replace(cell, name=f"{cell.name}_repaired", params=params, equations=equations)
-    # Printing twice leaves out whatever no longer reaches an output.
+    # Reading drops whatever no longer reaches an output, and reading again drops it from the text.
     return read(str(read(str(draft))))

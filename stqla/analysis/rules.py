@@ -3,118 +3,112 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from stqla.analysis.loops import Feedback
+from stqla.analysis.classify import Feedback
+from stqla.analysis.proofs import Gates
 from stqla.ir.cell import Cell
-from stqla.ir.graph import Node
+from stqla.ir.nodes import Typed
 from stqla.primitives import PRIMITIVES
+
+# How readily a reader would call a value a gate. The search tries the likelier operand first.
+_PLAIN, _WITHIN_ONE, _FROM_ZERO_TO_ONE, _PARAMETERS_ONLY = range(4)
 
 
 @dataclass
 class Constraints:
-    """What the rules ask of the types. Every number is the position of a node."""
+    """What the rules ask of the types."""
 
-    ties: list[tuple[int, int, str]] = field(default_factory=list)  # one type, and by which rule
-    one_way: list[int] = field(default_factory=list)  # `W @ v`: downstream of v
+    ties: list[tuple[Typed, Typed, str]] = field(default_factory=list)  # one type, by this rule
+    one_way: list[Typed] = field(default_factory=list)  # `W @ v`: downstream of v
     # `W @ v` where W.T is applied too. Any order of the other types can be extended to these
     # two, so they need only differ.
-    two_way: list[int] = field(default_factory=list)
-    products: dict[int, int] = field(default_factory=dict)  # those that choose; the likelier gate
-    fixed: dict[int, int] = field(default_factory=dict)  # those that cannot; the gate
+    two_way: list[Typed] = field(default_factory=list)
+    products: Gates = field(default_factory=dict)  # those that have a choice, and the likelier gate
+    fixed: Gates = field(default_factory=dict)  # those that have none
 
 
-def carriers(nodes: tuple[Node, ...], node: Node) -> list[int]:
+def carriers(cell: Cell, node: Typed) -> list[Typed]:
     """The operands that can give their type to the result: not scalars, broadcasts or the like."""
     typing = PRIMITIVES[node.op].typing if node.op in PRIMITIVES else "keep"
     if not node.axes or typing == "free":
         return []
-    operands = {"keep": node.args[:1], "where": node.args[1:]}.get(typing, node.args)
-    return [arg for arg in operands if len(nodes[arg].axes) == len(node.axes)]
+    reads = cell.reads[node]
+    operands = {"keep": reads[:1], "where": reads[1:]}.get(typing, reads)
+    return [operand for operand in operands if len(operand.axes) == len(node.axes)]
 
 
-def rule_of(nodes: tuple[Node, ...], node: Node) -> str:
+def rule_of(cell: Cell, node: Typed) -> str:
     """What gives a vector its type: T1 to T4, or else "input", "param" or "free"."""
     if node.op in ("input", "param"):
         return node.op
     if node.op == "matmul":
         return "T3"
-    count = len(carriers(nodes, node))
+    count = len(carriers(cell, node))
     if count == 2:
         return "T4" if PRIMITIVES[node.op].typing == "gate" else "T2"
     return "T1" if count else "free"
 
 
-def constrain(cell: Cell, loops: Collection[Feedback]) -> Constraints:
-    nodes = cell.graph.nodes
-    looped = {n for loop in loops for n in loop.nodes}
+def constrain(cell: Cell, loops: Collection[Feedback[Typed]]) -> Constraints:
+    looped = {node for loop in loops for node in loop.nodes}
     found = Constraints()
-    varies = varying(nodes)
-    likeness = _gate_likeness(nodes, varies)
-    inputs: dict[frozenset[str], int] = {}
-    uses: dict[str, list[int]] = {}
-    for n, node in enumerate(nodes):
-        rule = rule_of(nodes, node)
+    likeness = _gate_likeness(cell)
+    inputs: dict[frozenset[str], Typed] = {}
+    uses: dict[str, list[Typed]] = {}
+    for node in cell.reads:
+        rule = rule_of(cell, node)
         if rule == "input" and node.axes:
-            found.ties.append((n, inputs.setdefault(frozenset(node.axes), n), "input"))
+            found.ties.append((node, inputs.setdefault(frozenset(node.axes), node), "input"))
         elif rule == "T3":
-            uses.setdefault(node.name, []).append(n)
+            uses.setdefault(node.name, []).append(node)
         elif rule == "T4":
-            left, right = node.args
-            if n in looped and not (varies[left] and varies[right]):
-                found.fixed[n] = gate = int(varies[left])
-                found.ties.append((n, node.args[1 - gate], "T4"))
+            left, right = (likeness[operand] for operand in node.operands)
+            gate = int(right > left)
+            if node in looped and _PARAMETERS_ONLY in (left, right):
+                found.fixed[node] = gate
+                found.ties.append((node, node.operands[1 - gate], "T4"))
             else:
-                found.products[n] = int(likeness[right] > likeness[left])
+                found.products[node] = gate
         elif rule in ("T1", "T2"):
-            found.ties += [(n, arg, rule) for arg in carriers(nodes, node)]
-    for name, init in cell.graph.inits.items():
-        state = cell.graph.values[name]
-        if nodes[init].axes and len(nodes[init].axes) == len(nodes[state].axes):
-            found.ties.append((state, init, "init"))
+            found.ties += [(node, operand, rule) for operand in carriers(cell, node)]
+    for name, init in cell.inits.items():
+        if init.axes and len(init.expr.axes) == len(init.axes):
+            found.ties.append((cell.values[name], init.expr, "init"))
     for name, products in uses.items():
-        _constrain_matrix(nodes, products, cell.params[name].symmetric, found)
+        _constrain_matrix(products, cell.params[name].symmetric, found)
     return found
 
 
-def ends(nodes: tuple[Node, ...], n: int) -> tuple[int, int]:
-    """The values at A and at B, when node `n` applies a matrix A -> B or its transpose."""
-    return (n, nodes[n].args[0]) if nodes[n].transposed else (nodes[n].args[0], n)
+def ends(product: Typed) -> tuple[Typed, Typed]:
+    """The values at A and at B, in a product with a matrix A -> B or with its transpose."""
+    [operand] = product.operands
+    return (product, operand) if product.transposed else (operand, product)
 
 
-def _constrain_matrix(
-    nodes: tuple[Node, ...], uses: list[int], symmetric: bool, found: Constraints
-) -> None:
-    source, target = ends(nodes, uses[0])
-    for n in uses[1:]:
-        a, b = ends(nodes, n)
-        found.ties += [(v, end, "T3") for v, end in ((a, source), (b, target)) if nodes[v].axes]
-    if not (nodes[source].axes and nodes[target].axes):
-        return  # a scalar has no type, so it is neither upstream nor downstream
+def _constrain_matrix(uses: list[Typed], symmetric: bool, found: Constraints) -> None:
+    first = ends(uses[0])
+    for use in uses[1:]:
+        found.ties += [(a, b, "T3") for a, b in zip(ends(use), first, strict=True) if a.axes]
+    if not all(end.axes for end in first):
+        return  # A scalar has no type, so it is neither upstream nor downstream.
     if symmetric:
-        found.ties += [(n, nodes[n].args[0], "T3") for n in uses]
-    elif len({nodes[n].transposed for n in uses}) == 2:
+        found.ties += [(use, use.operands[0], "T3") for use in uses]
+    elif len({use.transposed for use in uses}) == 2:
         found.two_way += uses
     else:
         found.one_way += uses
 
 
-def varying(nodes: tuple[Node, ...]) -> list[bool]:
-    """Whether each value reads an input or a state. The others are made only of parameters."""
-    varies: list[bool] = []
-    for node in nodes:
-        varies.append(node.op in ("input", "delay") or any(varies[arg] for arg in node.args))
-    return varies
-
-
-def _gate_likeness(nodes: tuple[Node, ...], varies: list[bool]) -> list[int]:
-    """How readily a reader would call each value a gate. It only orders the search's tries."""
-    likeness: list[int] = []
-    for n, node in enumerate(nodes):
-        if not varies[n]:
-            likeness.append(3)
-        elif node.op in ("input", "delay", "matmul"):
-            likeness.append(0)
+def _gate_likeness(cell: Cell) -> dict[Typed, int]:
+    likeness: dict[Typed, int] = {}
+    for node, reads in cell.reads.items():
+        if node.op in ("input", "delay"):
+            likeness[node] = _PLAIN
+            continue
+        likeness[node] = min((likeness[read] for read in reads), default=_PARAMETERS_ONLY)
+        if likeness[node] == _PARAMETERS_ONLY:
+            continue
+        if node.op == "matmul":
+            likeness[node] = _PLAIN
         elif node.op in PRIMITIVES and PRIMITIVES[node.op].bounds[1] == 1:
-            likeness.append(2 if PRIMITIVES[node.op].bounds[0] == 0 else 1)
-        else:
-            likeness.append(min(likeness[arg] for arg in node.args))
+            likeness[node] = _WITHIN_ONE if PRIMITIVES[node.op].bounds[0] else _FROM_ZERO_TO_ONE
     return likeness

@@ -7,13 +7,15 @@ end. The dead ends, joined case by case, are the refutation.
 from collections import Counter
 from dataclasses import dataclass
 
-from stqla.analysis.order import Gates, Move, Order, Part, cycle
-from stqla.analysis.proofs import Split
+from stqla.analysis.order import Move, Order, Part, cycle
+from stqla.analysis.proofs import Gates, Split
+from stqla.ir.nodes import Typed
 
 # Counted in links and products visited after the first dead end, so that the same cell gets the
 # same answer on every machine, and length alone never exhausts it.
 BUDGET = 3_000_000
-_ROOTS_TRIED = 8
+_ROOTS_TRIED = 8  # starts of a cycle, among which the shortest refutation is picked
+_WORK_PER_LINK = 4  # to trace the cycle of a dead end
 
 
 class OutOfBudget(Exception):
@@ -22,6 +24,8 @@ class OutOfBudget(Exception):
 
 @dataclass(frozen=True)
 class DeadEnd:
+    """With these gates, the moves lead from the class `root` back to it, strictly downstream."""
+
     gates: Gates
     root: int
     moves: list[Move]
@@ -29,17 +33,18 @@ class DeadEnd:
 
 class Search:
     def __init__(self, likelier: Gates) -> None:
-        self.likelier = likelier
+        self.likelier = likelier  # the gate to try first for each product
         self.spent = 0
         self.cases: list[DeadEnd | Split] = []
-        self._blame: Counter[int] = Counter()
+        self._blame: Counter[Typed] = Counter()  # the dead ends that each product took part in
 
     def solve(self, part: Part) -> Gates | None:
         """Gates that settle every product of the part, or None when the last case refutes all."""
         if (found := self._guess(part)) is not None:
             return found
         gates: Gates = {}
-        failed: dict[int, int] = {}  # for a product on its second gate, the case against its first
+        # For each product whose second gate is being tried, the case that refutes its first.
+        failed: dict[Typed, int] = {}
         first_case = len(self.cases)
         while True:
             order = Order(part, gates)
@@ -100,12 +105,12 @@ class Search:
         tried = roots[: 1 if gates else _ROOTS_TRIED]
         root, moves = min((cycle(part, gates, c) for c in tried), key=lambda found: len(found[1]))
         used = {move.link.node: gates[move.link.node] for move in moves if move.chosen}
-        self.spent += 4 * len(part.links)
+        self.spent += _WORK_PER_LINK * len(part.links)
         self._blame.update(used.keys())
         self.cases.append(DeadEnd(used, root, moves))
 
-    def _back_up(self, gates: Gates, failed: dict[int, int]) -> bool:
-        """Turns the latest choice that the last case blames. False if none is left to turn."""
+    def _back_up(self, gates: Gates, failed: dict[Typed, int]) -> bool:
+        """Flips the latest gate that the last case rests on. False if none is left to flip."""
         while gates:
             product, gate = gates.popitem()
             earlier, last = failed.pop(product, None), len(self.cases) - 1

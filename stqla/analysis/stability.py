@@ -12,13 +12,14 @@ from math import inf
 from sympy import Add, Expr, Mul, Symbol
 
 from stqla.analysis.algebra import Algebra
+from stqla.analysis.classify import Feedback
 from stqla.analysis.inequality import nonnegative
 from stqla.analysis.intervals import Interval, meet
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
-from stqla.analysis.loops import Feedback
+from stqla.ir.nodes import Typed
 
-_MOST_SIGNS = 4  # unknown ones in a sum; each doubles the work
-_MOST_COUPLED = 4  # states, for the Euclidean norm
+_MOST_SIGNS = 4  # terms of unknown sign in a sum; each doubles the work
+_MOST_COUPLED = 4  # states of a loop whose Euclidean norm is tried
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Gradient:
     ranges: dict[Expr, Interval] = field(default_factory=dict)  # of the Jacobian's entries
 
 
-def bound(algebra: Algebra, loop: Feedback) -> Gradient:
+def bound(algebra: Algebra, loop: Feedback[Typed]) -> Gradient:
     try:
         rows = jacobian(algebra, loop)
     except NoJacobian as reason:
@@ -83,7 +84,8 @@ def _within_one(algebra: Algebra, entries: Iterable[Expr]) -> bool:
     return all(nonnegative(algebra, 1 - Add(*terms)) for terms in product(*signed))
 
 
-def _obstacle(algebra: Algebra, loop: Feedback, rows: dict[str, Row]) -> str:
+def _obstacle(algebra: Algebra, loop: Feedback[Typed], rows: dict[str, Row]) -> str:
+    """Why there is no proof."""
     entries = [entry for row in rows.values() for entry in row.values()]
     read = {symbol for entry in entries for symbol in algebra.unfold(entry).free_symbols}
     if consts := sorted(symbol.name for symbol in read & algebra.consts):

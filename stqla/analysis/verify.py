@@ -3,9 +3,10 @@
 To trust a verdict, this is the only file that has to be read.
 """
 
-from stqla.analysis.proofs import Case, Chain, Circuit, Derivation, Refutation, Typing
+from stqla.analysis.proofs import Case, Chain, Circuit, Derivation, Gates, Refutation, Typing
 from stqla.graphs import reachable
 from stqla.ir.cell import Cell
+from stqla.ir.nodes import Typed
 from stqla.primitives import PRIMITIVES
 
 
@@ -27,108 +28,105 @@ def verify(cell: Cell, proof: Derivation | Typing | Refutation) -> None:
             checker.cases(proof.cases)
             for circuit in proof.circuits:
                 checker.circuit(circuit)
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:
         raise InvalidProof(f"it refers to something that is not there: {error}") from error
 
 
-def _require(holds: bool, fault: str) -> None:
+def _require(holds: bool, fault: str, value: Typed | None = None) -> None:
     if not holds:
-        raise InvalidProof(fault)
+        raise InvalidProof(fault if value is None else f"`{value}`: {fault}")
 
 
 class _Checker:
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
-        self.nodes = dict(enumerate(cell.graph.nodes))  # unlike a tuple, it refuses negative places
-        self.applied = {(n.name, n.transposed) for n in cell.graph.nodes if n.op == "matmul"}
-        self.still: set[int] = set()  # made only of parameters
+        self.reads = cell.reads
+        self.applied = {(n.name, n.transposed) for n in cell.reads if n.op == "matmul"}
+        self.constant: set[Typed] = set()  # the values made only of parameters
         # Values that must have one type carry the same mark: the operation, space, state or end
         # of a matrix that joins them.
-        self.marks: dict[int, set[object]] = {n: {n} for n in self.nodes}
-        self.products: set[int] = set()
-        for n, node in self.nodes.items():
-            if node.op not in ("input", "delay") and self.still.issuperset(node.args):
-                self.still.add(n)
-            if node.axes or node.op == "matmul":
+        self.marks: dict[Typed, set[object]] = {n: {n} for n in self.reads}
+        self.products: set[Typed] = set()
+        for n, reads in self.reads.items():
+            if n.op not in ("input", "delay") and self.constant.issuperset(reads):
+                self.constant.add(n)
+            if n.axes or n.op == "matmul":
                 self._mark(n)
-        for name, init in cell.graph.inits.items():
-            if self._alike(init, cell.graph.values[name]):
-                self.marks[init].add(cell.graph.values[name])
+        for name, init in cell.inits.items():
+            if self._alike(init.expr, cell.values[name]):
+                self.marks[init.expr].add(cell.values[name])
 
-    def _alike(self, a: int, b: int) -> bool:
-        return set(self.nodes[a].axes) == set(self.nodes[b].axes) != set()
+    def _alike(self, a: Typed, b: Typed) -> bool:
+        return set(a.axes) == set(b.axes) != set()
 
-    def _mark(self, n: int) -> None:
-        node = self.nodes[n]
-        typing = PRIMITIVES[node.op].typing if node.op in PRIMITIVES else "keep"
-        if node.op == "input":
-            self.marks[n].add(frozenset(node.axes))
-        elif node.op == "matmul":
-            symmetric = self.cell.params[node.name].symmetric
-            self.marks[node.args[0]].add((node.name, symmetric or node.transposed))
-            self.marks[n].add((node.name, symmetric or not node.transposed))
-        elif typing == "gate" and all(self._alike(n, arg) for arg in node.args):
+    def _mark(self, n: Typed) -> None:
+        typing = PRIMITIVES[n.op].typing if n.op in PRIMITIVES else "keep"
+        if n.op == "input":
+            self.marks[n].add(frozenset(n.axes))
+        elif n.op == "matmul":
+            symmetric = self.cell.params[n.name].symmetric
+            self.marks[n.operands[0]].add((n.name, symmetric or n.transposed))
+            self.marks[n].add((n.name, symmetric or not n.transposed))
+        elif typing == "gate" and all(self._alike(n, arg) for arg in self.reads[n]):
             self.products.add(n)
         elif typing != "free":
-            for place, arg in enumerate(node.args):
+            for place, arg in enumerate(self.reads[n]):
                 if self._alike(n, arg) and (typing, place) not in (("where", 0), ("keep", 1)):
                     self.marks[arg].add(n)
 
-    def _upstream(self, n: int) -> set[int]:
-        return reachable(self.nodes[n].args, lambda m: self.nodes[m].args)
+    def _upstream(self, n: Typed) -> set[Typed]:
+        return reachable(self.reads[n], self.reads.__getitem__)
 
-    def _barred(self, product: int, gate: int) -> bool:
+    def _barred(self, product: Typed, gate: int) -> bool:
         """On a loop, an operand made only of parameters has to be the gate."""
-        other = self.nodes[product].args[1 - gate]
-        return other in self.still and product in self._upstream(product)
+        other = self.reads[product][1 - gate]
+        return other in self.constant and product in self._upstream(product)
 
-    def _mixes(self, n: int) -> bool:
-        op = self.nodes[n].op
-        return op == "matmul" or (op in PRIMITIVES and PRIMITIVES[op].mixes != "")
+    def _mixes(self, n: Typed) -> bool:
+        return n.op == "matmul" or (n.op in PRIMITIVES and PRIMITIVES[n.op].mixes != "")
 
-    def _direction(self, n: int) -> int:
+    def _direction(self, n: Typed) -> int:
         """For `W @ v`: 1 if it leads downstream, 2 if it may lead either way, else 0."""
-        node = self.nodes[n]
-        if node.op != "matmul" or self.cell.params[node.name].symmetric:
+        if n.op != "matmul" or self.cell.params[n.name].symmetric:
             return 0
-        if not (node.axes and self.nodes[node.args[0]].axes):  # a scalar has no type
+        if not (n.axes and n.operands[0].axes):  # a scalar has no type
             return 0
-        return 1 + ((node.name, not node.transposed) in self.applied)
+        return 1 + ((n.name, not n.transposed) in self.applied)
 
     def typing(self, typing: Typing) -> None:
-        types = {n: kind for n, kind in enumerate(typing.types) if kind is not None}
-        _require(types.keys() == {n for n in self.nodes if self.nodes[n].axes}, "a type is missing")
+        types = typing.types
+        _require(types.keys() == {n for n in self.reads if n.axes}, "a type is missing")
         _require(typing.gates.keys() == self.products, "the gates are not those of the products")
         marked: dict[object, int] = {}
-        first: dict[int, int] = {}
+        first: dict[int, Typed] = {}
         for n, kind in types.items():
-            args = self.nodes[n].args
-            _require(kind in range(len(typing.names)), f"value {n} has an unknown type")
+            args = self.reads[n]
+            _require(kind in range(len(typing.names)), "its type is unknown", n)
             _require(self._alike(n, first.setdefault(kind, n)), f"type {kind} has two spaces")
             for mark in self.marks[n]:
-                _require(marked.setdefault(mark, kind) == kind, f"value {n} needs another type")
+                _require(marked.setdefault(mark, kind) == kind, "it needs another type", n)
             if n in self.products:
                 gate = typing.gates[n]
-                _require(gate in (0, 1) and not self._barred(n, gate), f"product {n}: wrong gate")
-                _require(kind == types[args[1 - gate]], f"product {n} has the wrong type")
+                _require(gate in (0, 1) and not self._barred(n, gate), "the gate is wrong", n)
+                _require(kind == types[args[1 - gate]], "it lacks its operand's type", n)
             elif direction := self._direction(n):
                 rises = kind > types[args[0]] if direction == 1 else kind != types[args[0]]
-                _require(rises, f"value {n} is not downstream of its operand")
+                _require(rises, "it is not downstream of its operand", n)
 
-    def separation(self, heights: tuple[int, ...]) -> None:
-        for n, node in self.nodes.items():
-            for arg in node.args:
-                _require(heights[n] >= heights[arg] + self._mixes(n), f"value {n} is too low")
+    def separation(self, heights: dict[Typed, int]) -> None:
+        for n, reads in self.reads.items():
+            for arg in reads:
+                _require(heights[n] >= heights[arg] + self._mixes(n), "it is too low", n)
 
     def circuit(self, circuit: Circuit) -> None:
         route = circuit.route
         for place, n in enumerate(route):
-            _require(route[place - 1] in self.nodes[n].args, f"the route breaks at value {n}")
+            _require(route[place - 1] in self.reads[n], "the route breaks here", n)
         _require(any(map(self._mixes, route)), "the route mixes no coordinates")
         _require(all(map(self._mixes, circuit.mixers)), "a listed operation mixes no coordinates")
-        readers: dict[int, list[int]] = {n: [] for n in self._upstream(route[0])}
+        readers: dict[Typed, list[Typed]] = {n: [] for n in self._upstream(route[0])}
         for n in readers:
-            for arg in self.nodes[n].args:
+            for arg in self.reads[n]:
                 readers[arg].append(n)
         loop = reachable(route, readers.__getitem__)
         _require(loop.issuperset(circuit.mixers), "a listed operation is off the loop")
@@ -153,20 +151,20 @@ class _Checker:
             if relation == "same":
                 holds = len(sources) == 1 and self._tied(n, sources[0], chain.gates)
             elif relation == "either":
-                holds = n in self.products and sources == self.nodes[n].args
+                holds = n in self.products and sources == self.reads[n]
             else:
                 # A matrix that may lead either way only refutes its two ends having one type.
                 leads = self._direction(n) == 1 or (self._direction(n) == 2 and unequal == 1)
-                holds = relation == "downstream" and leads and sources == self.nodes[n].args
-            _require(holds, f"no rule gives the step to value {n}")
+                holds = relation == "downstream" and leads and sources == self.reads[n]
+            _require(holds, "no rule gives this step", n)
             strictly = [below[source] for source in sources]
             below[n] = below.get(n, False) or relation == "downstream" or all(strictly)
         _require(below[chain.start], "the chain does not come back to its start")
 
-    def _tied(self, a: int, b: int, gates: dict[int, int]) -> bool:
+    def _tied(self, a: Typed, b: Typed, gates: Gates) -> bool:
         return bool(self.marks[a] & self.marks[b]) or any(
             n in self.products
-            and self.nodes[n].args[1 - gate] == kept
+            and self.reads[n][1 - gate] == kept
             and (gates.get(n) == gate or self._barred(n, 1 - gate))
             for n, kept in ((a, b), (b, a))
             for gate in (0, 1)

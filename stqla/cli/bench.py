@@ -6,7 +6,6 @@ from math import prod
 
 import torch
 
-from stqla.analysis import check
 from stqla.capacity import require_memory
 from stqla.catalog import load
 from stqla.cli.options import assignment, positive
@@ -23,6 +22,7 @@ from stqla.measure import (
     race,
     sizes_at,
 )
+from stqla.report import check
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS}
 LEAST_BYTES_PER_NUMBER = 2 * (8 + 2)  # a value and its gradient, in float64 and in half precision

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from stqla.analysis import check
 from stqla.catalog import names
 from stqla.display.words import table
+from stqla.report import check
 
 
 def configure(parser: ArgumentParser) -> None:

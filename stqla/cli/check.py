@@ -4,9 +4,10 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 
-from stqla.analysis import Report, verify
+from stqla.analysis import verify
 from stqla.catalog import load_all
 from stqla.diagnostics import CellError
+from stqla.report import Report
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from stqla.analysis import check
 from stqla.catalog import locate
+from stqla.report import check
 
 FORMATS = {".txt": "text", ".tex": "latex", ".svg": "picture", ".png": "picture", ".pdf": "picture"}
 

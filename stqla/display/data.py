@@ -1,17 +1,20 @@
-"""A report as JSON. Values are numbered as in `cell.graph.nodes`, and described under `values`."""
+"""A report as JSON. Values are numbered by `cell.position`, and described under `values`."""
 
+from collections.abc import Callable
 from typing import Any
 
+from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Case, Chain, Derivation, Refutation
-from stqla.analysis.report import Report
 from stqla.analysis.rules import rule_of
 from stqla.display.verdict import signatures
 from stqla.display.words import Source, mixer
+from stqla.ir.nodes import Typed
 
 Json = dict[str, Any]
+LONGEST_TEXT = 80  # characters that are quoted of a value
 
 
-def report(report: Report) -> Json:
+def report(report: Findings) -> Json:
     source = Source(report.cell)
     return {
         "name": report.name,
@@ -25,45 +28,55 @@ def report(report: Report) -> Json:
     }
 
 
-def _value(source: Source, n: int) -> Json:
-    line, column, _, _ = source.nodes[n].span
-    return {"id": n, "text": source.name(n, 80), "line": line, "column": column}
+def _value(source: Source, node: Typed) -> Json:
+    number, text = source.cell.position[node], source.name(node, LONGEST_TEXT)
+    return {"id": number, "text": text, "line": node.span.line, "column": node.span.column}
 
 
-def _proof(report: Report, source: Source, proof: Derivation) -> Json:
-    typing = proof.typing
+def _proof(report: Findings, source: Source, proof: Derivation) -> Json:
+    cell, typing = report.cell, proof.typing
     values = []
-    for n, (node, kind) in enumerate(zip(source.nodes, typing.types, strict=True)):
-        if kind is not None:
-            found = {"type": typing.names[kind], "rule": rule_of(source.nodes, node)}
-            gate = {"gate": node.args[typing.gates[n]]} if n in typing.gates else {}
-            values.append(_value(source, n) | found | gate)
+    for node in cell.reads:
+        if node in typing.types:
+            found = _value(source, node) | {"type": typing.name(node), "rule": rule_of(cell, node)}
+            if node in typing.gates:
+                found["gate"] = cell.position[node.operands[typing.gates[node]]]
+            values.append(found)
     return {"types": list(typing.names), "params": signatures(report, typing), "values": values}
 
 
-def _refutation(report: Report, source: Source, refutation: Refutation) -> Json:
-    mentioned: set[int] = set()
-    for case in refutation.cases:
-        for n in case.gates:
-            mentioned |= {n, *source.nodes[n].args}
-        for step in case.steps if isinstance(case, Chain) else ():
-            mentioned |= {step.value, *step.sources}
-    circuits = []
-    for circuit in refutation.circuits:
-        mentioned.update(circuit.route)
-        through = dict.fromkeys(mixer(source.nodes[n]) for n in circuit.mixers)
-        circuits.append({"route": list(circuit.route), "through": list(through)})
+def _refutation(report: Findings, source: Source, refutation: Refutation) -> Json:
+    mentioned: set[Typed] = set()
+
+    def number(node: Typed) -> int:
+        mentioned.add(node)
+        return report.cell.position[node]
+
+    cases = [_case(case, number) for case in refutation.cases]
+    mentioned.update(
+        arg for case in refutation.cases for node in case.gates for arg in node.operands
+    )
+    circuits = [
+        {"route": [*map(number, each.route)], "through": [*dict.fromkeys(map(mixer, each.mixers))]}
+        for each in refutation.circuits
+    ]
     return {
-        "cases": [_case(source, case) for case in refutation.cases],
+        "cases": cases,
         "circuits": circuits,
-        "values": [_value(source, n) for n in sorted(mentioned)],
+        "values": [_value(source, node) for node in report.cell.reads if node in mentioned],
         "repair": report.repair and str(report.repair),
     }
 
 
-def _case(source: Source, case: Case) -> Json:
-    gates = [{"product": n, "gate": source.nodes[n].args[gate]} for n, gate in case.gates.items()]
+def _case(case: Case, number: Callable[[Typed], int]) -> Json:
+    gates = [
+        {"product": number(product), "gate": number(product.operands[gate])}
+        for product, gate in case.gates.items()
+    ]
     if isinstance(case, Chain):
-        steps = [step._asdict() | {"sources": list(step.sources)} for step in case.steps]
-        return {"gates": gates, "start": case.start, "steps": steps}
-    return {"gates": gates, "product": case.product, "cases": list(case.cases)}
+        steps = [
+            step._asdict() | {"value": number(step.value), "sources": [*map(number, step.sources)]}
+            for step in case.steps
+        ]
+        return {"gates": gates, "start": number(case.start), "steps": steps}
+    return {"gates": gates, "product": number(case.product), "cases": list(case.cases)}

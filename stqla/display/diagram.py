@@ -16,10 +16,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle, FancyBboxPatch, Patch, PathPatch, Polygon
 from matplotlib.path import Path
 
-from stqla.analysis.report import Report
+from stqla.analysis.findings import Findings
+from stqla.display import verdict
 from stqla.display.dataflow import Box, Dataflow, Style, dataflow
 from stqla.display.layout import Layout, Spot
-from stqla.display.verdict import headline
+from stqla.ir.nodes import Typed
 
 FONT = 9.0
 LETTER = 0.62 * FONT  # the width of one in DejaVu Sans Mono, which comes with Matplotlib
@@ -32,19 +33,21 @@ Port = tuple[Spot, Spot, Style, bool]
 """An edge's end: its box, the next spot along it, its style, and whether it arrives there."""
 
 
-def save(report: Report, path: str | PathLike[str] | IO[bytes], format: str | None = None) -> None:
+def save(
+    report: Findings, path: str | PathLike[str] | IO[bytes], format: str | None = None
+) -> None:
     figure = _Drawing(report).figure
     width, height = figure.get_size_inches()
     dpi = min(144, sqrt(MOST_PIXELS / (width * height)), LONGEST_SIDE / max(width, height))
     figure.savefig(path, format=format, dpi=dpi)
 
 
-def html(report: Report) -> str:
+def html(report: Findings) -> str:
     """The diagram and the proof, for a notebook."""
     save(report, stream := BytesIO(), "svg")
     svg = stream.getvalue().decode()
     picture = f'<div style="overflow:auto">{svg[svg.index("<svg") :]}</div>'
-    return f"{picture}<pre>{escape(str(report))}</pre>"
+    return f"{picture}<pre>{escape(verdict.text(report))}</pre>"
 
 
 def _lines(box: Box) -> list[str]:
@@ -59,7 +62,7 @@ def _colour(index: int | None) -> tuple[float, float, float]:
 
 
 class _Drawing:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Findings) -> None:
         self.flow = flow = dataflow(report)
         self.layout = Layout()
         self.spots = self._place(flow)
@@ -75,13 +78,15 @@ class _Drawing:
         right = max(spot.x + spot.width / 2 for spot in everything) + MARGIN
         spare = max(0, 520 - (right - left)) / 2
         self.left, self.right = left - spare, right + spare
-        self.figure, self.axes = self._page(headline(report), {style for _, style in routes})
+        self.figure, self.axes = self._page(
+            verdict.headline(report), {style for _, style in routes}
+        )
         self._bands()
         self._boxes()
         self._edges(routes)
 
-    def _place(self, flow: Dataflow) -> dict[int, Spot]:
-        spots: dict[int, Spot] = {}
+    def _place(self, flow: Dataflow) -> dict[Typed, Spot]:
+        spots: dict[Typed, Spot] = {}
         for _, values in flow.bands:
             first = len(self.layout.rows)
             for n in values:

@@ -1,21 +1,25 @@
 """`stqla explain` as text: shapes, stages, each loop's algebra, and depth."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from textwrap import indent
 
 from sympy import Add, Expr, Mul, S, Symbol
 
 from stqla.analysis.affine import Recurrence
-from stqla.analysis.report import Loop, Report
+from stqla.analysis.findings import Findings, LoopFacts
 from stqla.analysis.walks import postorder
 from stqla.display.formulas import plain
 from stqla.display.verdict import headline, signatures
-from stqla.display.words import Source, listed, mixer, table
+from stqla.display.words import MOST_LISTED, Source, listed, mixer, table
 from stqla.ir.cell import Cell, Param
+from stqla.ir.nodes import Typed
 from stqla.ir.printer import shape
 from stqla.ir.scope import spell
 
 MOST_SLOTS = 6  # of a state whose matrix is written out
+MOST_STOPS = 14  # that are shown of a route
+LONGEST_TEXT = 120  # characters that are quoted of a statement
 MEANINGS = {
     "state_min": "fewest per step round a loop",
     "state_max": "most per step round a loop",
@@ -23,7 +27,7 @@ MEANINGS = {
 }
 
 
-def text(report: Report, sizes: Mapping[str, int]) -> str:
+def text(report: Findings, sizes: Mapping[str, int]) -> str:
     source = Source(report.cell)
     sections = [[headline(report) + "."], _parameters(report, sizes), *_stages(report, source)]
     sections += [_loop(report, loop) for loop in report.loops]
@@ -45,7 +49,7 @@ def _count(param: Param) -> Expr:
     return Mul(*map(Symbol, (*param.per, *param.axes, *(param.source or ()))))
 
 
-def _parameters(report: Report, sizes: Mapping[str, int]) -> list[str]:
+def _parameters(report: Findings, sizes: Mapping[str, int]) -> list[str]:
     types = signatures(report, report.typing) if report.typing else {}
     alike: dict[tuple[str, ...], list[str]] = {}
     for name, param in report.cell.params.items():
@@ -58,22 +62,20 @@ def _parameters(report: Report, sizes: Mapping[str, int]) -> list[str]:
     return [f"Parameters: {total} in a layer", *table(rows)]
 
 
-def pieces(report: Report) -> list[tuple[str, list[int]]]:
+def pieces(report: Findings) -> list[tuple[str, list[Typed]]]:
     """Each stage's learnware and firmware: a title, and the values that a reader would name.
 
     Those are the equations, and the work that is written inside an equation of a later part.
     """
-    nodes = report.cell.graph.nodes
-    parts = [part for stage in report.stages for part in stage]
-    level = {n: at for at, part in enumerate(parts) for n in part}
-    shown = {n for n, node in enumerate(nodes) if node.op == "equation"}
-    notable: set[int] = set()  # a matrix product or firmware, and the operations that hold one
-    for n, node in enumerate(nodes):
-        inner = [arg for arg in node.args if arg in notable]
-        shown.update(arg for arg in inner if level[arg] < level[n])
-        holds = node.op == "matmul" or level[n] % 2 or not shown.issuperset(inner)
+    parts, level = [part for stage in report.stages for part in stage], report.levels
+    shown = {node for node in report.cell.reads if node.op == "equation"}
+    notable: set[Typed] = set()  # a matrix product or firmware, and the operations that hold one
+    for node, reads in report.cell.reads.items():
+        inner = [read for read in reads if read in notable]
+        shown.update(read for read in inner if level[read] < level[node])
+        holds = node.op == "matmul" or level[node] % 2 or not shown.issuperset(inner)
         if holds and node.op not in ("equation", "delay"):
-            notable.add(n)
+            notable.add(node)
     found = []
     for at, part in enumerate(parts):
         stage = f", stage {at // 2 + 1}" * (len(parts) > 2)
@@ -82,30 +84,24 @@ def pieces(report: Report) -> list[tuple[str, list[int]]]:
     return found
 
 
-def type_name(report: Report, n: int) -> str:
-    kind = report.typing.types[n] if report.typing else None
-    return "" if kind is None or not report.typing else report.typing.names[kind]
+def type_name(report: Findings, n: Typed) -> str:
+    return report.typing.name(n) if report.typing and n.axes else ""
 
 
-def _stages(report: Report, source: Source) -> list[list[str]]:
-    nodes = source.nodes
+def _stages(report: Findings, source: Source) -> list[list[str]]:
+    def rows(values: Iterable[Typed]) -> list[str]:
+        return table((spell(n.axes), type_name(report, n), _statement(source, n)) for n in values)
 
-    def rows(values: Iterable[int]) -> list[str]:
-        return table(
-            (spell(nodes[n].axes), type_name(report, n), _statement(source, n)) for n in values
-        )
-
-    sections = [["Inputs", *rows(report.cell.graph.values[name] for name in report.cell.inputs)]]
+    sections = [["Inputs", *rows(report.cell.values[name] for name in report.cell.inputs)]]
     for title, values in pieces(report):
         when = "step by step" if title.startswith("Firmware") else "for all steps at once"
         sections.append([f"{title} ({when})", *rows(values)])
     return sections
 
 
-def _statement(source: Source, n: int) -> str:
-    node = source.nodes[n]
-    whole = node.op in ("equation", "input")
-    return source.written(n, 120) + f"   (part of {node.owner})" * (not whole)
+def _statement(source: Source, n: Typed) -> str:
+    whole = n.op in ("equation", "input")
+    return source.written(n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not whole)
 
 
 def update(recurrence: Recurrence, name: str) -> Expr:
@@ -115,7 +111,7 @@ def update(recurrence: Recurrence, name: str) -> Expr:
     return Add(*terms, *[offset] * (offset != 0 or not terms), evaluate=False)
 
 
-def abbreviations(report: Report, loop: Loop) -> list[tuple[Symbol, Expr]]:
+def abbreviations(report: Findings, loop: LoopFacts) -> list[tuple[Symbol, Expr]]:
     """The names that stand for long expressions in a loop's algebra, each after those it reads."""
     definitions = report.algebra.definitions
     shown = [*loop.gradient.ranges, *(loop.recurrence.offsets.values() if loop.recurrence else ())]
@@ -128,13 +124,13 @@ def abbreviations(report: Report, loop: Loop) -> list[tuple[Symbol, Expr]]:
     return [(symbol, definitions[symbol]) for symbol in used]
 
 
-def conclusion(loop: Loop) -> str:
+def conclusion(loop: LoopFacts) -> str:
     if loop.stable:
         return f"The gradient through time cannot grow: {loop.gradient.reason}."
     return f"A bound on the gradient through time is not proved: {loop.gradient.reason}."
 
 
-def _loop(report: Report, loop: Loop) -> list[str]:
+def _loop(report: Findings, loop: LoopFacts) -> list[str]:
     rows = _recurrence(loop.recurrence) if loop.recurrence else []
     gradient = loop.gradient
     entries = [
@@ -153,27 +149,28 @@ def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:
 
 def _recurrence(recurrence: Recurrence) -> list[tuple[str, str]]:
     rows = _titled("Step", [f"{n} = {plain(update(recurrence, n))}" for n in recurrence.rows])
-    slots = [name + f"[t-{back}]" * (back > 0) for name, back in recurrence.slots]
-    if len(slots) == 1:
+    if recurrence.width == 1:
         form = recurrence.closed_form
         rows += [("A", plain(recurrence.A[0])), ("b", plain(recurrence.b[0]))]
         return [*rows, ("Closed form", f"{plain(form.lhs)} = {plain(form.rhs)}")]
-    rows.append(("As a vector", f"v[t] = A[t] v[t-1] + b[t], where v holds {listed(slots)}"))
-    if len(slots) <= MOST_SLOTS:
+    longest = recurrence.longest
+    slots = (name + f"[t-{back}]" * (back > 0) for name in longest for back in range(longest[name]))
+    held = listed(islice(slots, MOST_LISTED), count=recurrence.width)
+    rows.append(("As a vector", f"v[t] = A[t] v[t-1] + b[t], where v holds {held}"))
+    if recurrence.width <= MOST_SLOTS:
         matrix = table(([plain(entry) for entry in row] for row in recurrence.A.tolist()), indent=0)
         rows += _titled("A", [f"[{row:{max(map(len, matrix))}}]" for row in matrix])
         rows.append(("b", f"({', '.join(map(plain, recurrence.b))})"))
     return [*rows, ("Closed form", "v[t] = Σ[s=1..t](A[t] ··· A[s+1] b[s]) + A[t] ··· A[1] v[0]")]
 
 
-def route_text(source: Source, values: Iterable[int]) -> str:
+def route_text(source: Source, values: Iterable[Typed]) -> str:
     """The names and matrices along a route."""
-    nodes = source.nodes
     stops = [
-        mixer(nodes[n]) if nodes[n].op == "matmul" else source.name(n)
+        mixer(n) if n.op == "matmul" else source.name(n)
         for n in values
-        if nodes[n].op in ("input", "delay", "matmul", "equation")
+        if n.op in ("input", "delay", "matmul", "equation")
     ]
-    if len(stops) > 14:
-        stops[7:-6] = ["..."]
+    if len(stops) > MOST_STOPS:
+        stops[MOST_STOPS // 2 : 1 - MOST_STOPS // 2] = ["..."]
     return " -> ".join(stops) or "no such route"

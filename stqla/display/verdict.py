@@ -2,23 +2,25 @@
 
 from collections import defaultdict
 
+from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Case, Chain, Circuit, Split, Step, Typing
-from stqla.analysis.report import Report
 from stqla.analysis.rules import carriers, ends, rule_of
 from stqla.diagnostics import Label, annotate
 from stqla.display.words import Source, listed, mixer, table
+from stqla.ir.nodes import Typed
 
 MOST_CASES = 24
 MOST_LABELS = 40  # in one chain or on one loop
+GATE_WIDTH, LABEL_WIDTH, REASON_WIDTH = 24, 28, 32  # characters that are quoted of an operand
 
 
-def headline(report: Report) -> str:
+def headline(report: Findings) -> str:
     consistent = "consistent" if report.consistent else "not consistent"
     separated = "separated" if report.separated else "not separated"
     return f"{report.name} is {'strong' if report.strong else 'weak'}: {consistent}, {separated}"
 
 
-def text(report: Report) -> str:
+def text(report: Findings) -> str:
     source = Source(report.cell)
     parts = [headline(report) + "."]
     if report.proof:
@@ -26,67 +28,59 @@ def text(report: Report) -> str:
     elif report.refutation:
         if report.refutation.cases:
             parts.append(_inconsistent(report, source, report.refutation.cases))
-        parts += [_dense(report, source, circuit) for circuit in report.refutation.circuits]
+        parts += [_dense(report, circuit) for circuit in report.refutation.circuits]
         if report.repair:
             parts.append(_repair(report))
     return "\n\n".join(parts)
 
 
-def derivation(report: Report, source: Source, typing: Typing) -> list[tuple[str, str, str]]:
+def derivation(report: Findings, source: Source, typing: Typing) -> list[tuple[str, str, str]]:
     """Each input's and equation's name and type, and the rules that gave it."""
-    nodes = source.nodes
     gates = defaultdict(list)
-    for n, gate in sorted(typing.gates.items()):
-        gates[nodes[n].owner].append(source.name(nodes[n].args[gate], 24))
+    for product in sorted(typing.gates, key=report.cell.position.__getitem__):
+        gate = product.operands[typing.gates[product]]
+        gates[product.owner].append(source.name(gate, GATE_WIDTH))
     rows = []
-    for name, n in report.cell.graph.values.items():
-        kind, node = typing.types[n], nodes[n]
-        if kind is None or node.op == "input":
+    for name, node in report.cell.values.items():
+        if not node.axes or node.op == "input":
             reason = "input" if node.op == "input" else "has no basis"
         else:
-            reason = _reason(source, n)
+            reason = _reason(source, node)
             if gates[name]:
                 reason += (
                     f"; the gate{'s are' if gates[name][1:] else ' is'} {listed(gates[name])} (T4)"
                 )
-        rows.append((name, "scalar" if kind is None else typing.names[kind], reason))
+        rows.append((name, typing.name(node), reason))
     return rows
 
 
-def _reason(source: Source, n: int) -> str:
+def _reason(source: Source, node: Typed) -> str:
     """The rule that gives an equation its type, looking through those that only keep one."""
-    nodes = source.nodes
     kept = False
-    while rule_of(nodes, nodes[n]) == "T1":
-        kept |= nodes[n].op != "equation"
-        [n] = carriers(nodes, nodes[n])
-        if nodes[n].op in ("equation", "input", "param"):
-            return f"keeps the type of {source.name(n)} (T1)"
-    node, rule = nodes[n], rule_of(nodes, nodes[n])
+    while (rule := rule_of(source.cell, node)) == "T1":
+        kept |= node.op != "equation"
+        [node] = carriers(source.cell, node)
+        if node.op in ("equation", "input", "param"):
+            return f"keeps the type of {node.name} (T1)"
     if rule == "T2":
-        a, b = (source.name(arg, 32) for arg in carriers(nodes, node))
+        a, b = (source.name(arg, REASON_WIDTH) for arg in carriers(source.cell, node))
         return f"one type for {a} and {b} (T2{', T1' * kept})"
     if rule == "T3":
         return f"the result of {mixer(node)} (T3{', T1' * kept})"
     return "the type of what is gated" if rule == "T4" else "a free type"
 
 
-def signatures(report: Report, typing: Typing) -> dict[str, str]:
+def signatures(report: Findings, typing: Typing) -> dict[str, str]:
     """Each parameter's type. A matrix has two."""
-    nodes = report.cell.graph.nodes
-
-    def named(n: int) -> str:
-        return "scalar" if (kind := typing.types[n]) is None else typing.names[kind]
-
     found = {
-        node.name: " -> ".join(map(named, ends(nodes, n))) if node.op == "matmul" else named(n)
-        for n, node in enumerate(nodes)
+        node.name: " -> ".join(map(typing.name, ends(node) if node.op == "matmul" else [node]))
+        for node in report.cell.reads
         if node.op in ("matmul", "param")
     }
     return {name: found[name] for name in report.cell.params if name in found}
 
 
-def _derivation(report: Report, source: Source, typing: Typing) -> str:
+def _derivation(report: Findings, source: Source, typing: Typing) -> str:
     lines = ["Consistent: every value has a type, and no type is downstream of itself."]
     lines += table(derivation(report, source, typing))
     sharing = defaultdict(list)
@@ -99,7 +93,7 @@ def _derivation(report: Report, source: Source, typing: Typing) -> str:
     return "\n".join(lines)
 
 
-def _separated(report: Report) -> str:
+def _separated(report: Findings) -> str:
     if not report.loops:
         return "Separated: there is no feedback loop."
     rows = [(listed(loop.states), loop.kind) for loop in report.loops]
@@ -108,9 +102,8 @@ def _separated(report: Report) -> str:
 
 def case_heading(source: Source, case: Case) -> str:
     """What a case supposes and shows, as a sentence without its full stop."""
-    nodes = source.nodes
     supposed = listed(
-        f"{source.name(nodes[n].args[gate])} gates `{source.name(n)}`"
+        f"{source.name(n.operands[gate])} gates `{source.name(n)}`"
         for n, gate in case.gates.items()
     )
     if isinstance(case, Chain):
@@ -121,11 +114,11 @@ def case_heading(source: Source, case: Case) -> str:
     return f"{claim} if {supposed}" if supposed else claim
 
 
-def chain_labels(source: Source, chain: Chain) -> list[tuple[int, str]]:
+def chain_labels(source: Source, chain: Chain) -> list[tuple[Typed, str]]:
     """The places in the source that a chain rests on, in its order, and what each shows."""
-    arrived: dict[int, int] = {}  # for each value, the label from which it has its type
-    labels: list[tuple[int, str]] = []
-    reaches: dict[int, int] = {}  # for each label, a value of its type that a later one reads
+    arrived: dict[Typed, int] = {}  # for each value, the label from which it has its type
+    labels: list[tuple[Typed, str]] = []
+    reaches: dict[int, Typed] = {}  # for each label, a value of its type that a later one reads
     for step in chain.steps:
         label = _label(source, step)
         if label is None:
@@ -142,18 +135,18 @@ def chain_labels(source: Source, chain: Chain) -> list[tuple[int, str]]:
     return list(dict.fromkeys(labels))
 
 
-def _label(source: Source, step: Step) -> tuple[int, str] | None:
+def _label(source: Source, step: Step) -> tuple[Typed, str] | None:
     n, first = step.value, step.sources[0]
-    node, other = source.nodes[n], source.name(first)
+    other = source.name(first)
     if step.relation == "downstream":
         return n, f"downstream of {other} (T3)"
     if step.relation == "either":
         return n, f"typed as {other} or as {source.name(step.sources[1])} (T4)"
     if step.rule == "T4":
-        product, kept = (n, first) if first in node.args else (first, n)
+        product, kept = (n, first) if first in n.operands else (first, n)
         return product, f"typed as {source.name(kept)}, since the other is the gate (T4)"
-    if step.rule == "T2" and n in source.nodes[first].args:
-        a, b = (source.name(arg, 28) for arg in carriers(source.nodes, source.nodes[first]))
+    if step.rule == "T2" and n in first.operands:
+        a, b = (source.name(arg, LABEL_WIDTH) for arg in carriers(source.cell, first))
         return first, f"needs one type for {a} and {b} (T2)"
     why = {
         "T3": "at the same end of one matrix (T3)",
@@ -163,14 +156,13 @@ def _label(source: Source, step: Step) -> tuple[int, str] | None:
     return (n, f"typed as {other}: {why}") if why else None
 
 
-def _shown(report: Report, labels: list[tuple[int, str]]) -> str:
-    nodes = report.cell.graph.nodes
-    spans: list[Label] = [(nodes[n].span, caption) for n, caption in labels[:MOST_LABELS]]
+def _shown(report: Findings, labels: list[tuple[Typed, str]]) -> str:
+    spans: list[Label] = [(n.span, caption) for n, caption in labels[:MOST_LABELS]]
     more = f"\n  ... and {len(labels) - MOST_LABELS} more" * (len(labels) > MOST_LABELS)
     return annotate(report.cell.text, spans) + more
 
 
-def _inconsistent(report: Report, source: Source, cases: tuple[Case, ...]) -> str:
+def _inconsistent(report: Findings, source: Source, cases: tuple[Case, ...]) -> str:
     several = len(cases) > 1
     lines = ["Not consistent: every choice of gates fails."] * several
     for number, case in enumerate(cases[:MOST_CASES], 1):
@@ -183,14 +175,14 @@ def _inconsistent(report: Report, source: Source, cases: tuple[Case, ...]) -> st
     return "\n".join(lines)
 
 
-def dense_heading(report: Report, source: Source, circuit: Circuit) -> str:
+def dense_heading(report: Findings, circuit: Circuit) -> str:
     loop = next(loop for loop in report.loops if circuit.route[0] in loop.feedback.nodes)
-    mixers = listed(mixer(source.nodes[n]) for n in circuit.mixers)
+    mixers = listed(map(mixer, circuit.mixers))
     return f"the loop of {listed(loop.states)} passes through {mixers}"
 
 
-def _dense(report: Report, source: Source, circuit: Circuit) -> str:
-    heading = f"Not separated: {dense_heading(report, source, circuit)}."
+def _dense(report: Findings, circuit: Circuit) -> str:
+    heading = f"Not separated: {dense_heading(report, circuit)}."
     cases = report.refutation.cases if report.refutation else ()
     marked = {step.value for case in cases if isinstance(case, Chain) for step in case.steps}
     if marked.intersection(circuit.mixers):
@@ -199,7 +191,7 @@ def _dense(report: Report, source: Source, circuit: Circuit) -> str:
     return f"{heading}\n{_shown(report, labels)}"
 
 
-def _repair(report: Report) -> str:
+def _repair(report: Findings) -> str:
     first = next(iter(report.cell.inputs))
     heading = f"A repair: the cell is strong if those matrices read {first}'s past instead."
     return f"{heading}\nIt is a different model; `stqla explain` prints it."

@@ -4,49 +4,54 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from stqla.ir.cell import Cell
-from stqla.ir.graph import Node
+from stqla.ir.nodes import Typed
+
+MOST_LISTED = 12  # words in a list, before the rest are only counted
+SHORTEST_TEXT = 8  # characters to which the source of a value may be cut
 
 
 class Source:
+    """Quotes the text of a cell."""
+
     def __init__(self, cell: Cell) -> None:
-        self.nodes = cell.graph.nodes
+        self.cell = cell
         self.lines = cell.text.split("\n")
 
-    def name(self, n: int, width: int = 40) -> str:
+    def name(self, node: Typed, width: int = 40) -> str:
         """A value's name if it has one, and otherwise its source."""
-        node = self.nodes[n]
-        return node.name if node.op in ("input", "param", "equation") else self.written(n, width)
+        return node.name if node.op in ("input", "param", "equation") else self.written(node, width)
 
-    def written(self, n: int, width: int) -> str:
+    def written(self, node: Typed, width: int) -> str:
         """The source of a value on one line, and for an equation the whole statement."""
-        node = self.nodes[n]
         if node.op == "equation":
-            return f"{node.name} = {self.name(node.args[0], width - len(node.name) - 3)}"
+            left = f"{node.name} = "
+            return left + self.name(self.cell.equations[node.name].expr, width - len(left))
         line, column, end_line, end_column = node.span
         rows = self.lines[line - 1 : min(end_line, line + width)]
         if len(rows) == end_line - line + 1:
             rows[-1] = rows[-1][: end_column - 1]
         rows[0] = rows[0][column - 1 :]
+        # Only the start of a long row is read, so that quoting every value of it is not quadratic.
         text = " ".join(word for row in rows for word in row[: 4 * width].split("#")[0].split())
         if text[0] + text[-1] == "()" and _balanced(text[1:-1]):
             text = text[1:-1]
-        return text if len(text) <= width else text[: max(width, 8) - 3] + "..."
+        return text if len(text) <= width else text[: max(width, SHORTEST_TEXT) - 3] + "..."
 
 
 def _balanced(text: str) -> bool:
     return min(accumulate(((c == "(") - (c == ")") for c in text), initial=0)) == 0
 
 
-def mixer(node: Node) -> str:
+def mixer(node: Typed) -> str:
     """The matrix or function by which a node mixes coordinates."""
-    return node.name + ".T" * node.transposed if node.op == "matmul" else node.op
+    return node.matrix if node.op == "matmul" else node.op
 
 
-def listed(words: Iterable[str], most: int = 12) -> str:
-    """The distinct words, as "a, b and c"."""
+def listed(words: Iterable[str], most: int = MOST_LISTED, count: int = 0) -> str:
+    """The distinct words, as "a, b and c". If they are only the first ones, `count` counts all."""
     found = list(dict.fromkeys(words))
-    if len(found) > most:
-        found[most - 1 :] = [f"{len(found) - most + 1} more"]
+    if (count := count or len(found)) > most:
+        found[most - 1 :] = [f"{count - most + 1} more"]
     return " and ".join(filter(None, [", ".join(found[:-1]), *found[-1:]]))
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from stqla.diagnostics import CellError, suggest
 from stqla.graphs import components
 from stqla.ir import nodes
-from stqla.ir.cell import Binding, Cell, Definition
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS, spell
+from stqla.ir.typed import Definition, TypedCell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.files import MAX_DELAY
 
@@ -23,13 +23,14 @@ Key = tuple[str, str]
 
 
 def bind(
-    cell: Cell,
+    cell: TypedCell,
     input_size: int | None,
     hidden_size: int | None,
     sizes: Mapping[str, int],
     consts: Mapping[str, float],
     given: dict[str, int],
-) -> Binding:
+) -> tuple[dict[str, int], dict[str, Real]]:
+    """The sizes and the constants. `given` has the constants that a stack gives to its layer."""
     known: dict[Key, Real] = {
         ("const", name): Fraction(value) for name, value in given.items() if name not in cell.consts
     }
@@ -41,13 +42,13 @@ def bind(
         _fit_input(cell, int(input_size), known)
     _check_complete(cell, known)
     _check_uses(cell, known)
-    return Binding(
+    return (
         {name: int(known["size", name]) for name in cell.sizes if ("size", name) in known},
         {name: value for (kind, name), value in known.items() if kind == "const"},
     )
 
 
-def check_defaults(cell: Cell, given: Mapping[Key, Real] | None = None) -> dict[Key, Real]:
+def check_defaults(cell: TypedCell, given: Mapping[Key, Real] | None = None) -> dict[Key, Real]:
     """The numbers that do not depend on what the caller will choose. Raises for a fault in them."""
     known = dict(given or {})
     _apply_defaults(cell, known)
@@ -55,7 +56,7 @@ def check_defaults(cell: Cell, given: Mapping[Key, Real] | None = None) -> dict[
     return known
 
 
-def default_consts(cell: Cell) -> dict[str, Real]:
+def default_consts(cell: TypedCell) -> dict[str, Real]:
     """The constants of a lone layer, except those that depend on a size with no default."""
     lone = {"layer": Fraction(0), "layers": Fraction(1)}
     try:
@@ -65,7 +66,7 @@ def default_consts(cell: Cell) -> dict[str, Real]:
     return {name: value for (kind, name), value in known.items() if kind == "const"}
 
 
-def _const(cell: Cell, name: str, value: Any) -> Real:
+def _const(cell: TypedCell, name: str, value: Any) -> Real:
     if name not in cell.consts:
         advice = "the stack sets it" if name in GIVEN_CONSTS else suggest(str(name), cell.consts)
         advice = "pass it in `sizes`" if name in cell.sizes else advice
@@ -80,7 +81,7 @@ def _const(cell: Cell, name: str, value: Any) -> Real:
 
 
 def _choose_sizes(
-    cell: Cell, input_size: Any, hidden_size: Any, sizes: Mapping[str, Any]
+    cell: TypedCell, input_size: Any, hidden_size: Any, sizes: Mapping[str, Any]
 ) -> dict[str, int]:
     for name in sizes:
         if name not in cell.sizes:
@@ -114,7 +115,7 @@ def _choose_sizes(
     return {space: size for space, (_, size) in chosen.items() if space}
 
 
-def _defaults(cell: Cell) -> dict[Key, Definition]:
+def _defaults(cell: TypedCell) -> dict[Key, Definition]:
     defaults = {("size", name): default for name, default in cell.sizes.items() if default}
     return defaults | {("const", name): default for name, default in cell.consts.items()}
 
@@ -128,7 +129,7 @@ def _reads(expr: nodes.Typed) -> list[Key]:
     return [_key(node) for node in nodes.postorder(expr) if isinstance(node, numbers)]
 
 
-def _apply_defaults(cell: Cell, known: dict[Key, Real]) -> None:
+def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
     """Adds to `known` each default that reads only what is known."""
     defaults = {key: default for key, default in _defaults(cell).items() if key not in known}
     reads = {key: _reads(default.expr) for key, default in defaults.items()}
@@ -142,28 +143,25 @@ def _apply_defaults(cell: Cell, known: dict[Key, Real]) -> None:
                 )
                 message += f", where {inputs}" if inputs else ""
                 advice = "a size is a positive integer below 2**31"
-                raise cell.error(message, defaults[key].spans[-1], advice)
+                raise cell.error(message, defaults[key].expr.span, advice)
 
 
-def _evaluate(cell: Cell, default: Definition, known: dict[Key, Real]) -> Real:
-    spans = iter(default.spans)
-
+def _evaluate(cell: TypedCell, default: Definition, known: dict[Key, Real]) -> Real:
     def visit(node: nodes.Typed, args: Sequence[Real]) -> Real:
-        span = next(spans)
         if not args:
             return node.value if isinstance(node, nodes.Number) else known[_key(node)]
         try:
             return calculate(node.name, *args)
         except OverflowError:
-            raise cell.error("this is too large for float64", span) from None
+            raise cell.error("this is too large for float64", node.span) from None
         except ArithmeticError:
             operands = " and ".join(map(_show, args))
-            raise cell.error(f"this is undefined for {operands}", span) from None
+            raise cell.error(f"this is undefined for {operands}", node.span) from None
 
     return nodes.fold(default.expr, visit)
 
 
-def _fit_input(cell: Cell, width: int, known: dict[Key, Real]) -> None:
+def _fit_input(cell: TypedCell, width: int, known: dict[Key, Real]) -> None:
     """`input_size` is the product of the first input's axes, so it can settle one of them."""
     name, axes = next(iter(cell.inputs.items()))
     missing = [axis for axis in axes if ("size", axis) not in known]
@@ -178,14 +176,14 @@ def _fit_input(cell: Cell, width: int, known: dict[Key, Real]) -> None:
         raise cell.error(message, cell.spans[name])
 
 
-def _check_complete(cell: Cell, known: dict[Key, Real]) -> None:
+def _check_complete(cell: TypedCell, known: dict[Key, Real]) -> None:
     """Every size that the cell uses has a number. The others may be left out."""
     used: list[Key] = []
-    for node in cell.graph.nodes:
+    for node in cell.reads:
         used += [("size", axis) for axis in node.axes]
         if node.op in ("const", "size"):
             used.append((node.op, node.name))
-        elif isinstance(node.steps, str):
+        elif node.op == "delay" and isinstance(node.steps, str):
             used.append(("const", node.steps))
     for param in cell.params.values():
         used += [("size", axis) for axis in (*param.per, *param.axes, *(param.source or ()))]
@@ -202,15 +200,15 @@ def _check_complete(cell: Cell, known: dict[Key, Real]) -> None:
             raise cell.error(message, cell.spans[space], f"pass {option}")
 
 
-def _check_uses(cell: Cell, known: dict[Key, Real]) -> None:
+def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
     """Checks delays, dropout rates and arithmetic on numbers, as far as they are known."""
-    values: dict[int, Real] = {}
-    for at, node in enumerate(cell.graph.nodes):
+    values: dict[nodes.Typed, Real] = {}
+    for node in cell.reads:
         if node.op == "number":
-            values[at] = node.number
+            values[node] = node.value
         elif node.op in ("const", "size"):
             if (node.op, node.name) in known:
-                values[at] = known[node.op, node.name]
+                values[node] = known[node.op, node.name]
         elif node.op == "delay":
             steps = known.get(("const", str(node.steps)), 1)
             if not (1 <= steps <= MAX_DELAY and steps == int(steps)):
@@ -219,18 +217,19 @@ def _check_uses(cell: Cell, known: dict[Key, Real]) -> None:
                     message, node.span, f"a delay is a whole number from 1 to {MAX_DELAY}"
                 )
         elif node.op == "dropout":
-            rate = values.get(node.args[1], 0)
+            rate = values.get(node.operands[1], 0)
             if not 0 <= rate <= 1:
                 raise cell.error(f"a dropout rate is from 0 to 1, not {_show(rate)}", node.span)
-        elif node.args and node.args[0] in values and all(arg in values for arg in node.args):
-            if node.op not in PRIMITIVES or PRIMITIVES[node.op].mixes:
+        elif node.op in PRIMITIVES and all(arg in values for arg in node.operands):
+            if PRIMITIVES[node.op].mixes:
                 continue
             try:
-                values[at] = calculate(node.op, *(values[arg] for arg in node.args))
+                values[node] = calculate(node.op, *(values[arg] for arg in node.operands))
             except OverflowError:
                 raise cell.error("this is too large for float64", node.span) from None
             except ArithmeticError:
-                values[at] = float("nan")  # as PyTorch has it, or an infinity: no rate either way
+                # PyTorch gives NaN or an infinity here, and neither is a valid dropout rate.
+                values[node] = float("nan")
 
 
 def _show(value: Real) -> str:

@@ -5,17 +5,16 @@ from stqla.graphs import reachable
 from stqla.ir import nodes
 from stqla.ir.binding import check_defaults
 from stqla.ir.cell import Cell, Definition, Param
-from stqla.ir.flatten import flatten
 from stqla.ir.nodes import Axes
 from stqla.ir.recovery import sound_part, without_echoes
-from stqla.ir.resolve import Code, Op, Resolver, run
+from stqla.ir.resolve import LEAVES, Code, Op, Resolver, run
 from stqla.ir.scope import WEIGHTS, Scope, spell
 from stqla.ir.spaces import Spaces
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.tree import CellTree, Statement
 
-_NAMED = (nodes.Input, nodes.Variable, nodes.Parameter, nodes.Delay)
-_READERS = (*_NAMED, nodes.MatMul, nodes.Weights)
+_NAMED = (nodes.Input, nodes.Variable, nodes.Parameter)
+_READERS = (*_NAMED, nodes.Delay, nodes.MatMul, nodes.Weights)
 
 
 def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
@@ -47,7 +46,7 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
             for name, weight in scope.of_kind(*WEIGHTS).items()
             if name in live
         },
-        graph=flatten(inputs, scope, resolved.order, equations, inits),
+        values={name: typer.named[name] for name in (*inputs, *equations)},
         equations=equations,
         order=tuple(name for name in resolved.order if name in equations),
         inits=inits,
@@ -111,6 +110,7 @@ def _unused(scope: Scope, live: set[str], states: set[str]) -> list[Diagnostic]:
 
 
 Operand = tuple[nodes.Typed, Axes, Span]
+"""A node, its axes, and where it is used. The span of a name's node is that of its declaration."""
 
 
 class _Typer:
@@ -123,6 +123,11 @@ class _Typer:
         self.warnings: list[Diagnostic] = []
         if scope.faults:  # some axes are guesses, so what follows from them would mislead
             return
+        self.named: dict[str, nodes.Typed] = {}  # the one node of each input, equation and vector
+        for name, axes in self.spaces.axes.items():
+            kind, _, span = scope.declared[name][:3]
+            owner = name if kind == "equation" else ""
+            self.named[name] = LEAVES[kind](name, axes, span=span, owner=owner)
         self.values = {n: self._define(scope.declared[n], c) for n, c in resolved.values.items()}
         self.inits = {n: self._define(scope.inits[n], c) for n, c in resolved.inits.items()}
 
@@ -144,14 +149,16 @@ class _Typer:
                 (span, spell(found)),
                 (home.span, spell(axes)),
             )
-        # An `init` may be dropped, and be all that made its equation a vector.
+        # An equation may owe its axes to an `init` that is dropped, so they count as stated.
         stated = statement.shape is not None or (name in self.scope.inits and found != axes)
-        return Definition(expr, axes, statement.span, tuple([op.span for op in code]), stated)
+        return Definition(expr, axes, stated)
 
     def _build(self, op: Op, operands: list[Operand]) -> Operand:
         detail = op.detail
         axes: Axes = ()
         if op.kind in _NAMED:
+            return self.named[op.name], self.named[op.name].axes, op.span
+        if op.kind is nodes.Delay:
             axes = self.spaces.axes[op.name]
         elif op.kind is nodes.Index:
             axes = (op.name,)
@@ -168,8 +175,8 @@ class _Typer:
             )
         if op.kind is nodes.Apply and op.name in ("max", "min") and not self.stored:
             self._refuse_axis(op, operands)
-        fields = (op.name, axes) if detail is None else (op.name, axes, detail)
-        return op.kind(*fields, *[operand[0] for operand in operands]), axes, op.span
+        inner = tuple([operand[0] for operand in operands])
+        return op.kind(op.name, axes, inner, detail, op.span, self.owner), axes, op.span
 
     def _broadcast(self, op: Op, operands: list[Operand]) -> Axes:
         _, widest, there = max(operands, key=lambda operand: len(operand[1]))

@@ -1,10 +1,11 @@
 """The typed SymPy IR: inert expressions that keep what was written, and know their axes.
 
 SymPy's own operators simplify as they are built, which erases what typing needs: `x - x` is 0.
-These nodes do nothing. All that they hold is in `args`, so they survive `xreplace` and pickle.
+These nodes simplify nothing. Each knows where it was written, so an expression that is written
+twice is two nodes. An input, a parameter and an equation are one node each, wherever they are read.
 
-Every node has `name`, `axes` and `operands`. An equation or an `init` is made of Number, Const,
-Size, Input, Parameter, Variable, Delay, MatMul and Apply.
+An equation or an `init` is made of Number, Const, Size, Input, Parameter, Variable, Delay, MatMul
+and Apply.
 
 A parameter's initial value is made of Number, Const, Size, Parameter, Apply (`outer` and the
 coordinatewise primitives, without `dropout`), Index, Draw and, for a matrix, Weights. It is
@@ -13,149 +14,217 @@ it lacks. For a matrix those are per + axes + source, and a name on both sides m
 """
 
 from collections.abc import Callable, Sequence
+from decimal import Context
 from fractions import Fraction
-from functools import lru_cache
-from math import inf
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
-from sympy import Basic, Expr, Rational, S, Tuple
-from sympy.core.symbol import Str
+from sympy import Expr
+
+from stqla.diagnostics import Span
+from stqla.primitives import PRIMITIVES
+from stqla.syntax.files import MAX_DIGITS
 
 T = TypeVar("T")
 
 Axes = tuple[str, ...]
 """The spaces that index a value, in storage order. A scalar has none."""
 
+COMPARISON, SUM, PRODUCT, FACTOR, ATOM = range(5)
+Printed = tuple[str, int]
+"""Some text, and how tightly it binds."""
 
-@lru_cache(maxsize=4096, typed=True)
-def _basic(field: Any) -> Basic:
-    """A field as SymPy holds it. Text never goes through `sympify`, which would run it."""
-    if isinstance(field, str):
-        return Str(field)
-    if isinstance(field, tuple):
-        return Tuple(*map(Str, field), sympify=False)
-    return Rational(field.numerator, field.denominator)
-
-
-def _names(field: Tuple) -> Axes:
-    return tuple([name.name for name in field.args])
+UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
+_LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT}
+_INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
 
 
 class Typed(Expr):
-    """`Typed(name, axes, *operands)`. Some kinds have one more field, after the axes."""
+    """One operation. Its SymPy `args` are its operands, and `func` rebuilds it on others.
 
-    __slots__ = ()
+    Nodes are interned, so two with equal fields are one object, and to hash or compare one takes
+    constant time at any depth. That hash differs between runs: never take an order from a set.
+    """
+
     is_commutative = True
     is_number = False
-    _fields = 2
+    op: str  # a primitive's name, or else the kind of node
+    name: str
+    axes: Axes
+    operands: tuple["Typed", ...]
+    detail: Any  # each class that has one gives it a name
+    span: Span
+    owner: str  # the name whose statement holds this node
 
-    def __new__(cls, *args: Any) -> "Typed":
-        node = Expr.__new__(cls, *[arg if isinstance(arg, Basic) else _basic(arg) for arg in args])
-        hash(node)  # SymPy caches it; computed later, it would recurse through a long sum
-        return node
+    def __new__(
+        cls,
+        name: str,
+        axes: Axes = (),
+        operands: tuple["Typed", ...] = (),
+        detail: Any = None,
+        span: Span = UNWRITTEN,
+        owner: str = "",
+    ) -> "Typed":
+        node = Expr.__new__(cls, *operands)
+        node.name, node.axes, node.operands = name, axes, operands
+        node.detail, node.span, node.owner = detail, span, owner
+        node.op = name if cls is Apply else cls.op
+        return _INTERNED.setdefault((cls, name, axes, operands, detail, span, owner), node)
 
-    @property
-    def name(self) -> str:
-        return self.args[0].name
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
-    @property
-    def axes(self) -> Axes:
-        return _names(self.args[1])
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.name, self.axes, self.operands, self.detail, self.span, self.owner
 
-    @property
-    def operands(self) -> tuple["Typed", ...]:
-        return self.args[self._fields :]
+    def func(self, *operands: "Typed") -> "Typed":
+        return type(self)(self.name, self.axes, operands, self.detail, self.span, self.owner)
+
+    def spell(self, operands: Sequence[Printed]) -> Printed:
+        """The node as source, given its operands as source."""
+        arguments = ", ".join(text for text, _ in operands)
+        return f"{self.name}({arguments})" if operands else self.name, ATOM
 
     def _sympystr(self, printer: Any) -> str:
-        from stqla.ir.printer import expression
+        return str(self)
 
-        return expression(self)
+    def __str__(self) -> str:
+        return fold(self, lambda node, operands: node.spell(operands))[0]
 
 
 class Number(Typed):
-    """`Number("", (), value)`: an exact literal. `inf` and `pi` have their names."""
+    """An exact literal. Only `inf` and `pi` have a name."""
 
-    _fields = 3
+    op = "number"
 
     @property
     def value(self) -> Fraction | float:
         """A float only when infinite."""
-        value = self.args[2]
-        return inf if value is S.Infinity else Fraction(value.p, value.q)
+        return self.detail
+
+    def spell(self, operands: Sequence[Printed]) -> Printed:
+        if self.name:
+            return self.name, ATOM
+        context = Context(prec=MAX_DIGITS)  # A literal was written in decimal, so this is exact.
+        number = context.normalize(context.divide(*self.value.as_integer_ratio()))
+        return f"{number:f}" if -5 < number.adjusted() < 16 else f"{number:e}", ATOM
 
 
 class Const(Typed):
     """The constant `name`."""
 
+    op = "const"
+
 
 class Size(Typed):
     """The size of the space `name`, as a number."""
+
+    op = "size"
 
 
 class Input(Typed):
     """The input `name`, at this step."""
 
+    op = "input"
+
 
 class Variable(Typed):
-    """The value of the equation `name`, at this step."""
+    """The value of the equation `name` at this step: its right side, broadcast to `axes`."""
+
+    op = "equation"
 
 
 class Parameter(Typed):
     """The vector or scalar parameter or buffer `name`."""
 
+    op = "param"
+
 
 class Delay(Typed):
-    """`Delay(name, axes, steps)`: an input or an equation, some steps back."""
+    """The input or equation `name`, some steps back."""
 
-    _fields = 3
+    op = "delay"
 
     @property
     def steps(self) -> int | str:
         """A whole number, or the name of a constant."""
-        steps = self.args[2]
-        return steps.name if isinstance(steps, Str) else int(steps)
+        return self.detail
+
+    def spell(self, operands: Sequence[Printed]) -> Printed:
+        return f"{self.name}[t-{self.steps}]", ATOM
 
 
 class MatMul(Typed):
-    """`MatMul(name, axes, transposed, operand)`: the matrix `name`, applied."""
+    """The matrix `name`, or its transpose, applied to one operand."""
 
-    _fields = 3
+    op = "matmul"
 
     @property
     def transposed(self) -> bool:
-        return bool(self.args[2])
+        return self.detail
+
+    @property
+    def matrix(self) -> str:
+        """What stands left of `@`."""
+        return self.name + ".T" * self.transposed
+
+    def spell(self, operands: Sequence[Printed]) -> Printed:
+        return f"{self.matrix} @ {_at(FACTOR, operands[0])}", FACTOR
 
 
 class Apply(Typed):
-    """`Apply(name, axes, over, *operands)`: the primitive `name`."""
-
-    _fields = 3
+    """The primitive `name`."""
 
     @property
     def over(self) -> Axes:
         """The axes whose coordinates it mixes."""
-        return _names(self.args[2])
+        return self.detail
+
+    def spell(self, operands: Sequence[Printed]) -> Printed:
+        symbol, left, right = PRIMITIVES[self.name].symbol, operands[0], operands[-1]
+        if not symbol:
+            over = self.over if len(self.operands[0].axes) > 1 else ()
+            return super().spell([*operands, *((axis, ATOM) for axis in over)])
+        if len(operands) == 1:
+            return symbol + _at(FACTOR, left), FACTOR
+        if self.name == "pow":
+            return f"{_at(ATOM, left)} ** {_at(FACTOR, right)}", FACTOR
+        level = _LEVELS.get(self.name, COMPARISON)
+        return f"{_at(max(level, SUM), left)} {symbol} {_at(level + 1, right)}", level
 
 
 class Index(Typed):
     """`index(N)`: 0 to N - 1, along its one axis `name`."""
+
+    op = "index"
+
+    def spell(self, operands: Sequence[Printed]) -> Printed:
+        return f"index({self.name})", ATOM
 
 
 class Draw(Typed):
     """An initialiser: `uniform(low, high)`, `normal(mean, std)`, `orthogonal` or `identity`.
 
     It fills the whole parameter, whatever its own `axes`, which are only those of its operands.
-    Each that is written is drawn afresh, although equal ones are equal nodes. The last two have
-    no operands, are only for matrices, and fill each block of a `per` matrix on its own.
+    The last two have no operands, are only for matrices, and fill each block of a `per` matrix
+    on its own.
     """
+
+    op = "draw"
 
 
 class Weights(Typed):
     """In a matrix's initial value, the entries of the earlier matrix `name`, of its shape."""
 
+    op = "weights"
+
+
+def _at(level: int, printed: Printed) -> str:
+    """The text, in brackets unless it binds at least as tightly as `level`."""
+    return printed[0] if printed[1] >= level else f"({printed[0]})"
+
 
 def postorder(root: Typed) -> list[Typed]:
-    """Each written operation after its operands, left to right. Equal ones are not merged."""
+    """Each operation after its operands, left to right. A name appears each time it is read."""
     found, pending = [], [root]
     while pending:
         found.append(pending.pop())

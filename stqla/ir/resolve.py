@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from math import pi
+from math import inf, pi
 from typing import Any, NamedTuple, TypeVar
-
-from sympy import S
 
 from stqla.diagnostics import CellError, Span, fault
 from stqla.graphs import components
@@ -18,13 +16,13 @@ from stqla.syntax.tree import Statement, Term
 
 T = TypeVar("T")
 
-NUMBERS = {"inf": S.Infinity, "pi": Fraction(pi)}
+NUMBERS = {"inf": inf, "pi": Fraction(pi)}
 FUNCTIONS = {name: record for name, record in PRIMITIVES.items() if record.public}
 FUNCTIONS["σ"] = FUNCTIONS["sigmoid"]
 OPERATORS = {(r.symbol, r.arity): name for name, r in PRIMITIVES.items() if r.symbol}
 INITIALISERS = {"uniform": 2, "normal": 2, "index": 1, "orthogonal": 0, "identity": 0}
 
-_LEAVES = {
+LEAVES = {
     "input": nodes.Input,
     "equation": nodes.Variable,
     "param": nodes.Parameter,
@@ -41,7 +39,7 @@ class Place(NamedTuple):
     reads: tuple[str, ...]
 
 
-STEP = Place("", tuple(_LEAVES))
+STEP = Place("", tuple(LEAVES))
 START = Place("an `init` is made of numbers, constants and parameters", (*WEIGHTS, "const", "size"))
 INITIAL = Place("an initial value is made of numbers, constants and parameters", START.reads)
 NUMBER = Place("a default is made of numbers, constants and sizes", ("const", "size"))
@@ -56,7 +54,7 @@ class Op(NamedTuple):
     name: str
     span: Span
     arity: int = 0
-    detail: Any = None  # the node's third field, if it has one
+    detail: Any = None  # as in `nodes.Typed`
 
 
 Code = list[Op]
@@ -119,7 +117,7 @@ class Resolver:
                     return self._initialiser(term, place)
                 message = f"`{term.text}` is a function, and no value has that name"
                 raise fault(message, term.span, f"call it, as in `{term.text}(...)`")
-        return Op(_LEAVES[self._look_up(term, place)], term.text, term.span), ()
+        return Op(LEAVES[self._look_up(term, place)], term.text, term.span), ()
 
     def _look_up(self, term: Term, place: Place) -> str:
         scope, name = self.scope, term.text
@@ -147,7 +145,7 @@ class Resolver:
             message = f"{self.scope.describe(name)}, which is the same at every step"
             raise fault(message, term.span, f"write `{name}` alone")
         if not term.args:
-            return Op(_LEAVES[kind], name, term.span), ()
+            return Op(LEAVES[kind], name, term.span), ()
         back = term.args[0]
         steps: int | str = back.text
         if back.form == "number":

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-import stqla
 from stqla.catalog import CellLike, load
 from stqla.diagnostics import CellError
 from stqla.nn.layer import Layer, State
 from stqla.nn.padding import Packing, live_steps
 from stqla.nn.shortcut import Shortcut
 from stqla.nn.stack import bind_stack, width_of
+from stqla.report import check
 from stqla.runtime import engine
 from stqla.runtime.reference import state_dtype
 from stqla.runtime.routine import FLOATS, expect
@@ -53,7 +53,7 @@ class Recurrent(nn.Module):
         cell = load(cell)
         _check_options(num_layers, dropout, backend, dtype)
         num_layers = int(num_layers)
-        if strict and not (report := stqla.check(cell)).strong:
+        if strict and not (report := check(cell)).strong:
             raise cell.error(f"strict=True refuses the weak cell {cell.name}", help=str(report))
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
@@ -187,7 +187,7 @@ class Recurrent(nn.Module):
 
     def extra_repr(self) -> str:
         try:
-            verdict = "strong" if stqla.check(self.cell).strong else "weak"
+            verdict = "strong" if check(self.cell).strong else "weak"
         except CellError:
             verdict = "undecided"
         words = [f"{self.cell.name} ({verdict})", str(self.input_size), str(self.hidden_size)]

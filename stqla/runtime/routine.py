@@ -137,8 +137,9 @@ def expect(
 
 def routine_for(cell: Cell, binding: Binding, options: Options) -> Routine:
     """The routine of one layer. Layers that compute the same thing share it, and its kernels."""
-    nodes = cell.graph.nodes
-    used = {node.name for node in nodes if node.op == "const"} | {node.steps for node in nodes}
+    nodes = cell.reads
+    used = {node.name for node in nodes if node.op == "const"}
+    used |= {node.steps for node in nodes if node.op == "delay"}
     consts = {
         name: str(n) if isinstance(n, Fraction) else n
         for name, n in binding.consts.items()

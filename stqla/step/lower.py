@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from stqla.ir.cell import Binding, Cell
-from stqla.ir.graph import Node
+from stqla.ir.nodes import Typed
 from stqla.step.program import Builder, Matrix, Program, Value
 from stqla.step.rewrite import gather_products, mask_padding, restart
 
@@ -42,17 +42,17 @@ class Lowered:
 
 def lower(cell: Cell, binding: Binding, options: Options, longest: float = inf) -> Lowered:
     """A delay of more than `longest` steps takes no states: the caller supplies what it reads."""
-    m, graph = Builder(binding.sizes), cell.graph
-    made: list[Value] = []
+    m = Builder(binding.sizes)
+    made: dict[Typed, Value] = {}
     masks: dict[Value, Value] = {}
     depths: dict[str, int] = {}
     near: Counter[str] = Counter()  # the steps that are states
     taps: dict[Value, None] = {}
 
     def past(name: str, lag: int) -> Value:
-        return m.make("past", (), graph.nodes[graph.values[name]].axes, (name, lag))
+        return m.make("past", (), cell.values[name].axes, (name, lag))
 
-    def convert(node: Node) -> Value:
+    def convert(node: Typed) -> Value:
         if node.op == "delay":
             lag = int(binding.consts[node.steps]) if isinstance(node.steps, str) else node.steps
             depths[node.name] = max(lag, depths.get(node.name, 0))
@@ -61,12 +61,12 @@ def lower(cell: Cell, binding: Binding, options: Options, longest: float = inf) 
                 return tap
             near[node.name] = max(lag, near[node.name])
             return past(node.name, lag)
-        args = [made[arg] for arg in node.args]
+        args = [made[arg] for arg in cell.reads[node]]
         match node.op:
             case "input" | "param":
                 return m.make(node.op, (), node.axes, node.name)
             case "number":
-                return m.number(node.number)
+                return m.number(node.value)
             case "const":
                 return m.number(binding.consts[node.name])
             case "size":
@@ -85,22 +85,22 @@ def lower(cell: Cell, binding: Binding, options: Options, longest: float = inf) 
                 return args[0]
         return m.apply(node.op, *args, over=node.over)
 
-    for node in graph.nodes:
+    for node in cell.reads:
         value = convert(node)
         # The order of the axes is settled where a value is stored, not before.
-        made.append(value if set(value.axes) == set(node.axes) else m.spread(value, node.axes))
+        made[node] = value if set(value.axes) == set(node.axes) else m.spread(value, node.axes)
 
     def named(name: str) -> Value:
-        return m.spread(made[graph.values[name]], graph.nodes[graph.values[name]].axes)
+        return m.spread(made[cell.values[name]], cell.values[name].axes)
 
     states, inits = {}, {}
-    for name in sorted(depths, key=graph.values.__getitem__):
-        init = made[graph.inits[name]] if name in graph.inits else m.number(0)
+    for name in sorted(depths, key=lambda name: cell.position[cell.values[name]]):
+        init = made[cell.inits[name].expr] if name in cell.inits else m.number(0)
         inits[name] = init if init.op == "number" else m.spread(init, named(name).axes)
         for lag in range(near[name], 0, -1):
             states[past(name, lag)] = past(name, lag - 1) if lag > 1 else named(name)
 
-    equations = [name for name in graph.values if name not in cell.inputs]
+    equations = [name for name in cell.values if name not in cell.inputs]
     outputs = tuple(equations if options.trace else cell.outputs)
     inputs = [m.make("input", (), axes, name) for name, axes in cell.inputs.items()]
     results = tuple(map(named, (*outputs, *inits) if taps else outputs))

@@ -8,9 +8,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-import stqla
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
+from stqla.nn import Recurrent
 from stqla.training.settings import Settings
 from stqla.training.text import Vocabulary
 
@@ -30,7 +30,7 @@ class LanguageModel(nn.Module):
         size = len(vocabulary)
         self.embedding = None if settings.one_hot else nn.Embedding(size, settings.width)
         self.dropout = nn.Dropout(settings.dropout)
-        self.rnn = stqla.compile(
+        self.rnn = Recurrent(
             cell,
             size if settings.one_hot else settings.width,
             settings.width,

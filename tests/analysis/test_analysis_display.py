@@ -89,7 +89,7 @@ def test_every_cell_can_be_shown(cell):
     assert json.loads(json.dumps(report.to_json())) == report.to_json()
     assert report.explain().splitlines()[0] == str(report).splitlines()[0]
     assert report.latex().count("{") == report.latex().count("}")
-    assert len(dataflow(report).boxes) >= len(cell.graph.values)
+    assert len(dataflow(report).boxes) >= len(cell.values)
 
 
 def test_shared_parts_are_never_inlined():

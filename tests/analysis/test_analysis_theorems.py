@@ -146,18 +146,18 @@ def test_loops_behave_as_their_kind_says(cell):
 @given(cells(max_stages=2))
 def test_the_split_preserves_values(cell):
     """Changing a stage's states changes nothing in its learnware or before it."""
-    report, nodes = stqla.check(cell), cell.graph.nodes
+    report = stqla.check(cell)
     rnn, x = build(cell), inputs(cell, 3)
     whole, earlier = rnn.trace(x), []
     for stage in report.stages:
         earlier += stage.learnware
-        assert all(arg in earlier for n in stage.learnware for arg in nodes[n].args)
-        states = {f"l0.{nodes[n].name}" for n in stage.firmware if nodes[n].op == "delay"}
+        assert all(arg in earlier for n in stage.learnware for arg in cell.reads[n])
+        states = {f"l0.{n.name}" for n in stage.firmware if n.op == "delay"}
         changed = rnn.trace(x, {k: v + 1 for k, v in rnn.initial_state(1).items() if k in states})
-        for key in (f"l0.{nodes[n].name}" for n in earlier if nodes[n].op == "equation"):
+        for key in (f"l0.{n.name}" for n in earlier if n.op == "equation"):
             assert torch.equal(changed[key], whole[key])
         earlier += stage.firmware
-    assert sorted(earlier) == list(range(len(nodes)))
+    assert sorted(earlier, key=cell.position.get) == list(cell.reads)
 
 
 def traced(cell, steps):

@@ -1,5 +1,6 @@
 """The verdict, the loops and the depth, against the typing rules and against brute force."""
 
+import pickle
 import random
 from dataclasses import replace
 from itertools import product
@@ -176,14 +177,15 @@ def rejects(report, proof):
 def test_the_checker_rejects_a_tampered_derivation():
     report = stqla.check("tlstm")
     proof, typing = report.proof, report.typing
-    for n, kind in enumerate(typing.types):
-        types = (*typing.types[:n], 0 if kind is None else (kind + 1) % 4, *typing.types[n + 1 :])
-        rejects(report, replace(typing, types=types))
+    for n in report.cell.reads:
+        wrong = (typing.types.get(n, -1) + 1) % 4
+        rejects(report, replace(typing, types=typing.types | {n: wrong}))
     for n, gate in typing.gates.items():
         rejects(report, replace(typing, gates=typing.gates | {n: 1 - gate}))
-    rejects(report, replace(typing, types=tuple(k if k is None else 3 - k for k in typing.types)))
-    rejects(report, replace(proof, heights=(0,) * len(proof.heights)))
+    rejects(report, replace(typing, types={n: 3 - kind for n, kind in typing.types.items()}))
+    rejects(report, replace(proof, heights=dict.fromkeys(proof.heights, 0)))
     rejects(stqla.check("lstm"), proof)
+    verify(stqla.load("tlstm"), pickle.loads(pickle.dumps(proof)))
 
 
 def test_the_checker_rejects_a_tampered_refutation():

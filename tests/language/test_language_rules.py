@@ -9,9 +9,14 @@ import torch
 
 import stqla
 from stqla import catalog
-from stqla.ir import nodes
+from stqla.ir import calculus, nodes
 
 HEAD = "cell C(x) -> h\n"
+
+
+def structure(cell):
+    """The tree of `h`, without the places where its nodes were written."""
+    return nodes.fold(cell.equations["h"].expr, lambda n, args: (n.op, n.name, n.detail, *args))
 
 
 @pytest.mark.parametrize(
@@ -29,7 +34,7 @@ HEAD = "cell C(x) -> h\n"
 )
 def test_grouping(written, grouped):
     first, second = (stqla.parse(f"{HEAD}param W, a\nh = {e}") for e in (written, grouped))
-    assert first.equations["h"].expr == second.equations["h"].expr
+    assert structure(first) == structure(second)
 
 
 @pytest.mark.parametrize(
@@ -76,17 +81,26 @@ def test_what_reaches_no_output_is_dropped():
     with pytest.warns(stqla.CellWarning) as caught:
         cell = stqla.parse(HEAD + "param a, V\nparam b = a\ninit h = b\nz = V @ x\nh = h[t-1]")
     assert len(caught) == 2
-    assert (list(cell.params), list(cell.graph.values)) == (["a", "b"], ["x", "h"])
+    assert (list(cell.params), list(cell.values)) == (["a", "b"], ["x", "h"])
 
 
 def test_the_ir_keeps_what_was_written():
     cell = stqla.parse("cell C(x: H) -> h\nh = (x - x) * (x - x)")
     expr = cell.equations["h"].expr
     assert pickle.loads(pickle.dumps(expr)) == copy.deepcopy(expr) == expr
-    renamed = expr.xreplace({nodes.Input("x", ("H",)): nodes.Input("u", ("H",))})
+    renamed = expr.xreplace({cell.values["x"]: nodes.Input("u", ("H",))})
     assert str(renamed) == "(u - u) * (u - u)"
-    assert [node.op for node in cell.graph.nodes] == ["input", "sub", "sub", "mul", "equation"]
+    assert [node.op for node in cell.reads] == ["input", "sub", "sub", "mul", "equation"]
     assert pickle.loads(pickle.dumps(cell)) == cell != stqla.load("rnn")
+
+
+def test_a_derivative_is_made_of_the_nodes_that_were_written():
+    cell = stqla.parse("cell C(x: H, s: scalar) -> h\nh = x / (s - s)")
+    quotient = cell.equations["h"].expr
+    top, bottom = calculus.pull_back(quotient)
+    assert (str(top), top.axes) == ("1 / (s - s)", ())
+    assert (str(bottom), bottom.axes) == ("-1 * (x / (s - s) / (s - s))", ("H",))
+    assert quotient in nodes.postorder(bottom)
 
 
 def test_defaults_follow_overrides():
@@ -111,7 +125,12 @@ def test_a_file_of_several_cells(tmp_path):
 def test_long_cells_do_not_overflow_the_stack():
     chain = "".join(f"v{i} = tanh(v{i + 1})\n" for i in range(2000))
     cell = stqla.parse(f"cell C(x: H) -> v0\n{chain}v2000 = {' + '.join(['x'] * 2000)}")
-    assert len(cell.graph.nodes) == 1 + 2 * 2000 + 2000
+    assert len(cell.reads) == 1 + 2 * 2000 + 2000
+    long_sum = cell.equations["v2000"].expr
+    assert long_sum in stqla.parse(cell.text).reads
+    renamed = calculus.substitute(long_sum, {cell.values["x"]: nodes.Input("u", ("H",))})
+    assert str(renamed) == " + ".join(["u"] * 2000)
+    assert pickle.loads(pickle.dumps(stqla.check(cell))).strong
     assert pickle.loads(pickle.dumps(cell)) == cell
 
 

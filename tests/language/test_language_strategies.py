@@ -3,7 +3,7 @@
 from itertools import product
 
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, find, given, settings
 
 import stqla
 from stqla.primitives import PRIMITIVES
@@ -21,12 +21,15 @@ def test_random_cells_cover_the_language():
         report = stqla.check(cell)
         verdicts.add((report.consistent, report.separated))
         kinds.update(loop.kind for loop in report.loops)
-        ops.update(node.op for node in cell.graph.nodes)
+        ops.update(node.op for node in cell.reads)
 
     visit()
     assert verdicts == set(product([False, True], repeat=2))
     assert kinds == {"affine", "pointwise", "dense"}
-    assert ops >= {name for name, record in PRIMITIVES.items() if record.public or record.symbol}
+    # Hypothesis's draws shift with any edit to the source, so a rare operation gets more of them.
+    search = settings(max_examples=2000, phases=[Phase.generate])
+    for op in {name for name, r in PRIMITIVES.items() if r.public or r.symbol} - ops:
+        find(cells(dropout=True), lambda c, op=op: op in [n.op for n in c.reads], settings=search)
 
 
 @settings(max_examples=20)
@@ -34,7 +37,7 @@ def test_random_cells_cover_the_language():
 def test_options_narrow_the_cells(cell):
     assert stqla.check(cell).separated
     assert len(cell.inputs) == len(cell.outputs) == 1
-    assert all(len(node.axes) <= 1 for node in cell.graph.nodes)
+    assert all(len(node.axes) <= 1 for node in cell.reads)
 
 
 @settings(max_examples=20)

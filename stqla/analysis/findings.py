@@ -1,32 +1,26 @@
-"""`check` and its report. The verdict is found at once, and all else when it is first read."""
+"""All that the analysis finds in a cell: the verdict at once, the rest when it is first read."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
-from os import PathLike
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from stqla.analysis import affine, depth, repair, separation, stability, stages
+from stqla.analysis import affine, depth, repair, separation, stability
 from stqla.analysis.algebra import Algebra
 from stqla.analysis.bases import infer
-from stqla.analysis.loops import Feedback, find_loops
+from stqla.analysis.classify import Feedback, separate
 from stqla.analysis.proofs import Derivation, Refutation, Typing
 from stqla.analysis.rules import constrain
 from stqla.analysis.search import OutOfBudget
-from stqla.catalog import CellLike, load
 from stqla.ir.binding import default_consts
 from stqla.ir.cell import Cell
-
-
-def check(cell: CellLike, name: str | None = None) -> "Report":
-    """Judges a cell, a catalog name or a file. If the file has several cells, `name` picks one."""
-    return Report(load(cell, name))
+from stqla.ir.nodes import Delay, Typed
 
 
 class _Fields(Mapping[str, Any]):
     """An object of `check --json`, whose fields can be read as attributes or by key."""
 
+    _title: ClassVar[str]
     _keys: ClassVar[tuple[str, ...]]
 
     def __getitem__(self, key: str) -> Any:
@@ -41,29 +35,29 @@ class _Fields(Mapping[str, Any]):
         return len(self._keys)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.items())})"
+        return f"{self._title}({', '.join(f'{k}={v!r}' for k, v in self.items())})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Depth(_Fields):
     """Matrices per step of delay round the loops, and on the longest route with no delay."""
 
-    _keys = ("state_min", "state_max", "input_output")
+    _title, _keys = "Depth", ("state_min", "state_max", "input_output")
     state_min: float
     state_max: float
     input_output: float
 
 
-class Loop(_Fields):
+class LoopFacts(_Fields):
     """A feedback loop: affine, pointwise or dense."""
 
-    _keys = ("kind", "states", "stable")
+    _title, _keys = "Loop", ("kind", "states", "stable")
 
-    def __init__(self, report: "Report", feedback: Feedback) -> None:
-        self._report = report
+    def __init__(self, findings: "Findings", feedback: Feedback[Typed]) -> None:
+        self._findings = findings
         self.feedback = feedback
         self.kind = feedback.kind
-        self.states = list(feedback.states)
+        self.states = findings.cell.states(feedback.nodes)
 
     @property
     def stable(self) -> bool:
@@ -73,31 +67,40 @@ class Loop(_Fields):
     @cached_property
     def gradient(self) -> stability.Gradient:
         """The step Jacobian, the ranges of its entries, and what they prove."""
-        return stability.bound(self._report.algebra, self.feedback)
+        return stability.bound(self._findings.algebra, self.feedback)
 
     @cached_property
     def recurrence(self) -> affine.Recurrence | None:
         """An affine loop as s = A s' + b, with its closed form."""
         if self.kind != "affine":
             return None
-        return affine.recurrence(self._report.algebra, self.feedback, self._report.lags)
+        return affine.recurrence(self._findings.algebra, self.feedback, self._findings.lags)
 
 
-class Report:
-    """What is known about a cell. It has the fields of `check --json`, and prints as the proof."""
+class CellStage(NamedTuple):
+    """The nodes of one stage. Its learnware can run for all steps at once, before its firmware."""
+
+    learnware: list[Typed]
+    firmware: list[Typed]
+
+
+class Findings:
+    """A cell's verdict, proofs, loops, stages and depth."""
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
         self.name = cell.name
-        self._feedback = find_loops(cell.graph)
-        self.loops = [Loop(self, feedback) for feedback in self._feedback]
+        self._feedback, self.levels = separate(cell.reads, cell.reads.__getitem__)
+        for loop in self._feedback:
+            loop.nodes.sort(key=cell.position.__getitem__)
+        self.loops = [LoopFacts(self, feedback) for feedback in self._feedback]
         self.constraints = constrain(cell, self._feedback)
         try:
-            found = infer(cell.graph.nodes, self.constraints)
+            found = infer(cell, self.constraints)
         except OutOfBudget as stop:
             raise cell.error(
                 f"the search for the gates of {cell.name} ran out of its budget, with no verdict",
-                cell.graph.nodes[stop.args[0]].span,
+                stop.args[0].span,
                 "too many products constrain one another; the cell still compiles",
             ) from None
         self.typing = found if isinstance(found, Typing) else None
@@ -111,23 +114,23 @@ class Report:
         """Why the cell is strong, if it is."""
         if self.typing is None or not self.separated:
             return None
-        return Derivation(self.typing, separation.heights(self.cell.graph.nodes))
+        return Derivation(self.typing, separation.heights(self.cell))
 
     @cached_property
     def refutation(self) -> Refutation | None:
         """Why the cell is weak, if it is."""
         dense = [loop for loop in self._feedback if loop.kind == "dense"]
-        circuits = tuple(separation.circuit(self.cell.graph.nodes, loop) for loop in dense)
+        circuits = tuple(separation.circuit(self.cell, loop) for loop in dense)
         return None if self.strong else Refutation(self._cases, circuits)
 
     @cached_property
-    def lags(self) -> dict[int, int]:
+    def lags(self) -> dict[Typed, int]:
         """The steps of each delay, at the constants' defaults. One with no default counts as 1."""
         consts = default_consts(self.cell)
         return {
-            n: int(consts.get(node.steps, 1)) if isinstance(node.steps, str) else node.steps
-            for n, node in enumerate(self.cell.graph.nodes)
-            if node.op == "delay"
+            node: int(consts.get(node.steps, 1)) if isinstance(node.steps, str) else node.steps
+            for node in self.cell.reads
+            if isinstance(node, Delay)
         }
 
     @cached_property
@@ -141,9 +144,13 @@ class Report:
         return Depth(**{k: int(v) if v.denominator == 1 else float(v) for k, v in ratios.items()})
 
     @cached_property
-    def stages(self) -> list[stages.Stage]:
+    def stages(self) -> list[CellStage]:
         """The learnware and firmware, in the order in which they run."""
-        return stages.split(self.cell.graph, self._feedback)
+        stages = [CellStage([], []) for _ in range(max(self.levels.values()) // 2 + 1)]
+        for node in self.cell.reads:
+            stage, is_firmware = divmod(self.levels[node], 2)
+            stages[stage][is_firmware].append(node)
+        return stages
 
     @cached_property
     def algebra(self) -> Algebra:
@@ -152,31 +159,9 @@ class Report:
     @cached_property
     def repair(self) -> Cell | None:
         """A different model that is strong: the matrices on the loops read the input instead."""
-        return next((c for c in repair.tries(self.cell, self._feedback) if Report(c).strong), None)
+        candidates = repair.candidates(self.cell, self._feedback)
+        return next((cell for cell in candidates if Findings(cell).strong), None)
 
-    # These import on use, because the display reads reports.
-
-    def to_json(self) -> dict[str, Any]:
-        """This cell's object in `check --json`."""
-        return import_module("stqla.display.data").report(self)
-
-    def explain(self, sizes: Mapping[str, int] | None = None) -> str:
-        """The text of `stqla explain`. With `sizes`, the parameter count is a number."""
-        return import_module("stqla.display.explanation").text(self, sizes or {})
-
-    def latex(self) -> str:
-        """A LaTeX document with the equations, the derivation and the algebra."""
-        return import_module("stqla.display.latex").document(self)
-
-    def draw(self, path: str | PathLike[str]) -> None:
-        """Saves the dataflow diagram, in the format that the suffix names: svg, png or pdf."""
-        import_module("stqla.display.diagram").save(self, path)
-
-    def __str__(self) -> str:
-        return import_module("stqla.display.verdict").text(self)
-
-    def __repr__(self) -> str:
-        return f"<{import_module('stqla.display.verdict').headline(self)}>"
-
-    def _repr_html_(self) -> str:
-        return import_module("stqla.display.diagram").html(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would recurse through the nodes of a long sum.
+        return type(self), (self.cell,)

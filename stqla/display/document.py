@@ -1,70 +1,14 @@
-"""A cell's equations, derivation and algebra in LaTeX. It needs only amsmath and longtable."""
+"""A report as a LaTeX document. It needs only amsmath and longtable."""
 
 import re
-from collections.abc import Iterable, Sequence
-from math import inf
+from collections.abc import Iterable
 
-from sympy import Rational, S, Symbol
-
+from stqla.analysis.findings import Findings, LoopFacts
 from stqla.analysis.proofs import Chain
-from stqla.analysis.report import Loop, Report
 from stqla.display import explanation, verdict
-from stqla.display.formulas import COMPARISONS, tex, tex_function, tex_name
+from stqla.display.formulas import tex
 from stqla.display.words import Source, listed
-from stqla.ir import nodes
-from stqla.ir.cell import Cell
-
-COMPARISON, SUM, PRODUCT, FACTOR, ATOM = range(5)
-Printed = tuple[str, int]
-"""Some LaTeX, and how tightly it binds."""
-
-
-def equations(cell: Cell) -> list[str]:
-    """The rows of an `align`, as written in the cell."""
-    return [
-        f"{tex_name(name, 't')} &= {nodes.fold(equation.expr, _print)[0]}"
-        for name, equation in cell.equations.items()
-    ]
-
-
-def aligned(rows: Iterable[str], environment: str = "align*") -> str:
-    body = " \\\\\n".join(rows)
-    return f"\\begin{{{environment}}}\n{body}\n\\end{{{environment}}}"
-
-
-def _at(level: int, printed: Printed) -> str:
-    return printed[0] if printed[1] >= level else rf"\left({printed[0]}\right)"
-
-
-def _print(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
-    name = node.name
-    if isinstance(node, nodes.Number):
-        value = S(inf) if node.value == inf else Rational(*node.value.as_integer_ratio())
-        return r"\pi" if name == "pi" else tex(value), FACTOR if "^" in tex(value) else ATOM
-    if isinstance(node, nodes.Delay):
-        return tex(Symbol(f"{name}[t-{node.steps}]")), ATOM
-    if isinstance(node, nodes.MatMul):
-        return rf"{tex_name(name + '.T' * node.transposed)}\,{_at(ATOM, operands[0])}", FACTOR
-    if not isinstance(node, nodes.Apply):
-        return tex_name(name, "t" * isinstance(node, nodes.Input | nodes.Variable)), ATOM
-    a, b = operands[0], operands[-1]
-    if name in ("add", "sub"):
-        return f"{_at(SUM, a)} {'+' if name == 'add' else '-'} {_at(PRODUCT, b)}", SUM
-    if name in ("mul", "outer"):
-        vectors = all(operand.axes for operand in node.operands)
-        sign = r"\otimes" if name == "outer" else r"\odot" if vectors else r"\cdot"
-        return f"{_at(PRODUCT, a)} {sign} {_at(FACTOR, b)}", PRODUCT
-    if name in COMPARISONS:
-        return rf"\left[{a[0]} {COMPARISONS[name]} {b[0]}\right]", ATOM
-    special = {
-        "neg": (f"-{_at(FACTOR, a)}", SUM),
-        "div": (rf"\frac{{{a[0]}}}{{{b[0]}}}", FACTOR),
-        "pow": (f"{{{_at(ATOM, a)}}}^{{{b[0]}}}", FACTOR),
-        "sqrt": (rf"\sqrt{{{a[0]}}}", ATOM),
-    }
-    over = f"_{{{','.join(map(tex_name, node.over))}}}" * bool(node.over)
-    arguments = ", ".join(text for text, _ in operands)
-    return special.get(name, (rf"{tex_function(name)}{over}\left({arguments}\right)", ATOM))
+from stqla.ir.latex import aligned, equations, tex_name
 
 
 def _prose(text: str) -> str:
@@ -85,7 +29,7 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> str:
     return f"\\begin{{longtable}}[l]{{{columns}}}\n{body}\\end{{longtable}}"
 
 
-def document(report: Report) -> str:
+def latex(report: Findings) -> str:
     source = Source(report.cell)
     stages = [
         (title, listed((source.name(n) for n in values), most=40))
@@ -111,7 +55,7 @@ def document(report: Report) -> str:
     return "\n\n".join(parts)
 
 
-def _argument(report: Report, source: Source) -> list[str]:
+def _argument(report: Findings, source: Source) -> list[str]:
     parts = []
     if report.typing:
         rows = verdict.derivation(report, source, report.typing)
@@ -126,26 +70,22 @@ def _argument(report: Report, source: Source) -> list[str]:
             parts.append(_prose(f"({number}) {verdict.case_heading(source, case)}."))
             if isinstance(case, Chain):
                 labels = verdict.chain_labels(source, case)
-                places = [
-                    (f"line {source.nodes[n].span.line}", source.name(n), c) for n, c in labels
-                ]
+                places = [(f"line {n.span.line}", source.name(n), c) for n, c in labels]
                 parts.append(_table(r"llp{.55\textwidth}", places))
         for circuit in report.refutation.circuits:
-            parts.append(
-                _prose(f"Not separated: {verdict.dense_heading(report, source, circuit)}.")
-            )
+            parts.append(_prose(f"Not separated: {verdict.dense_heading(report, circuit)}."))
     return parts
 
 
-def _loop(report: Report, loop: Loop) -> list[str]:
+def _loop(report: Findings, loop: LoopFacts) -> list[str]:
     rows = []
     if recurrence := loop.recurrence:
         for name in recurrence.rows:
             rows.append(f"{tex_name(name)} &= {tex(explanation.update(recurrence, name))}")
-        if len(recurrence.slots) == 1:
+        if recurrence.width == 1:
             rows.append(f"{tex(recurrence.closed_form.lhs)} &= {tex(recurrence.closed_form.rhs)}")
         else:
-            if len(recurrence.slots) <= explanation.MOST_SLOTS:
+            if recurrence.width <= explanation.MOST_SLOTS:
                 rows += [f"A &= {tex(recurrence.A)}", f"b &= {tex(recurrence.b)}"]
             rows.append(r"v_t &= \sum_{s=1}^{t} A_t \cdots A_{s+1} b_s + A_t \cdots A_1 v_0")
     for name, row in loop.gradient.jacobian.items():

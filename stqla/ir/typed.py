@@ -1,0 +1,100 @@
+"""A cell after elaboration: every name resolved, and every space and shape known."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from stqla.diagnostics import CellError, Diagnostic, Span
+from stqla.ir.nodes import Axes, Delay, Typed, Variable, postorder
+
+
+class Definition(NamedTuple):
+    """The right side of a statement."""
+
+    expr: Typed
+    axes: Axes  # of the name that it defines; `expr` is broadcast to them
+    stated: bool  # whether the axes were annotated
+
+
+@dataclass(frozen=True)
+class Param:
+    """A parameter or buffer. A matrix maps (*per, *source) to (*per, *axes)."""
+
+    name: str
+    axes: Axes
+    span: Span
+    source: Axes | None = None  # None for a vector or a scalar
+    per: Axes = ()
+    symmetric: bool = False
+    learned: bool = True
+    initial: Typed | None = None  # stqla.ir.nodes lists what it can be made of
+
+    def shape(self, sizes: dict[str, int]) -> tuple[int, ...]:
+        """The stored shape. A matrix is (out, in), or (blocks, out, in) with `per`."""
+        if self.source is None:
+            return tuple(sizes[axis] for axis in self.axes)
+        sides = (self.per, self.axes, self.source) if self.per else (self.axes, self.source)
+        return tuple(prod(sizes[axis] for axis in side) for side in sides)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TypedCell:
+    """A cell's declarations, and its equations as typed nodes."""
+
+    name: str
+    text: str  # `parse(text, name=name)` gives this cell again
+    inputs: dict[str, Axes]
+    outputs: dict[str, Axes]
+    params: dict[str, Param]  # in the order declared, without those that reach no output
+    values: dict[str, Typed]  # the node of each input and equation, in the order written
+    equations: dict[str, Definition]  # in the order written, without those that reach no output
+    order: tuple[str, ...]  # the equations, each after those that it reads with no delay
+    inits: dict[str, Definition]
+    consts: dict[str, Definition]  # each declared constant's default
+    sizes: dict[str, Definition | None]  # each space's default, in the order of inferred axes
+    spans: dict[str, Span]  # where each name is declared
+    span: Span  # of the cell's name
+    file: str
+    warnings: tuple[Diagnostic, ...]
+
+    @cached_property
+    def reads(self) -> dict[Typed, tuple[Typed, ...]]:
+        """Every node of the equations and `init`s, and what it reads, looking through names.
+
+        An equation reads its right side, and a delay the name that it delays. But for a delay,
+        each node comes after all that it reads.
+        """
+        found = [self.values[name] for name in self.inputs]
+        for name in self.order:
+            found += [*postorder(self.equations[name].expr), self.values[name]]
+        for init in self.inits.values():
+            found += postorder(init.expr)
+
+        def reads(node: Typed) -> tuple[Typed, ...]:
+            if isinstance(node, Variable):
+                return (self.equations[node.name].expr,)
+            return (self.values[node.name],) if isinstance(node, Delay) else node.operands
+
+        return {node: reads(node) for node in found}
+
+    @cached_property
+    def position(self) -> dict[Typed, int]:
+        """Each node's place in `reads`. It is the same in every process, unlike a hash."""
+        return {node: place for place, node in enumerate(self.reads)}
+
+    def reads_among(self, nodes: Iterable[Typed]) -> dict[Typed, list[Typed]]:
+        """The part of `reads` that joins these nodes to one another."""
+        among = dict.fromkeys(nodes)
+        return {node: [read for read in self.reads[node] if read in among] for node in among}
+
+    def states(self, among: Iterable[Typed]) -> list[str]:
+        """The names that these nodes delay, in the order written."""
+        delayed = {node.name for node in among if isinstance(node, Delay)}
+        return sorted(delayed, key=lambda name: self.values[name].span)
+
+    def error(self, message: str, span: Span | None = None, help: str = "") -> CellError:
+        """A fault in this cell, shown at its name unless there is a better place."""
+        fault = Diagnostic(message, span or self.span, help)
+        return CellError(fault, text=self.text, file=self.file)
