@@ -5,7 +5,8 @@
     python benchmarks/gpu.py bandwidth layers --json results.json
 
 Shapes are (time, batch, width). Each suite stops when its share of ten minutes is spent, and says
-what it left out. `--dry-run` tries this script on the CPU at toy sizes, and measures nothing real.
+what it left out; one that runs alone has more time. `--dry-run` tries this script on the CPU at toy
+sizes, and measures nothing real.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -24,6 +26,7 @@ from statistics import median
 
 import torch
 import torch.nn.functional as F
+from isolation import isolated, serve
 from suites.tables import Table
 
 import stqla
@@ -84,6 +87,13 @@ def name_of(dtype):
     return str(dtype).removeprefix("torch.")
 
 
+def worst(table, measure, target, found, cases):
+    """One case can show that a target is missed, but it takes all of them to meet it."""
+    found = [each for each in found if each is not None]
+    settled = len(found) == cases or any(each < target for each in found)
+    table.at_least(f"{measure}, worst", target, min(found) if settled else None)
+
+
 def training(function, inputs, seed, parameters=()):
     sources = [*(x.requires_grad_() for x in inputs), *parameters]
     return lambda: torch.autograd.grad(function(*inputs), sources, seed)
@@ -139,7 +149,7 @@ def bandwidth(bench):
             row[name] = tensors / 2 * times["copy"] / times[name]
         table.rows.append(row)
     for name in ("forward", "backward"):
-        table.at_least(f"{name}, worst", 0.8, min((r[name] for r in table.rows), default=None))
+        worst(table, name, 0.8, [row[name] for row in table.rows], len(shapes) * len(DTYPES))
     return table
 
 
@@ -152,49 +162,93 @@ def _hgrn(scan, z, n):
     return scan(torch.sigmoid(z) * n, F.logsigmoid(-z))[0]
 
 
-# Each peer's function, the PyTorch around it, and the order of dimensions that it takes.
+# Each peer's function, the PyTorch around it, and the order of dimensions that it takes. The last
+# two get the time that the others leave: one is built by nvcc, and one may need many processes.
 PEERS = {
-    "accelerated-scan Triton": ("accelerated_scan.scalar", "scan", _accelerated, (1, 2, 0)),
-    "accelerated-scan warp": ("accelerated_scan.warp", "scan", _accelerated, (1, 2, 0)),
     "HGRN chunk": ("fla.ops.hgrn", "chunk_hgrn", _hgrn, (1, 0, 2)),
     "HGRN recurrent": ("fla.ops.hgrn", "fused_recurrent_hgrn", _hgrn, (1, 0, 2)),
+    "accelerated-scan warp": ("accelerated_scan.warp", "scan", _accelerated, (1, 2, 0)),
+    "accelerated-scan Triton": ("accelerated_scan.scalar", "scan", _accelerated, (1, 2, 0)),
 }
+SCAN_WIDTH, SPEED_UP = 1024, 2
+# The longest come first, since the last peer's backward reads out of bounds below 2048 steps.
+SCANS = [
+    ((steps, batch, SCAN_WIDTH), name_of(dtype))
+    for steps, batch, dtype in product((65_536, 8192, 1024, 128), (1, 8, 64, 256), DTYPES)
+    if steps * batch <= 2**19
+]
+AGREEMENT = 0.05  # the error allowed in a peer's gradients, as a share of their norm
+
+
+def scan_gates():
+    return output_of(stqla.compile(GATES, SCAN_WIDTH, SCAN_WIDTH))
+
+
+def scan_data(bench, shape, dtype):
+    return [bench.random(shape, getattr(torch, dtype)) for _ in range(3)]
+
+
+def time_peer(bench, name, folder):
+    """The whole work of a peer's process."""
+    module, function, around, order = PEERS[name]
+    peer, ours = partial(around, getattr(import_module(module), function)), scan_gates()
+
+    def milliseconds(case):
+        z, n, seed = scan_data(bench, *case)
+        *inputs, theirs = (t.permute(order).contiguous().detach() for t in (z, n, seed))
+        work = training(peer, inputs, theirs)
+        for expected, got in zip(training(ours, [z, n], seed)(), work(), strict=True):
+            error = (got.float() - expected.permute(order)).norm() / expected.float().norm()
+            if not error <= AGREEMENT:
+                return "has other gradients than stqla"
+        return bench.race({name: work})[name]
+
+    serve(folder, milliseconds)
+
+
+def peer_command(bench, name):
+    return [sys.executable, __file__, *["--dry-run"] * bench.dry, "--peer", name]
 
 
 def scans(bench):
     table = Table(
         "Scans",
-        "minGRU's gates and recurrence, forward and backward, in ms. Each peer gets its own layout."
-        " `whole` and `split` force a schedule; `stqla` is the one that it chooses.",
+        "minGRU's gates and recurrence, forward and backward, in ms. Each peer gets its own process"
+        " and layout, with the gates in eager PyTorch. `whole` and `split` force a schedule;"
+        " `stqla` is the one that it chooses. There is a speed-up only where every peer ran.",
     )
-    peers = {}
-    for name, (module, function, around, order) in PEERS.items():
-        try:
-            peers[name] = partial(around, getattr(import_module(module), function)), order
-        except Exception as error:  # It may be missing, or need a compiler that is.
-            table.note(f"{name} did not load: {type(error).__name__}.")
-    gates = output_of(stqla.compile(GATES, 1024, 1024))
-    sizes = product((128, 1024, 8192, 65_536), (1, 8, 64, 256))
-    shapes = [(steps, batch, 1024) for steps, batch in sizes if steps * batch <= 2**19]
-    for dtype, shape in bench.each(table, product(DTYPES, shapes)):
-        z, n, seed = (bench.random(shape, dtype) for _ in range(3))
-        ours = training(gates, [z, n], seed)
-        works = {"stqla": ours, "whole": forcing(False)(ours), "split": forcing(True)(ours)}
-        expected = ours()[1]
-        for name, (function, order) in peers.items():
-            *inputs, theirs = (t.detach().permute(order).contiguous() for t in (z, n, seed))
-            work = training(function, inputs, theirs)
-            try:
-                torch.testing.assert_close(work()[1], expected.permute(order), atol=0.2, rtol=0.05)
-                works[name] = work
-            except Exception as error:
-                table.note(f"{name} failed at {shape} in {name_of(dtype)}: {type(error).__name__}.")
-        times = bench.race(works)
-        best = min((times[name] for name in peers if name in times), default=None)
-        speedup = best and best / times["stqla"]
-        table.rows.append({"shape": shape, "dtype": name_of(dtype), **times, "speed-up": speedup})
-    speedups = [row["speed-up"] for row in table.rows if row["speed-up"]]
-    table.at_least("speed-up over the fastest peer, worst", 2, min(speedups, default=None))
+    module = scan_gates()
+
+    def own_times(shape, dtype):
+        *inputs, seed = scan_data(bench, shape, dtype)
+        ours = training(module, inputs, seed)
+        return bench.race(
+            {"stqla": ours, "whole": forcing(False)(ours), "split": forcing(True)(ours)}
+        )
+
+    for shape, dtype in bench.each(table, SCANS):
+        table.rows.append({"shape": shape, "dtype": dtype, **own_times(shape, dtype)})
+    torch.cuda.empty_cache()
+
+    for i, name in enumerate(PEERS):
+        share = (bench.deadline - time.monotonic()) / (len(PEERS) - i)
+        results = isolated(peer_command(bench, name), SCANS[: len(table.rows)], share)
+        failures = defaultdict(list)
+        for row, result in zip(table.rows, results, strict=True):
+            row[name] = None if isinstance(result, str) else result
+            if row[name] is None:
+                failures[result].append(f"{row['shape']} in {row['dtype']}")
+        for why, cases in failures.items():
+            where = "Every case" if len(cases) == len(table.rows) else ", ".join(cases)
+            table.note(f"{where}: {name} {why}.")
+
+    found = []
+    for row in table.rows:
+        ratios = [row[name] / row["stqla"] for name in PEERS if row[name] is not None]
+        row["speed-up"] = min(ratios) if len(ratios) == len(PEERS) else None
+        # The peer that failed might have been the fastest, so the others can show only a miss.
+        found.append(min(ratios) if any(ratio < SPEED_UP for ratio in ratios) else row["speed-up"])
+    worst(table, "speed-up over the fastest peer", SPEED_UP, found, len(SCANS))
     return table
 
 
@@ -217,7 +271,7 @@ def layers(bench):
     )
     lstm = torch.nn.LSTM(320, 320, device=bench.device)
     ours = {name: stqla.compile(name, 320, 320, device=bench.device) for name in ("qrnn", "tlstm")}
-    grid = product((8, 16, 32, 64, 128, 256), (512, 256, 128, 64, 32))
+    grid = [*product((8, 16, 32, 64, 128, 256), (512, 256, 128, 64, 32))]
     for batch, steps in bench.each(table, grid):
         x, seed = (bench.random((steps, batch, 320)) for _ in range(2))
         works = {}
@@ -234,7 +288,7 @@ def layers(bench):
     for name in ours:
         found = [row[f"{name} inference"] for row in table.rows]
         table.at_least(f"{name} inference, batch 8, length 512", 17, next(iter(found), None))
-        table.at_least(f"{name} inference, worst", 2, min(found, default=None))
+        worst(table, f"{name} inference", 2, found, len(grid))
     return table
 
 
@@ -283,15 +337,19 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; all by default")
     parser.add_argument("--json", type=Path, help="also write the tables here")
     parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.suites) - set(suites):
         parser.error(f"there is no suite {unknown.pop()}")
     if not args.dry_run and not torch.cuda.is_available():
         parser.error("PyTorch sees no CUDA device")
 
+    torch.manual_seed(0)
+    if args.peer:
+        return time_peer(Bench(args.dry_run, 0), *args.peer)
+
     machine = "A dry run, with no GPU" if args.dry_run else torch.cuda.get_device_name()
     print(f"# {machine}; PyTorch {torch.__version__}\n")
-    torch.manual_seed(0)
     start, tables = time.monotonic(), {}
     for name, suite in suites.items():
         if name in args.suites or not args.suites:

@@ -1,0 +1,106 @@
+"""The bookkeeping of benchmarks/gpu.py, with small programs in the place of its peers."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks.isolation import isolated
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
+
+
+def peer(answer, before=""):
+    """A command that answers each `case` with the value of an expression."""
+    start = (
+        f"import os, sys, time; sys.path.insert(0, {str(FOLDER)!r}); from isolation import serve"
+    )
+    return [
+        sys.executable,
+        "-S",
+        "-c",
+        f"{start}\n{before}\nserve(sys.argv[1], lambda case: {answer})",
+    ]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    gpu = import_module("gpu")
+    monkeypatch.setattr(gpu, "SCANS", [((4, batch, 1024), "float32") for batch in (1, 2)])
+    monkeypatch.setattr(gpu.Bench, "race", lambda self, works: dict.fromkeys(works, 1.0))
+    return gpu
+
+
+def test_a_crash_costs_one_case_and_the_rest_get_a_new_process():
+    first, crashed, *rest = isolated(peer("os.getpid() if case else os._exit(9)"), [1, 0, 1, 1], 60)
+    assert crashed == "failed: exit status 9" and first != rest[0] == rest[1]
+
+
+def test_a_missing_peer_is_named():
+    results = isolated(peer("1", "import absent"), [1, 2], 60)
+    assert (
+        results
+        == ["did not start: exit status 1, ModuleNotFoundError: No module named 'absent'"] * 2
+    )
+
+
+def test_a_hang_ends_at_the_deadline():
+    hung, left = isolated(peer("time.sleep(600)"), [1, 2], 0.3)
+    assert hung.endswith("out of time") and left.endswith("time")
+
+
+@pytest.mark.parametrize(
+    ("one", "others", "met", "speedups"),
+    [
+        ("3.0", "5.0", "yes", [3, 3]),
+        ("1.5", "5.0", "**no**", [1.5, 1.5]),
+        ("3.0 / (case[0][1] - 1)", "5.0", "not measured", [None, 3]),
+        ("'has other gradients'", "5.0", "not measured", [None, None]),
+        ("os._exit(1)", "1.5", "**no**", [None, None]),
+    ],
+)
+def test_a_target_is_met_only_against_every_peer(gpu, monkeypatch, one, others, met, speedups):
+    answers = dict.fromkeys(gpu.PEERS, others) | {"HGRN chunk": one}
+    monkeypatch.setattr(gpu, "peer_command", lambda bench, name: peer(answers[name]))
+    table = gpu.scans(gpu.Bench(True, 600))
+    assert [target["met"] for target in table.targets] == [met]
+    assert [row["speed-up"] for row in table.rows] == speedups
+    assert ("HGRN chunk" in "".join(table.notes)) == (None in speedups)
+
+
+def test_a_target_is_not_met_when_cases_were_left_out(gpu):
+    table = gpu.Table("", "")
+    for found in ([], [3], [1], [3, 4]):
+        gpu.worst(table, "speed-up", 2, found, cases=2)
+    assert [each["met"] for each in table.targets] == [*["not measured"] * 2, "**no**", "yes"]
+
+
+def linear_scan(gates, inputs, time):
+    states = [0]
+    for gate, x in zip(gates.unbind(time), inputs.unbind(time), strict=True):
+        states.append(gate * states[-1] + x)
+    return torch.stack(states[1:], time)
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "agrees"),
+    [
+        # These follow the peers' own documentation of their arguments and layouts.
+        ("accelerated-scan warp", lambda gates, tokens: linear_scan(gates, tokens, 2), True),
+        ("HGRN chunk", lambda x, g: (linear_scan(g.exp(), x, 1), None), True),
+        ("HGRN chunk", lambda x, g: (linear_scan(g.exp().detach(), x, 1), None), False),
+    ],
+)
+def test_a_peer_is_timed_only_if_it_computes_the_cell(gpu, monkeypatch, name, function, agrees):
+    module, attribute, *_ = gpu.PEERS[name]
+    monkeypatch.setattr(
+        gpu, "import_module", {module: SimpleNamespace(**{attribute: function})}.get
+    )
+    answers = []
+    monkeypatch.setattr(gpu, "serve", lambda _, answer: answers.extend(map(answer, gpu.SCANS)))
+    gpu.time_peer(gpu.Bench(True, 0), name, None)
+    assert answers == [1.0 if agrees else "has other gradients than stqla"] * 2
