@@ -1,9 +1,15 @@
 import os
 import tempfile
+import zlib
+
+# Idle threads sleep, since tests run more of them than there are cores. OpenMP reads this on load.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from stqla.targets.cpu import threads
 
 settings.register_profile(
     "seeded",
@@ -31,6 +37,24 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    """Even small calls are shared among threads: by rows if the batch allows, or else by passes."""
+    monkeypatch.setattr(threads, "MEETING_COST", 1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def threads_in_half_the_tests(request):
+    """Which half depends only on the tests' names, so a failure repeats."""
+    folder, name = request.path.parent.name, request.node.name
+    if folder in ("catalog", "kernels", "nn") and zlib.crc32(name.encode()) % 2:
+        request.getfixturevalue("three_threads")
 
 
 def pytest_runtest_setup(item):

@@ -134,7 +134,7 @@ class Kernel:
         self, name: str, real: str, lanes: int, maths: dict[str, Rule] | None = None
     ) -> None:
         self.name, self.real, self.lanes = name, real, lanes
-        self.maths = maths or {}  # functions to spell out, where the back end has none
+        self.maths = maths or {}  # rules that replace the primitives' own on this target
         self.parameters: list[Reg] = []
         self.arrays: list[Array] = []
         self.heap: Reg | None = None  # the address of memory for arrays too large for the stack
@@ -142,8 +142,8 @@ class Kernel:
         self.body: list[Statement] = []
         self._block = self.body
         self._count = 0
-        self._known: dict[tuple[Any, ...], Reg] = {}  # the pure instructions that are in scope
-        self._known_first: dict[tuple[Any, ...], Reg] = {}  # those of the prologue
+        self._results: dict[tuple[Any, ...], Reg] = {}  # of the arithmetic that is in scope
+        self._prologue_results: dict[tuple[Any, ...], Reg] = {}
 
     def declare(self, *names: str) -> list[Reg]:
         """Adds parameters."""
@@ -159,11 +159,12 @@ class Kernel:
 
     @contextmanager
     def inside(self, block: list[Statement]) -> Iterator[None]:
-        outer = self._block, self._known
+        """Adds to the end of another block for a while."""
+        outer = self._block, self._results
         self._block = block
-        self._known = self._known_first if block is self.prologue else dict(self._known)
+        self._results = self._prologue_results if block is self.prologue else dict(self._results)
         yield
-        self._block, self._known = outer
+        self._block, self._results = outer
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Reg]:
@@ -177,6 +178,15 @@ class Kernel:
         self._block.append(loop)
         with self.inside(loop.body):
             yield loop.index
+
+    def vectors(self, start: Operand, stop: Reg) -> Iterator[tuple[Reg, Reg | None]]:
+        """Drives a Python loop whose body is written twice: for the whole vectors of a range, and
+        for the partial one at its end. Gives the index and the `count` of each."""
+        left = (stop - start) % self.lanes
+        with self.loop(start, stop - left, self.lanes) as index:
+            yield index, None
+        with self.when(self.gt(left, 0)):
+            yield stop - left, left
 
     @contextmanager
     def when(self, *conditions: Reg) -> Iterator[None]:
@@ -214,6 +224,7 @@ class Kernel:
         self.do("store", args, dtype=dtype, stride=stride)
 
     def _partial(self, count: Operand | None) -> list[Reg]:
+        """The count as an argument, unless it is known to cover all the lanes."""
         known = count.known if isinstance(count, Reg) else count
         return [] if count is None or (known or 0) >= self.lanes else [self.integer(count)]
 
@@ -224,12 +235,14 @@ class Kernel:
             raise ValueError(f"kernels have no arithmetic operation {op!r}")
         if op == "where":
             condition, *operands = self.cast(operands[0], "bool"), *operands[1:]  # type: ignore
-        whole = all(x.type == "int" if isinstance(x, Reg) else isinstance(x, int) for x in operands)
-        args = [self.cast(x, "int" if whole else "real") for x in operands]
-        if whole and (folded := self._fold(op, args)):
+        integers = all(
+            x.type == "int" if isinstance(x, Reg) else isinstance(x, int) for x in operands
+        )
+        args = [self.cast(x, "int" if integers else "real") for x in operands]
+        if integers and (folded := self._fold(op, args)):
             return folded
         rule = self.maths.get(op) or (PRIMITIVES[op].kernel if op in PRIMITIVES else None)
-        if rule and not whole:
+        if rule and not integers:
             return rule(self, *args)
         type = "bool" if op in COMPARISONS else args[0].type
         if op == "where":
@@ -237,6 +250,7 @@ class Kernel:
         return self.emit(op, args, type, any(arg.vector for arg in args))
 
     def _fold(self, op: str, args: list[Reg]) -> Reg | None:
+        """The result of integer arithmetic, if it needs no instruction."""
         known = [arg.known for arg in args]
         if op in _FOLDS and None not in known:
             return self.integer(_FOLDS[op](*known))
@@ -279,12 +293,12 @@ class Kernel:
     def emit(self, op: str, args: list[Reg], type: Type, vector: bool, **attributes: Any) -> Reg:
         """Adds an instruction that has a result, unless that result is at hand already."""
         key = (op, *(arg.name or repr(arg.known) for arg in args))
-        if key in self._known:
-            return self._known[key]
+        if key in self._results:
+            return self._results[key]
         result = self._fresh(type, vector)
         self._append(Instruction(op, result, tuple(args), **attributes))
         if op in self.arithmetic or op == "valid":
-            self._known[key] = result
+            self._results[key] = result
         return result
 
     def do(self, op: str, args: Sequence[Operand], **attributes: Any) -> None:

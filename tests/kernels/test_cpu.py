@@ -21,15 +21,9 @@ def catalog_engine(name, width=21):
 
 
 @pytest.fixture
-def three_threads(monkeypatch):
-    """Even small calls are shared among threads and cut into chunks."""
-    monkeypatch.setattr(threads, "MEETING_COST", 1)
+def short_chunks(monkeypatch):
     monkeypatch.setattr(threads, "CHUNK_BYTES", 1)
     monkeypatch.setattr(threads, "CHUNK_ROWS", 16)
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("name", AWKWARD)
@@ -71,13 +65,13 @@ def test_products_of_several_blocks_in_every_direction():
 
 
 @pytest.mark.parametrize("name", ["tlstm", "gru", "mamba"])
-def test_every_way_of_sharing_a_call(name, three_threads):
+def test_every_way_of_sharing_a_call(name, three_threads, short_chunks):
     engine = engine_for(stqla.load(name), 70, 70)
     for steps, batch in [(70, 1), (160, 1), (3, 2), (70, 5), (40, 3), (2, 100)]:
         compare(engine, steps, batch, reverse=steps == 70)
 
 
-def test_the_threads_may_change_before_backward(three_threads):
+def test_the_threads_may_change_before_backward(three_threads, short_chunks):
     engine = engine_for(stqla.load("tlstm"), 8, 8)
     forward = engine.forward
 
@@ -134,7 +128,9 @@ def test_only_the_wanted_gradients(name):
 
 def test_narrower_vectors(older_processor):
     for name in ("gru", "deltanet"):
-        compare(engine_for(stqla.load(name), 37, 37), 35, 5, torch.float32)
+        engine = engine_for(stqla.load(name), 37, 37)
+        compare(engine, 35, 5, torch.float32)
+        compare(engine, 1, 2, torch.float32)  # so few rows that the matrices are not packed
 
 
 def test_a_new_shape_compiles_nothing(monkeypatch):

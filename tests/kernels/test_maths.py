@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import stqla
+from stqla.codegen.maths import FORMATS
 from tests.kernels.harness import engine_for
 
 # A function, in PyTorch and in mpmath, and the error allowed in units of the last place.
@@ -86,3 +87,30 @@ def test_special_values_are_pytorchs(evaluate, dtype):
     for call, (exact, *_) in FUNCTIONS.items():
         tolerance = {"rtol": 10 * limits.eps, "atol": limits.tiny}
         torch.testing.assert_close(results[call], exact(x), equal_nan=True, msg=call, **tolerance)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_tables_give_the_functions_that_they_stand_for(name):
+    form = FORMATS[name]
+
+    def value(coefficients, x):
+        return sum(c * x**power for power, c in enumerate(coefficients))
+
+    def exp(r):
+        return 1 + r + r * r * value(form.exp, r)
+
+    def atanh(s):
+        return s + s**3 * value(form.atanh, s * s) / 2
+
+    def erfc(a):
+        t = 3 / (3 + a)
+        return value(form.erfc, 2 * t - 1) * t * mpmath.exp(-a * a)
+
+    underflow = 10.2 if name == "f32" else 27.3
+    with mpmath.workdps(60):
+        ulp = mpmath.mpf(2) ** (1 - form.digits)
+        for function, low, high in ((exp, -0.35, 0.35), (atanh, 1e-9, 1 / 3), (erfc, 0, underflow)):
+            exact = getattr(mpmath, function.__name__)
+            errors = [abs(function(x) / exact(x) - 1) for x in mpmath.linspace(low, high, 50)]
+            assert max(errors) < 2 * ulp, function.__name__
+        assert abs(mpmath.fsum(form.pi) - mpmath.pi) < ulp**2

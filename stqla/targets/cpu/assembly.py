@@ -1,7 +1,7 @@
 """Writes lines of LLVM assembly. An operand is a string that includes its type, as in `i64 %x`."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 
 import numpy as np
@@ -30,6 +30,19 @@ class Assembly:
         """Ends a block with the branch, and starts the one with the label."""
         self.lines += [f"  br {branch}", f"{label}:"]
         self.label = label
+
+    def either(self, condition: str, usual: Callable[[], str], rare: Callable[[], str]) -> str:
+        """Branches to what one of two functions writes, and gives its result."""
+        *arms, after = self.labels("usual", "rare", "after")
+        odds = '!prof !{!"branch_weights", i32 1000, i32 1}'
+        self.jump(f"{condition}, label %{arms[0]}, label %{arms[1]}, {odds}", arms[0])
+        results = []
+        for write, following in ((usual, arms[1]), (rare, after)):
+            result = write()
+            results.append(f"[{bare(result)}, %{self.label}]")
+            self.jump(f"label %{after}", following)
+        type = type_of(result)
+        return result if type == "void" else self.put(type, f"phi {type} {', '.join(results)}")
 
     def call(self, type: str, name: str, *operands: str, flags: str = "") -> str:
         self.declarations[name] = f"declare {type} @{name}({', '.join(map(type_of, operands))})"

@@ -14,7 +14,7 @@ from stqla.codegen.maths import MATHS
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Global, count_tasks
 from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Ref, Role, Sweep
-from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.printer import heap_layout
 from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import CONTEXT, GROUPS, LOOP_WORKERS, WORKERS, Share, field_order
@@ -25,7 +25,7 @@ AHEAD = 4  # steps
 class Driver:
     """Its entry point, called `name`, takes the address of the call's fields."""
 
-    def __init__(self, plan: Plan, tiles: Tiles, name: str) -> None:
+    def __init__(self, plan: Plan, tiles: MatmulTiles, name: str) -> None:
         self.plan, self.name = plan, name
         self.slots = {field: i for i, field in enumerate(field_order(plan))}
         self.products = ProductWriter(tiles)

@@ -4,6 +4,7 @@ Each compilation has its own context, and each loaded file its own linker. So th
 depend on what was compiled before, and dropped code is freed. llvmlite has threads take turns.
 """
 
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -14,6 +15,10 @@ import llvmlite.binding as llvm
 from stqla.codegen.kernel import Kernel
 from stqla.targets.cpu.printer import print_module
 from stqla.targets.cpu.processor import host
+
+# LLVM's newer linker keeps a file's sections within reach of each other, which ARM code needs.
+# llvmlite does not offer it on Windows.
+JIT_LINK = sys.platform != "win32"
 
 
 def host_key() -> str:
@@ -57,7 +62,7 @@ class MachineCode:
         for name in exports:
             builder.export_symbol(name)
         with ExitStack() as stack, _target_machine() as machine:
-            jit = stack.enter_context(llvm.create_lljit_compiler(machine, use_jit_link=True))
+            jit = stack.enter_context(llvm.create_lljit_compiler(machine, use_jit_link=JIT_LINK))
             library = stack.enter_context(builder.link(jit, "kernels"))
             # LLVM's objects must go in this order, and not at exit, when a thread may still run.
             weakref.finalize(self, stack.pop_all().close).atexit = False

@@ -16,7 +16,7 @@ from stqla.step.program import Program
 from stqla.targets.cpu.driver import Driver
 from stqla.targets.cpu.jit import MachineCode, compile_object
 from stqla.targets.cpu.matmul import ROUTINES, library
-from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.printer import aligned, print_module
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.symbols import outside_symbols
@@ -31,13 +31,13 @@ def target(dtype: str, program: Program) -> Target:
     return Target(dtype, host().vector_bytes // BYTES[dtype], 48, 4, 32 if matrix_states else 16)
 
 
-def _tiles(target: Target) -> Tiles:
+def _tiles(target: Target) -> MatmulTiles:
     # A tile is six rows of vectors, and each needs a register.
-    return Tiles(target.real, target.lanes, host().vector_registers // 8)
+    return MatmulTiles(target.real, target.lanes, host().vector_registers // 8)
 
 
 @cache
-def _library(tiles: Tiles) -> MachineCode:
+def _library(tiles: MatmulTiles) -> MachineCode:
     return MachineCode(compile_object(library(tiles)), map(tiles.name, ROUTINES), outside_symbols())
 
 

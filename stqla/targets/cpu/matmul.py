@@ -1,29 +1,32 @@
 """Matrix products for the CPU, compiled once and shared by all cells.
 
 A dense loop cannot call PyTorch at each step, and a chunk's products must start in cache and cost
-nothing to launch. Rows are indexed by step and batch entry, with a stride for each.
+nothing to launch. A row `a[t, b]` belongs to step t and batch entry b.
 """
 
 from collections.abc import Iterator
 
 from stqla.codegen.kernel import Kernel, Reg
-from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import part_of
 
 ROW_BLOCK = 96  # rows that meet each panel while it is in cache
-DEPTH_BLOCK = 768  # of a panel, at most
+DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
+GRADIENT_ROWS = 768  # of a gradient that meet each panel; so many that packing it costs little
+DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 
+# The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
 ROUTINES = ("pack", "multiply", "dot", "outer", "add")  # those that cells call
 
 
-def library(tiles: Tiles) -> Iterator[Kernel]:
+def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from tiles.kernels()
     yield from (routine(tiles) for routine in (_pack, _multiply, _dot, _outer, _add))
 
 
-def _pack(tiles: Tiles) -> Kernel:
-    """One worker's part of packing `per` matrices, each (height, depth) unless transposed."""
+def _pack(tiles: MatmulTiles) -> Kernel:
+    """Packs one worker's share of `per` matrices, each (height, depth) unless transposed."""
     k, parameters = tiles.start("pack", "packed matrix per height depth transposed worker workers")
     packed, matrix, per, height, depth, transposed, worker, workers = parameters
     panels = (height + (tiles.panel - 1)) // tiles.panel
@@ -37,12 +40,12 @@ def _pack(tiles: Tiles) -> Kernel:
     return k
 
 
-def _multiply(tiles: Tiles) -> Kernel:
+def _multiply(tiles: MatmulTiles) -> Kernel:
     """c[t, b, first:last] (+)= a packed matrix @ a[t, b, :depth]. `first` begins a panel."""
     k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("multiply", _PRODUCT)
     packed, depth, first, last, adds = rest
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
-    cursor, block = _Cursor(k, rows), _even_block(depth)
+    cursor, block = _RowCursor(k, rows), _even_block(depth)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)
         with k.loop(0, count) as i:
@@ -60,32 +63,32 @@ def _multiply(tiles: Tiles) -> Kernel:
     return k
 
 
-def _dot(tiles: Tiles) -> Kernel:
+def _dot(tiles: MatmulTiles) -> Kernel:
     """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
     k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("dot", _PRODUCT)
     matrix, depth, first, last, adds = rest
-    real, size, together = tiles.real, tiles.size, 4
-    sums = k.array(together, vector=True)
-    with k.loop(first, last, together) as n:
-        outputs = [k.min(n + i, last - 1) for i in range(together)]
+    real, size = tiles.real, tiles.size
+    sums = k.array(DOTS_AT_ONCE, vector=True)
+    with k.loop(first, last, DOTS_AT_ONCE) as n:
+        outputs = [k.min(n + i, last - 1) for i in range(DOTS_AT_ONCE)]
         lines = [matrix + output * depth * size for output in outputs]
-        cursor = _Cursor(k, rows)
+        cursor = _RowCursor(k, rows)
         with k.loop(0, steps * rows):
             t, b = cursor.next()
             x, y = a + (t * a_step + b * a_row) * size, c + (t * c_step + b * c_row) * size
-            for i in range(together):
+            for i in range(DOTS_AT_ONCE):
                 sums[i] = 0.0
-            with k.loop(0, depth, tiles.lanes) as d:
-                operand = k.load(x, d, real, 1, depth - d)
+            for d, count in k.vectors(0, depth):
+                operand = k.load(x, d, real, 1, count)
                 for i, line in enumerate(lines):
-                    sums[i] = k.fma(k.load(line, d, real, 1, depth - d), operand, sums[i])
+                    sums[i] = k.fma(k.load(line, d, real, 1, count), operand, sums[i])
             before = [k.where(adds, k.load(y, output, real), 0.0) for output in outputs]
             for i, output in enumerate(outputs):
                 k.store(before[i] + k.reduce("add", sums[i]), y, output, real)
     return k
 
 
-def _outer(tiles: Tiles) -> Kernel:
+def _outer(tiles: MatmulTiles) -> Kernel:
     """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b, :depth]
 
     The caller lends a `panel` of DEPTH_BLOCK rows, which is too large for the stack.
@@ -93,8 +96,8 @@ def _outer(tiles: Tiles) -> Kernel:
     k, parameters = tiles.start("outer", f"{_PRODUCT} panel")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     matrix, width, first, last, adds, panel = rest
-    size, tall = tiles.size, 8 * ROW_BLOCK  # so tall that packing is a small part of the work
-    c_columns, lines = k.array(tall, "int"), k.array(tall, "int")
+    size = tiles.size
+    c_columns, lines = k.array(GRADIENT_ROWS, "int"), k.array(GRADIENT_ROWS, "int")
     a_rows = k.array(DEPTH_BLOCK, "int")
 
     # A tile needs evenly spaced rows of c. A caller's tensor may have those only within a step, or
@@ -106,8 +109,8 @@ def _outer(tiles: Tiles) -> Kernel:
     )
     run = k.where(k.eq(c_step, c_row * rows), steps * rows, rows)
     block = _even_block(run)
-    with k.loop(first, last, tall) as done:
-        count, cursor = k.min(last - done, tall), _Cursor(k, rows)
+    with k.loop(first, last, GRADIENT_ROWS) as done:
+        count, cursor = k.min(last - done, GRADIENT_ROWS), _RowCursor(k, rows)
         with k.loop(0, count) as i:
             c_columns[i], lines[i] = c + (done + i) * size, matrix + (done + i) * width * size
         with k.loop(0, steps * rows // run) as r, k.loop(0, run, block) as d:
@@ -127,17 +130,18 @@ def _outer(tiles: Tiles) -> Kernel:
     return k
 
 
-def _add(tiles: Tiles) -> Kernel:
+def _add(tiles: MatmulTiles) -> Kernel:
     """total[first:last] += each of `count` copies, which lie `stride` bytes apart, in order."""
     k, parameters = tiles.start("add", "total copies stride count first last")
     total, copies, stride, count, first, last = parameters
-    with k.loop(0, count) as copy, k.loop(first, last, tiles.lanes) as i:
-        where = i, tiles.real, 1, last - i
-        k.store(k.load(total, *where) + k.load(copies + copy * stride, *where), total, *where)
+    with k.loop(0, count) as copy:
+        for i, lanes in k.vectors(first, last):
+            where = i, tiles.real, 1, lanes
+            k.store(k.load(total, *where) + k.load(copies + copy * stride, *where), total, *where)
     return k
 
 
-class _Cursor:
+class _RowCursor:
     """Walks through the rows of one step after another, with no division."""
 
     def __init__(self, k: Kernel, rows: Reg) -> None:

@@ -10,26 +10,33 @@ from typing import Any
 
 from stqla.codegen.kernel import Kernel, Reg
 from stqla.schedule.plan import BYTES
+from stqla.targets.cpu.processor import CACHE_LINE
 
-HEIGHT = 6  # of a full tile
+HEIGHT = 6  # rows of a full tile
 ZIPS = ("zip_low", "zip_high")
+_TILE = "count a_rows c_rows a_start a_stride panel depth c_start columns adds"
 
 
 @dataclass(frozen=True)
-class Tiles:
-    real: str
+class MatmulTiles:
+    """The shape of the tiles on one processor, and the kernels that compute them."""
+
+    real: str  # the dtype
     lanes: int
     vectors: int  # across a full tile
 
     @property
     def size(self) -> int:
+        """The bytes of an element."""
         return BYTES[self.real]
 
     @property
     def panel(self) -> int:
+        """The columns of a panel."""
         return self.lanes * self.vectors
 
     def panel_bytes(self, depth: Any) -> Any:
+        """Packing fills whole squares of `lanes` rows, so the depth is rounded up."""
         return (depth + (self.lanes - 1)) // self.lanes * (self.lanes * self.panel * self.size)
 
     def name(self, routine: str) -> str:
@@ -45,7 +52,7 @@ class Tiles:
         yield self._strip()
 
     def _heights(self, vectors: int) -> tuple[int, ...]:
-        """A narrow tile waits on its sums, so spare rows cost it little."""
+        """A narrow tile is bound by latency, so spare rows cost it little."""
         return (HEIGHT, 4, 2) if vectors == self.vectors else (HEIGHT,)
 
     def _tile(self, height: int, vectors: int) -> Kernel:
@@ -64,7 +71,7 @@ class Tiles:
 
         for n, (i, j) in enumerate(cells):
             sums[n] = 0.0
-            if j * self.lanes * self.size % 64 == 0:
+            if j * self.lanes * self.size % CACHE_LINE == 0:
                 k.do("prefetch", [c[i] + j * self.lanes * self.size, 1])
         with k.loop(0, depth) as d:
             line = panel + d * (self.panel * self.size)
@@ -83,15 +90,16 @@ class Tiles:
     def _strip(self) -> Kernel:
         """As a tile, for any number of rows and up to a panel of columns."""
         k, (count, a_rows, c_rows, *rest) = self.start("strip", _TILE)
-        needed = (rest[-2] + (self.lanes - 1)) // self.lanes
+        *_, columns, _ = rest
+        needed = (columns + (self.lanes - 1)) // self.lanes
         with k.loop(0, count, HEIGHT) as i:
-            left = k.min(count - i, HEIGHT)
+            left, skipped = k.min(count - i, HEIGHT), i * BYTES["i64"]
             for vectors in range(1, self.vectors + 1):
                 heights = self._heights(vectors)
                 for height, lower in zip(heights, (*heights[1:], 0), strict=True):
                     with k.when(k.eq(needed, vectors), k.le(left, height), k.gt(left, lower)):
                         tile = self.name(f"tile{height}x{vectors}")
-                        k.call(tile, left, a_rows + i * 8, c_rows + i * 8, *rest)
+                        k.call(tile, left, a_rows + skipped, c_rows + skipped, *rest)
         return k
 
     def pack_row(self, k: Kernel, panel: Reg, row: Reg, source: Reg, columns: Reg) -> None:
@@ -107,14 +115,11 @@ class Tiles:
         with k.loop(0, columns, lanes) as j:
             with k.loop(0, lanes) as lane:
                 rows[lane] = source + k.min(j + lane, columns - 1) * depth * self.size
-            with k.loop(0, depth, lanes) as d:
-                square = [k.load(rows[i], d, self.real, 1, depth - d) for i in range(lanes)]
+            for d, count in k.vectors(0, depth):
+                square = [k.load(rows[i], d, self.real, 1, count) for i in range(lanes)]
                 for _ in range(lanes.bit_length() - 1):  # That many perfect shuffles transpose it.
                     pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
                     square = [k.emit(op, [a, b], "real", True) for a, b in pairs for op in ZIPS]
                 corner = panel + (d * self.panel + j) * self.size
                 for i, vector in enumerate(square):
                     k.store(vector, corner, i * self.panel, self.real, 1)
-
-
-_TILE = "count a_rows c_rows a_start a_stride panel depth c_start columns adds"

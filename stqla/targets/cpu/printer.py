@@ -7,14 +7,13 @@ from stqla.codegen.maths import FORMATS
 from stqla.schedule.plan import BYTES
 from stqla.targets.cpu import halves
 from stqla.targets.cpu.assembly import Assembly, bare, number, suffix, type_of, vector_of
-from stqla.targets.cpu.processor import Processor
+from stqla.targets.cpu.processor import CACHE_LINE, Processor
 
 REALS = {"f32": "float", "f64": "double"}
 IN_MEMORY = {**REALS, "f16": "i16", "bf16": "i16", "bool": "i8", "i64": "i64"}
 INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "mod": "srem"}
 INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd"}
 STACK_BYTES = 1 << 15  # of a kernel's arrays of reals, at most, since a thread's stack may be small
-CACHE_LINE = 64  # bytes, which is also the widest vector
 
 
 def print_module(kernels: Iterable[Kernel], processor: Processor) -> str:
@@ -195,22 +194,35 @@ class _LlvmPrinter(Assembly):
         element = IN_MEMORY[dtype]
         pointer = self.pointer(base, element, self.operand(index))
         type = f"<{self.lanes} x {element}>" if stride else element
-        if stride <= 1 and not limit:
+
+        def whole() -> str:
             what = f"store {value}" if value else f"load {type}"
             return self.put("void" if value else type, f"{what}, {pointer}, align {BYTES[dtype]}")
 
-        name = f"{instruction.op}.{suffix(type)}.p0"
-        if stride > 1:
-            offsets = vector_of("i64", range(0, self.lanes * stride, stride))
-            pointer = self.put(
-                f"<{self.lanes} x ptr>", f"getelementptr {element}, {pointer}, {offsets}"
-            )
-            name = f"{'scatter' if value else 'gather'}.{suffix(type)}.v{self.lanes}p0"
-        mask = self.mask(limit[0]) if limit else vector_of("i1", [1] * self.lanes)
-        where = pointer, f"i32 {BYTES[dtype]}", mask
-        if value:
-            return self.call("void", f"llvm.masked.{name}", value, *where)
-        return self.call(type, f"llvm.masked.{name}", *where, f"{type} zeroinitializer")
+        def masked() -> str:
+            name, target = f"{instruction.op}.{suffix(type)}.p0", pointer
+            if stride > 1:
+                offsets = vector_of("i64", range(0, self.lanes * stride, stride))
+                pointers = f"<{self.lanes} x ptr>"
+                target = self.put(pointers, f"getelementptr {element}, {pointer}, {offsets}")
+                name = f"{'scatter' if value else 'gather'}.{suffix(type)}.v{self.lanes}p0"
+            mask = self.mask(limit[0]) if limit else vector_of("i1", [1] * self.lanes)
+            where = target, f"i32 {BYTES[dtype]}", mask
+            if value:
+                return self.call("void", f"llvm.masked.{name}", value, *where)
+            return self.call(type, f"llvm.masked.{name}", *where, f"{type} zeroinitializer")
+
+        if stride <= 1 and not limit:
+            return whole()
+        if (
+            stride > 1
+            or limit[0].known is not None
+            or self.processor.has_masked_moves(BYTES[dtype])
+        ):
+            return masked()
+        # Here a mask costs a branch for each lane, so only the vector at the end of a row uses one.
+        is_whole = self.binary("icmp sge", self.operand(limit[0]), self.lanes)
+        return self.either(is_whole, whole, masked)
 
     def widen(self, x: str, dtype: str) -> str:
         """From the form that `dtype` has in memory to that in a register."""

@@ -5,6 +5,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+CACHE_LINE = 64  # bytes, which is also the widest vector
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -25,6 +27,10 @@ class Processor:
     @property
     def vector_registers(self) -> int:
         return 32 if self.is_arm or "+avx512f" in self.features else 16
+
+    def has_masked_moves(self, element_bytes: int) -> bool:
+        """Whether one instruction loads or stores only some lanes of a vector."""
+        return ("+avx" if element_bytes >= 4 else "+avx512bw") in self.features
 
     @property
     def converts_f16(self) -> bool:

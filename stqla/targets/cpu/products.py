@@ -4,7 +4,7 @@ from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.schedule.plan import Gradients, Product, Products, Ref
 from stqla.targets.cpu.matmul import DEPTH_BLOCK
-from stqla.targets.cpu.microkernel import Tiles
+from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import COPIES_AT, GROUPS, PACKED_AT, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
@@ -14,7 +14,7 @@ MANY_ROWS = 48  # for each worker, from which they share out rows and not column
 class ProductWriter:
     """Keeps track of the memory that products need: packed matrices, and copies of gradients."""
 
-    def __init__(self, tiles: Tiles) -> None:
+    def __init__(self, tiles: MatmulTiles) -> None:
         self.tiles, self.size = tiles, tiles.size
         self.packed: dict[tuple[Ref, bool], tuple[Product, int]] = {}  # with its offset
         self.copies: dict[Ref, tuple[Product, int]] = {}
