@@ -1,7 +1,7 @@
-"""Measures stqla on the CPU against its peers and its targets, and prints Markdown.
+"""Measures stqla on a Linux machine's CPU, and prints Markdown.
 
     pip install -e ".[bench]"
-    python benchmarks/cpu.py --json results.json --chart docs/speed.svg
+    python benchmarks/cpu.py --json results.json --write    # every figure in the manual
     python benchmarks/cpu.py dense --cells lstm gru --shape 128 32 256
 
 Shapes are (time, batch, width). Run it on a quiet machine. Progress goes to standard error.
@@ -10,40 +10,42 @@ Shapes are (time, batch, width). Run it on a quiet machine. Progress goes to sta
 import argparse
 import json
 import platform
-import random
 import re
+import sys
+import traceback
 from contextlib import suppress
 from dataclasses import asdict
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
+from time import perf_counter
 
-import torch
-from suites import alone, rivals
-from suites.settings import Settings, cell_names
+from suites.processes import restart_keeping_memory
 from suites.tables import Table
 
-from stqla.cli.options import positive
-from stqla.measure import Shape, clock
-
-SUITES = {
-    "tlstm": rivals.tlstm,
-    "gates": rivals.gates,
-    "strong": rivals.strong,
-    "dense": rivals.dense,
-    "mamba": rivals.mamba,
-    "options": alone.options,
-    "scaling": alone.scaling,
-    "startup": alone.startup,
+# The module that holds each suite. Child processes import this file, and should not load them all.
+MANUAL_SUITES = {
+    **dict.fromkeys(["dense", "strong", "matrix", "tlstm"], "rivals"),
+    **dict.fromkeys(["steps", "masks"], "calls"),
+    **dict.fromkeys(["memory", "dropped"], "memory"),
+    **dict.fromkeys(["startup", "compiling"], "compiling"),
+    **{name: name for name in ("delays", "checking", "machines")},
 }
-PACKAGES = ("torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy")
+SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
+PACKAGES = ("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy")
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def arguments():
+    from suites.settings import Settings, cell_names
+
+    from stqla.cli.options import positive
+    from stqla.measure import Shape
+
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: the manual's)")
     add("--cells", nargs="+", default=[], metavar="CELL", help="for suites that have several")
     add(
         "--shape",
@@ -54,63 +56,87 @@ def arguments():
         metavar=("TIME", "BATCH", "WIDTH"),
         help="in place of each suite's own shapes; may be repeated",
     )
-    add("--seed", type=int, default=random.randrange(10_000), help="for the fresh shapes")
     add("--seconds", type=float, default=Settings.seconds, help="of timing for each row")
-    add("--thorough", action="store_true", help="every peer, cell and option; takes hours")
+    add("--thorough", action="store_true", help="every peer, cell and size; much slower")
+    add("--tiny", action="store_true", help="try the suites at toy sizes")
     add("--json", type=Path, metavar="FILE", help="write the results here after each suite")
     add("--load", type=Path, metavar="FILE", help="earlier results: run only the named suites")
-    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups, as SVG")
+    add("--write", action="store_true", help="put the results in the README and the manual")
     args = parser.parse_args()
     for given, known in (args.suites, list(SUITES)), (args.cells, cell_names()):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
-    for path in filter(None, [args.json, args.chart]):
-        if not path.parent.is_dir():
-            parser.error(f"there is no folder {path.parent}")
-    return args
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"there is no folder {args.json.parent}")
+    if args.write and (args.tiny or args.shape or args.cells):
+        parser.error("the manual describes the usual cells and shapes, so --write takes no others")
+    shapes = tuple(Shape(*shape) for shape in args.shape)
+    return args, Settings(tuple(args.cells), shapes, args.seconds, args.thorough, args.tiny)
 
 
 def machine():
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, TypeError):
+    import torch
+
+    name = platform.machine()
+    with suppress(TypeError):  # ARM gives no name.
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({capability}), {torch.get_num_threads()} threads"
+    packages = [f"Python {platform.python_version()}", " ".join(platform.libc_ver())]
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            packages.append(f"{package} {metadata.version(package)}")
+    return {
+        "processor": f"{name} ({torch.backends.cpu.get_cpu_capability()})",
+        "threads": torch.get_num_threads(),
+        "packages": ", ".join(packages),
+    }
 
 
-def version(package):
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return f"{package} is not installed"
+def run(name, settings):
+    import torch
+
+    torch.manual_seed(0)
+    start = perf_counter()
+    table = getattr(import_module(f"suites.{SUITES[name]}"), name)(settings)
+    table.note(f"The suite took {perf_counter() - start:.0f} s.")
+    return table
 
 
 def main():
-    args = arguments()
-    shapes = tuple(Shape(*shape) for shape in args.shape)
-    settings = Settings(tuple(args.cells), shapes, args.seed, args.seconds, args.thorough)
-    results = {"machine": machine(), "packages": ", ".join(map(version, PACKAGES)), "suites": {}}
-    if args.load:
-        results = json.loads(args.load.read_text())
-    print(f"# CPU benchmarks\n\n{results['machine']}; {results['packages']}.\n", flush=True)
+    args, settings = arguments()
+    from suites import chart, manual
+
+    results = json.loads(args.load.read_text()) if args.load else machine() | {"suites": {}}
+    hardware = "{processor}, {threads} threads".format(**results)
+    described = f"{hardware}; {results['packages']}."
+    print(f"# CPU benchmarks\n\n{described}\n", flush=True)
 
     tables = {name: Table(**fields) for name, fields in results["suites"].items()}
-    for name, suite in SUITES.items():
-        if name in args.suites or not (args.suites or args.load):
-            torch.manual_seed(args.seed)
-            start = clock()
-            tables[name] = suite(settings)
-            tables[name].note(f"Seed {args.seed}; the suite took {clock() - start:.0f} s.")
+    chosen, failed = args.suites or ([] if args.load else MANUAL_SUITES), []
+    for name in SUITES:
+        if name in chosen:
+            try:
+                tables[name] = run(name, settings)
+            except Exception:  # One broken suite must not cost the whole run.
+                traceback.print_exc()
+                failed.append(name)
+                continue
             results["suites"][name] = asdict(tables[name])
         if name in tables:
             print(tables[name], flush=True)
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1) + "\n")
-    if args.chart:
-        from suites.chart import draw
-
-        draw(tables, results["machine"], args.chart)
+    if headline := manual.headline(tables, results["threads"]):
+        print(headline)
+    elif args.write:
+        print("The README and the chart stay as they are: dense, strong or matrix is incomplete.")
+    if args.write:
+        manual.write(ROOT, tables, described, results["threads"])
+        if headline:
+            chart.draw(tables, hardware, ROOT / "docs/speed.svg")
+    if failed:
+        sys.exit(f"These suites failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
+    restart_keeping_memory()
     main()

@@ -1,5 +1,7 @@
 """Times forward and backward passes, and compares their results with float64."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
@@ -22,6 +24,8 @@ PRECISIONS = {
     torch.float16: (4e-3, 1e-3),
     torch.bfloat16: (3e-2, 8e-3),
 }
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # options of glibc's `mallopt`
 
 
 class Shape(NamedTuple):
@@ -150,6 +154,17 @@ def compare_with_float64(trial: Trial) -> dict[str, Accuracy]:
             ("values", "gradients"), errors, limits, exact, strict=True
         )
     }
+
+
+def keep_freed_memory() -> bool:
+    """Stops glibc from giving memory back to the system, and says whether it could.
+
+    Otherwise each call pays a page fault for every page of its large tensors.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1))
 
 
 def clock() -> float:

@@ -1,14 +1,15 @@
-"""The suites that measure stqla against itself."""
+"""The suites that compare stqla with its reference back end, and with itself at larger sizes."""
 
 from functools import partial
 
 import torch
 
 from stqla import CellError, catalog
-from stqla.measure import Shape, Trial, race
+from stqla.measure import Shape
 
-from .fresh import MEASURABLE_MB, first_result, in_fresh_process, peak_megabytes
-from .settings import find_cell, progress
+from .memory import MEASURABLE_MB, peak_megabytes
+from .processes import in_fresh_process
+from .settings import progress, timed, trial_of
 from .tables import Table
 
 MODES = ("training", "inference", "step")
@@ -16,17 +17,17 @@ OPTIONS = ("lengths", "resets", "two directions", "bfloat16", "torch.compile", "
 SAMPLE = ("tlstm", "lstm", "mamba", "gla_heads")  # one for each way that loops are compiled
 
 
-def options(settings):
+def reference(settings):
     table = Table(
         "Every cell and option against the reference back end",
         "Worst first. Unless the run is thorough, each cell takes each option and each further "
         "shape in one mode, which changes from cell to cell. Under `torch.compile` the reference "
         "stays eager, as its unrolled loop takes minutes to compile.",
     )
-    usual, *others = settings.shapes or [Shape(48, 8, 64), Shape(2, 1, 16), Shape(33, 3, 67)]
+    usual, *others = settings.shapes_or([Shape(48, 8, 64), Shape(2, 1, 16), Shape(33, 3, 67)])
     variants = [(usual, option) for option in OPTIONS] + [(shape, "") for shape in others]
     for index, name in enumerate(settings.among(catalog.names())):
-        progress("options:", name)
+        progress("reference:", name)
         cases = [(usual, "", mode) for mode in MODES]
         for turn, (shape, option) in enumerate(variants, index):
             # A single step has no length and no direction.
@@ -51,28 +52,30 @@ def options(settings):
 
 def _against_reference(name, shape, option, mode, seconds):
     dtype = torch.bfloat16 if option == "bfloat16" else torch.float32
-    trial = Trial(find_cell(name), shape, dtype=dtype, bidirectional=option == "two directions")
-    arguments = {}
-    if option == "lengths":
-        arguments["lengths"] = torch.randint(shape.time // 2, shape.time + 1, (shape.batch,))
-    if option == "resets":
-        arguments["reset"] = torch.rand(shape.time, shape.batch) < 0.1
+    trial = trial_of(name, shape, dtype=dtype, bidirectional=option == "two directions")
+    arguments = arguments_of(option, shape)
     trials = {"stqla": trial, "reference": trial.reference()}
     if option == "torch.compile":
         torch.compiler.reset()  # Or it would stop compiling after eight modules.
         trial.rnn.compile(fullgraph=True)
-    works = {key: _work(each, mode, arguments) for key, each in trials.items()}
+    works = {key: work_of(each, mode, arguments) for key, each in trials.items()}
     threads = torch.get_num_threads()
     torch.set_num_threads(1 if option == "one thread" else threads)
     try:
-        for work in works.values():
-            work()
-        return race(works, seconds).values()
+        return timed(works, seconds).values()
     finally:
         torch.set_num_threads(threads)
 
 
-def _work(trial, mode, arguments):
+def arguments_of(option, shape):
+    if option == "lengths":  # Nearly full rows, so that nothing is gained by skipping the padding.
+        return {"lengths": shape.time - torch.arange(shape.batch) % 2}
+    if option == "resets":
+        return {"reset": torch.rand(shape.time, shape.batch) < 0.02}
+    return {}
+
+
+def work_of(trial, mode, arguments):
     if mode == "training":
         return partial(trial.train, **arguments)
     rnn, inputs = trial.rnn.eval(), tuple(x.detach() for x in trial.inputs)
@@ -91,14 +94,12 @@ def scaling(settings):
         "Forward + backward. Memory is the rise in a fresh process's peak, data included.",
     )
     for name in _sample(settings):
-        for base in settings.shapes or [Shape(256, 8, 128)]:
+        for base in settings.shapes_or([Shape(256, 8, 128)]):
             progress("scaling:", name, base)
             longer, wider = base._replace(time=10 * base.time), base._replace(batch=10 * base.batch)
-            works = {shape: Trial(find_cell(name), shape).train for shape in (base, longer, wider)}
-            for work in works.values():
-                work()
-            times = race(works, 2 * settings.seconds)
-            peaks = in_fresh_process(peak_megabytes, name, list(works))
+            works = {shape: trial_of(name, shape).train for shape in (base, longer, wider)}
+            times = timed(works, 2 * settings.seconds)
+            peaks = [in_fresh_process(peak_megabytes, name, shape) for shape in works]
             for shape, peak in zip(works, peaks, strict=True):
                 row = {"cell": name, "shape": str(shape), "ms": 1000 * times[shape], "MB": peak}
                 if shape != base:
@@ -110,26 +111,8 @@ def scaling(settings):
     return table
 
 
-def startup(settings):
-    table = Table(
-        "From text to first result",
-        "In a fresh process, after the imports: parsing, checking, compiling and one forward pass.",
-    )
-    for name in _sample(settings):
-        for shape in settings.shapes or [Shape(35, 20, 256)]:
-            progress("startup:", name, shape)
-            cell = find_cell(name)
-            found = in_fresh_process(first_result, cell.name, cell.text, shape)
-            table.rows.append({"cell": name, "shape": str(shape)} | found)
-    table.at_most("seconds to the first result, at worst", 1, _largest(table, "first result, s"))
-    table.at_most(
-        "modules compiled for new shapes", 0, _largest(table, "more for three new shapes")
-    )
-    return table
-
-
 def _sample(settings):
-    return settings.cells or (catalog.names() if settings.thorough else SAMPLE)
+    return settings.cells or (catalog.names() if settings.thorough else settings.sample(SAMPLE))
 
 
 def _largest(table, column):

@@ -1,6 +1,5 @@
 """The array libraries that the layers in `*_layers.py` run on, each behind the same few names."""
 
-import operator
 from functools import partial
 
 import torch
@@ -24,8 +23,7 @@ class Arrays:
 class Loop(Arrays):
     """PyTorch, with a Python loop over time."""
 
-    addcmul, cat, einsum = map(staticmethod, (torch.addcmul, torch.cat, torch.einsum))
-    softplus, silu, gelu = map(staticmethod, (F.softplus, F.silu, F.gelu))
+    softplus, silu = map(staticmethod, (F.softplus, F.silu))
 
     def __getattr__(self, name):
         return getattr(torch, name)
@@ -40,6 +38,17 @@ class Loop(Arrays):
 
     def split(self, x, widths):
         return x.split(widths, -1)
+
+    def contiguous(self, x):
+        return x.contiguous()
+
+    def running_max(self, x):
+        return x.cummax(0).values
+
+    def invert_unit_lower(self, x):
+        """The inverse of the identity plus what lies below the diagonal of `x`."""
+        identity = torch.eye(x.shape[-1])
+        return torch.linalg.solve_triangular(x, identity, upper=False, unitriangular=True)
 
     def layernorm(self, x, gain=None, bias=None):
         return F.layer_norm(x, x.shape[-1:], gain, bias)
@@ -70,15 +79,14 @@ class Jax(Arrays):
     """JAX. `inside` computes the gates step by step, which XLA runs faster at some shapes."""
 
     def __init__(self, inside):
-        import jax
+        import jax.scipy.linalg
 
         self.jax, self.inside = jax, inside
-        self.gelu = partial(jax.nn.gelu, approximate=False)
         self.cat, self.chunk = jax.numpy.concatenate, partial(jax.numpy.split, axis=-1)
 
     def __getattr__(self, name):
-        libraries = operator, self.jax.numpy, self.jax.nn, self.jax.lax
-        name = {"div": "truediv", "detach": "stop_gradient"}.get(name, name)
+        libraries = self.jax.numpy, self.jax.nn, self.jax.lax
+        name = {"detach": "stop_gradient"}.get(name, name)
         return next(getattr(each, name) for each in libraries if hasattr(each, name))
 
     def addcmul(self, plus, a, b):
@@ -92,6 +100,16 @@ class Jax(Arrays):
 
     def split(self, x, widths):
         return self.jax.lax.split(x, widths, x.ndim - 1)
+
+    def contiguous(self, x):
+        return x
+
+    def running_max(self, x):
+        return self.jax.lax.cummax(x, 0)
+
+    def invert_unit_lower(self, x):
+        identity = self.broadcast_to(self.eye(x.shape[-1]), x.shape)
+        return self.jax.scipy.linalg.solve_triangular(x, identity, lower=True, unit_diagonal=True)
 
     def layernorm(self, x, gain=1, bias=0):
         return self.jax.nn.standardize(x, epsilon=1e-5) * gain + bias
@@ -110,3 +128,22 @@ class Jax(Arrays):
 
         first = gates(*(each[0] for each in sequences))[1]
         return self.scan(step, self.zeros_like(first), *sequences)
+
+
+class JaxHoisted(Jax):
+    """Adds `offsets` to the product on a loop. They are zeros, whose gradient is the product's."""
+
+    def __init__(self, offsets):
+        super().__init__(inside=False)
+        self.offsets, self.offset = offsets, None
+
+    def linear(self, x, weight, plus):
+        product = super().linear(x, weight, plus)
+        return product + self.offset if x.ndim == 2 else product
+
+    def scan(self, step, state, *sequences):
+        def with_offset(state, offset, *items):
+            self.offset = offset
+            return step(state, *items)
+
+        return super().scan(with_offset, state, self.offsets, *sequences)

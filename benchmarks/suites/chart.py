@@ -6,8 +6,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 # Middle tones on no background, to be legible on both light and dark pages.
-INK, COLOURS = "#7d8590", {"tlstm": "#d9822b", "strong": "#2f81f7", "dense": "#2da44e"}
-LEGEND = {"tlstm": "T-LSTM against nn.LSTM", "strong": "strong or matrix", "dense": "dense"}
+INK, COLOURS = "#7d8590", {"dense": "#2da44e", "strong": "#2f81f7", "matrix": "#d9822b"}
+LEGEND = {"dense": "dense", "strong": "strong", "matrix": "matrix state"}
 STYLE = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], INK),
     **dict.fromkeys(["xtick.color", "ytick.color"], INK),
@@ -23,11 +23,7 @@ def bars(tables):
         for row in tables[suite].rows if suite in tables else []:
             if "speed-up" in row:
                 by_cell.setdefault(row["cell"], []).append(row)
-        found = []
-        for cell, rows in by_cell.items():
-            peers = {row["fastest peer"] for row in rows}
-            label = f"{cell} vs {min(peers)}" if min(peers).startswith("nn.") else cell
-            found.append((suite, label, [row["speed-up"] for row in rows]))
+        found = [(suite, cell, [row["speed-up"] for row in rows]) for cell, rows in by_cell.items()]
         yield from sorted(found, key=lambda bar: -geometric_mean(bar[2]))
 
 

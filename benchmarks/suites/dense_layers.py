@@ -1,4 +1,4 @@
-"""Dense cells, written by hand in the manner of `strong_layers.py`."""
+"""Dense cells, in the manner of `strong_layers.py`."""
 
 
 def _from_zeros(xp, step, like, *sequences, states=1):
@@ -74,4 +74,35 @@ def lnlstm(xp, w, x):
     return _from_zeros(xp, step, x, x @ w["Wi Wf Wg Wo"], states=2)
 
 
-DENSE = {layer.__name__: layer for layer in (lnlstm, mgu, janet, ugrnn, ran, multiplicative_lstm)}
+def lstm(xp, w, x):
+    def step(state, pre):
+        h, c = state
+        c, o = _lstm_gates(xp, xp.linear(h, w["Whi Whf Whg Who"], pre), c)
+        h = o * xp.tanh(c)
+        return (h, c), h
+
+    bias = w["bii bif big bio"] + w["bhi bhf bhg bho"]
+    return _from_zeros(xp, step, x, xp.linear(x, w["Wii Wif Wig Wio"], bias), states=2)
+
+
+def gru(xp, w, x):
+    def step(h, pre):
+        r, z, n = xp.chunk(pre, 3)
+        hr, hz, hn = xp.chunk(xp.linear(h, w["Whr Whz Whn"], w["bhr bhz bhn"]), 3)
+        h = xp.lerp(xp.tanh(xp.addcmul(n, xp.sigmoid(r + hr), hn)), h, xp.sigmoid(z + hz))
+        return h, h
+
+    return _from_zeros(xp, step, x, xp.linear(x, w["Wir Wiz Win"], w["bir biz bin"]))
+
+
+_DENSE = lstm, gru, lnlstm, mgu, janet, ugrnn, ran, multiplicative_lstm
+DENSE = {layer.__name__: layer for layer in _DENSE}
+# The weights on the loop, for each cell that has one product there, which reads its last output.
+LOOP_WEIGHTS = {
+    "lstm": "Whi Whf Whg Who",
+    "gru": "Whr Whz Whn",
+    "lnlstm": "Vi Vf Vg Vo",
+    "janet": "Uf Un",
+    "ugrnn": "Un Uz",
+    "ran": "Ui Uf",
+}

@@ -40,15 +40,3 @@ def _product(rows, inner, columns):
     for work in works.values():
         work()
     return min(race(works, 0.08, rivals=works).values())
-
-
-def copy_time(trial):
-    """Each input is read twice and the output written once, and each gradient is moved once.
-
-    A copy is a read and a write, here between buffers that are already in memory.
-    """
-    sources = [x.detach() for x in trial.inputs + trial.seeds]
-    work = partial(torch._foreach_copy_, [x.clone() for x in sources], sources)
-    work()
-    passes = 3 * len(trial.inputs) + 2 * len(trial.seeds)
-    return race({"copy": work}, 0.08)["copy"] * passes / (2 * len(sources))

@@ -1,21 +1,22 @@
 """Other implementations of a trial's cell, on the same weights and inputs.
 
 A peer takes a `Trial` and returns a function from the output's gradient to a piece of work. The
-work runs forward and backward, weights' gradients included, and returns the output followed by the
-inputs' gradients.
+work runs forward and backward, and returns the output, the inputs' gradients and the weights'.
 """
 
 import warnings
 from functools import partial
+from statistics import median_low
 
 import numpy as np
 import torch
 
 from stqla.measure import gradients, largest_error
 
-from .arrays import Jax, Loop, Scan
+from .arrays import Jax, JaxHoisted, Loop, Scan
 
-CHECKED_STEPS, TOLERANCE = 80, 1e-3
+CHECKED_STEPS = 160  # past the end of the longest chunk
+TOLERANCE = 1e-3
 
 
 class Weights(dict):
@@ -25,8 +26,10 @@ class Weights(dict):
     of C and D. Matrices are (in, out). Every other parameter is as the cell stores it.
     """
 
-    def __init__(self, trial):
+    def __init__(self, trial, merged=()):
+        super().__init__(merged)
         self.params, self.stored = trial.cell.params, trial.rnn.l0.state_dict()
+        self.sizes = trial.sizes
 
     def __missing__(self, key):
         def get(name):
@@ -43,14 +46,14 @@ class Weights(dict):
 def merged_weights(layer, trial):
     weights = Weights(trial)
     with torch.no_grad():
-        layer(Loop(), weights, *(x[:1] for x in trial.inputs))
-    return dict(weights)
+        layer(Loop(), weights, *(x[:2] for x in trial.inputs))
+    return weights
 
 
 def in_torch(forward, inputs, weights):
     def work(seed):
         y = forward(*inputs)
-        return y, *gradients([y], [seed], [*inputs, *weights])[: len(inputs)]
+        return y, *gradients([y], [seed], [*inputs, *weights])
 
     return lambda seed: partial(work, seed)
 
@@ -67,31 +70,66 @@ def compiled_scan(layer, trial):
     return in_torch(forward, trial.inputs, weights.values())
 
 
-def jax_scan(layer, trial, inside=False):
+def _in_jax(both, trial, weights):
+    """`both` goes from a seed, the inputs and the weights to the output and all the gradients."""
     import jax
 
     def convert(tensor):
         return jax.device_put(tensor.detach().numpy(), jax.devices("cpu")[0])
 
-    @jax.jit
-    def both(seed, weights, *inputs):
-        y, backward = jax.vjp(partial(layer, Jax(inside)), weights, *inputs)
-        weight_gradients, *input_gradients = backward(seed)
-        return (y, *input_gradients), weight_gradients
-
-    arguments = jax.tree.map(convert, [merged_weights(layer, trial), *trial.inputs])
-
     def work(seed):
-        return jax.block_until_ready(both(seed, *arguments))[0]
+        return jax.tree.leaves(jax.block_until_ready(compiled(seed, *arguments)))
 
+    compiled, arguments = jax.jit(both), jax.tree.map(convert, [trial.inputs, [*weights.values()]])
     return lambda seed: partial(work, convert(seed))
+
+
+def jax_scan(layer, trial, inside=False):
+    import jax
+
+    weights = merged_weights(layer, trial)
+
+    def forward(inputs, merged):
+        return layer(Jax(inside), Weights(trial, zip(weights, merged, strict=True)), *inputs)
+
+    def both(seed, *arguments):
+        y, backward = jax.vjp(forward, *arguments)
+        return y, backward(seed)
+
+    return _in_jax(both, trial, weights)
+
+
+def jax_hoisted(layer, trial, key):
+    """For a loop whose one product is of the last output and the weights `key`.
+
+    A scan adds to their gradient at every step. This finds it afterwards, in one large product.
+    """
+    import jax
+
+    weights = merged_weights(layer, trial)
+
+    def forward(inputs, merged, offsets):
+        named = Weights(trial, zip(weights, merged, strict=True))
+        named[key] = jax.lax.stop_gradient(named[key])
+        return layer(JaxHoisted(offsets), named, *inputs)
+
+    def both(seed, *arguments):
+        offsets = jax.numpy.zeros((*seed.shape[:2], weights[key].shape[1]))
+        y, backward = jax.vjp(forward, *arguments, offsets)
+        of_inputs, of_weights, of_products = backward(seed)
+        before, after = (x.reshape(-1, x.shape[-1]) for x in (y[:-1], of_products[1:]))
+        of_weights[list(weights).index(key)] = before.T @ after
+        return y, of_inputs, of_weights
+
+    return _in_jax(both, trial, weights)
 
 
 class Referee:
     """Admits a peer only if its output and its inputs' gradients are those of stqla.
 
     It looks at the first steps of the very problem that is timed: over thousands of steps, a
-    chaotic cell would part from itself.
+    chaotic cell would part from itself. Half of the rows must agree, since at a kink or a spike one
+    rounding error can change the rest of a row.
     """
 
     def __init__(self, trial):
@@ -107,14 +145,19 @@ class Referee:
         try:
             with warnings.catch_warnings(action="ignore"):
                 seeded = peer(self.trial)
-                results = [_tensor(each)[:CHECKED_STEPS] for each in seeded(self.probe)()]
+                found = seeded(self.probe)()[: len(self.expected)]
+                results = [as_tensor(each)[:CHECKED_STEPS] for each in found]
         except ModuleNotFoundError as error:
             return f"{error.name} is not installed"
         except Exception as error:  # One broken peer must not cost the whole run.
             return f"failed with {error!r:.100}"
-        error = max(largest_error([a], [b]) for a, b in zip(results, self.expected, strict=True))
+        pairs = list(zip(results, self.expected, strict=True))
+        error = median_low(
+            max(largest_error([found[:, row]], [wanted[:, row]]) for found, wanted in pairs)
+            for row in range(self.trial.shape.batch)
+        )
         return seeded(self.trial.seeds[0]) if error <= TOLERANCE else f"differs by {error:.0e}"
 
 
-def _tensor(array):
+def as_tensor(array):
     return array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(array))

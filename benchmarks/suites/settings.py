@@ -1,44 +1,61 @@
 """What a run covers."""
 
-import random
 import sys
 from dataclasses import dataclass
 from functools import cache
+from math import ceil
 from pathlib import Path
 
 from stqla import catalog
-from stqla.measure import Shape
+from stqla.measure import Shape, Trial, race
 
-SHAPES = [
-    Shape(35, 20, 650),
-    Shape(128, 32, 256),
-    Shape(256, 32, 512),
-    Shape(512, 64, 64),
-    Shape(1024, 8, 128),
-    Shape(4096, 2, 64),
-]
+SHAPES = [Shape(512, 8, 256), Shape(128, 16, 512), Shape(32, 32, 1024)]
+MATRIX_SHAPES = [Shape(1024, 2, 256), Shape(256, 2, 1024)]
+TINY = Shape(6, 2, 16)
 
 
 @dataclass(frozen=True)
 class Settings:
     cells: tuple[str, ...] = ()  # if any, only these
     shapes: tuple[Shape, ...] = ()  # if any, these in place of each suite's own
-    seed: int = 0
-    seconds: float = 0.4  # of timing for each row, unless two rounds take longer
+    seconds: float = 0.5  # of timing for each row, unless two rounds take longer
     thorough: bool = False
+    tiny: bool = False  # tries the scripts at toy sizes, and measures nothing real
 
-    def among(self, cells):
-        return [cell for cell in cells if cell in self.cells or not self.cells]
+    def among(self, usual, rare=()):
+        """The cells to run. The rare ones run when they are named, and in a thorough run."""
+        if self.cells:
+            return [cell for cell in (*usual, *rare) if cell in self.cells]
+        return self.sample([*usual, *rare] if self.thorough else list(usual))
 
-    def fresh_shapes(self, count):
-        """Shapes that nothing was tuned on, of 1,000 to 8,000 rows."""
-        rng, shapes = random.Random(self.seed), []
-        while len(shapes) < count and not self.shapes:
-            ranges = (16, 4096), (1, 96), (48, 700)
-            shape = Shape(*(round(low * (high / low) ** rng.random()) for low, high in ranges))
-            if 1000 <= shape.time * shape.batch <= 8000:
-                shapes.append(shape)
-        return shapes
+    def shapes_or(self, usual):
+        return self.shapes or ([TINY] if self.tiny else usual)
+
+    def sample(self, cases):
+        return cases[:1] if self.tiny else cases
+
+
+def model_sizes(name, width):
+    """The sizes that a published model of this width would give a cell's other spaces."""
+    head = min(width, 64 if width <= 512 else 128)
+    if name in ("gla", "mlstm", "deltanet"):
+        return {"K": head}
+    if name in ("gla_heads", "deltanet_heads"):
+        return {"G": width // head, "K": head, "V": head}
+    if name == "mamba2":
+        return {"G": max(1, 2 * width // 64), "N": head}
+    return {"N": 16, "R": ceil(width / 16)} if name == "mamba" else {}
+
+
+def trial_of(name, shape, **options):
+    return Trial(find_cell(name), shape, model_sizes(name, shape.width), **options)
+
+
+def timed(works, seconds):
+    """The median seconds of each work, after a first call that compiles it."""
+    for work in works.values():
+        work()
+    return race(works, seconds)
 
 
 @cache

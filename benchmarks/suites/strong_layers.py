@@ -1,4 +1,4 @@
-"""Strong cells as one would write them by hand for speed, with products hoisted and merged.
+"""Strong cells written directly for speed, with products hoisted and merged.
 
 A layer takes one of `arrays.py`'s libraries, the merged weights of `peers.Weights`, and the inputs.
 """
@@ -65,13 +65,20 @@ def mingru_positive(xp, w, x):
     return xp.gated(gates, x @ w["Wz Wh"])
 
 
-def tmr(xp, w, x):
+def _rectified(xp, keep, pre):
     def step(h, u):
-        h = xp.relu(xp.addcmul(u, w["b"], h))
+        h = xp.relu(xp.addcmul(u, keep, h))
         return h, h
 
-    pre = xp.linear(x, w["W"], w["c"])
     return xp.scan(step, xp.zeros_like(pre[0]), pre)
+
+
+def tmr(xp, w, x):
+    return _rectified(xp, w["b"], xp.linear(x, w["W"], w["c"]))
+
+
+def indrnn(xp, w, x):
+    return _rectified(xp, w["u"], xp.linear(x, w["W"], w["b"]))
 
 
 def sru(xp, w, x):
@@ -84,7 +91,79 @@ def sru(xp, w, x):
     return xp.lerp(x, c, xp.sigmoid(xp.addcmul(r + w["br"], w["vr"], xp.delay(c))))
 
 
-GATED = {
-    layer.__name__: layer for layer in (trnn, gates, tlstm, tgru, qrnn, mingru, mingru_positive)
-}
-POINTWISE = {layer.__name__: layer for layer in (tmr, sru)}
+def minlstm(xp, w, x):
+    def gates(pre):
+        f, i, n = xp.chunk(pre, 3)
+        f, i = xp.sigmoid(f), xp.sigmoid(i)
+        f = f / (f + i)
+        return f, (1 - f) * n, None
+
+    return xp.gated(gates, xp.linear(x, w["Wf Wi Wh"], w["bf bi bh"]))
+
+
+def hgrn(xp, w, x):
+    """The first layer, whose forget gate has a floor of 0."""
+
+    def gates(pre):
+        f, c, g = xp.chunk(pre, 3)
+        f = xp.sigmoid(f)
+        return f, (1 - f) * xp.silu(c), xp.sigmoid(g)
+
+    h = xp.gated(gates, xp.linear(x, w["Wf Wc Wg"], w["bf bc bg"]))
+    return xp.linear(xp.layernorm(h), w["Wy"], w["by"])
+
+
+def rglru(xp, w, x):
+    u, rate = x @ w["W"], -8 * xp.softplus(-w["decay"])
+
+    def gates(u, pre):
+        r, i = xp.chunk(xp.sigmoid(pre), 2)
+        return xp.exp(rate * r), xp.sqrt(1e-12 - xp.expm1(2 * rate * r)) * i * u, None
+
+    return xp.gated(gates, u, xp.linear(u, w["Wr Wi"], w["br bi"]))
+
+
+def lif(xp, w, x):
+    def step(state, u):
+        v = 0.9 * state[0] + u - state[1]
+        return (v, xp.where(v > 1, 1.0, 0.0)), v
+
+    pre = xp.linear(x, w["W"], w["b"])
+    v = xp.scan(step, (xp.zeros_like(pre[0]), xp.zeros_like(pre[0])), pre)
+    soft = xp.sigmoid(4 * (v - 1))
+    return xp.where(v > 1, 1.0, 0.0) + (soft - xp.detach(soft))
+
+
+def lru(xp, w, x):
+    radius, angle, gain = xp.exp(-xp.exp(w["nu"])), xp.exp(w["theta"]), xp.exp(w["gamma"])
+    a, b = radius * xp.cos(angle), radius * xp.sin(angle)
+
+    def step(state, u, v):
+        re, im = state
+        return ((a * re - b * im + u, a * im + b * re + v),) * 2
+
+    u, v = x @ (w["Bre"] * gain), x @ (w["Bim"] * gain)
+    re, im = xp.scan(step, (xp.zeros_like(u[0]), xp.zeros_like(u[0])), u, v)
+    return re @ w["Cre"] - im @ w["Cim"] + x @ w["D"]
+
+
+def rwkv4(xp, w, x):
+    before, decay = xp.delay(x), xp.exp(w["decay"])
+    r, k, v = (xp.lerp(before, x, w["m" + each]) @ w["W" + each] for each in "rkv")
+
+    # The result does not depend on the stabilisers, so they need no gradient.
+    def step(state, k, v):
+        a, b, m = state
+        top = xp.detach(xp.maximum(m, w["bonus"] + k))
+        old, new = xp.exp(m - top), xp.exp(w["bonus"] + k - top)
+        later = xp.detach(xp.maximum(m - decay, k))
+        f, i = xp.exp(m - decay - later), xp.exp(k - later)
+        return (f * a + i * v, f * b + i, later), (old * a + new * v) / (old * b + new)
+
+    start = xp.zeros_like(k[0]), xp.zeros_like(k[0]), xp.full_like(k[0], -1e30)
+    return (xp.sigmoid(r) * xp.scan(step, start, k, v)) @ w["Wy"]
+
+
+_GATED = trnn, gates, tlstm, tgru, qrnn, mingru, mingru_positive, minlstm, hgrn, rglru
+GATED = {layer.__name__: layer for layer in _GATED}
+POINTWISE = {layer.__name__: layer for layer in (tmr, indrnn, sru, lif, lru, rwkv4)}

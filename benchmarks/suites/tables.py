@@ -11,6 +11,7 @@ class Table:
     rows: list[dict] = field(default_factory=list)
     targets: list[dict] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    summary: list[dict] = field(default_factory=list)  # what the manual shows, if not the rows
 
     def at_least(self, measure, target, found):
         self._target(measure, "≥", target, found, operator.ge)
@@ -33,6 +34,7 @@ class Table:
             f"## {self.title}",
             self.method,
             markdown(self.targets),
+            markdown(self.summary),
             markdown(self.rows),
             notes,
         ]

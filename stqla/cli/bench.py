@@ -18,6 +18,7 @@ from stqla.measure import (
     Work,
     clock,
     compare_with_float64,
+    keep_freed_memory,
     lstm_pass,
     race,
     sizes_at,
@@ -88,6 +89,7 @@ def _bench(args: Namespace, device: torch.device) -> int:
     accuracies = compare_with_float64(trial)
     _show_accuracies(accuracies)
     trial.rnn.train()
+    faults = device.type == "cpu" and not keep_freed_memory()
     works: dict[str, Work] = {
         f"stqla {cell.name}": trial.train,
         "nn.LSTM": lstm_pass(shape, **options),
@@ -96,6 +98,8 @@ def _bench(args: Namespace, device: torch.device) -> int:
     for work in works.values():
         work()
     _show_times(race(works, args.seconds))
+    if faults:
+        print("  These times include any page faults that this system's allocator causes.")
     return 0 if all(accuracy.good for accuracy in accuracies.values()) else 1
 
 

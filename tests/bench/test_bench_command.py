@@ -17,6 +17,12 @@ cell Awkward(dt: scalar, x: X, q: K) -> y: H, total: scalar
 """
 
 
+@pytest.fixture(autouse=True)
+def no_glibc(monkeypatch):
+    """As on Windows and macOS. It also leaves this process's allocator as it is."""
+    monkeypatch.setattr("platform.libc_ver", lambda: ("", ""))
+
+
 def bench(capsys, *words):
     code = main(["bench", *map(str, words), *QUICK])
     return code, *capsys.readouterr()
@@ -33,6 +39,7 @@ def test_reports_the_verdict_the_errors_and_three_times(capsys):
     assert all(0 < error < 1e-5 for error in errors(out))
     for name in "stqla TRNN", "nn.LSTM", "plain PyTorch loop":
         assert re.search(rf"{name} +[\d.]+ +[\d.]+x", out)
+    assert "page faults" in out
 
 
 def test_takes_scalars_several_inputs_matrix_states_and_dropout(capsys, tmp_path):

@@ -1,3 +1,6 @@
+import platform
+import subprocess
+import sys
 from collections import Counter
 from math import inf, nan
 
@@ -42,3 +45,23 @@ def test_a_race_takes_medians_and_drops_only_slow_rivals(monkeypatch):
     works = {name: lambda name=name: work(name) for name in costs}
     assert race(works, 36, rivals=["fast", "slow"]) == costs
     assert calls == {"ours": 3, "fast": 3, "slow": 1}
+
+
+FAULTS = """
+from resource import RUSAGE_SELF, getrusage
+from stqla.measure import keep_freed_memory
+
+def faults():
+    for _ in range(3):
+        before = getrusage(RUSAGE_SELF).ru_minflt
+        b"1" * 2**26
+    return getrusage(RUSAGE_SELF).ru_minflt - before
+
+print(faults(), keep_freed_memory(), faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can be told")
+def test_kept_memory_is_not_faulted_in_again():
+    before, kept, after = subprocess.check_output([sys.executable, "-c", FAULTS], text=True).split()
+    assert kept == "True" and int(after) < 8 and int(before) >= 32  # even with pages of 2 MB

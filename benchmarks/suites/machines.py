@@ -1,12 +1,14 @@
-"""Times dataflow matrix machines against their targets: python benchmarks/machines.py"""
+"""The time of a gradient through a dataflow matrix machine."""
 
 import random
-import time
 from collections.abc import Callable
 
 import torch
 
 from stqla.dmm import NEURONS, Constant, Machine, wire
+
+from .settings import timed
+from .tables import Table
 
 TICKS, WEIGHTS = 140, 3000
 KINDS = ["accumulator", "product", "tanh", "dot", "max_norm", "compare"]
@@ -49,16 +51,8 @@ def ticks(alphabet: int) -> Callable[[], object]:
     return lambda: machine.run(len(feed), {"input": feed})
 
 
-def seconds(work: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(3))
-
-
-def main() -> None:
+def machines(settings):
+    table = Table("Machines", f"A gradient over {TICKS} ticks of {WEIGHTS:,} weights.")
     text, vectors = characters(TEXT), list(torch.randn(TICKS, 32) / 10)
     cases = {
         "dense, over characters": gradient(random_machine(43), text, "t"),
@@ -68,12 +62,10 @@ def main() -> None:
         "dense, over vectors of 32": gradient(random_machine(43), vectors),
         "sparse (600 neurons), over characters": gradient(random_machine(600), text, "t"),
     }
-    print(f"A gradient over {TICKS} ticks of a machine with {WEIGHTS:,} weights")
-    for name, work in cases.items():
-        print(f"  {name:40}{seconds(work):6.2f} s   target: under 1 s")
-    ratio = seconds(ticks(2000)) / seconds(ticks(2))
-    print(f"{'A tick with 2,000 symbols, against 2':42}{ratio:6.2f} x   target: about 1")
-
-
-if __name__ == "__main__":
-    main()
+    for name, seconds in timed(dict(settings.sample([*cases.items()])), settings.seconds).items():
+        table.rows.append({"Machine": name, "Seconds": seconds})
+        table.at_most(f"{name}, seconds", 1, seconds)
+    if settings.thorough:
+        many, two = timed({"many": ticks(2000), "two": ticks(2)}, settings.seconds).values()
+        table.note(f"A tick with 2,000 symbols takes {many / two:.2f} times as long as with 2.")
+    return table
