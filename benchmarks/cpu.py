@@ -32,6 +32,7 @@ MANUAL_SUITES = {
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
 PACKAGES = ("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy")
+HEAP_BYTES = 3 << 30
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -110,6 +111,8 @@ def main():
     described = f"{hardware}; {results['packages']}."
     print(f"# CPU benchmarks\n\n{described}\n", flush=True)
 
+    if not args.tiny:  # A heap that still grew would charge its page faults to the first calls.
+        bytearray(HEAP_BYTES)
     tables = {name: Table(**fields) for name, fields in results["suites"].items()}
     chosen, failed = args.suites or ([] if args.load else MANUAL_SUITES), []
     for name in SUITES:
