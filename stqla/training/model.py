@@ -111,7 +111,10 @@ def fit_budget(
     # `edge` is the first start that reaches the budget, so the one before it falls short.
     edge = bisect_left(range(MAX_WIDTH), budget, lo=1, key=lambda start: next_accepted(start)[1])
     if budget > (most := next_accepted(edge)[1]):
-        raise ValueError(f"the widest model on {cell.name} has {most:,} parameters, not {budget:,}")
+        raise ValueError(
+            f"the widest model on {cell.name} has {most:,} parameters, not {budget:,}: "
+            "lower --width or --parameters"
+        )
     neighbours = next_accepted(max(edge - 1, 1)), next_accepted(edge)
     width, _ = min(neighbours, key=lambda pair: abs(pair[1] - budget))
     return replace(settings, width=width)
