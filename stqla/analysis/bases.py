@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 from stqla.analysis.order import Link, Part
-from stqla.analysis.proofs import Case, Chain, Gates, Split, Step, Typing
+from stqla.analysis.proofs import Case, Chain, Gates, Split, Step, Typing, space_name
 from stqla.analysis.rules import Constraints
 from stqla.analysis.search import DeadEnd, Search
 from stqla.analysis.walks import leaders, postorder, shortest_path
 from stqla.graphs import components, reachable
 from stqla.ir.cell import Cell
-from stqla.ir.nodes import Typed
+from stqla.ir.nodes import Axes, Typed
 
 Classes = dict[Typed, int]
 """For each value, a number that it shares with just those that are tied to it."""
@@ -96,17 +96,20 @@ def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
         upstream[leader[product]].append(leader[product.operands[0]])
     # Types are numbered as a reader meets them: by the inputs and equations that have them.
     vectors = [node for node in cell.reads if node.axes]
-    vectors.sort(key=lambda node: (node.op not in ("input", "equation"), node.span))
+    vectors.sort(key=lambda node: (not node.stored, node.span))
     order = postorder((leader[node] for node in vectors), upstream.__getitem__)
+    # A type shows its axes as its first input or equation stores them. If it has neither, it
+    # follows the first that has the same axes.
+    first: dict[int, Typed] = {}
+    stored: dict[frozenset[str], Axes] = {}
+    for node in vectors:
+        first.setdefault(leader[node], node)
+        stored.setdefault(frozenset(node.axes), cell.stored_axes(node))
     seen: Counter[frozenset[str]] = Counter()
-    spelling: dict[frozenset[str], str] = {}
     names = []
-    for c in order:
-        axes = list(cell.reads)[c].axes
-        space = frozenset(axes)
-        seen[space] += 1
-        spelled = spelling.setdefault(space, f"({','.join(axes)})" if axes[1:] else axes[0])
-        names.append(f"{spelled}.{seen[space]}")
+    for node in map(first.__getitem__, order):
+        seen[space := frozenset(node.axes)] += 1
+        names.append(f"{space_name(node.axes if node.stored else stored[space])}.{seen[space]}")
     place = {c: index for index, c in enumerate(order)}
     return Typing(tuple(names), {node: place[leader[node]] for node in vectors}, gates)
 

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from stqla.ir.nodes import Typed
+from stqla.ir.nodes import Axes, Typed
 
 Gates = dict[Typed, int]
 """For some products of two vectors, which operand is the gate: 0 or 1."""
+
+
+def space_name(axes: Axes) -> str:
+    return f"({','.join(axes)})" if axes[1:] else axes[0]
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,11 @@ class Typing:
     gates: Gates  # of all the products
 
     def name(self, value: Typed) -> str:
-        """The name of a value's type, such as `H.2`."""
-        return self.names[self.types[value]] if value.axes else "scalar"
+        """The name of a value's type, such as `H.2`. A stored value shows its own order of axes."""
+        if not value.axes:
+            return "scalar"
+        name = self.names[self.types[value]]
+        return f"{space_name(value.axes)}.{name.rpartition('.')[2]}" if value.stored else name
 
 
 @dataclass(frozen=True)

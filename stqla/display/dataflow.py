@@ -48,8 +48,8 @@ def dataflow(report: Findings) -> Dataflow:
     boxes = {}
     for n in (n for _, values in bands for n in values):
         output = n.op == "equation" and n.name in cell.outputs
-        notes = [type_name(report, n) or spell(n.axes), *["output"] * output]
-        notes += [f"part of {n.owner}"] * (n.op not in ("input", "equation"))
+        notes = [type_name(report, n) or spell(cell.stored_axes(n)), *["output"] * output]
+        notes += [f"part of {n.owner}"] * (not n.stored)
         boxes[n] = Box(
             source.written(n, LONGEST_TEXT), ", ".join(notes), typing.types.get(n), output
         )

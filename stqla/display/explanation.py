@@ -90,7 +90,10 @@ def type_name(report: Findings, n: Typed) -> str:
 
 def _stages(report: Findings, source: Source) -> list[list[str]]:
     def rows(values: Iterable[Typed]) -> list[str]:
-        return table((spell(n.axes), type_name(report, n), _statement(source, n)) for n in values)
+        return table(
+            (spell(report.cell.stored_axes(n)), type_name(report, n), _statement(source, n))
+            for n in values
+        )
 
     sections = [["Inputs", *rows(report.cell.values[name] for name in report.cell.inputs)]]
     for title, values in pieces(report):
@@ -100,8 +103,7 @@ def _stages(report: Findings, source: Source) -> list[list[str]]:
 
 
 def _statement(source: Source, n: Typed) -> str:
-    whole = n.op in ("equation", "input")
-    return source.written(n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not whole)
+    return source.written(n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not n.stored)
 
 
 def update(recurrence: Recurrence, name: str) -> Expr:

@@ -13,6 +13,7 @@ from math import isfinite
 import torch
 from torch import Tensor
 
+from stqla.dmm.links import GrowthError, Limits
 from stqla.dmm.machine import Machine
 from stqla.dmm.neurons import NEURONS, OUT, PORTS, Constant, Coordinatewise, Linear, Neuron, Regroup
 from stqla.dmm.values import Leaf, V
@@ -69,6 +70,8 @@ def from_cell(module: Recurrent) -> Unrolled:
         raise TypeError(f"expected a module from stqla.compile, not {type(module).__name__}")
     if module.bidirectional:
         raise ValueError("a machine runs forward in time, so the module cannot be bidirectional")
+    for layer in module._layers():
+        _check_delays(layer)
     net = _Network()
     names = tuple(net.add(f"input:{name}") for name in module.cell.inputs)
     inputs: list[Sum] = [{(name, 0): 1} for name in names]
@@ -85,6 +88,16 @@ def from_cell(module: Recurrent) -> Unrolled:
     period = 1 + max((net.times[name] for name in net.starts), default=0)
     machine = net.machine(period, module._sample().dtype)
     return Unrolled(machine, period, latency, names, sizes, module.batch_first)
+
+
+def _check_delays(layer: Layer) -> None:
+    """Each step of a delay takes at least one neuron, so refuse before building any of them."""
+    for delay in (node for node in layer._cell.reads if node.op == "delay"):
+        if (steps := layer._binding.consts.get(delay.steps, delay.steps)) > Limits.neurons:
+            raise GrowthError(
+                f"the delay of {int(steps):,} steps in `{delay}` needs more than the "
+                f"{Limits.neurons:,} neurons that a machine made from a cell may have"
+            )
 
 
 class _Network:
@@ -124,6 +137,7 @@ class _Network:
                     wait = 0 if isinstance(self.kinds.get(source), Constant) else wait
                     lengths[source] = max(lengths[source], wait)
                     links.append(((target, port, _delayed(source, wait), OUT), weight))
+        Limits().check(neurons=sum(lengths.values()))
         for name, length in lengths.items():
             for wait in range(length):
                 links.append(((_delayed(name, wait + 1), "x", _delayed(name, wait), OUT), 1))

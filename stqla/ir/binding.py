@@ -214,7 +214,7 @@ def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
             if not (1 <= steps <= MAX_DELAY and steps == int(steps)):
                 message = f"the delay `{node.steps}` is {_show(steps)}"
                 raise cell.error(
-                    message, node.span, f"a delay is a whole number from 1 to {MAX_DELAY}"
+                    message, node.span, f"a delay is a whole number from 1 to {MAX_DELAY:,}"
                 )
         elif node.op == "dropout":
             rate = values.get(node.operands[1], 0)

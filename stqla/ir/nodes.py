@@ -48,6 +48,7 @@ class Typed(Expr):
 
     is_commutative = True
     is_number = False
+    stored = False  # whether a state or a trace can hold it, with its axes in this order
     op: str  # a primitive's name, or else the kind of node
     name: str
     axes: Axes
@@ -124,13 +125,13 @@ class Size(Typed):
 class Input(Typed):
     """The input `name`, at this step."""
 
-    op = "input"
+    op, stored = "input", True
 
 
 class Variable(Typed):
     """The value of the equation `name` at this step: its right side, broadcast to `axes`."""
 
-    op = "equation"
+    op, stored = "equation", True
 
 
 class Parameter(Typed):

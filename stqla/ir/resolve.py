@@ -150,7 +150,7 @@ class Resolver:
         steps: int | str = back.text
         if back.form == "number":
             if back.number.denominator != 1 or not 1 <= back.number <= MAX_DELAY:
-                raise fault(f"a delay is a whole number from 1 to {MAX_DELAY}", back.span)
+                raise fault(f"a delay is a whole number from 1 to {MAX_DELAY:,}", back.span)
             steps = int(back.number)
         elif back.form != "name" or self._look_up(back, place) != "const":
             advice = f"declare `const k = ...`, and write `{name}[t-k]`"

@@ -89,6 +89,13 @@ class TypedCell:
         among = dict.fromkeys(nodes)
         return {node: [read for read in self.reads[node] if read in among] for node in among}
 
+    def stored_axes(self, node: Typed) -> Axes:
+        """A node's axes in the order of its owner, or else of an equation that held it alone."""
+        owner = node if node.stored else self.values.get(node.owner)
+        if owner is not None and set(owner.axes) == set(node.axes):
+            return owner.axes
+        return tuple(axis for axis in self.sizes if axis in node.axes)
+
     def states(self, among: Iterable[Typed]) -> list[str]:
         """The names that these nodes delay, in the order written."""
         delayed = {node.name for node in among if isinstance(node, Delay)}

@@ -4,9 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from xml.etree import ElementTree
 
 import pytest
+import sympy
 from hypothesis import given, settings
 
 import stqla
@@ -90,6 +92,41 @@ def test_every_cell_can_be_shown(cell):
     assert report.explain().splitlines()[0] == str(report).splitlines()[0]
     assert report.latex().count("{") == report.latex().count("}")
     assert len(dataflow(report).boxes) >= len(cell.values)
+
+
+@pytest.mark.parametrize("weakness", ["", " + A @ u"], ids=["strong", "weak"])
+def test_axes_are_shown_in_the_order_in_which_they_are_stored(weakness):
+    lines = ["size K = 2", "size G = 3", "param W: X -> (G, K)", "param b: (G, K)", "u = W @ x + b"]
+    lines += ["param A: (G, K) -> (G, K)"] * bool(weakness)
+    inferred = cell(*lines, f"s = s[t-1] + u + W @ x{weakness}", "h = sum(s, G, K)")
+    assert stqla.compile(inferred, 4, 5).initial_state(1)["l0.s"].shape[-2:] == (2, 3)
+    report = stqla.check(inferred)
+    values = report.explain().partition("Inputs")[2]
+    captions = " ".join(box.caption for box in dataflow(report).boxes.values())
+    for text in (values, captions, *[str(report), report.latex()] * report.strong):
+        assert "(K,G)" in text.replace(" ", "") and "(G,K)" not in text.replace(" ", "")
+    assert "(G,K)" not in json.dumps(report.to_json())
+
+
+def test_values_of_one_type_each_show_their_own_order():
+    lines = ["size K = 2", "size G = 3", "param W: X -> (G, K)", "u = W @ x"]
+    report = stqla.check(cell(*lines, "s: (G, K) = s[t-1] + u", "h = sum(s, G, K)"))
+    types = {value["text"]: value["type"] for value in report.to_json()["proof"]["values"]}
+    assert (types["u"], types["s"]) == ("(K,G).1", "(G,K).1")
+    assert ["s", "(G,K).1"] in [line.split()[:2] for line in str(report).splitlines()]
+
+
+def test_the_longest_delay_is_explained_in_little_memory():
+    report = stqla.check(cell("h = h[t-1048576] / 2 + x", header="(x: H) -> h: H"))
+    tracemalloc.start()
+    shown = [str(report), report.explain(), report.latex(), report.to_json(), dataflow(report)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 2**20  # A list with an entry for each step would take this much alone.
+    assert "h[t-10] and 1048565 more" in shown[1]
+    assert report.loops[0].stable and report.loops[0].recurrence.closed_form.has(sympy.Sum)
+    with pytest.raises(ValueError, match="up to 1,024 steps"):
+        _ = report.loops[0].recurrence.A
 
 
 def test_shared_parts_are_never_inlined():

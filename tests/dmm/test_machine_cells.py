@@ -170,3 +170,9 @@ def test_what_cannot_be_a_cell(links, message):
     neurons = {"mine": lambda v: v, "tree": Constant({"a": 1}), "three": Constant(torch.ones(3))}
     with pytest.raises(ValueError, match=message):
         dmm.to_cell(Machine(wire(links), neurons), {"input": 2}, ["tanh"])
+
+
+def test_a_delay_too_long_for_a_machine_is_refused():
+    cell = stqla.parse("cell C(x: H) -> h\nconst k = 2 ** 20\nh = h[t-k] + x")
+    with pytest.raises(dmm.GrowthError, match=r"1,048,576 steps .* 100,000 neurons"):
+        dmm.from_cell(stqla.compile(cell, 1, 1))
