@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import stqla
 from stqla.training import load_model
-from stqla.training.checkpoint import occupy
+from stqla.training.checkpoint import occupy, starting_point, write_checkpoint
 from stqla.training.learner import Learner
+from stqla.training.settings import Settings
 from tests.training.runs import SMALL, assert_same_run, metrics, saved
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -231,10 +233,17 @@ def test_the_golden_checkpoint_still_predicts():
 
 
 @pytest.mark.parametrize("name", ["sru", "lru"])  # One has new comments, and one new equations.
-def test_a_run_of_a_released_catalog_cell_resumes(command, text, tmp_path, name):
-    released = Path(__file__).parents[1] / f"stored/released/{name}.cell"
-    assert command("train", released, text, *SMALL, "--out", tmp_path)[0] == 0
-    assert command("train", name, text, *SMALL, "--out", tmp_path, "--resume")[0] == 0
+def test_a_run_of_a_released_catalog_cell_resumes(tmp_path, name):
+    def describe(cell):
+        fields = {"name": cell.name, "text": cell.text}
+        return {"format": 1, "cell": fields, "corpus": "", "settings": Settings().resolved()}
+
+    old = describe(stqla.load(Path(__file__).parents[1] / f"stored/released/{name}.cell"))
+    write_checkpoint(tmp_path, old)
+    assert starting_point(tmp_path, describe(stqla.load(name)), resume=True) == old
+    changed = stqla.parse(stqla.load(name).text.replace("[t-1]", "[t-2]"))
+    with pytest.raises(ValueError, match="another cell"):
+        starting_point(tmp_path, describe(changed), resume=True)
 
 
 def test_the_golden_checkpoint_still_resumes(command, tmp_path):
