@@ -11,8 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from stqla.storage import DRAFT, write_atomically
-from stqla.syntax.files import data_folder
+from stqla.storage import DRAFT, data_folder, write_atomically
 
 MOST_BYTES = 256 * 2**20  # in all entries together
 STALE_SECONDS = 3600  # A draft of this age was left by a process that was killed.

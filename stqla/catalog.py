@@ -10,7 +10,8 @@ from pathlib import Path
 from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, Span, suggest
 from stqla.ir.cell import Cell
 from stqla.ir.elaborate import elaborate
-from stqla.syntax.files import MAX_CHARACTERS, data_folder
+from stqla.storage import data_folder
+from stqla.syntax.limits import MAX_CHARACTERS
 from stqla.syntax.parser import clean, parse_file
 from stqla.syntax.tree import CellTree
 

@@ -1,4 +1,4 @@
-"""Writes files so that a crash loses nothing."""
+"""Finds the package's own files, and writes others so that a crash loses nothing."""
 
 import os
 import stat
@@ -12,6 +12,12 @@ DRAFT = ".stqla-{target}-{writer}.partial"  # the name of a file while it is bei
 IN_USE = (5, 32)  # ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION
 MOST_SECONDS_WAITED = 60
 SECONDS_BETWEEN_TRIES = 0.05
+
+
+def data_folder(name: str) -> Path:
+    """A folder that a wheel holds inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> None:

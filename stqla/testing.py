@@ -69,7 +69,7 @@ def sources(
     max_stages: the most stages, each a loop or a layer that reads the one before.
     """
     extras = ("stopgrad({})",) * stopgrad + ("dropout({}, 0.25)",) * dropout
-    writer = _Writer(draw, _UNARY + extras)
+    writer = _RandomCell(draw, _UNARY + extras)
     stages: list[Callable[[], str]] = [writer.affine, writer.pointwise, writer.coupled]
     stages += [writer.layer, writer.residual, writer.scalar_loop, writer.normalised_sum]
     stages += [writer.dense, writer.symmetric, writer.mixing_loop] * dense
@@ -84,7 +84,7 @@ def sources(
     return writer.text()
 
 
-class _Writer:
+class _RandomCell:
     """Writes a cell stage by stage. A stage reads `last`, and returns its result's name, in H."""
 
     def __init__(self, draw: st.DrawFn, unary: Sequence[str]) -> None:

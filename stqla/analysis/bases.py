@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from stqla.analysis.order import Link, Part
-from stqla.analysis.proofs import Case, Chain, Gates, Split, Step, Typing, space_name
+from stqla.analysis.order import ClassLink, Part
+from stqla.analysis.proofs import Case, CaseSplit, Chain, Gates, Step, Typing, space_name
 from stqla.analysis.rules import Constraints
 from stqla.analysis.search import DeadEnd, Search
 from stqla.analysis.walks import leaders, postorder, shortest_path
@@ -42,10 +42,10 @@ def _classes(cell: Cell, constraints: Constraints, gates: Gates) -> Classes:
 def _parts(cell: Cell, constraints: Constraints, leader: Classes) -> list[Part]:
     """The independent problems, smallest first, because that one has the shortest refutation."""
 
-    def links(operations: list[Typed] | Gates) -> Iterator[Link]:
+    def links(operations: list[Typed] | Gates) -> Iterator[ClassLink]:
         for node in operations:
             sources = tuple(leader[operand] for operand in node.operands)
-            yield Link(cell.position[node], node, leader[node], sources)
+            yield ClassLink(cell.position[node], node, leader[node], sources)
 
     # A product that is tied to an operand anyway takes that operand's type at no cost.
     products = [link for link in links(constraints.products) if link.target not in link.sources]
@@ -74,7 +74,7 @@ def _parts(cell: Cell, constraints: Constraints, leader: Classes) -> list[Part]:
     return sorted(parts, key=lambda part: part.size)
 
 
-def _within(number: dict[int, int], into: dict[int, list[Link]]) -> list[Link]:
+def _within(number: dict[int, int], into: dict[int, list[ClassLink]]) -> list[ClassLink]:
     """The links between the numbered classes, renumbered."""
     return [
         link._replace(target=number[c], sources=tuple(number[s] for s in link.sources))
@@ -115,7 +115,7 @@ def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
 
 
 def _refute(
-    constraints: Constraints, leader: Classes, cases: list[DeadEnd | Split]
+    constraints: Constraints, leader: Classes, cases: list[DeadEnd | CaseSplit]
 ) -> tuple[Case, ...]:
     """The cases that the last one rests on, retold in values instead of classes."""
     ties: dict[Typed, dict[Typed, str]] = defaultdict(dict)
@@ -125,7 +125,7 @@ def _refute(
     number = {old: new for new, old in enumerate(needed)}
     return tuple(
         replace(case, cases=(number[case.cases[0]], number[case.cases[1]]))
-        if isinstance(case, Split)
+        if isinstance(case, CaseSplit)
         else _chain(ties, leader, case)
         for case in (cases[old] for old in needed)
     )

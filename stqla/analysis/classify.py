@@ -4,14 +4,14 @@ These are decided here alone. A cell's equations, its step program and that prog
 all graphs of operations, so the proofs and the scheduler get the same answers.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from stqla.graphs import components
 from stqla.primitives import PRIMITIVES
 
 
-class Operation(Protocol):
+class Operation(Hashable, Protocol):
     @property
     def op(self) -> str:
         """A primitive's name, "matmul" for a product with a matrix, or a kind of copy or leaf."""

@@ -11,7 +11,7 @@ from stqla.ir.nodes import Typed
 _CLASSES_PER_WORK = 8  # to update this many costs about as much as to follow one link
 
 
-class Link(NamedTuple):
+class ClassLink(NamedTuple):
     """An operation between classes: a matrix with one source, or a product with two."""
 
     position: int  # of the node in its cell, which orders links and breaks ties in the search
@@ -28,9 +28,9 @@ class Part:
     """
 
     size: int
-    links: list[Link]  # where possible, each after those that lead to its sources
-    products: dict[Typed, Link]
-    two_way: list[Link]
+    links: list[ClassLink]  # where possible, each after those that lead to its sources
+    products: dict[Typed, ClassLink]
+    two_way: list[ClassLink]
 
     def joined(self, product: Typed, gate: int) -> tuple[int, int]:
         """The two classes that a choice of gate gives one type."""
@@ -45,7 +45,7 @@ class Part:
 class Move(NamedTuple):
     """A step between classes along a link. `backward` leads from a product to its operand."""
 
-    link: Link
+    link: ClassLink
     chosen: bool  # whether it rests on the product's gate
     backward: bool = False
 

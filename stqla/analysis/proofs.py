@@ -58,7 +58,7 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Split:
+class CaseSplit:
     """Either gate of `product` fails, as two earlier cases show. So `gates` alone must fail."""
 
     gates: Gates
@@ -66,7 +66,7 @@ class Split:
     cases: tuple[int, int]  # with the left operand as the gate, and with the right
 
 
-Case = Chain | Split
+Case = Chain | CaseSplit
 
 
 @dataclass(frozen=True)

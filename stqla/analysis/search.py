@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stqla.analysis.order import Move, Order, Part, cycle
-from stqla.analysis.proofs import Gates, Split
+from stqla.analysis.proofs import CaseSplit, Gates
 from stqla.ir.nodes import Typed
 
 # Counted in links and products visited after the first dead end, so that the same cell gets the
@@ -35,7 +35,7 @@ class Search:
     def __init__(self, likelier: Gates) -> None:
         self.likelier = likelier  # the gate to try first for each product
         self.spent = 0
-        self.cases: list[DeadEnd | Split] = []
+        self.cases: list[DeadEnd | CaseSplit] = []
         self._blame: Counter[Typed] = Counter()  # the dead ends that each product took part in
 
     def solve(self, part: Part) -> Gates | None:
@@ -121,5 +121,7 @@ class Search:
                 return True
             rest = self.cases[earlier].gates | self.cases[last].gates
             del rest[product]
-            self.cases.append(Split(rest, product, (earlier, last) if gate else (last, earlier)))
+            self.cases.append(
+                CaseSplit(rest, product, (earlier, last) if gate else (last, earlier))
+            )
         return False

@@ -19,7 +19,7 @@ from matplotlib.path import Path
 from stqla.analysis.findings import Findings
 from stqla.display import verdict
 from stqla.display.dataflow import Box, Dataflow, Style, dataflow
-from stqla.display.layout import Layout, Spot
+from stqla.display.layout import RowLayout, Spot
 from stqla.ir.nodes import Typed
 
 FONT = 9.0
@@ -64,7 +64,7 @@ def _colour(index: int | None) -> tuple[float, float, float]:
 class _Drawing:
     def __init__(self, report: Findings) -> None:
         self.flow = flow = dataflow(report)
-        self.layout = Layout()
+        self.layout = RowLayout()
         self.spots = self._place(flow)
         routes = [
             (self.layout.route(self.spots[source], self.spots[target], style), style)

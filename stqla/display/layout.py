@@ -20,7 +20,7 @@ class Spot:
     neighbours: list["Spot"] = field(default_factory=list)
 
 
-class Layout:
+class RowLayout:
     def __init__(self) -> None:
         self.rows: list[list[Spot]] = []
         self._crossings: dict[Hashable, Spot] = {}

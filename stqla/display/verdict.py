@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from stqla.analysis.findings import Findings
-from stqla.analysis.proofs import Case, Chain, Circuit, Split, Step, Typing
+from stqla.analysis.proofs import Case, CaseSplit, Chain, Circuit, Step, Typing
 from stqla.analysis.rules import carriers, ends, rule_of
 from stqla.diagnostics import Label, annotate
 from stqla.display.words import Source, listed, mixer, table
@@ -168,7 +168,7 @@ def _inconsistent(report: Findings, source: Source, cases: tuple[Case, ...]) -> 
     for number, case in enumerate(cases[:MOST_CASES], 1):
         heading = case_heading(source, case)
         lines.append(f"({number}) {heading}." if several else f"Not consistent: {heading}.")
-        if not isinstance(case, Split):
+        if not isinstance(case, CaseSplit):
             lines.append(_shown(report, chain_labels(source, case)))
     if len(cases) > MOST_CASES:
         lines.append(f"... and {len(cases) - MOST_CASES} more cases, which --json lists.")

@@ -1,9 +1,8 @@
 """Dataflow matrix machines: networks whose neurons carry trees, and whose program is a matrix."""
 
 from stqla.dmm.equations import to_cell
-from stqla.dmm.files import load
 from stqla.dmm.links import GrowthError, Limits, wire
-from stqla.dmm.machine import Machine, blend
+from stqla.dmm.machine import Machine, blend, load
 from stqla.dmm.neurons import NEURONS, Constant, Linear
 from stqla.dmm.state import Run, State
 from stqla.dmm.unrolling import from_cell

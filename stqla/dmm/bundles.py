@@ -18,23 +18,23 @@ from stqla.dmm.values import Leaf, Path, V
 
 SHIFT = 32
 PATH = (1 << SHIFT) - 1
-OWNER = ~PATH
+OWNER = ~PATH  # These two are masks for the halves of a key.
 
 Keys = NDArray[np.int64]
 T = TypeVar("T", bound=Hashable)
 
 
-class Block(NamedTuple):
+class LeafBlock(NamedTuple):
     """Leaves of one shape: `data[i]` is the leaf with key `keys[i]`."""
 
     keys: Keys
     data: Tensor
 
-    def take(self, rows: Keys) -> "Block":
+    def take(self, rows: Keys) -> "LeafBlock":
         """The leaves at these rows, which must ascend."""
         if len(rows) == len(self.keys):
             return self
-        return Block(self.keys[rows], pick(self.data, rows))
+        return LeafBlock(self.keys[rows], pick(self.data, rows))
 
     def present(self) -> Keys:
         """The rows that hold a non-zero number or any vector.
@@ -46,7 +46,7 @@ class Block(NamedTuple):
         return np.flatnonzero((self.data != 0).cpu().numpy())
 
 
-Bundle = list[Block]
+Bundle = list[LeafBlock]
 """One block for each shape. Keys ascend within a block, and none occurs twice in the bundle."""
 
 
@@ -69,7 +69,8 @@ class Packer:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self.paths: Numbering[Path] = Numbering(())  # so an owner's key is also that of its root
+        # The empty path is number 0, so an owner's key is also that of its root.
+        self.paths: Numbering[Path] = Numbering(())
 
     def pack(self, values: Iterable[tuple[int, V]]) -> Bundle:
         """Bundles each value under its owner's key."""
@@ -78,7 +79,9 @@ class Packer:
             for path, leaf in value.leaves.items():
                 shape = leaf.shape if isinstance(leaf, Tensor) else None
                 groups[shape][owner | self.paths(path)] = leaf
-        blocks = (Block(array(group), self.stack([*group.values()])) for group in groups.values())
+        blocks = (
+            LeafBlock(array(group), self.stack([*group.values()])) for group in groups.values()
+        )
         return total(blocks)
 
     def stack(self, leaves: Sequence[Leaf]) -> Tensor:
@@ -136,7 +139,7 @@ def owned(bundle: Bundle, owner: int) -> Bundle:
     """The leaves of the port with this number."""
     bounds = array([owner << SHIFT, (owner + 1) << SHIFT])
     parts = ((block, *block.keys.searchsorted(bounds)) for block in bundle)
-    return [Block(b.keys[low:high], b.data[low:high]) for b, low, high in parts if low < high]
+    return [LeafBlock(b.keys[low:high], b.data[low:high]) for b, low, high in parts if low < high]
 
 
 def drop_zeros(bundle: Bundle) -> Bundle:
@@ -145,9 +148,9 @@ def drop_zeros(bundle: Bundle) -> Bundle:
     return [block for block in blocks if len(block.keys)]
 
 
-def total(blocks: Iterable[Block], *, largest: bool = False) -> Bundle:
+def total(blocks: Iterable[LeafBlock], *, largest: bool = False) -> Bundle:
     """Bundles any blocks. Leaves that share a key are summed, or else give the largest of them."""
-    shapes: dict[torch.Size, list[Block]] = defaultdict(list)
+    shapes: dict[torch.Size, list[LeafBlock]] = defaultdict(list)
     for block in blocks:
         if len(block.keys):
             shapes[block.data.shape[1:]].append(block)
@@ -161,24 +164,24 @@ def total(blocks: Iterable[Block], *, largest: bool = False) -> Bundle:
     groups = align([[block] for block in bundle], keys)
     join = torch.maximum if largest else torch.add
     return total(
-        Block(some, reduce(join, [part for part in parts if part is not None]))
+        LeafBlock(some, reduce(join, [part for part in parts if part is not None]))
         for some, parts in groups
     )
 
 
-def _merge(blocks: list[Block], largest: bool) -> Block:
+def _merge(blocks: list[LeafBlock], largest: bool) -> LeafBlock:
     keys, data = blocks[0]
     if len(blocks) > 1:
         keys, data = np.concatenate([b.keys for b in blocks]), torch.cat([b.data for b in blocks])
     if (keys[1:] > keys[:-1]).all():
-        return Block(keys, data)
+        return LeafBlock(keys, data)
     distinct = union([keys])
     rows = indices(distinct.searchsorted(keys), data)
     start = data.new_zeros((len(distinct), *data.shape[1:]))
     if not largest:
-        return Block(distinct, start.index_add_(0, rows, data))
+        return LeafBlock(distinct, start.index_add_(0, rows, data))
     rows = _with_rank(rows, data.ndim).expand_as(data)
-    return Block(distinct, start.scatter_reduce(0, rows, data, "amax", include_self=False))
+    return LeafBlock(distinct, start.scatter_reduce(0, rows, data, "amax", include_self=False))
 
 
 def union(groups: Iterable[Keys]) -> Keys:
@@ -189,9 +192,9 @@ def union(groups: Iterable[Keys]) -> Keys:
 
 def align(bundles: Sequence[Bundle], keys: Keys) -> Iterator[tuple[Keys, list[Tensor | None]]]:
     """Splits `keys` into groups, and gives each bundle's leaves for a group, or None for zeros."""
-    groups: list[tuple[Keys, list[Block | None]]] = [(keys, [])]
+    groups: list[tuple[Keys, list[LeafBlock | None]]] = [(keys, [])]
     for bundle in bundles:
-        split: list[tuple[Keys, list[Block | None]]] = []
+        split: list[tuple[Keys, list[LeafBlock | None]]] = []
         for rest, homes in groups:
             for block in bundle:
                 found = find(block.keys, rest)[1]

@@ -9,21 +9,19 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, Patch
 
 from stqla.dmm.links import Link
-from stqla.dmm.machine import Machine
 from stqla.dmm.neurons import OUT, Builtin, Neuron
 from stqla.graphs import components
 
-COLUMN, ROW, LARGEST = 2.0, 0.9, 60  # inches
+COLUMN, ROW, LARGEST = 2.0, 0.9, 60  # in inches: the spacing of neurons, and a picture's side
 MOST_LABELS = 60  # beyond this many links, labels would hide the wiring
 POSITIVE, NEGATIVE = "#2b5d8a", "#c0392b"
 
 Point = tuple[float, float]
 
 
-def draw(machine: Machine, path: str | os.PathLike[str] | None) -> Figure:
-    pairs = zip(machine.links, machine.weights.tolist(), strict=True)
-    weights = {link: weight for link, weight in pairs if weight}
-    neurons = machine.neurons
+def draw(
+    neurons: dict[str, Neuron], weights: dict[Link, float], path: str | os.PathLike[str] | None
+) -> Figure:
     places = _layout(list(neurons), list(weights))
     width = COLUMN + max((x for x, _ in places.values()), default=0)
     height = 2.5 * ROW + 2 * max((y for _, y in places.values()), default=0)

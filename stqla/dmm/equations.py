@@ -66,10 +66,10 @@ def to_cell(machine: Machine, inputs: Mapping[str, int], outputs: Sequence[str])
         raise ValueError("a cell needs at least one input and one output")
     if SELF in machine.neurons:
         raise ValueError(f"only a fixed machine can be a cell, and this one has {SELF}")
-    return _Writer(machine, inputs, outputs).cell(outputs)
+    return _CellWriter(machine, inputs, outputs).cell(outputs)
 
 
-class _Writer:
+class _CellWriter:
     """Writes the cell's text. The user's names reach it only as letters and digits."""
 
     def __init__(self, machine: Machine, inputs: Mapping[str, int], outputs: Sequence[str]) -> None:

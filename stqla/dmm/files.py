@@ -2,17 +2,15 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from math import isfinite, prod
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stqla.dmm.links import Limits, checked
-from stqla.dmm.machine import Machine
+from stqla.dmm.links import Limits, Link, checked
 from stqla.dmm.neurons import NEURONS, Constant, Linear, Neuron, Regroup, Standard
 from stqla.dmm.values import Leaf, V
 from stqla.storage import write_atomically
@@ -21,7 +19,17 @@ FORMAT, VERSION = "stqla.dmm", 1
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
-def save(machine: Machine, path: str | os.PathLike[str]) -> None:
+class Saved(NamedTuple):
+    """All that a file holds of a machine."""
+
+    kinds: dict[str, Neuron]
+    links: Sequence[Link]
+    weights: Tensor
+    initial: V
+    limits: Limits
+
+
+def save(machine: Saved, path: str | os.PathLike[str]) -> None:
     weights = zip(machine.links, machine.weights.tolist(), strict=True)
     fields = {
         "format": FORMAT,
@@ -69,16 +77,9 @@ def _leaf_data(leaf: Leaf) -> Any:
     return leaf if isfinite(leaf) else str(leaf)  # JSON has no infinity or NaN
 
 
-def load(path: str | os.PathLike[str], neurons: Mapping[str, Neuron] | None = None) -> Machine:
-    """Reads what `Machine.save` wrote. `neurons` supplies the machine's own functions again."""
-    content = Path(path).read_bytes()
-    try:
-        return _machine(json.loads(content), neurons or {})
-    except (ValueError, TypeError, ArithmeticError, RuntimeError) as error:
-        raise ValueError(f"cannot load a machine from {path}: {error}") from error
-
-
-def _machine(data: Any, supplied: Mapping[str, Neuron]) -> Machine:
+def read(content: bytes, supplied: Mapping[str, Neuron]) -> Saved:
+    """What `save` wrote. `supplied` has the machine's own functions."""
+    data = json.loads(content)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"')
     if (version := _field(data, "version", int)) != VERSION:
@@ -89,14 +90,12 @@ def _machine(data: Any, supplied: Mapping[str, Neuron]) -> Machine:
     kinds = {_field(entry, "name", str): _neuron(entry, supplied, dtype) for entry in entries}
     initial = _value(_field(data, "initial", list), dtype)
     limits = Limits(**_field(data, "limits", dict))
-    machine = Machine(V(), kinds, initial=initial, limits=limits, dtype=dtype)
-    # The links are kept exactly as saved, in order and with their zeros.
     rows = [_expect(row, list, "a link") for row in _field(data, "links", list)]
     links = [checked(tuple(row[:-1]), kinds) for row in rows]
     if len(set(links)) < len(links) or len(kinds) < len(entries):
         raise ValueError("it lists a link or a neuron twice")
     weights = torch.tensor([_number(row[-1]) for row in rows], dtype=dtype)
-    return machine._with(links, weights, initial)
+    return Saved(kinds, links, weights, initial, limits)
 
 
 def _neuron(entry: Any, supplied: Mapping[str, Neuron], dtype: torch.dtype) -> Neuron:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from stqla.dmm.bundles import Block, Packer, array, drop_zeros, packer_for, total
+from stqla.dmm import files
+from stqla.dmm.bundles import LeafBlock, Packer, array, drop_zeros, packer_for, total
 from stqla.dmm.links import Limits, Link, check_output, checked, ends
 from stqla.dmm.neurons import OUT, PORTS, SELF, Constant, Linear, Neuron, resolve
 from stqla.dmm.state import Run, State
@@ -81,11 +83,13 @@ class Machine:
     @property
     def neurons(self) -> dict[str, Neuron]:
         """The neurons that have a non-zero weight, with their functions."""
-        pairs = zip(self.links, self.weights.tolist(), strict=True)
-        names = ends(link for link, weight in pairs if weight)
-        return {name: resolve(name, self.kinds) for name in names}
+        return {name: resolve(name, self.kinds) for name in ends(self._nonzero())}
 
-    def start(self) -> State:
+    def _nonzero(self) -> dict[Link, float]:
+        pairs = zip(self.links, self.weights.tolist(), strict=True)
+        return {link: weight for link, weight in pairs if weight}
+
+    def start(self) -> State["Machine"]:
         """The state before the first tick."""
         if self.weights.shape != (len(self.links),):
             shape = tuple(self.weights.shape)
@@ -93,10 +97,13 @@ class Machine:
         packer = Packer(self.weights.dtype, self.weights.device)
         paths = array(packer.paths(tuple(link)) for link in self.links)
         # The copy keeps this run as it was when an optimiser moves the weights in place.
-        matrix = drop_zeros(total([Block(paths, self.weights.clone())]))
-        return State._first(self, Context(packer, self.kinds, self.limits), matrix)
+        matrix = drop_zeros(total([LeafBlock(paths, self.weights.clone())]))
+        context = Context(packer, self.kinds, self.limits)
+        return State._first(self._with, self.initial, context, matrix)
 
-    def stream(self, feed: Mapping[str, Iterable[Tree]] | None = None) -> Iterator[State]:
+    def stream(
+        self, feed: Mapping[str, Iterable[Tree]] | None = None
+    ) -> Iterator[State["Machine"]]:
         """The state after each tick, without end.
 
         Each `input` neuron named in `feed` emits its values one a tick, and then nothing.
@@ -107,7 +114,7 @@ class Machine:
             state = state.step({name: next(values, 0) for name, values in sources.items()})
             yield state
 
-    def run(self, ticks: int, feed: Mapping[str, Iterable[Tree]] | None = None) -> Run:
+    def run(self, ticks: int, feed: Mapping[str, Iterable[Tree]] | None = None) -> Run["Machine"]:
         """The first `ticks` states of `stream(feed)`."""
         if ticks < 0:
             raise ValueError(f"a run has 0 or more ticks, not {ticks}")
@@ -121,27 +128,38 @@ class Machine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the machine as JSON, for `load`. Your own functions are saved by name alone."""
-        from stqla.dmm.files import save
-
-        save(self, path)
+        files.save(
+            files.Saved(self.kinds, self.links, self.weights, self.initial, self.limits), path
+        )
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A picture of the wiring. It is also saved if `path` is given, as its suffix says."""
-        from stqla.dmm.drawing import draw
+        from stqla.dmm.drawing import draw  # Matplotlib is slow to import.
 
-        return draw(self, path)
+        return draw(self.neurons, self._nonzero(), path)
 
     def __str__(self) -> str:
         terms: dict[str, list[str]] = {}
-        for link, weight in zip(self.links, self.weights.tolist(), strict=True):
+        for link, weight in self._nonzero().items():
             source = link.source if link.output == OUT else f"{link.source}.{link.output}"
             term = source if weight == 1 else f"{weight:.4g} {source}"
-            if weight:
-                terms.setdefault(f"{link.target}.{link.input}", []).append(term)
+            terms.setdefault(f"{link.target}.{link.input}", []).append(term)
         return "\n".join(f"{target} <- {', '.join(some)}" for target, some in terms.items())
 
     def __repr__(self) -> str:
         return f"<Machine: {len(self.neurons)} neurons, {len(self.links)} weights>"
+
+
+def load(path: str | os.PathLike[str], neurons: Mapping[str, Neuron] | None = None) -> Machine:
+    """Reads what `Machine.save` wrote. `neurons` supplies the machine's own functions again."""
+    content = Path(path).read_bytes()
+    try:
+        kinds, links, weights, initial, limits = files.read(content, neurons or {})
+        machine = Machine(V(), kinds, initial=initial, limits=limits, dtype=weights.dtype)
+    except (ValueError, TypeError, ArithmeticError, RuntimeError) as error:
+        raise ValueError(f"cannot load a machine from {path}: {error}") from error
+    # The links are kept exactly as saved, in order and with their zeros.
+    return machine._with(links, weights, initial)
 
 
 def _function(name: str, kind: Neuron | str) -> Neuron:

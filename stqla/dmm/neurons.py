@@ -15,9 +15,9 @@ from torch import Tensor
 from stqla.dmm.bundles import (
     OWNER,
     PATH,
-    Block,
     Bundle,
     Keys,
+    LeafBlock,
     Packer,
     align,
     array,
@@ -77,7 +77,7 @@ class Linear(Builtin):
 
     def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
         matrix, size = self.matrix.to(packer.dtype), self.matrix.shape[1]
-        return total(Block(keys, _widen(data, size) @ matrix.T) for keys, data in inputs[0])
+        return total(LeafBlock(keys, _widen(data, size) @ matrix.T) for keys, data in inputs[0])
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Regroup(Builtin):
         return rows.reshape(*data.shape[:-1], prod(self.shape(self.target)))
 
     def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
-        return total(Block(keys, self.regroup(data)) for keys, data in inputs[0])
+        return total(LeafBlock(keys, self.regroup(data)) for keys, data in inputs[0])
 
 
 def _widen(data: Tensor, size: int) -> Tensor:
@@ -133,16 +133,16 @@ class Standard(Builtin):
         return resolve, (self.name, {})  # each is a singleton, also in a copy of a machine
 
 
-def _scaled(block: Block, factors: Bundle, at: Keys) -> Iterator[Block]:
+def _scaled(block: LeafBlock, factors: Bundle, at: Keys) -> Iterator[LeafBlock]:
     """Each leaf of the block, times the factor whose key `at` gives for it."""
     for some in factors:
         rows, found = find(some.keys, at)
         if found.any():
             keys, data = block.take(np.flatnonzero(found))
-            yield Block(keys, torch.mul(*same_rank(pick(some.data, rows[found]), data)))
+            yield LeafBlock(keys, torch.mul(*same_rank(pick(some.data, rows[found]), data)))
 
 
-def _pairs(x: Bundle, y: Bundle) -> list[Block]:
+def _pairs(x: Bundle, y: Bundle) -> list[LeafBlock]:
     """The products of the leaves that have the same key."""
     return [product for block in y for product in _scaled(block, x, block.keys)]
 
@@ -159,10 +159,10 @@ def _product(packer: Packer, owners: Keys, x: Bundle, y: Bundle) -> Bundle:
     return total(blocks)
 
 
-def _to_root(block: Block, reduction: Callable[..., Tensor]) -> Block:
+def _to_root(block: LeafBlock, reduction: Callable[..., Tensor]) -> LeafBlock:
     """Reduces the last axis of each leaf, and moves the result to its owner's root."""
     keys, data = block
-    return Block(keys & OWNER, reduction(data, -1, keepdim=True) if data.ndim > 1 else data)
+    return LeafBlock(keys & OWNER, reduction(data, -1, keepdim=True) if data.ndim > 1 else data)
 
 
 def _dot(packer: Packer, owners: Keys, x: Bundle, y: Bundle) -> Bundle:
@@ -170,7 +170,7 @@ def _dot(packer: Packer, owners: Keys, x: Bundle, y: Bundle) -> Bundle:
 
 
 def _max_norm(packer: Packer, owners: Keys, x: Bundle) -> Bundle:
-    return total((_to_root(Block(k, data.abs()), torch.amax) for k, data in x), largest=True)
+    return total((_to_root(LeafBlock(k, data.abs()), torch.amax) for k, data in x), largest=True)
 
 
 class Coordinatewise(Standard):
@@ -193,7 +193,7 @@ class Coordinatewise(Standard):
         for some, parts in align(inputs, keys):
             zero = torch.zeros((), dtype=packer.dtype, device=packer.device)
             args = same_rank(*(zero.expand(len(some)) if part is None else part for part in parts))
-            results.append(Block(some, self.function(*args)))
+            results.append(LeafBlock(some, self.function(*args)))
         return total(results)
 
 

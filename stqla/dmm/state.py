@@ -1,29 +1,30 @@
 """A machine between two ticks, and a run of them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stqla.dmm.bundles import PATH, Block, Bundle, drop_zeros, owned, total
-from stqla.dmm.links import check_input, check_output, ends
+from stqla.dmm.bundles import PATH, Bundle, LeafBlock, drop_zeros, owned, total
+from stqla.dmm.links import Link, check_input, check_output, ends
 from stqla.dmm.neurons import NEURONS, OUT, PORTS, SELF, resolve
 from stqla.dmm.strokes import Context, UpStroke, Wiring
 from stqla.dmm.values import Path, Tree, V
 
-if TYPE_CHECKING:
-    from stqla.dmm.machine import Machine
+M = TypeVar("M")
+Remake = Callable[[list[Link], Tensor, V], M]
+"""Gives the machine that is running, with other links, weights and first outputs."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class State:
+class State(Generic[M]):
     """A machine just after a tick. It never changes, so a run can branch from any state."""
 
     tick: int  # counted from 0, and -1 before the first
-    _origin: "Machine"
+    _remake: Remake[M]
     _wiring: Wiring
     _weights: Tensor
     _outputs: Bundle
@@ -31,14 +32,14 @@ class State:
     _up: UpStroke  # the stroke that read `_inputs`
 
     @classmethod
-    def _first(cls, machine: "Machine", context: Context, matrix: Bundle) -> "State":
+    def _first(cls, remake: Remake[M], initial: V, context: Context, matrix: Bundle) -> "State[M]":
         wiring, weights = _rewired(context, None, matrix)
-        outputs = context.pack_outputs(_branches(machine.initial))
+        outputs = context.pack_outputs(_branches(initial))
         if SELF in wiring.neurons:
-            outputs = total([*outputs, Block(context.owner(SELF) | wiring.paths, weights)])
-        return cls(-1, machine, wiring, weights, outputs, [], wiring.up)
+            outputs = total([*outputs, LeafBlock(context.owner(SELF) | wiring.paths, weights)])
+        return cls(-1, remake, wiring, weights, outputs, [], wiring.up)
 
-    def step(self, feed: Mapping[str, Tree] | None = None) -> "State":
+    def step(self, feed: Mapping[str, Tree] | None = None) -> "State[M]":
         """The state after one more tick, in which the `input` neurons emit `feed`."""
         try:
             return self._step(feed or {})
@@ -46,7 +47,7 @@ class State:
             error.add_note(f"at tick {self.tick + 1}")
             raise
 
-    def _step(self, feed: Mapping[str, Tree]) -> "State":
+    def _step(self, feed: Mapping[str, Tree]) -> "State[M]":
         old, context = self._wiring, self._wiring.context
         for name in feed:
             if resolve(name, context.declared) is not NEURONS["input"]:
@@ -65,7 +66,7 @@ class State:
             born = UpStroke(context, [name for name in new.neurons if name not in known])
             outputs = drop_zeros(total([*outputs, *born([])]))
         context.limits.check(leaves=sum(len(block.keys) for block in outputs))
-        return State(self.tick + 1, self._origin, new, weights, outputs, inputs, old.up)
+        return State(self.tick + 1, self._remake, new, weights, outputs, inputs, old.up)
 
     def input(self, neuron: str, port: str = PORTS[0]) -> V:
         """What the down stroke gave to this input."""
@@ -91,7 +92,7 @@ class State:
     @property
     def matrix(self) -> V:
         """The network matrix that the next tick will use."""
-        return self._wiring.context.packer.value([Block(self._wiring.paths, self._weights)])
+        return self._wiring.context.packer.value([LeafBlock(self._wiring.paths, self._weights)])
 
     @property
     def neurons(self) -> list[str]:
@@ -99,11 +100,11 @@ class State:
         pairs = zip(self._wiring.links, self._weights.tolist(), strict=True)
         return ends(link for link, weight in pairs if weight)
 
-    def machine(self) -> "Machine":
+    def machine(self) -> M:
         """A machine that starts from here: one to save, draw or run on."""
         leaves = self.outputs.leaves.items()
         initial = V.from_leaves((path, leaf) for path, leaf in leaves if path[0] != SELF)
-        return self._origin._with(self._wiring.links, self._weights, initial)
+        return self._remake(self._wiring.links, self._weights, initial)
 
     def __repr__(self) -> str:
         return f"<State after tick {self.tick}: {len(self.neurons)} neurons>"
@@ -123,12 +124,12 @@ def _rewired(context: Context, old: Wiring | None, matrix: Bundle) -> tuple[Wiri
         if data.shape[1:].numel() != 1:
             link = context.packer.paths.things[keys[0] & PATH]
             raise ValueError(f"the weight of {link} has shape {tuple(data.shape[1:])}, not ()")
-    flat = drop_zeros(total(Block(keys & PATH, data.flatten()) for keys, data in matrix))
+    flat = drop_zeros(total(LeafBlock(keys & PATH, data.flatten()) for keys, data in matrix))
     paths, weights = flat[0] if flat else (np.zeros(0, np.int64), context.packer.stack([]))
     return old if old and np.array_equal(old.paths, paths) else Wiring(context, paths, old), weights
 
 
-class Run(list[State]):
+class Run(list[State[M]]):
     """The state after each tick."""
 
     def input(self, neuron: str, port: str = PORTS[0], *path: Hashable) -> Tensor:

@@ -13,9 +13,9 @@ from torch.nn.functional import embedding_bag
 from stqla.dmm.bundles import (
     PATH,
     SHIFT,
-    Block,
     Bundle,
     Keys,
+    LeafBlock,
     Numbering,
     Packer,
     array,
@@ -30,6 +30,7 @@ from stqla.dmm.neurons import OUT, SELF, Builtin, Constant, Neuron, resolve
 from stqla.dmm.values import V
 
 Port = tuple[str, Hashable]
+MOST_BLAMED = 5  # neurons that the note on an error names
 
 
 class Context:
@@ -87,7 +88,7 @@ class UpStroke:
         for name, key in linked:  # a user's function has whatever inputs are linked to it
             self.inputs((name, key))
 
-    def __call__(self, inputs: Bundle) -> list[Block]:
+    def __call__(self, inputs: Bundle) -> list[LeafBlock]:
         *ports, custom = self._split(inputs)
         outputs = [*self.constants, *self._apply_custom(custom)]
         for kind, names, owners in self.kinds:
@@ -105,7 +106,7 @@ class UpStroke:
             keys = np.concatenate([self.owners[head >> SHIFT] | head & PATH, tail])
             for i, piece in enumerate(data.split_with_sizes(np.diff(cuts).tolist())):
                 if cuts[i] < cuts[i + 1]:
-                    parts[i].append(Block(keys[cuts[i] : cuts[i + 1]], piece))
+                    parts[i].append(LeafBlock(keys[cuts[i] : cuts[i + 1]], piece))
         return parts
 
     def _apply_custom(self, inputs: Bundle) -> Bundle:
@@ -125,17 +126,18 @@ class UpStroke:
 
 @contextmanager
 def blame(names: list[str]) -> Iterator[None]:
+    """Notes on any error that it arose in one of these neurons."""
     try:
         yield
     except Exception as error:
-        error.add_note("in the neuron " + " or ".join(map(repr, names[:5])))
+        error.add_note("in the neuron " + " or ".join(map(repr, names[:MOST_BLAMED])))
         raise
 
 
-class Route(NamedTuple):
+class Routing(NamedTuple):
     """Where a block's leaves go: entry i adds `weights[links[i]] * data[rows[i]]` to `bins[i]`."""
 
-    given: Keys
+    given: Keys  # the keys of the block that it was planned for
     links: Tensor
     rows: Tensor
     bins: Tensor  # ascending
@@ -171,7 +173,7 @@ class Wiring:
         into_self = np.isin(inputs, read[[name == SELF for name in readers]])
         from_self = np.isin(self.sources, written[[name == SELF for name in writers]])
         self._of_self = np.flatnonzero(into_self | from_self)
-        self._routes: dict[torch.Size, Route] = {}
+        self._routes: dict[torch.Size, Routing] = {}
 
     @property
     def links(self) -> list[Link]:
@@ -190,10 +192,10 @@ class Wiring:
             if route is None or not np.array_equal(route.given, block.keys):
                 route = self._routes[shape] = self._route(block)
             if len(route.keys):
-                blocks.append(Block(route.keys, _carry(route, weights, block.data)))
+                blocks.append(LeafBlock(route.keys, _carry(route, weights, block.data)))
         return total(blocks)
 
-    def _route(self, block: Block) -> Route:
+    def _route(self, block: LeafBlock) -> Routing:
         """Pairs each link with each leaf of its source: a product of two sparse matrices."""
         sizes = np.bincount(block.keys >> SHIFT, minlength=len(self.context.outputs.things))
         counts, firsts = sizes[self.sources], (sizes.cumsum() - sizes)[self.sources]
@@ -205,10 +207,12 @@ class Wiring:
         keys = keys[order]
         new = np.diff(keys, prepend=-1) != 0
         parts = links[order], rows[order], new.cumsum() - 1, np.flatnonzero(new)
-        return Route._make([block.keys, *(indices(part, block.data) for part in parts), keys[new]])
+        return Routing._make(
+            [block.keys, *(indices(part, block.data) for part in parts), keys[new]]
+        )
 
 
-def _carry(route: Route, weights: Tensor, data: Tensor) -> Tensor:
+def _carry(route: Routing, weights: Tensor, data: Tensor) -> Tensor:
     weights = weights.index_select(0, route.links)
     if data.ndim == 1:
         terms = weights * data.index_select(0, route.rows)

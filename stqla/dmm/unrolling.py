@@ -93,7 +93,8 @@ def from_cell(module: Recurrent) -> Unrolled:
 def _check_delays(layer: Layer) -> None:
     """Each step of a delay takes at least one neuron, so refuse before building any of them."""
     for delay in (node for node in layer._cell.reads if node.op == "delay"):
-        if (steps := layer._binding.consts.get(delay.steps, delay.steps)) > Limits.neurons:
+        steps = layer._binding.consts[delay.steps] if isinstance(delay.steps, str) else delay.steps
+        if steps > Limits.neurons:
             raise GrowthError(
                 f"the delay of {int(steps):,} steps in `{delay}` needs more than the "
                 f"{Limits.neurons:,} neurons that a machine made from a cell may have"
@@ -123,7 +124,7 @@ class _Network:
         return {(self.add(f"{label}:{len(self.inputs)}", *inputs, kind=kind), 0): 1}
 
     def gated(self, total: Sum) -> Sum:
-        """The value on its own tick, and 1 on the idle ticks between, whose NaNs backward sees."""
+        """The value on its own tick, and 1 on idle ticks, where a NaN would spoil the gradient."""
         self.add(CLOCK, {(CLOCK, 1): 1})
         self.starts[CLOCK] = 1
         return self.apply("where", {(CLOCK, 0): 1}, total, {(ONE, 0): 1})

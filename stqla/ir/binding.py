@@ -14,7 +14,7 @@ from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS, spell
 from stqla.ir.typed import Definition, TypedCell
 from stqla.primitives import PRIMITIVES
-from stqla.syntax.files import MAX_DELAY
+from stqla.syntax.limits import MAX_DELAY
 
 MAX_SIZE = 2**31 - 1
 

@@ -23,7 +23,7 @@ from sympy import Expr
 
 from stqla.diagnostics import Span
 from stqla.primitives import PRIMITIVES
-from stqla.syntax.files import MAX_DIGITS
+from stqla.syntax.limits import MAX_DIGITS
 
 T = TypeVar("T")
 

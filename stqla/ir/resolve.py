@@ -11,8 +11,8 @@ from stqla.ir import nodes
 from stqla.ir.nodes import Axes
 from stqla.ir.scope import GIVEN_CONSTS, WEIGHTS, Scope
 from stqla.primitives import PRIMITIVES
-from stqla.syntax.files import MAX_DELAY
-from stqla.syntax.tree import Statement, Term
+from stqla.syntax.limits import MAX_DELAY
+from stqla.syntax.tree import Expression, Statement
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Op(NamedTuple):
 Code = list[Op]
 """An expression, with each operation after its operands."""
 
-Operands = Sequence[tuple[Term, Place]]
+Operands = Sequence[tuple[Expression, Place]]
 
 
 def run(code: Code, visit: Callable[[Op, list[T]], T]) -> T:
@@ -99,16 +99,16 @@ class Resolver:
             pending.extend(operands)
         return code[::-1]
 
-    def _number(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _number(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         return Op(nodes.Number, "", term.span, detail=term.number), ()
 
-    def _tuple(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _tuple(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         raise fault("expected one value, found several", term.span)
 
-    def _transposed(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _transposed(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         raise fault(f"`{term.text}.T` can only stand left of `@`", term.span)
 
-    def _name(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _name(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         if not self.scope.kind(term.text):
             if term.text in NUMBERS:
                 return Op(nodes.Number, term.text, term.span, detail=NUMBERS[term.text]), ()
@@ -119,7 +119,7 @@ class Resolver:
                 raise fault(message, term.span, f"call it, as in `{term.text}(...)`")
         return Op(LEAVES[self._look_up(term, place)], term.text, term.span), ()
 
-    def _look_up(self, term: Term, place: Place) -> str:
+    def _look_up(self, term: Expression, place: Place) -> str:
         scope, name = self.scope, term.text
         kind = scope.kind(name)
         if not kind:
@@ -139,7 +139,7 @@ class Resolver:
             raise fault(f"an initial value reads earlier parameters only, not `{name}`", term.span)
         return kind
 
-    def _timed(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _timed(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         name, kind = term.text, self._look_up(term, place)
         if kind not in ("input", "equation"):
             message = f"{self.scope.describe(name)}, which is the same at every step"
@@ -157,7 +157,7 @@ class Resolver:
             raise fault("a delay is a whole number or a constant", back.span, advice)
         return Op(nodes.Delay, name, term.span, detail=steps), ()
 
-    def _operator(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _operator(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         if term.text != "@":
             name = OPERATORS[term.text, len(term.args)]
             operands = [(arg, place) for arg in term.args]
@@ -170,7 +170,7 @@ class Resolver:
         op = Op(nodes.MatMul, matrix.text, term.span, 1, matrix.form == "transposed")
         return op, [(operand, place)]
 
-    def _check_matrix(self, term: Term, place: Place) -> None:
+    def _check_matrix(self, term: Expression, place: Place) -> None:
         scope, name = self.scope, term.text
         advice = "`*` is the coordinatewise product, and `sum(a * b)` the dot product"
         if place not in (STEP, START):
@@ -187,7 +187,7 @@ class Resolver:
             raise fault(f"`@` applies a matrix, but `{name}` is {what}", term.span, advice, label)
         scope.matrices.add(name)
 
-    def _call(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _call(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         # Nothing that a cell declares can be called, so `mean = mean(x)` is not ambiguous.
         name, args, scope = term.text, term.args, self.scope
         if name in INITIALISERS:
@@ -212,7 +212,7 @@ class Resolver:
         operands = list(zip(args, places, strict=True))
         return Op(nodes.Apply, record.name, term.span, len(args), over), operands
 
-    def _initialiser(self, term: Term, place: Place) -> tuple[Op, Operands]:
+    def _initialiser(self, term: Expression, place: Place) -> tuple[Op, Operands]:
         name = term.text
         if place is not INITIAL:
             advice = f"declare `buffer b = {name}{'(...)' if term.args else ''}`, and use `b` here"
@@ -276,7 +276,7 @@ class Resolver:
         self.scope.report(message, labels[0][0], advice, *labels)
 
 
-def _check_arity(call: Term, given: int, wanted: int) -> None:
+def _check_arity(call: Expression, given: int, wanted: int) -> None:
     if given != wanted:
         message = f"`{call.text}` takes {wanted} argument{'s' * (wanted != 1)}, not {given}"
         raise fault(message, call.span)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span, suggest
 from stqla.ir.nodes import Axes
-from stqla.syntax.tree import CellTree, Statement, Term
+from stqla.syntax.tree import CellTree, Expression, Statement
 
 GIVEN_CONSTS = ("layer", "layers")
 WEIGHTS = ("param", "buffer")
@@ -34,7 +34,7 @@ _KINDS = {
 }
 
 
-class Signature(NamedTuple):
+class MatrixShape(NamedTuple):
     """A matrix's stated shape."""
 
     source: Axes
@@ -51,7 +51,7 @@ class Scope:
         self.outputs: dict[str, Statement] = {}
         self.inits: dict[str, Statement] = {}
         self.stated: dict[str, Axes] = {}  # the annotated values, and vector or scalar parameters
-        self.signatures: dict[str, Signature] = {}
+        self.signatures: dict[str, MatrixShape] = {}
         self.symmetric: set[str] = set()
         self.matrices: set[str] = set()  # grows as `@` is met
         for statement in tree.statements:
@@ -81,7 +81,7 @@ class Scope:
         # Each search reads every name, and only the first faults are shown.
         return suggest(name, known) if len(self.faults) < 50 else ""
 
-    def axes(self, names: tuple[Term, ...]) -> Axes:
+    def axes(self, names: tuple[Expression, ...]) -> Axes:
         if _is_scalar(names):
             return ()
         found: list[str] = []
@@ -139,7 +139,7 @@ class Scope:
             ends = (() if _is_scalar(end) else end for end in (shape.source, shape.axes))
             source, target = (self.axes(shape.per + end) for end in ends)
             blocks = len(shape.per)
-            self.signatures[name] = Signature(source[blocks:], target[blocks:], target[:blocks])
+            self.signatures[name] = MatrixShape(source[blocks:], target[blocks:], target[:blocks])
             self.matrices.add(name)
         elif kind in WEIGHTS and [axis.text for axis in shape.axes] == ["symmetric"]:
             self.symmetric.add(name)
@@ -170,7 +170,7 @@ class Scope:
                 self.report(message, init.span)
 
 
-def _is_scalar(names: tuple[Term, ...]) -> bool:
+def _is_scalar(names: tuple[Expression, ...]) -> bool:
     return [name.text for name in names] == ["scalar"]
 
 

@@ -12,7 +12,7 @@ from collections import deque
 from stqla.ir import nodes
 from stqla.ir.nodes import Axes
 from stqla.ir.resolve import Code, Op, Resolver, run
-from stqla.ir.scope import WEIGHTS, Signature
+from stqla.ir.scope import WEIGHTS, MatrixShape
 from stqla.primitives import PRIMITIVES
 
 
@@ -35,7 +35,7 @@ class Spaces:
                 self.axes.setdefault(name, (f"?{name}",))
             elif name not in self.signatures:
                 source = f"?{name}" if name in scope.symmetric else f"?{name}.T"
-                self.signatures[name] = Signature((source,), (f"?{name}",), ())
+                self.signatures[name] = MatrixShape((source,), (f"?{name}",), ())
 
         # Each piece of code, beside the name whose axes must hold its result.
         self._uses = [(name, resolved.values[name]) for name in resolved.order]
@@ -63,7 +63,7 @@ class Spaces:
         self._report_ambiguous()
         self.axes = {name: self._settle(axes) for name, axes in self.axes.items()}
         for name, signature in self.signatures.items():
-            self.signatures[name] = Signature(*map(self._settle, signature))
+            self.signatures[name] = MatrixShape(*map(self._settle, signature))
         if self._several:
             self._propagate()
         for name in self._inferred:
@@ -100,7 +100,7 @@ class Spaces:
                 self._learn_matrix(self.signatures[name], code)
         self._learning = False
 
-    def _learn_matrix(self, signature: Signature, code: Code) -> None:
+    def _learn_matrix(self, signature: MatrixShape, code: Code) -> None:
         for op in code:
             if op.kind is nodes.Weights:
                 for ours, theirs in zip(signature, self.signatures[op.name], strict=True):

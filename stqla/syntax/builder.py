@@ -9,8 +9,8 @@ from typing import Any
 from lark import Token, Transformer, v_args
 
 from stqla.diagnostics import CellError, Span, fault
-from stqla.syntax.files import MAX_DIGITS
-from stqla.syntax.tree import CellTree, Shape, Statement, Term
+from stqla.syntax.limits import MAX_DIGITS
+from stqla.syntax.tree import Annotation, CellTree, Expression, Statement
 
 _SPELLINGS = {"−": "-", "⊙": "*", "∘": "*", "≤": "<=", "≥": ">=", "≠": "!="}
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹"
@@ -50,15 +50,17 @@ def identifier(token: Any) -> str:
     return unicodedata.normalize("NFKC", token)
 
 
-def _is_now(term: Term) -> bool:
+def _is_now(term: Expression) -> bool:
     return term.form == "name" and term.text == "t"
 
 
-def _inner_terms(children: tuple[Any, ...]) -> tuple[Term, ...]:
-    return tuple(child for child in children if isinstance(child, Term))
+def _inner_terms(children: tuple[Any, ...]) -> tuple[Expression, ...]:
+    return tuple(child for child in children if isinstance(child, Expression))
 
 
-def _about(kind: str, name: Token, shape: Shape | None, value: Term | None) -> list[Statement]:
+def _about(
+    kind: str, name: Token, shape: Annotation | None, value: Expression | None
+) -> list[Statement]:
     return [Statement(kind, identifier(name), span_of(name), shape, value)]
 
 
@@ -72,11 +74,15 @@ class TreeBuilder(Transformer):
         first.extend(more)
         return first
 
-    def port(self, name: Token, axes: tuple[Term, ...] | None) -> list[Statement]:
-        return _about("input", name, Shape(axes) if axes else None, None)
+    def port(self, name: Token, axes: tuple[Expression, ...] | None) -> list[Statement]:
+        return _about("input", name, Annotation(axes) if axes else None, None)
 
     def weights(
-        self, keyword: Token, names: tuple[Term, ...], shape: Shape | None, value: Term | None
+        self,
+        keyword: Token,
+        names: tuple[Expression, ...],
+        shape: Annotation | None,
+        value: Expression | None,
     ) -> list[Statement]:
         kind = keyword.strip()
         if value and not shape and len(names) > 1:
@@ -87,43 +93,47 @@ class TreeBuilder(Transformer):
             )
         return [Statement(kind, name.text, name.span, shape, value) for name in names]
 
-    def names(self, *names: Token) -> tuple[Term, ...]:
+    def names(self, *names: Token) -> tuple[Expression, ...]:
         return tuple(map(self.name, names))
 
     axes = names
 
-    def shape(self, first: Any, target: Any, per: Any) -> Shape:
-        return Shape(target, first, per or ()) if target else Shape(first)
+    def shape(self, first: Any, target: Any, per: Any) -> Annotation:
+        return Annotation(target, first, per or ()) if target else Annotation(first)
 
-    def const(self, name: Token, value: Term) -> list[Statement]:
+    def const(self, name: Token, value: Expression) -> list[Statement]:
         return _about("const", name, None, value)
 
-    def size(self, name: Token, value: Term | None) -> list[Statement]:
+    def size(self, name: Token, value: Expression | None) -> list[Statement]:
         return _about("size", name, None, value)
 
-    def init(self, name: Token, value: Term) -> list[Statement]:
+    def init(self, name: Token, value: Expression) -> list[Statement]:
         return _about("init", name, None, value)
 
-    def equation(self, left: Term, axes: tuple[Term, ...] | None, value: Term) -> list[Statement]:
+    def equation(
+        self, left: Expression, axes: tuple[Expression, ...] | None, value: Expression
+    ) -> list[Statement]:
         if left.args:
             advice = f"write `{left.text}[t] = ...`; `init {left.text} = ...` gives earlier steps"
             raise fault("an equation defines the current step", left.span, advice)
-        return [Statement("equation", left.text, left.span, Shape(axes) if axes else None, value)]
+        return [
+            Statement("equation", left.text, left.span, Annotation(axes) if axes else None, value)
+        ]
 
-    def binary(self, left: Term, symbol: Token, right: Term) -> Term:
+    def binary(self, left: Expression, symbol: Token, right: Expression) -> Expression:
         text = _SPELLINGS.get(symbol.value, symbol.value)
-        return Term("operator", left.span.to(right.span), text, (left, right))
+        return Expression("operator", left.span.to(right.span), text, (left, right))
 
-    def signed(self, sign: Token, operand: Term) -> Term:
+    def signed(self, sign: Token, operand: Expression) -> Expression:
         span = span_of(sign).to(operand.span)
         if sign == "+":
             return operand._replace(span=span)
-        return Term("operator", span, "-", (operand,))
+        return Expression("operator", span, "-", (operand,))
 
-    def name(self, name: Token) -> Term:
-        return Term("name", span_of(name), identifier(name))
+    def name(self, name: Token) -> Expression:
+        return Expression("name", span_of(name), identifier(name))
 
-    def number(self, token: Token) -> Term:
+    def number(self, token: Token) -> Expression:
         text, span = token.replace("−", "-"), span_of(token)
         if len(text) > MAX_DIGITS:
             raise fault(f"a number may have at most {MAX_DIGITS} digits", span)
@@ -131,28 +141,32 @@ class TreeBuilder(Transformer):
         rounded, digits = float(text), text.lower().partition("e")[0]
         if isinf(rounded) or (rounded == 0 and digits.strip("0._")):
             raise fault(f"`{text}` is outside the range of float64", span, "write `inf` or `0`")
-        return Term("number", span, number=Fraction(Decimal(text) if rounded else 0))
+        return Expression("number", span, number=Fraction(Decimal(text) if rounded else 0))
 
-    def timed(self, token: Token, _: Token, step: Term, close: Token) -> Term:
+    def timed(self, token: Token, _: Token, step: Expression, close: Token) -> Expression:
         name, span = identifier(token), span_of(token).to(span_of(close))
         if _is_now(step):
-            return Term("timed", span, name)
+            return Expression("timed", span, name)
         if step.form == "operator" and len(step.args) == 2 and _is_now(step.args[0]):
             if step.text == "-":
-                return Term("timed", span, name, step.args[1:])
+                return Expression("timed", span, name, step.args[1:])
             if step.text == "+":
                 advice = f"a cell reads `{name}[t]` and earlier steps, such as `{name}[t-1]`"
                 raise fault(f"`{name}` is read at a future step", step.span, advice)
         advice = "k is a whole number or a constant, and coordinates cannot be indexed"
         raise fault("a step is written `[t]` or `[t-k]`", step.span, advice)
 
-    def transposed(self, name: Token, _: Token, last: Token) -> Term:
-        return Term("transposed", span_of(name).to(span_of(last)), identifier(name))
+    def transposed(self, name: Token, _: Token, last: Token) -> Expression:
+        return Expression("transposed", span_of(name).to(span_of(last)), identifier(name))
 
-    def call(self, name: Token, *rest: Any) -> Term:
+    def call(self, name: Token, *rest: Any) -> Expression:
         span = span_of(name).to(span_of(rest[-1]))
-        return Term("call", span, identifier(name), _inner_terms(rest))
+        return Expression("call", span, identifier(name), _inner_terms(rest))
 
-    def group(self, *children: Any) -> Term:
+    def group(self, *children: Any) -> Expression:
         span, items = span_of(children[0]).to(span_of(children[-1])), _inner_terms(children)
-        return items[0]._replace(span=span) if len(items) == 1 else Term("tuple", span, "", items)
+        return (
+            items[0]._replace(span=span)
+            if len(items) == 1
+            else Expression("tuple", span, "", items)
+        )

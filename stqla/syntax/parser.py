@@ -1,15 +1,20 @@
 """Splits a file into statements, parses each with Lark, and explains those that fail."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator
 from functools import cache
+from io import BytesIO
 
+import lark
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
+from stqla.cache import cached
 from stqla.diagnostics import CellError, Diagnostic, Span, fault, suggest
+from stqla.storage import data_folder
 from stqla.syntax.builder import TreeBuilder, identifier, span_of, stray
-from stqla.syntax.files import MAX_CHARACTERS, MAX_NESTING, MAX_STATEMENTS, data_folder
+from stqla.syntax.limits import MAX_CHARACTERS, MAX_NESTING, MAX_STATEMENTS
 from stqla.syntax.tree import CellTree, Statement
 
 KEYWORDS = ("cell", "param", "buffer", "const", "size", "init")
@@ -127,8 +132,14 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 @cache
 def _lark() -> Lark:
-    grammar = (data_folder("grammar") / "cell.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", transformer=TreeBuilder())
+    """The parser. To build its tables takes far longer than to parse a cell, so they are kept."""
+
+    def build() -> bytes:
+        grammar = (data_folder("grammar") / "cell.lark").read_text(encoding="utf-8")
+        Lark(grammar, parser="lalr", transformer=TreeBuilder()).save(saved := BytesIO())
+        return saved.getvalue()
+
+    return Lark.load(BytesIO(cached(f"parser {lark.__version__} {sys.version}", build)))
 
 
 def _parse_statement(source: str, line: int) -> CellTree | list[Statement]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stqla.diagnostics import Diagnostic, Span
 
 
-class Term(NamedTuple):
+class Expression(NamedTuple):
     """An expression.
 
     form        text            args
@@ -22,16 +22,16 @@ class Term(NamedTuple):
     form: str
     span: Span
     text: str = ""
-    args: tuple["Term", ...] = ()
+    args: tuple["Expression", ...] = ()
     number: Fraction = Fraction(0)
 
 
-class Shape(NamedTuple):
+class Annotation(NamedTuple):
     """An annotation: `axes`, or for a matrix `source -> axes per blocks`."""
 
-    axes: tuple[Term, ...]
-    source: tuple[Term, ...] | None = None
-    per: tuple[Term, ...] = ()
+    axes: tuple[Expression, ...]
+    source: tuple[Expression, ...] | None = None
+    per: tuple[Expression, ...] = ()
 
 
 class Statement(NamedTuple):
@@ -43,8 +43,8 @@ class Statement(NamedTuple):
     kind: str
     name: str
     span: Span  # of the name
-    shape: Shape | None = None
-    value: Term | None = None
+    shape: Annotation | None = None
+    value: Expression | None = None
 
 
 class CellTree(NamedTuple):
