@@ -1,6 +1,7 @@
 """Hand-written kernels, from the kernel IR to an object file and into the process."""
 
 import ctypes
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from math import inf, nan
@@ -126,6 +127,24 @@ def test_the_key_tells_processors_apart(older_processor, monkeypatch):
     older = host_key()
     monkeypatch.undo()
     assert older != host_key()
+
+
+SINE = """
+from stqla.codegen.kernel import Kernel
+from stqla.codegen.maths import MATHS
+from stqla.targets.cpu.jit import compile_object, host_key
+k = Kernel("run", "f32", 4, MATHS)
+(x,) = k.declare("x")
+k.store(k.sin(k.load(x, 0, "f16", 1)), x, 0, "bf16", 1)
+result = f"{host_key()} {compile_object([k]).hex()}"
+"""
+
+
+def test_a_process_without_pytorch_compiles_the_same_bytes():
+    exec(SINE, here := {})
+    program = f"import sys; sys.modules['torch'] = None\n{SINE}print(result)"
+    there = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert there.stdout.strip() == here["result"], there.stderr
 
 
 def test_threads_compile_the_same_bytes_with_no_lock():

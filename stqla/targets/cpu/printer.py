@@ -76,9 +76,8 @@ class _LlvmPrinter(Assembly):
                 self.loop(statement)
             elif isinstance(statement, If):
                 then, after = self.labels("then", "after")
-                self.jump(
-                    f"{self.operand(statement.condition)}, label %{then}, label %{after}", then
-                )
+                condition = self.operand(statement.condition)
+                self.jump(f"{condition}, label %{then}, label %{after}", then)
                 self.block(statement.body)
                 self.jump(f"label %{after}", after)
             elif (result := self.instruction(statement)) and statement.result:
@@ -107,10 +106,8 @@ class _LlvmPrinter(Assembly):
                 value = self.operand(args[0], instruction.stride > 0)
                 return self.access(instruction, self.narrow(value, instruction.dtype))
             case "get" | "set" if array:
-                type, index = self.type(array), self.operand(args[-1])
-                slot = self.put(
-                    "ptr", f"getelementptr inbounds {type}, {self.names[array]}, {index}"
-                )
+                type, start, index = self.type(array), self.names[array], self.operand(args[-1])
+                slot = self.put("ptr", f"getelementptr inbounds {type}, {start}, {index}")
                 if op == "get":
                     return self.put(type, f"load {type}, {slot}")
                 return self.put("void", f"store {self.operand(args[0], array.vector)}, {slot}")
@@ -161,7 +158,7 @@ class _LlvmPrinter(Assembly):
             return self.call(type, f"llvm.{INTRINSICS[op]}.{suffix(type)}", *operands)
         if op in ("raise_bits", "exponent"):
             return self.exponent_op(op, a)
-        name = op + "f" * (self.real == "float")  # What is left comes from libm.
+        name = op + "f" * (self.real == "float")  # Any other function comes from the C library.
         if not vector:
             return self.call(type, name, *operands)
         result = f"{type} poison"
@@ -214,11 +211,8 @@ class _LlvmPrinter(Assembly):
 
         if stride <= 1 and not limit:
             return whole()
-        if (
-            stride > 1
-            or limit[0].known is not None
-            or self.processor.has_masked_moves(BYTES[dtype])
-        ):
+        is_cheap = self.processor.has_masked_moves(BYTES[dtype])
+        if stride > 1 or is_cheap or limit[0].known is not None:
             return masked()
         # Here a mask costs a branch for each lane, so only the vector at the end of a row uses one.
         is_whole = self.binary("icmp sge", self.operand(limit[0]), self.lanes)
@@ -246,11 +240,10 @@ class _LlvmPrinter(Assembly):
         return self.put(f"<{self.lanes} x i1>", f"icmp slt {lanes}, {bare(limits)}")
 
     def reduce(self, op: str, vector: str) -> str:
+        shape = suffix(type_of(vector))
         if op == "reduce_max":
-            return self.call(
-                self.real, f"llvm.vector.reduce.fmaximum.{suffix(type_of(vector))}", vector
-            )
-        name = f"llvm.vector.reduce.fadd.{suffix(type_of(vector))}"
+            return self.call(self.real, f"llvm.vector.reduce.fmaximum.{shape}", vector)
+        name = f"llvm.vector.reduce.fadd.{shape}"
         return self.call(self.real, name, number(self.real, -0.0), vector, flags="reassoc ")
 
     # Operands
