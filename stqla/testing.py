@@ -6,7 +6,7 @@ contracts and every function is used away from its poles. Each takes any `input_
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 
@@ -28,24 +28,9 @@ _BINARY = (
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
-def cells(
-    *,
-    dense: bool = True,
-    several_axes: bool = True,
-    several_ports: bool = True,
-    stopgrad: bool = True,
-    dropout: bool = False,
-    max_stages: int = 3,
-) -> st.SearchStrategy[Cell]:
-    """The cells of `sources`, parsed."""
-    return sources(
-        dense=dense,
-        several_axes=several_axes,
-        several_ports=several_ports,
-        stopgrad=stopgrad,
-        dropout=dropout,
-        max_stages=max_stages,
-    ).map(parse)
+def cells(**options: Any) -> st.SearchStrategy[Cell]:
+    """The cells of `sources`, parsed. It takes the same options."""
+    return sources(**options).map(parse)
 
 
 @st.composite
@@ -103,7 +88,7 @@ class _RandomCell:
         return options[self.draw(st.integers(0, len(options) - 1))]
 
     def function(self, options: Sequence[str]) -> str:
-        """Hypothesis favours small and repeated numbers, so the list turns as the cell grows."""
+        """Hypothesis favours small and repeated numbers, so the choice shifts as the cell grows."""
         return options[(self.pick(range(len(options))) + self.count) % len(options)]
 
     def activate(self, value: str) -> str:

@@ -9,7 +9,7 @@ from sympy import Eq, Expr, Function, IndexedBase, Product, S, SparseMatrix, Sum
 from stqla.analysis.algebra import Algebra
 from stqla.analysis.classify import Feedback
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
-from stqla.ir.calculus import ZERO, substitute
+from stqla.ir.calculus import ZERO
 from stqla.ir.nodes import Typed
 
 LONGEST_WRITTEN_DELAY = 1024  # each step of a delay is a row and a column of the matrix A
@@ -101,11 +101,14 @@ def recurrence(
     except NoJacobian:
         return None
     cell = algebra.cell
-    delays = [node for node in loop.nodes if node.op == "delay"]
-    at_zero = dict.fromkeys(delays, ZERO)  # each name on the loop, when the delayed states are 0
+    at_zero: dict[Typed, Typed] = {}  # each node of the loop, with 0 put for the delayed states
+    values, delays = {}, {}
     for node in loop.nodes:
-        if node.op == "equation":
-            at_zero[node] = substitute(cell.equations[node.name].expr, at_zero)
-    offsets = {name: algebra.value(at_zero[cell.values[name]]) for name in rows}
-    steps = {algebra.value(delay): (delay.name, lags[delay]) for delay in delays}
-    return Recurrence(rows, offsets, steps, algebra)
+        if node.op == "delay":
+            at_zero[node], delays[algebra.value(node)] = ZERO, (node.name, lags[node])
+        else:
+            reads = [at_zero.get(read, read) for read in cell.reads[node]]
+            at_zero[node] = reads[0] if node.op == "equation" else node.func(*reads)
+        values[node] = algebra.value(at_zero[node])
+    offsets = {name: values[cell.values[name]] for name in rows}
+    return Recurrence(rows, offsets, delays, algebra)

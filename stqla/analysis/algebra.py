@@ -15,8 +15,8 @@ from sympy import Expr, Function, Rational, S, Symbol
 
 from stqla.analysis import intervals
 from stqla.analysis.intervals import ANY, POSITIVE, UNIT, Interval
-from stqla.analysis.walks import postorder
 from stqla.diagnostics import Span
+from stqla.graphs import postorder
 from stqla.ir.binding import default_consts
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed

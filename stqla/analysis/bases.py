@@ -6,11 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from stqla.analysis.order import ClassLink, Part
-from stqla.analysis.proofs import Case, CaseSplit, Chain, Gates, Step, Typing, space_name
+from stqla.analysis.proofs import Case, CaseSplit, Chain, Gates, Step, Typing, type_name
 from stqla.analysis.rules import Constraints
 from stqla.analysis.search import DeadEnd, Search
-from stqla.analysis.walks import leaders, postorder, shortest_path
-from stqla.graphs import components, reachable
+from stqla.graphs import components, leaders, postorder, reachable, shortest_path
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Axes, Typed
 
@@ -49,12 +48,12 @@ def _parts(cell: Cell, constraints: Constraints, leader: Classes) -> list[Part]:
 
     # A product that is tied to an operand anyway takes that operand's type at no cost.
     products = [link for link in links(constraints.products) if link.target not in link.sources]
-    into, beside, two_way = defaultdict(list), defaultdict(list), defaultdict(list)
+    into, gated, two_way = defaultdict(list), defaultdict(list), defaultdict(list)
     for link in [*links(constraints.one_way), *products]:
         into[link.target].append(link)
     for link in products:
         for source in link.sources:
-            beside[source].append(link.target)
+            gated[source].append(link.target)
     for link in links(constraints.two_way):
         two_way[link.target].append(link)
 
@@ -62,7 +61,7 @@ def _parts(cell: Cell, constraints: Constraints, leader: Classes) -> list[Part]:
         return [source for link in into.get(c, ()) for source in link.sources]
 
     # A gate joins a product and its operand, so a cycle can cross that link in either direction.
-    groups = components([*into, *two_way], lambda c: sources(c) + beside.get(c, []))
+    groups = components([*into, *two_way], lambda c: sources(c) + gated.get(c, []))
     rank = {c: place for place, c in enumerate(postorder(into, sources))}
     parts = []
     for group in groups:
@@ -109,7 +108,7 @@ def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
     names = []
     for node in map(first.__getitem__, order):
         seen[space := frozenset(node.axes)] += 1
-        names.append(f"{space_name(node.axes if node.stored else stored[space])}.{seen[space]}")
+        names.append(type_name(node.axes if node.stored else stored[space], seen[space]))
     place = {c: index for index, c in enumerate(order)}
     return Typing(tuple(names), {node: place[leader[node]] for node in vectors}, gates)
 

@@ -5,8 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from stqla.analysis.classify import Feedback
-from stqla.analysis.walks import postorder
-from stqla.graphs import components
+from stqla.graphs import components, postorder
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 

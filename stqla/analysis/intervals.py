@@ -8,8 +8,8 @@ from typing import NamedTuple
 from stqla.primitives import PRIMITIVES
 
 Real = Fraction | float
-_MOST_BITS = 256
-_HUGE = 2**200
+_MOST_BITS = 256  # in the denominator of an end; a longer one is rounded to a multiple of 1 / _HUGE
+_HUGE = 2**200  # the largest finite end
 _SLACK = Fraction(1, 10**8)  # covers float64's error, and the small jump in softplus at 20
 
 
@@ -37,7 +37,7 @@ def between(low: Real, high: Real) -> Interval:
 
 
 def _short(end: Real, outward: float) -> Real:
-    """A small fraction or `outward`, so that no chain of products is slow or adds inf to -inf."""
+    """Rounds an end towards `outward`, so that no long product is slow and no sum is inf - inf."""
     if not -_HUGE <= end <= _HUGE:
         return outward if (end > 0) == (outward > 0) else (_HUGE if end > 0 else -_HUGE)
     if isinstance(end, int):
@@ -109,6 +109,7 @@ def image(op: str, *args: Interval) -> Interval:
 
 
 def _end(rising: Callable[..., Real], ends: tuple[Real, ...], outward: float) -> Real:
+    """A rising function at the ends of its arguments, rounded towards `outward`."""
     try:
         value = rising(*ends)
         # Either no rounding took place, or this is a known point such as exp(0) or tanh(inf).

@@ -58,5 +58,7 @@ def _partial(algebra: Algebra, node: Typed, place: int) -> Expr | None:
     if PRIMITIVES[node.op].slope:  # Its known range is tighter than one worked out from a formula.
         slope = call(f"{node.op}'", *map(algebra.value, node.operands))
         return 1 - slope if place else slope
+    if node.op not in ("add", "sub"):
+        algebra.value(node)  # This numbers its long parts and masks in the order written.
     derivative = pull_back(node)[place]
     return None if derivative is None else algebra.value(derivative)

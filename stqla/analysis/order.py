@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from stqla.analysis.proofs import Gates
-from stqla.analysis.walks import leaders, postorder
+from stqla.graphs import leaders, postorder
 from stqla.ir.nodes import Typed
 
 _CLASSES_PER_WORK = 8  # to update this many costs about as much as to follow one link

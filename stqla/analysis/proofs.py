@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from stqla.ir.nodes import Axes, Typed
+from stqla.ir.scope import spell
 
 Gates = dict[Typed, int]
 """For some products of two vectors, which operand is the gate: 0 or 1."""
 
 
-def space_name(axes: Axes) -> str:
-    return f"({','.join(axes)})" if axes[1:] else axes[0]
+def type_name(axes: Axes, basis: int) -> str:
+    return f"{spell(axes).replace(' ', '')}.{basis}"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Typing:
         if not value.axes:
             return "scalar"
         name = self.names[self.types[value]]
-        return f"{space_name(value.axes)}.{name.rpartition('.')[2]}" if value.stored else name
+        return type_name(value.axes, int(name.rpartition(".")[2])) if value.stored else name
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Search:
                     return None
 
     def _guess(self, part: Part) -> Gates | None:
-        """One pass with no looking ahead. It settles most cells, and `_extend` is quadratic."""
+        """One pass that never looks ahead. It spares most cells the quadratic `_extend`."""
         gates: Gates = {}
         order = Order(part, gates)
         if order.circular():

@@ -2,8 +2,7 @@
 
 from stqla.analysis.classify import Feedback, mixes
 from stqla.analysis.proofs import Circuit
-from stqla.analysis.walks import shortest_path
-from stqla.graphs import components
+from stqla.graphs import components, shortest_path
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 

@@ -43,7 +43,7 @@ class _Checker:
         self.reads = cell.reads
         self.applied = {(n.name, n.transposed) for n in cell.reads if n.op == "matmul"}
         self.constant: set[Typed] = set()  # the values made only of parameters
-        # Values that must have one type carry the same mark: the operation, space, state or end
+        # Values that must have one type share a mark, which is the operation, space, state or end
         # of a matrix that joins them.
         self.marks: dict[Typed, set[object]] = {n: {n} for n in self.reads}
         self.products: set[Typed] = set()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stqla.analysis.bases import name_types
 from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Chain
-from stqla.display.explanation import pieces, type_name
+from stqla.display.explanation import pieces, shown_type
 from stqla.display.words import Source
 from stqla.ir.nodes import Typed
 from stqla.ir.scope import spell
@@ -48,7 +48,7 @@ def dataflow(report: Findings) -> Dataflow:
     boxes = {}
     for n in (n for _, values in bands for n in values):
         output = n.op == "equation" and n.name in cell.outputs
-        notes = [type_name(report, n) or spell(cell.stored_axes(n)), *["output"] * output]
+        notes = [shown_type(report, n) or spell(cell.stored_axes(n)), *["output"] * output]
         notes += [f"part of {n.owner}"] * (not n.stored)
         boxes[n] = Box(
             source.written(n, LONGEST_TEXT), ", ".join(notes), typing.types.get(n), output
@@ -87,7 +87,7 @@ def _blamed(report: Findings) -> set[tuple[Typed, Typed]]:
             # A chain may start inside an equation, on the way from one box to the next.
             if step.relation == "downstream" and step.sources[0].op == "delay":
                 pairs.add((report.cell.values[step.sources[0].name], step.sources[0]))
-    # An edge is drawn to the box that holds an operation, so the way up to that box counts too.
+    # An edge ends at the box that holds an operation, so the operations in between count too.
     reader = {arg: n for n, reads in report.cell.reads.items() for arg in reads}
     for n in {n for _, n in pairs}:
         while n.owner and n.op != "equation" and n in reader:

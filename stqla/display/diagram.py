@@ -26,7 +26,8 @@ FONT = 9.0
 LETTER = 0.62 * FONT  # the width of one in DejaVu Sans Mono, which comes with Matplotlib
 LINE, PAD, ROW_GAP, BAND_GAP, MARGIN = 12.0, 7.0, 40.0, 22.0, 16.0
 INK, RED = "#3b4252", "#d1242f"
-MOST_PIXELS, LONGEST_SIDE = 40e6, 32_000
+NARROWEST_PAGE, LETTERS_PER_LINE = 520, 38
+DPI, MOST_PIXELS, LONGEST_SIDE = 144, 40e6, 32_000  # The last two can lower the first.
 
 Point = tuple[float, float]
 Port = tuple[Spot, Spot, Style, bool]
@@ -38,7 +39,7 @@ def save(
 ) -> None:
     figure = _Drawing(report).figure
     width, height = figure.get_size_inches()
-    dpi = min(144, sqrt(MOST_PIXELS / (width * height)), LONGEST_SIDE / max(width, height))
+    dpi = min(DPI, sqrt(MOST_PIXELS / (width * height)), LONGEST_SIDE / max(width, height))
     figure.savefig(path, format=format, dpi=dpi)
 
 
@@ -53,7 +54,7 @@ def html(report: Findings) -> str:
 def _lines(box: Box) -> list[str]:
     # No-break spaces keep a product on one line.
     text = box.text.replace(" @ ", "\xa0@\xa0").replace(" * ", " *\xa0").replace(" + ", " +\xa0")
-    return wrap(text, 38, subsequent_indent="  ", break_on_hyphens=False)
+    return wrap(text, LETTERS_PER_LINE, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _colour(index: int | None) -> tuple[float, float, float]:
@@ -76,7 +77,7 @@ class _Drawing:
         everything = [spot for row in self.layout.rows for spot in row]
         left = min(spot.x - spot.width / 2 for spot in everything) - MARGIN
         right = max(spot.x + spot.width / 2 for spot in everything) + MARGIN
-        spare = max(0, 520 - (right - left)) / 2
+        spare = max(0, NARROWEST_PAGE - (right - left)) / 2
         self.left, self.right = left - spare, right + spare
         self.figure, self.axes = self._page(
             verdict.headline(report), {style for _, style in routes}
@@ -153,7 +154,7 @@ class _Drawing:
             self.axes.text(left + PAD, top + height - 5, box.caption, size=7.5, color=INK, zorder=4)
 
     def _ports(self, routes: list[tuple[list[Spot], Style]]) -> dict[Port, Point]:
-        """Spreads the edges' ends along each box's top and bottom, in the order of their ways."""
+        """Spreads the edges' ends along each box's top and bottom, ordered by where they lead."""
         sides: dict[tuple[Spot, bool], dict[Port, float]] = defaultdict(dict)
         for path, style in routes:
             for spot, near, arrives in ((path[0], path[1], False), (path[-1], path[-2], True)):

@@ -10,6 +10,8 @@ from stqla.display.formulas import tex
 from stqla.display.words import Source, listed
 from stqla.ir.latex import aligned, equations, tex_name
 
+MOST_NAMED = 40  # values in the row of one stage
+
 
 def _prose(text: str) -> str:
     """Text that may quote a cell. None of it can become a command."""
@@ -32,7 +34,7 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> str:
 def latex(report: Findings) -> str:
     source = Source(report.cell)
     stages = [
-        (title, listed((source.name(n) for n in values), most=40))
+        (title, listed((source.name(n) for n in values), most=MOST_NAMED))
         for title, values in explanation.pieces(report)
     ]
     depths = [
@@ -72,8 +74,7 @@ def _argument(report: Findings, source: Source) -> list[str]:
                 labels = verdict.chain_labels(source, case)
                 places = [(f"line {n.span.line}", source.name(n), c) for n, c in labels]
                 parts.append(_table(r"llp{.55\textwidth}", places))
-        for circuit in report.refutation.circuits:
-            parts.append(_prose(f"Not separated: {verdict.dense_heading(report, circuit)}."))
+        parts += map(_prose, verdict.dense_headings(report, report.refutation.circuits))
     return parts
 
 

@@ -8,10 +8,10 @@ from sympy import Add, Expr, Mul, S, Symbol
 
 from stqla.analysis.affine import Recurrence
 from stqla.analysis.findings import Findings, LoopFacts
-from stqla.analysis.walks import postorder
 from stqla.display.formulas import plain
 from stqla.display.verdict import headline, signatures
 from stqla.display.words import MOST_LISTED, Source, listed, mixer, table
+from stqla.graphs import postorder
 from stqla.ir.cell import Cell, Param
 from stqla.ir.nodes import Typed
 from stqla.ir.printer import shape
@@ -69,7 +69,7 @@ def pieces(report: Findings) -> list[tuple[str, list[Typed]]]:
     """
     parts, level = [part for stage in report.stages for part in stage], report.levels
     shown = {node for node in report.cell.reads if node.op == "equation"}
-    notable: set[Typed] = set()  # a matrix product or firmware, and the operations that hold one
+    notable: set[Typed] = set()  # products, firmware, and the operations that contain either
     for node, reads in report.cell.reads.items():
         inner = [read for read in reads if read in notable]
         shown.update(read for read in inner if level[read] < level[node])
@@ -84,14 +84,14 @@ def pieces(report: Findings) -> list[tuple[str, list[Typed]]]:
     return found
 
 
-def type_name(report: Findings, n: Typed) -> str:
+def shown_type(report: Findings, n: Typed) -> str:
     return report.typing.name(n) if report.typing and n.axes else ""
 
 
 def _stages(report: Findings, source: Source) -> list[list[str]]:
     def rows(values: Iterable[Typed]) -> list[str]:
         return table(
-            (spell(report.cell.stored_axes(n)), type_name(report, n), _statement(source, n))
+            (spell(report.cell.stored_axes(n)), shown_type(report, n), _statement(source, n))
             for n in values
         )
 

@@ -8,6 +8,7 @@ from statistics import fmean
 
 GAP = 16.0  # in points, between neighbours in a row
 WIDEST_ROW = 1000.0
+SWEEPS = 7  # over the rows, down and up in turn
 
 
 @dataclass(eq=False)
@@ -58,7 +59,7 @@ class RowLayout:
         """Moves each spot towards its neighbours, sweeping down and up, which untangles edges."""
         for row in self.rows:
             _pack(row, dict.fromkeys(row, 0.0))
-        for sweep in range(7):
+        for sweep in range(SWEEPS):
             side = 1 if sweep % 2 else -1
             for row in self.rows[::-side]:
                 near = {s: [n.x for n in s.neighbours if n.row == s.row + side] for s in row}

@@ -1,9 +1,10 @@
 """The proof or refutation, as text."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from stqla.analysis.findings import Findings
-from stqla.analysis.proofs import Case, CaseSplit, Chain, Circuit, Step, Typing
+from stqla.analysis.proofs import Case, CaseSplit, Chain, Circuit, Refutation, Step, Typing
 from stqla.analysis.rules import carriers, ends, rule_of
 from stqla.diagnostics import Label, annotate
 from stqla.display.words import Source, listed, mixer, table
@@ -28,7 +29,7 @@ def text(report: Findings) -> str:
     elif report.refutation:
         if report.refutation.cases:
             parts.append(_inconsistent(report, source, report.refutation.cases))
-        parts += [_dense(report, circuit) for circuit in report.refutation.circuits]
+        parts += _dense(report, report.refutation)
         if report.repair:
             parts.append(_repair(report))
     return "\n\n".join(parts)
@@ -175,20 +176,22 @@ def _inconsistent(report: Findings, source: Source, cases: tuple[Case, ...]) -> 
     return "\n".join(lines)
 
 
-def dense_heading(report: Findings, circuit: Circuit) -> str:
-    loop = next(loop for loop in report.loops if circuit.route[0] in loop.feedback.nodes)
-    mixers = listed(map(mixer, circuit.mixers))
-    return f"the loop of {listed(loop.states)} passes through {mixers}"
+def dense_headings(report: Findings, circuits: tuple[Circuit, ...]) -> Iterator[str]:
+    dense = (loop for loop in report.loops if loop.kind == "dense")
+    for loop, circuit in zip(dense, circuits, strict=True):
+        mixers = listed(map(mixer, circuit.mixers))
+        yield f"Not separated: the loop of {listed(loop.states)} passes through {mixers}."
 
 
-def _dense(report: Findings, circuit: Circuit) -> str:
-    heading = f"Not separated: {dense_heading(report, circuit)}."
-    cases = report.refutation.cases if report.refutation else ()
-    marked = {step.value for case in cases if isinstance(case, Chain) for step in case.steps}
-    if marked.intersection(circuit.mixers):
-        return heading
-    labels = [(n, "mixes coordinates on the loop") for n in circuit.mixers]
-    return f"{heading}\n{_shown(report, labels)}"
+def _dense(report: Findings, refutation: Refutation) -> Iterator[str]:
+    """Each dense loop, with its source unless a chain has already shown that."""
+    cases, circuits = refutation.cases, refutation.circuits
+    shown = {step.value for case in cases if isinstance(case, Chain) for step in case.steps}
+    for heading, circuit in zip(dense_headings(report, circuits), circuits, strict=True):
+        labels = [(node, "mixes coordinates on the loop") for node in circuit.mixers]
+        yield (
+            f"{heading}\n{_shown(report, labels)}" if shown.isdisjoint(circuit.mixers) else heading
+        )
 
 
 def _repair(report: Findings) -> str:

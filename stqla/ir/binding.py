@@ -120,13 +120,9 @@ def _defaults(cell: TypedCell) -> dict[Key, Definition]:
     return defaults | {("const", name): default for name, default in cell.consts.items()}
 
 
-def _key(node: nodes.Typed) -> Key:
-    return ("const" if isinstance(node, nodes.Const) else "size", node.name)
-
-
 def _reads(expr: nodes.Typed) -> list[Key]:
-    numbers = (nodes.Const, nodes.Size, nodes.Index)
-    return [_key(node) for node in nodes.postorder(expr) if isinstance(node, numbers)]
+    numbers = (node for node in nodes.postorder(expr) if node.op in ("const", "size", "index"))
+    return [("const" if node.op == "const" else "size", node.name) for node in numbers]
 
 
 def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
@@ -149,7 +145,7 @@ def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
 def _evaluate(cell: TypedCell, default: Definition, known: dict[Key, Real]) -> Real:
     def visit(node: nodes.Typed, args: Sequence[Real]) -> Real:
         if not args:
-            return node.value if isinstance(node, nodes.Number) else known[_key(node)]
+            return node.value if isinstance(node, nodes.Number) else known[node.op, node.name]
         try:
             return calculate(node.name, *args)
         except OverflowError:

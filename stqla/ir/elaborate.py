@@ -67,6 +67,7 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
 
 
 def _space_faults(tree: CellTree) -> list[Diagnostic]:
+    """The faults of axes in a tree whose names are sound."""
     resolved = Resolver(Scope(tree))
     if resolved.scope.faults:
         return []
@@ -121,7 +122,9 @@ class _Typer:
         self.stored = stored
         self.spaces = Spaces(resolved)
         self.warnings: list[Diagnostic] = []
-        if scope.faults:  # some axes are guesses, so what follows from them would mislead
+        if (
+            scope.faults
+        ):  # Some axes are guesses, so any fault that followed from them would mislead.
             return
         self.named: dict[str, nodes.Typed] = {}  # the one node of each input, equation and vector
         for name, axes in self.spaces.axes.items():

@@ -16,13 +16,14 @@ it lacks. For a matrix those are per + axes + source, and a name on both sides m
 from collections.abc import Callable, Sequence
 from decimal import Context
 from fractions import Fraction
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from sympy import Expr
 
 from stqla.diagnostics import Span
-from stqla.primitives import PRIMITIVES
+from stqla.primitives import PRIMITIVES, Arithmetic
 from stqla.syntax.limits import MAX_DIGITS
 
 T = TypeVar("T")
@@ -36,16 +37,32 @@ Printed = tuple[str, int]
 
 UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
 _LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT}
+_PLAIN_EXPONENTS = range(-4, 16)  # of the numbers that are printed with no `e`, as in Python
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
 
 
-class Typed(Expr):
+class _NodeBuilder:
+    """The namespace `m` of the primitives' rules, for coordinatewise work on typed nodes."""
+
+    def __getattr__(self, op: str) -> Callable[..., "Typed"]:
+        if op not in PRIMITIVES:
+            raise AttributeError(op)
+        return partial(self.apply, op)
+
+    def apply(self, op: str, *args: Any) -> "Typed":
+        operands = tuple(arg if isinstance(arg, Typed) else literal(arg) for arg in args)
+        axes = tuple(dict.fromkeys(axis for operand in operands for axis in operand.axes))
+        return Apply(op, axes, operands, ())
+
+
+class Typed(Arithmetic, Expr):
     """One operation. Its SymPy `args` are its operands, and `func` rebuilds it on others.
 
     Nodes are interned, so two with equal fields are one object, and to hash or compare one takes
     constant time at any depth. That hash differs between runs: never take an order from a set.
     """
 
+    m = _NodeBuilder()  # So `+ - * /` on nodes give more nodes, and simplify nothing.
     is_commutative = True
     is_number = False
     stored = False  # whether a state or a trace can hold it, with its axes in this order
@@ -80,7 +97,7 @@ class Typed(Expr):
     def func(self, *operands: "Typed") -> "Typed":
         return type(self)(self.name, self.axes, operands, self.detail, self.span, self.owner)
 
-    def spell(self, operands: Sequence[Printed]) -> Printed:
+    def as_source(self, operands: Sequence[Printed]) -> Printed:
         """The node as source, given its operands as source."""
         arguments = ", ".join(text for text, _ in operands)
         return f"{self.name}({arguments})" if operands else self.name, ATOM
@@ -89,7 +106,7 @@ class Typed(Expr):
         return str(self)
 
     def __str__(self) -> str:
-        return fold(self, lambda node, operands: node.spell(operands))[0]
+        return fold(self, lambda node, operands: node.as_source(operands))[0]
 
 
 class Number(Typed):
@@ -102,12 +119,12 @@ class Number(Typed):
         """A float only when infinite."""
         return self.detail
 
-    def spell(self, operands: Sequence[Printed]) -> Printed:
+    def as_source(self, operands: Sequence[Printed]) -> Printed:
         if self.name:
             return self.name, ATOM
         context = Context(prec=MAX_DIGITS)  # A literal was written in decimal, so this is exact.
         number = context.normalize(context.divide(*self.value.as_integer_ratio()))
-        return f"{number:f}" if -5 < number.adjusted() < 16 else f"{number:e}", ATOM
+        return f"{number:f}" if number.adjusted() in _PLAIN_EXPONENTS else f"{number:e}", ATOM
 
 
 class Const(Typed):
@@ -150,7 +167,7 @@ class Delay(Typed):
         """A whole number, or the name of a constant."""
         return self.detail
 
-    def spell(self, operands: Sequence[Printed]) -> Printed:
+    def as_source(self, operands: Sequence[Printed]) -> Printed:
         return f"{self.name}[t-{self.steps}]", ATOM
 
 
@@ -168,7 +185,7 @@ class MatMul(Typed):
         """What stands left of `@`."""
         return self.name + ".T" * self.transposed
 
-    def spell(self, operands: Sequence[Printed]) -> Printed:
+    def as_source(self, operands: Sequence[Printed]) -> Printed:
         return f"{self.matrix} @ {_at(FACTOR, operands[0])}", FACTOR
 
 
@@ -180,11 +197,11 @@ class Apply(Typed):
         """The axes whose coordinates it mixes."""
         return self.detail
 
-    def spell(self, operands: Sequence[Printed]) -> Printed:
+    def as_source(self, operands: Sequence[Printed]) -> Printed:
         symbol, left, right = PRIMITIVES[self.name].symbol, operands[0], operands[-1]
         if not symbol:
             over = self.over if len(self.operands[0].axes) > 1 else ()
-            return super().spell([*operands, *((axis, ATOM) for axis in over)])
+            return super().as_source([*operands, *((axis, ATOM) for axis in over)])
         if len(operands) == 1:
             return symbol + _at(FACTOR, left), FACTOR
         if self.name == "pow":
@@ -198,7 +215,7 @@ class Index(Typed):
 
     op = "index"
 
-    def spell(self, operands: Sequence[Printed]) -> Printed:
+    def as_source(self, operands: Sequence[Printed]) -> Printed:
         return f"index({self.name})", ATOM
 
 
@@ -217,6 +234,10 @@ class Weights(Typed):
     """In a matrix's initial value, the entries of the earlier matrix `name`, of its shape."""
 
     op = "weights"
+
+
+def literal(value: Fraction | float) -> Typed:
+    return Number("", detail=Fraction(value))
 
 
 def _at(level: int, printed: Printed) -> str:

@@ -11,17 +11,23 @@ from stqla.primitives import PRIMITIVES
 
 Real = Fraction | float
 MOST_BITS = 2048  # of an exact numerator or denominator; longer ones are rounded to float64
+HIGHEST_EXACT_POWER = 64
+_EXP_OVERFLOWS = 709.78  # in float64, from about here on
 
 
 def _pow(base: Real, exponent: Real) -> Real:
-    if isinstance(base, Fraction) and -64 <= exponent <= 64 and exponent == int(exponent):
+    if (
+        isinstance(base, Fraction)
+        and math.fabs(exponent) <= HIGHEST_EXACT_POWER
+        and exponent == int(exponent)
+    ):
         return base ** int(exponent)
     return math.pow(base, exponent)
 
 
 def _exp(x: Real) -> float:
     # `sigmoid` of a very negative number passes through infinity.
-    return math.exp(x) if x < 709.78 else math.inf
+    return math.exp(x) if x < _EXP_OVERFLOWS else math.inf
 
 
 _RULES: dict[str, Callable[..., Any]] = {

@@ -30,7 +30,7 @@ def sound_part(tree: CellTree, faults: list[Diagnostic]) -> CellTree:
 
 
 def _written(statement: Statement) -> int:
-    """The same number for the names of one `param a, b: H`, which share its faults."""
+    """Identifies the statement as written: the names of one `param a, b: H` share its faults."""
     return id(statement.value or (statement.shape and statement.shape.axes) or statement)
 
 

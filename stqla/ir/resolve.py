@@ -16,10 +16,12 @@ from stqla.syntax.tree import Expression, Statement
 
 T = TypeVar("T")
 
+_MOST_SHOWN = 10  # names of a cycle
 NUMBERS = {"inf": inf, "pi": Fraction(pi)}
 FUNCTIONS = {name: record for name, record in PRIMITIVES.items() if record.public}
 FUNCTIONS["σ"] = FUNCTIONS["sigmoid"]
 OPERATORS = {(r.symbol, r.arity): name for name, r in PRIMITIVES.items() if r.symbol}
+# Each initialiser, and how many arguments it takes.
 INITIALISERS = {"uniform": 2, "normal": 2, "index": 1, "orthogonal": 0, "identity": 0}
 
 LEAVES = {
@@ -266,8 +268,8 @@ class Resolver:
             path[name] = next(other for other in reads[name] if other in members)
             name = path[name]
         cycle = list(path)[list(path).index(name) :]
-        labels = [(reads[a][path[a]], f"`{a}` reads `{path[a]}`") for a in cycle[:10]]
-        chain = " -> ".join([*cycle[:10], *["..."] * (len(cycle) > 10), name])
+        labels = [(reads[a][path[a]], f"`{a}` reads `{path[a]}`") for a in cycle[:_MOST_SHOWN]]
+        chain = " -> ".join([*cycle[:_MOST_SHOWN], *["..."] * (len(cycle) > _MOST_SHOWN), name])
         if self.scope.kind(name) == "equation":
             message = f"`{name}` depends on itself with no delay, in the cycle {chain}"
             advice = f"read an earlier step, as in `{name}[t-1]`"

@@ -10,6 +10,7 @@ from stqla.syntax.tree import CellTree, Expression, Statement
 
 GIVEN_CONSTS = ("layer", "layers")
 WEIGHTS = ("param", "buffer")
+_MOST_SUGGESTIONS = 50  # Each one compares every name, and only the first faults are shown.
 
 # Parameters become attributes of a torch.nn.Module, which already has these.
 MODULE_ATTRIBUTES = frozenset(
@@ -53,7 +54,7 @@ class Scope:
         self.stated: dict[str, Axes] = {}  # the annotated values, and vector or scalar parameters
         self.signatures: dict[str, MatrixShape] = {}
         self.symmetric: set[str] = set()
-        self.matrices: set[str] = set()  # grows as `@` is met
+        self.matrices: set[str] = set()  # The resolver adds each name that stands left of `@`.
         for statement in tree.statements:
             self._declare(statement)
         # Each space and where it first appears, in the order that inferred axes take.
@@ -78,8 +79,7 @@ class Scope:
         return f"`{name}` is {_KINDS[self.kind(name)]}"
 
     def suggest(self, name: str, known: Iterable[str]) -> str:
-        # Each search reads every name, and only the first faults are shown.
-        return suggest(name, known) if len(self.faults) < 50 else ""
+        return suggest(name, known) if len(self.faults) < _MOST_SUGGESTIONS else ""
 
     def axes(self, names: tuple[Expression, ...]) -> Axes:
         if _is_scalar(names):

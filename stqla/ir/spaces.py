@@ -17,7 +17,7 @@ from stqla.primitives import PRIMITIVES
 
 
 def _is_unknown(axis: str) -> bool:
-    return axis[0] == "?"  # no name in a cell starts so
+    return axis[0] == "?"  # No name in a cell starts with "?".
 
 
 class Spaces:
@@ -27,8 +27,9 @@ class Spaces:
         self.scope = scope = resolved.scope
         self.axes, self.signatures = dict(scope.stated), dict(scope.signatures)
         self._rank = {space: rank for rank, space in enumerate(scope.spaces)}
-        self._equals: dict[str, str] = {}  # a union-find forest, whose roots are names if it can
-        self._learning = False
+        self._equals: dict[str, str] = {}  # a union-find forest; a known axis is always a root
+        self._learning = False  # whether `_flow` also equates the axes that meet
+        self._several = False  # whether any value that met another has several axes
         self._ambiguous: dict[str, Op] = {}  # unknown axes that met a partner with several
         for name in scope.of_kind(*WEIGHTS):
             if name not in scope.matrices:
@@ -57,7 +58,7 @@ class Spaces:
             known = len(self._equals)
             self._propagate()
             self._learn()
-            # With no `outer` and no stated shape of several axes, learning changes no rank.
+            # Equating axes can change how many a value has only if some value has several.
             if len(self._equals) == known or not self._several:
                 break
         self._report_ambiguous()
@@ -90,7 +91,7 @@ class Spaces:
                 waiting.update(woken)
 
     def _learn(self) -> None:
-        """Equates the axes that must be equal. Before ranks have settled, that would be a guess."""
+        """Equates the axes that must be equal. Each value must have all its axes by now."""
         self._learning, self._several = True, False
         for name, code in self._uses:
             axes = run(code, self._flow)
@@ -101,6 +102,7 @@ class Spaces:
         self._learning = False
 
     def _learn_matrix(self, signature: MatrixShape, code: Code) -> None:
+        """A matrix has the shape of each matrix that its initial value reads."""
         for op in code:
             if op.kind is nodes.Weights:
                 for ours, theirs in zip(signature, self.signatures[op.name], strict=True):
@@ -175,7 +177,7 @@ class Spaces:
         return tuple(dict.fromkeys("H" if _is_unknown(a) else a for a in self._current(axes)))
 
     def _report_ambiguous(self) -> None:
-        """H is a fair default for the end of a matrix, but a guess for a vector beside a grid."""
+        """An unknown axis defaults to H, but not that of a vector which meets several axes."""
         ends = {self._find(a) for ends in self.signatures.values() for end in ends for a in end}
         met = {self._find(axis): op for axis, op in self._ambiguous.items()}
         for name, weight in self.scope.of_kind(*WEIGHTS).items():

@@ -100,6 +100,7 @@ def test_a_derivative_is_made_of_the_nodes_that_were_written():
     top, bottom = calculus.pull_back(quotient)
     assert (str(top), top.axes) == ("1 / (s - s)", ())
     assert (str(bottom), bottom.axes) == ("-1 * (x / (s - s) / (s - s))", ("H",))
+    assert str(top - top) == "1 / (s - s) - 1 / (s - s)"
     assert quotient in nodes.postorder(bottom)
 
 
