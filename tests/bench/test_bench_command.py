@@ -87,3 +87,16 @@ def test_refuses_bad_numbers(capsys, words):
 def test_prefers_the_gpu(capsys):
     code, out, _ = bench(capsys, "trnn")
     assert code == 0 and torch.cuda.get_device_name() in out
+
+
+@pytest.mark.parametrize("shape", [(10**6, 10**6, 8), (1, 1, 10**7), (2**31 - 1,) * 3])
+def test_a_huge_bench_is_refused(capsys, shape):
+    assert main(["bench", "tlstm", "--shape", *map(str, shape)]) == 2
+    assert "not enough memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [2**28, 2**31 - 1])  # too large to allocate, and to count
+def test_an_allocation_that_fails_is_a_message_too(capsys, monkeypatch, size):
+    monkeypatch.setattr("stqla.cli.bench.require_memory", lambda *_: None)
+    assert main(["bench", "tlstm", "--shape", str(size), str(size), "4"]) == 2
+    assert "not enough memory" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""What the commands do with awkward files, terminals and sizes."""
+"""What the commands do with awkward files and terminals."""
 
 import os
 import shutil
@@ -76,19 +76,6 @@ def test_errors_keep_their_greek_letters_in_any_locale(tmp_path):
         capture_output=True,
     )
     assert done.returncode == 2 and "σ(W @ x) * h[t-1] + λ" in done.stderr.decode()
-
-
-@pytest.mark.parametrize("shape", [(10**6, 10**6, 8), (1, 1, 10**7), (2**31 - 1,) * 3])
-def test_a_huge_bench_is_refused(capsys, shape):
-    assert main(["bench", "tlstm", "--shape", *map(str, shape)]) == 2
-    assert "not enough memory" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("size", [2**28, 2**31 - 1])  # too large to allocate, and to count
-def test_an_allocation_that_fails_is_a_message_too(capsys, monkeypatch, size):
-    monkeypatch.setattr("stqla.cli.bench.require_memory", lambda *_: None)
-    assert main(["bench", "tlstm", "--shape", str(size), str(size), "4"]) == 2
-    assert "not enough memory" in capsys.readouterr().err
 
 
 def test_other_runtime_errors_keep_their_traceback(monkeypatch):
