@@ -13,9 +13,11 @@ _PAUSE_SOFT = 1  # omp_pause_soft, which keeps settings such as the number of th
 
 
 def _dismiss_threads() -> None:
-    # PyTorch loads its OpenMP runtime globally. Without one, there are no threads to dismiss.
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-        pause(_PAUSE_SOFT)
+    # A search of PyTorch's extension covers its OpenMP runtime, if it was built with one.
+    if extension := sys.modules.get("torch._C"):
+        pause = getattr(ctypes.CDLL(extension.__file__), "omp_pause_resource_all", None)
+        if pause:
+            pause(_PAUSE_SOFT)
 
 
 def watch() -> None:
