@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from stqla.catalog import load, parse
     from stqla.diagnostics import CellError, CellWarning
     from stqla.ir.cell import Cell
-    from stqla.nn import Recurrent, compile, from_torch
+    from stqla.nn import Recurrent, compile, from_torch, unpickle
     from stqla.report import Report, check
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "from_torch",
     "load",
     "parse",
+    "unpickle",
 ]
 
 # Names load on first use, so that checking a cell never waits for PyTorch to import.
@@ -37,6 +38,7 @@ _HOMES = {
     "from_torch": "nn",
     "load": "catalog",
     "parse": "catalog",
+    "unpickle": "nn",
 }
 
 

@@ -7,7 +7,7 @@ its reader of exported programs. Nothing else about any import changes.
 import sys
 from importlib import import_module
 
-_READER, _OPS = "torch._export.serde.serialize", "stqla.runtime.ops"
+_READER, _OPS = "torch._export.serde.serialize", "stqla.runtime.dispatch"
 
 
 class _Watcher:

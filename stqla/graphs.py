@@ -1,7 +1,6 @@
 """Graph algorithms. None recurses, because a long cell would overflow Python's stack."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import combinations
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -102,39 +101,3 @@ def components(roots: Iterable[T], edges: Callable[[T], Iterable[T]]) -> list[li
                 else:
                     low[path[-1][0]] = min(low[path[-1][0]], low[node])
     return found
-
-
-def fuse(
-    needs: dict[T, list[T]],
-    pairs: Iterable[tuple[T, T]],
-    allowed: Callable[[list[T], list[T]], bool],
-) -> list[list[T]]:
-    """Merges the nodes of an acyclic graph into groups, each listed after those that it needs.
-
-    The given pairs are tried first and in order, then all others. Two groups merge if `allowed`
-    agrees and no third group has to run between them.
-    """
-    leader = {node: node for node in needs}
-    members = {node: [node] for node in needs}
-    waits = {node: dict.fromkeys(needed) for node, needed in needs.items()}
-
-    def before(group: T) -> list[T]:
-        return [leader[node] for node in waits[group]]
-
-    def merge(a: T, b: T) -> None:
-        a, b = leader[a], leader[b]
-        if a == b or not allowed(members[a], members[b]):
-            return
-        others = [group for group in before(a) + before(b) if group not in (a, b)]
-        if not reachable(others, before).isdisjoint((a, b)):
-            return
-        leader.update(dict.fromkeys(members[b], a))
-        members[a] += members.pop(b)
-        waits[a] = dict.fromkeys(others)
-
-    for a, b in pairs:
-        merge(a, b)
-    for a, b in combinations(list(members), 2):
-        if a in members and b in members:
-            merge(a, b)
-    return [members[group] for (group,) in components(members, before)]

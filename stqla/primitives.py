@@ -163,6 +163,9 @@ _RECORDS = [
 
     # The adjoint broadcasts a gradient back over the axes that were summed.
     Primitive("sum", 1, "free", "torch.sum", lambda m, g, y, x: (g,), mixes="reduces"),
+    # The sum of a product, which step programs keep as one operation.
+    Primitive("dot", 2, "free", grads=lambda m, g, y, a, b: (g * b, g * a), mixes="reduces",
+              public=False),
     # Only softmax uses this, for a shift that cancels, so it carries no gradient.
     Primitive("amax", 1, "free", "torch.amax", lambda m, g, y, x: (None,), mixes="reduces",
               public=False),

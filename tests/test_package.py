@@ -16,9 +16,9 @@ from hatchling.builders.wheel import WheelBuilder
 ROOT = Path(__file__).parent.parent
 # Each may import only from those before it.
 LAYERS = """
-    graphs storage cache forks diagnostics primitives syntax ir catalog analysis display report
-    testing step schedule codegen targets compiler runtime autoload nn capacity measure dmm training
-    cli __main__ __init__
+    graphs fusion storage cache forks diagnostics primitives syntax ir catalog analysis display
+    report testing step schedule codegen targets compiler runtime autoload nn capacity measure dmm
+    training cli __main__ __init__
 """.split()  # noqa: SIM905
 PROGRAM = """
 import torch, stqla, sys

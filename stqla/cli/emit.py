@@ -5,13 +5,16 @@ from contextlib import suppress
 
 import torch
 
+from stqla import compiler
 from stqla.catalog import load
 from stqla.cli.options import assignment
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.nn.module import Recurrent
-from stqla.runtime.routine import MOST_STATES, routine_for
-from stqla.step.lower import Options
+from stqla.runtime.precision import uniform_precision
+from stqla.step.lower import Lowering, Options
+from stqla.targets.cpu import target as cpu
+from stqla.targets.cuda import target as cuda
 from stqla.targets.torch.printer import print_module
 
 DEFAULT_SIZE = 128
@@ -51,13 +54,10 @@ def run(args: Namespace) -> int:
         print(print_module(cell, *widths, sizes=sizes, consts=consts, **options), end="")
     else:
         binding = cell.bind(*widths, sizes, consts, layers=args.num_layers)
-        routine = routine_for(cell, binding, Options(args.lengths, args.reset, training=True))
-        if not routine.has_kernels:
-            raise cell.error(
-                f"{cell.name} has no kernels, as its delays hold more than {MOST_STATES} steps",
-                help="use --target torch",
-            )
-        print(routine.engine.source(args.target, getattr(torch, args.dtype)), end="")
+        dtypes = uniform_precision(cell, getattr(torch, args.dtype))
+        lowering = Lowering(cell, binding, Options(args.lengths, args.reset, training=True), dtypes)
+        target: compiler.Target = cuda if args.target == "cuda" else cpu
+        print(compiler.source(compiler.step_program(lowering), target), end="")
     return 0
 
 

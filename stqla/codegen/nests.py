@@ -4,17 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
+from typing import NamedTuple
 
 from stqla.codegen.kernel import Reg
 from stqla.codegen.tiles import Local, Place, Point, Tile
-from stqla.graphs import fuse, reachable
-from stqla.ir.nodes import Axes
-from stqla.step.program import Value
+from stqla.fusion import Bits, fuse
+from stqla.graphs import postorder
+from stqla.step.value import Shape, Value
 
 # What a reduction does, and where it starts. Adding to -0.0 changes nothing, so it compiles away.
-REDUCTIONS = {"sum": ("add", -0.0), "amax": ("max", -inf)}
+REDUCERS = {"sum": ("add", -0.0), "dot": ("add", -0.0), "amax": ("max", -inf)}
 # Up to this many vectors are spelled out inside another loop, so that they stay in registers.
-UNROLL = 4
+UNROLLED_VECTORS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,42 +30,51 @@ class Write:
 Job = Value | Write
 
 
+class _NestTraits(NamedTuple):
+    shape: Shape  # the axes that it loops over
+    sums: int  # the reductions that it computes: a set of values, as bits
+    reads: int
+
+
 def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> None:
     """Computes what the writes need from the values in `places`, and then does them."""
-    roots = [write.value for write in writes]
-    cone = reachable(roots, lambda value: () if value in places else value.args)
-    values = sorted(value for value in cone if value not in places and value.op != "number")
+    cone = postorder([w.value for w in writes], lambda v: () if v in places else v.args)
+    values = [value for value in cone if value not in places and value.op != "number"]
 
     everything: list[Job] = [*values, *writes]
-    readers: dict[Value, list[Job]] = defaultdict(list)
+    readers: dict[Value | None, list[Job]] = defaultdict(list)
     for job in everything:
         for operand in _operands(job):
             readers[operand].append(job)
-    computed = set(values)
+    computed, bits = set(values), Bits[Value]()
     needs: dict[Job, list[Job]] = {}
+    traits: dict[Job, _NestTraits] = {}
     for job in everything:
-        needs[job] = [operand for operand in _operands(job) if operand in computed]
-        if isinstance(job, Write) and job.replaces:
-            needs[job] += [reader for reader in readers[job.replaces] if reader is not job]
+        operands = [operand for operand in _operands(job) if operand in computed]
+        reads = bits.of(operand for operand in operands if operand.op in REDUCERS)
+        if isinstance(job, Write):
+            needs[job] = [*operands, *(r for r in readers.get(job.replaces, ()) if r is not job)]
+            traits[job] = _NestTraits(tile.local(job.value.axes), 0, reads)
+        else:
+            needs[job], sums = [*operands], bits.of([job] if job.over else [])
+            traits[job] = _NestTraits(tile.local(job.axes + job.over), sums, reads)
 
-    def shape(job: Job) -> Axes:
-        return tile.local(job.value.axes if isinstance(job, Write) else job.axes + job.over)
-
-    def can_share(first: list[Job], second: list[Job]) -> bool:
-        jobs = {*first, *second}
-        sums = (job for job in jobs if isinstance(job, Value) and job.over)
-        return shape(first[0]) == shape(second[0]) and all(
-            jobs.isdisjoint(readers[s]) for s in sums
-        )
-
-    pairs = [(need, job) for job in needs for need in needs[job] if shape(need) == shape(job)]
+    # The widest work is fused first, since it would cost the most to keep between nests.
+    pairs = [(need, job) for job in needs for need in needs[job]]
+    pairs.sort(key=lambda pair: -len(traits[pair[0]].shape))
     places = dict(places)
-    for jobs in fuse(needs, sorted(pairs, key=lambda pair: -len(shape(pair[0]))), can_share):
-        inside = set(jobs)
-        own = [value for value in values if value in inside]
+    for jobs, (shape, *_) in fuse(needs, pairs, traits, _join, attrgetter("shape")):
+        inside, own = set(jobs), [job for job in jobs if isinstance(job, Value)]
         kept = {v: tile.array(v.axes) for v in own if not inside.issuperset(readers[v])}
-        _Nest(tile, places, own, kept, [w for w in writes if w in inside]).write(shape(jobs[0]))
+        _Nest(tile, places, own, kept, [j for j in jobs if isinstance(j, Write)]).write(shape)
         places |= kept
+
+
+def _join(a: _NestTraits, b: _NestTraits) -> _NestTraits | None:
+    """A sum is complete only when its nest ends, so nothing in that nest may read it."""
+    if a.shape != b.shape or a.sums & b.reads or b.sums & a.reads:
+        return None
+    return _NestTraits(a.shape, a.sums | b.sums, a.reads | b.reads)
 
 
 def _operands(job: Job) -> tuple[Value, ...]:
@@ -78,27 +89,31 @@ class _Nest:
     kept: dict[Value, Local]  # what later nests read
     writes: list[Write]
 
-    def write(self, axes: Axes) -> None:
+    def write(self, axes: Shape) -> None:
         tile, lane = self.tile, self.tile.lane
         self.axes = axes
-        self.unrolled = len(axes) > 1 and axes[-1] == lane and tile.extent(axes[-1]) <= UNROLL
+        self.unrolled = (
+            len(axes) > 1 and axes[-1] == lane and tile.extent(axes[-1]) <= UNROLLED_VECTORS
+        )
         jobs: list[Job] = [*self.values, *self.writes]
-        self.loads = sorted({v for job in jobs for v in _operands(job) if v in self.places})
+        read = dict.fromkeys(operand for job in jobs for operand in _operands(job))
+        self.places = {value: self.places[value] for value in read if value in self.places}
         sums = [value for value in self.values if value.over]
         # Each lane has its own running sum, until the last loop over them ends.
         self.lanewise = {v: tile.array((), vector=True) for v in sums if lane in v.over}
 
         # An array that only ever has constant indices becomes registers.
-        near = [v for v in self.loads + sums if self.unrolled and tile.local(v.axes) == (lane,)]
+        along_lanes = (v for v in (*self.places, *sums) if tile.local(v.axes) == (lane,))
+        near = list(along_lanes) if self.unrolled else []
         registers = {value: tile.array(value.axes) for value in near}
         self.totals = {value: registers.get(value) or self.kept[value] for value in sums}
         for value, total in self.totals.items():
             for at in self.points(total, value in registers):
-                total.store(at, REDUCTIONS[value.op][1])
-        self.move([(self.places[v], registers[v]) for v in near if v not in sums])
-        self.places = self.places | registers
+                total.store(at, REDUCERS[value.op][1])
+        self.move([(self.places[v], registers[v]) for v in near if v in self.places])
+        self.places |= {value: registers[value] for value in near if value in self.places}
         self.enter(0, {}, {})
-        self.move([(registers[v], self.kept[v]) for v in near if v in sums])
+        self.move([(registers[v], self.kept[v]) for v in near if v in self.totals])
 
     def points(self, place: Place, unroll: bool) -> Iterator[Point]:
         if unroll:
@@ -116,8 +131,8 @@ class _Nest:
         tile, k = self.tile, self.tile.k
         # A value is loaded as soon as its coordinates are known.
         regs = regs | {
-            value: self.places[value].load(at)
-            for value in self.loads
+            value: place.load(at)
+            for value, place in self.places.items()
             if value not in regs and at.keys() >= set(tile.local(value.axes))
         }
         if depth == len(self.axes):
@@ -126,11 +141,11 @@ class _Nest:
         axis = self.axes[depth]
         lanewise = self.lanewise if axis == tile.lane else {}
         for value, running in lanewise.items():
-            running.store({}, REDUCTIONS[value.op][1])
+            running.store({}, REDUCERS[value.op][1])
         for inner in tile.along(axis, at, self.unrolled and axis == tile.lane):
             self.enter(depth + 1, inner, regs)
         for value, running in lanewise.items():
-            op, total = REDUCTIONS[value.op][0], self.totals[value]
+            op, total = REDUCERS[value.op][0], self.totals[value]
             result = k.reduce(op, running.load({}))
             whole = tile.local(value.over) == (axis,)
             total.store(at, result if whole else k.apply(op, total.load(at), result))
@@ -139,20 +154,22 @@ class _Nest:
         k = self.tile.k
 
         def read(operands: Iterable[Value]) -> list[Reg]:
-            return [k.cast(v.data, "real") if v.op == "number" else regs[v] for v in operands]
+            return [k.cast(v.number, "real") if v.op == "number" else regs[v] for v in operands]
 
         for value in self.values:
             args = read(value.args)
             if value.over:
-                (term,), (op, neutral) = value.args, REDUCTIONS[value.op]
+                op, neutral = REDUCERS[value.op]
                 total = self.lanewise.get(value) or self.totals[value]
                 if value in self.lanewise and (count := self.tile.remaining(at)):
-                    args = [k.where(k.valid(count), args[0], neutral)]
-                elif op == "add" and term.op == "mul" and term in self.values:
-                    op, args = "fma", read(term.args)
+                    term = args[0] * args[1] if value.op == "dot" else args[0]
+                    args = [k.where(k.valid(count), term, neutral)]
+                elif value.op == "dot":
+                    op = "fma"
                 total.store(at, k.apply(op, *args, total.load(at)))
                 continue
-            regs[value] = args[0] if value.op == "spread" else k.apply(value.op, *args)
+            # Registers hold every value in full precision. A cast takes effect when it is stored.
+            regs[value] = args[0] if value.op in ("spread", "cast") else k.apply(value.op, *args)
             if value in self.kept:
                 self.kept[value].store(at, regs[value])
         for write in self.writes:

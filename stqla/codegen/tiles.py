@@ -8,39 +8,40 @@ from math import prod
 from typing import TypeVar
 
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
-from stqla.ir.nodes import Axes
-from stqla.schedule.plan import BYTES, Ref, Sweep, block_axis
+from stqla.schedule.plan import Ref, Sweep, block_axis
+from stqla.schedule.signature import BYTES
+from stqla.step.value import Axis, Shape, count
 
 T = TypeVar("T")
-Point = dict[str, Reg]
+Point = dict[Axis, Reg]
 """A position on each axis that a task loops over. Along the lane axis it counts vectors."""
 
 
-def count_tasks(sweep: Sweep, sizes: dict[str, int]) -> int:
+def count_tasks(sweep: Sweep) -> int:
     """The tasks for each row of the batch."""
-    return prod(-(-sizes[axis] // block) for axis, block in sweep.blocks.items())
+    return count(block_axis(axis, block) for axis, block in sweep.blocks.items())
 
 
 class Tile:
     """The part of a sweep that falls to one of a row's tasks."""
 
-    def __init__(self, k: Kernel, sweep: Sweep, sizes: dict[str, int], task: Reg) -> None:
-        self.k, self.lane, self.blocks, self.sizes = k, sweep.lane, sweep.blocks, sizes
+    def __init__(self, k: Kernel, sweep: Sweep, task: Reg) -> None:
+        self.k, self.lane, self.blocks = k, sweep.lane, sweep.blocks
         self.block: Point = {}  # which block of each divided axis
         for axis in sorted(self.blocks, key=lambda axis: axis != self.lane):
-            count = -(-sizes[axis] // self.blocks[axis])
-            self.block[axis], task = task % count, task // count
+            blocks = block_axis(axis, self.blocks[axis]).size
+            self.block[axis], task = task % blocks, task // blocks
 
-    def local(self, axes: Iterable[str]) -> Axes:
+    def local(self, axes: Iterable[Axis]) -> Shape:
         """Those of the axes that the task loops over, outermost first."""
         looped = (axis for axis in axes if axis == self.lane or axis not in self.blocks)
         return tuple(sorted(looped, key=lambda axis: (axis == self.lane, axis)))
 
-    def extent(self, axis: str) -> int:
-        size = self.blocks.get(axis, self.sizes[axis])
+    def extent(self, axis: Axis) -> int:
+        size = self.blocks.get(axis, axis.size)
         return -(-size // self.k.lanes) if axis == self.lane else size
 
-    def coordinate(self, axis: str, at: Point) -> Reg:
+    def coordinate(self, axis: Axis, at: Point) -> Reg:
         start = self.block[axis] * self.blocks[axis] if axis in self.blocks else self.k.integer(0)
         if axis == self.lane:
             return start + at[axis] * self.k.lanes
@@ -49,12 +50,12 @@ class Tile:
     def remaining(self, at: Point) -> Reg | None:
         """How many lanes lie within the axis, or None if all always do."""
         assert self.lane
-        size = self.sizes[self.lane]
+        size = self.lane.size
         if size % (self.extent(self.lane) * self.k.lanes) == 0:
             return None
         return size - self.coordinate(self.lane, at)
 
-    def along(self, axis: str, at: Point, unroll: bool = False) -> Iterator[Point]:
+    def along(self, axis: Axis, at: Point, unroll: bool = False) -> Iterator[Point]:
         """Drives a Python loop whose body becomes that of a loop over the axis."""
         if unroll:
             yield from (at | {axis: self.k.integer(i)} for i in range(self.extent(axis)))
@@ -63,12 +64,12 @@ class Tile:
                 yield at | {axis: index}
 
     @contextmanager
-    def every(self, axes: Iterable[str]) -> Iterator[Point]:
+    def every(self, axes: Iterable[Axis]) -> Iterator[Point]:
         with ExitStack() as loops:
             k = self.k
             yield {a: loops.enter_context(k.loop(0, self.extent(a))) for a in self.local(axes)}
 
-    def array(self, axes: Axes, copies: int = 1, vector: bool = False) -> "Local":
+    def array(self, axes: Shape, copies: int = 1, vector: bool = False) -> "Local":
         size = prod(self.extent(axis) for axis in self.local(axes)) * copies
         return Local(self, self.k.array(size, vector=vector or self.lane in axes), axes)
 
@@ -79,7 +80,7 @@ class Local:
 
     tile: Tile
     array: Array
-    axes: Axes
+    axes: Shape
     copy: Operand = 0
 
     def nth(self, copy: Operand) -> "Local":
@@ -105,14 +106,24 @@ class Global:
     tile: Tile
     ref: Ref
     address: Reg
+    given: Reg | None = None  # If this is 0, the row reads as zeros whatever it holds.
     soon: Reg | None = None  # a row to prefetch, coordinate by coordinate as this one is used
 
     @property
-    def axes(self) -> Axes:
+    def axes(self) -> Shape:
         return tuple(axis for axis in self.ref.axes if axis not in self._block_axes())
 
     def load(self, at: Point) -> Reg:
-        return self.tile.k.load(self.address, *self._access(at))
+        value = self.tile.k.load(self.address, *self._access(at))
+        return self.tile.k.where(self.given, value, 0.0) if self.given else value
+
+    def otherwise(self, condition: Reg, other: "Global") -> "Global":
+        """This place if the condition holds, and else another that is laid out alike."""
+        k = self.tile.k
+        address = k.where(condition, self.address, other.address)
+        return replace(
+            self, address=address, given=k.where(condition, self.given or 1, other.given or 1)
+        )
 
     def store(self, at: Point, value: Operand) -> None:
         tile, k = self.tile, self.tile.k
@@ -122,7 +133,7 @@ class Global:
         with k.when(*(k.eq(block, 0) for block in others if block.known is None)):
             k.store(value, self.address, *self._access(at))
 
-    def _block_axes(self) -> dict[str, str]:
+    def _block_axes(self) -> dict[Axis, Axis]:
         return {block_axis(axis, block): axis for axis, block in self.tile.blocks.items()}
 
     def _access(self, at: Point) -> tuple[Reg, str, int, Reg | None]:
@@ -132,7 +143,7 @@ class Global:
             where = tile.block[blocks[axis]] if axis in blocks else tile.coordinate(axis, at)
             index += where * stride
             lane_stride = stride if axis == tile.lane else lane_stride
-            stride *= tile.sizes[axis]
+            stride *= axis.size
         if self.soon and lane_stride == 1:
             tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype], 2])
         return index, self.ref.dtype, lane_stride, tile.remaining(at) if lane_stride else None

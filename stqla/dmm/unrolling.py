@@ -17,11 +17,12 @@ from stqla.dmm.links import GrowthError, Limits
 from stqla.dmm.machine import Machine
 from stqla.dmm.neurons import NEURONS, OUT, PORTS, Constant, Coordinatewise, Linear, Neuron, Regroup
 from stqla.dmm.values import Leaf, V
-from stqla.ir.nodes import Axes
 from stqla.nn import Recurrent
 from stqla.nn.layer import Layer
-from stqla.step.lower import Options, lower
-from stqla.step.program import Value
+from stqla.runtime.reference import evaluate
+from stqla.runtime.routine import Mode
+from stqla.step.lower import Precision
+from stqla.step.value import Term, Value, count, m
 
 Sum = dict[tuple[str, int], float]
 """A weighted sum of neurons' outputs, each from a number of steps ago."""
@@ -78,7 +79,7 @@ def from_cell(module: Recurrent) -> Unrolled:
     with torch.no_grad():
         starts = Recurrent.initial_state(module)  # a dict, also for a module from `from_torch`
         for layer in module._layers():
-            outputs = _LayerBuilder(net, layer).build(inputs, starts)
+            outputs = _LayerBuilder(net, layer, module._sample().dtype).build(inputs, starts)
             inputs[0] = outputs[0][0]
     latency = max(net.ready(total) for total, _ in outputs)
     sizes = {
@@ -166,9 +167,17 @@ def _weighted(*terms: tuple[float, Sum]) -> Sum:
 class _LayerBuilder:
     """Adds a layer's step program to a network. A value's axes are flattened into one."""
 
-    def __init__(self, net: _Network, layer: Layer) -> None:
-        self.net, self.layer = net, layer
-        self.program = lower(layer._cell, layer._binding, Options()).program
+    def __init__(self, net: _Network, layer: Layer, dtype: torch.dtype) -> None:
+        self.net, self.layer, self.dtype = net, layer, dtype
+        self.program = program = layer._routine.variant(
+            Mode(), Precision("f64", "f64", "f64")
+        ).program
+        tensors = layer._tensors()
+        device = tensors[0].device if tensors else None
+        weights = evaluate(
+            program.weights, dict(zip(program.parameters, tensors, strict=True)), device
+        )
+        self.weights = dict(zip(program.weights, weights, strict=True))
         self.sums: dict[Value, Sum] = {}
 
     def build(self, inputs: list[Sum], starts: dict[str, Tensor]) -> list[tuple[Sum, int]]:
@@ -176,14 +185,22 @@ class _LayerBuilder:
         program = self.program
         self.sums.update(zip(program.inputs, inputs, strict=True))
         for value in program.values:
-            if value not in self.sums and value.op != "matrix":
-                self.sums[value] = self._convert(value)
-        for past, value in program.states.items():
-            name, lag = past.data
-            if lag == 1:
-                start = starts[f"{self.layer._name}.{name}"].flatten()[: program.m.count(past.axes)]
-                self.net.starts[self.net.add(self._state(name), self.sums[value])] = start
-        return [(self.sums[value], program.m.count(value.axes)) for value in program.outputs]
+            if value.varies:
+                self._sum(value)
+        for name, (*_, newest) in program.entries.items():
+            start = starts[f"{self.layer._name}.{name}"].flatten()[: count(newest.axes)]
+            self.net.starts[self.net.add(self._state(name), self._sum(program.states[newest]))] = (
+                start
+            )
+        return [(self._sum(value), count(value.axes)) for value in program.outputs.values()]
+
+    def _sum(self, value: Value) -> Sum:
+        if value not in self.sums:
+            self.sums[value] = self._convert(value)
+        return self.sums[value]
+
+    def _weight(self, value: Value) -> Tensor:
+        return self.weights[value].to(self.dtype, copy=True)
 
     def _state(self, name: str) -> str:
         return f"identity:{self.layer._name}/{name}"
@@ -192,16 +209,19 @@ class _LayerBuilder:
         net = self.net
         match value.op:
             case "number":
-                return {(ONE, 0): value.data}
+                return {(ONE, 0): value.number}
             case "past":
-                return {(self._state(value.data[0]), value.data[1]): 1}
-            case "param":
-                tensor = getattr(self.layer, value.data).flatten().clone()
-                return net.apply(value.data, kind=Constant(tensor))
-            case "linear":
-                return _weighted(*((1, self._product(*term)) for term in value.terms))
+                return {(self._state(value.label.name), value.label.lag): 1}
+            case _ if not value.varies:
+                return net.apply(
+                    value.label.name or "weight", kind=Constant(self._weight(value).flatten())
+                )
+            case "matmul":
+                return _weighted(*((1, self._product(term)) for term in value.terms))
+            case "dot":
+                return self._regrouped(m.mul(*value.args), value)
         args = [self._regrouped(arg, value) for arg in value.args]
-        known = [a.data if a.op == "number" and isfinite(a.data) else None for a in value.args]
+        known = [a.number if a.op == "number" and isfinite(a.number) else None for a in value.args]
         match value.op, known:
             case "spread" | "sum" | "amax", _:
                 return args[0]
@@ -222,18 +242,19 @@ class _LayerBuilder:
     def _regrouped(self, arg: Value, user: Value) -> Sum:
         """An argument on the axes of the value that reads it. A scalar broadcasts as it is."""
         if arg.axes in ((), user.axes):
-            return self.sums[arg]
-        axes: Axes = tuple(dict.fromkeys(arg.axes + user.axes))
-        sizes = tuple((axis, arg.m.sizes[axis]) for axis in axes)
-        kind = Regroup(arg.axes, user.axes, sizes, "amax" if user.op == "amax" else "sum")
-        return self.net.apply(user.op if user.over else "spread", self.sums[arg], kind=kind)
+            return self._sum(arg)
+        source, target = (tuple(axis.name for axis in each.axes) for each in (arg, user))
+        sizes = tuple((name, size) for name, size in dict.fromkeys(arg.axes + user.axes))
+        kind = Regroup(source, target, sizes, "amax" if user.op == "amax" else "sum")
+        return self.net.apply(user.op if user.over else "spread", self._sum(arg), kind=kind)
 
-    def _product(self, matrix: Value, operand: Value, transposed: bool) -> Sum:
-        weight = getattr(self.layer, matrix.data.name)
-        weight = torch.block_diag(*weight) if matrix.data.per else weight
-        weight = (weight + weight.T) / 2 if matrix.data.symmetric else weight.clone()
-        kind = Linear(weight.T if transposed else weight)
-        return self.net.apply(matrix.data.name, self.sums[operand], kind=kind)
+    def _product(self, term: Term) -> Sum:
+        weight = self._weight(term.matrix)
+        weight = torch.block_diag(*weight) if weight.dim() == 3 else weight
+        kind = Linear(weight.T if term.transposed else weight)
+        return self.net.apply(
+            term.matrix.label.name or "matrix", self._sum(term.operand), kind=kind
+        )
 
 
 def _is_partial(kind: Neuron) -> bool:

@@ -2,5 +2,6 @@
 
 from stqla.nn.convert import from_torch
 from stqla.nn.module import Recurrent, compile
+from stqla.nn.stored import unpickle
 
-__all__ = ["Recurrent", "compile", "from_torch"]
+__all__ = ["Recurrent", "compile", "from_torch", "unpickle"]

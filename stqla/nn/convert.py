@@ -11,8 +11,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from stqla.catalog import parse
-from stqla.nn.module import Lengths, Recurrent
-from stqla.runtime.routine import FLOATS, expect
+from stqla.ir.cell import Cell
+from stqla.nn.module import Recurrent
+from stqla.nn.padding import Lengths
+from stqla.targets.binder import FLOATS, expect
 
 # Each kind's gates in the order of PyTorch's rows, and its equations. {i} is gate i's input side
 # and {hi} its hidden side. The catalog's cells will not do: here the bias and projection may vary.
@@ -42,6 +44,7 @@ _WEIGHT_HOOKS = BasePruningMethod.__call__, SpectralNorm.__call__, WeightNorm.__
 class Converted(Recurrent):
     """A compiled cell whose state is laid out as PyTorch's: `h`, or the tuple `(h, c)`."""
 
+    _derived = (*Recurrent._derived, "_groups")
     mode: str
     bias: bool
     proj_size: int
@@ -60,27 +63,34 @@ class Converted(Recurrent):
     def initial_state(self, batch: int | None = None) -> Any:
         return self._join(super().initial_state(batch))
 
-    def _groups(self) -> list[list[str]]:
-        """The keys that `h` stacks, then those that `c` does."""
-        names = "hc" if "l0.c" in self._shapes else "h"
-        return [[f"{layer}.{name}" for row in self._stack for layer in row] for name in names]
+    def _restore(self, cell: Cell, fields: dict[str, Any]) -> None:
+        super()._restore(cell, fields)
+        # The keys that `h` stacks, then those that `c` does.
+        names = "hc" if "l0.c" in self._keys else "h"
+        self._groups = [
+            [f"{layer}.{name}" for row in self._stack for layer in row] for name in names
+        ]
 
     def _split(self, hx: Any) -> dict[str, Tensor] | None:
         if hx is None:
             return None
-        groups = self._groups()
-        parts = hx if isinstance(hx, tuple | list) else (hx,)
-        if len(parts) != len(groups) or not all(isinstance(part, Tensor) for part in parts):
-            wanted = "a tuple (h, c)" if len(groups) == 2 else "one tensor"
+        parts, state = hx if isinstance(hx, (tuple, list)) else (hx,), {}
+        if len(parts) != len(self._groups) or not all(isinstance(p, Tensor) for p in parts):
+            wanted = "a tuple (h, c)" if len(self._groups) == 2 else "one tensor"
             raise TypeError(f"expected the state to be {wanted}, but got {type(hx).__name__}")
-        state: dict[str, Tensor] = {}
-        for keys, part in zip(groups, parts, strict=True):
-            expect(part, "the state", (len(keys), *part.shape[1:]), FLOATS, part.device)
-            state.update(zip(keys, part.unbind(0), strict=True))
+        for keys, part in zip(self._groups, parts, strict=True):
+            if part.shape[:1] != (len(keys),) or part.layout is not torch.strided:
+                expect(part, "the state", (len(keys), *part.shape[1:]), FLOATS, part.device)
+            for layer, key in enumerate(keys):
+                state[key] = part[layer]
         return state
 
     def _join(self, state: dict[str, Tensor]) -> Any:
-        parts = [torch.stack([state[key] for key in keys]) for keys in self._groups()]
+        if len(self._groups[0]) == 1 and not torch.compiler.is_compiling():
+            # The entries are fresh, so they can change shape in place and need no copy.
+            parts = [state[key].unsqueeze_(0) for (key,) in self._groups]
+        else:
+            parts = [torch.stack([state[key] for key in keys]) for keys in self._groups]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +11,27 @@ from torch.nn.utils.rnn import PackedSequence
 
 from stqla.catalog import CellLike, load
 from stqla.diagnostics import CellError
+from stqla.ir.cell import Cell
 from stqla.nn.layer import Layer, State
-from stqla.nn.padding import Packing, live_steps
-from stqla.nn.shortcut import Shortcut
+from stqla.nn.padding import Lengths, Packing, checked_lengths, reversed_resets
 from stqla.nn.stack import bind_stack, width_of
+from stqla.nn.stored import Stored
 from stqla.report import check
-from stqla.runtime import engine
-from stqla.runtime.reference import state_dtype
-from stqla.runtime.routine import FLOATS, expect
+from stqla.runtime.routine import DEVICES
+from stqla.targets.binder import FLOATS, STANDARD, Layout, expect
+from stqla.targets.internals import attributes_of
 
-Lengths = Tensor | Sequence[int] | int
+# A call's layout, by whether it is a step, whether the batch comes first, and the input's rank.
+_LAYOUTS = {
+    (False, False, 3): STANDARD,
+    (False, True, 3): Layout(time=1, batch=0),
+    **{(False, first, 2): Layout(time=0, batch=None) for first in (False, True)},
+    **{(True, first, 2): Layout(time=None, batch=0) for first in (False, True)},
+    **{(True, first, 1): Layout(time=None, batch=None) for first in (False, True)},
+}
 
 
-class Recurrent(nn.Module):
+class Recurrent(Stored):
     """A compiled cell, in any number of layers and one or both directions.
 
     `cell` is a `Cell`, a catalog name or a path. `input_size` sizes its first input's space,
@@ -31,6 +39,15 @@ class Recurrent(nn.Module):
     shared with `nn.LSTM` mean what they mean there. `strict` refuses a weak cell, and
     `backend="reference"` runs plain PyTorch operations in place of the kernels.
     """
+
+    _derived: ClassVar[tuple[str, ...]] = (
+        "cell",
+        "_stack",
+        "_keys",
+        "_shortcut",
+        "_widths",
+        "_shapes",
+    )
 
     def __init__(
         self,
@@ -58,31 +75,24 @@ class Recurrent(nn.Module):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         self.backend = backend
-        self.cell = cell
-        self._shortcut: Shortcut | None = None
+        self._restore(cell, {})
 
-        self._stack: list[list[str]] = []
-        suffixes = ["", "_reverse"] if bidirectional else [""]
         bindings = bind_stack(
             cell, input_size, hidden_size, sizes, consts, num_layers, bidirectional
         )
-        for index, binding in enumerate(bindings):
-            self._stack.append([f"l{index}{suffix}" for suffix in suffixes])
-            for name, suffix in zip(self._stack[-1], suffixes, strict=True):
-                self.add_module(name, Layer(cell, binding, name, bool(suffix), device, dtype))
+        for names, binding in zip(self._stack, bindings, strict=True):
+            for name, reverse in zip(names, (False, True), strict=False):
+                self.add_module(name, Layer(cell, binding, name, reverse, device, dtype))
         if not cell.params:  # something has to follow `.to`, for `initial_state` and `path`
             self.register_buffer("_placed", torch.empty(0, device=device, dtype=dtype), False)
-        self._widths = {name: width_of(axes, bindings[0]) for name, axes in cell.inputs.items()}
-        self._shapes = {k: e[1] for layer in self._layers() for k, e in layer._entries.items()}
-        self.output_size = len(suffixes) * width_of(next(iter(cell.outputs.values())), bindings[-1])
+        width = width_of(next(iter(cell.outputs.values())), bindings[-1])
+        self.output_size = len(self._stack[-1]) * width
 
     @property
     def path(self) -> str:
         """What runs on the module's device: "cpu kernels", "cuda kernels" or "reference"."""
-        device = self._sample().device
-        fused = self.backend == "auto" and engine.supports(device)
-        fused = fused and all(layer._has_kernels for layer in self._layers())
-        return f"{device.type} kernels" if fused else "reference"
+        kind = self._sample().device.type
+        return f"{kind} kernels" if self.backend == "auto" and kind in DEVICES else "reference"
 
     def forward(
         self,
@@ -99,55 +109,37 @@ class Recurrent(nn.Module):
         if the cell has several inputs. `lengths` ends each row, and `reset` marks the steps that
         start a new sequence. `step` and `trace` come through here, so that hooks see every call.
         """
-        repeatable = _mode == "step" and type(state) is dict and not torch.compiler.is_compiling()
-        if repeatable and self._shortcut and (result := self._shortcut(self, x, state, reset)):
-            return result
-        result = self._forward(x, state, lengths, reset, _mode)
-        if repeatable and self.backend == "auto":
-            self._shortcut = Shortcut(self, x, state, reset)
-        return result
-
-    def _forward(
-        self, x: Any, state: Any, lengths: Any, reset: Any, mode: str
-    ) -> tuple[Any, State]:
         xs: Any = [x] if isinstance(x, (Tensor, PackedSequence)) else x
-        if not isinstance(xs, tuple | list) or len(xs) != len(self._widths):
-            got = len(xs) if isinstance(xs, tuple | list) else type(x).__name__
-            names = ", ".join(self._widths)
+        if not isinstance(xs, (tuple, list)) or len(xs) != len(self.cell.inputs):
+            got = len(xs) if isinstance(xs, (tuple, list)) else type(x).__name__
+            names = ", ".join(self.cell.inputs)
             raise TypeError(f"expected one tensor for each input ({names}), but got {got}")
+        if state is not None:
+            self._check_keys(state)
 
-        packing, live = None, None
-        if isinstance(xs[0], PackedSequence):
-            if lengths is not None or mode == "step":
-                raise ValueError("a PackedSequence has its own lengths, and is not a single step")
-            if (rank := xs[0].data.dim()) != 2:
-                raise ValueError(f"expected packed (steps, features), but got {rank} dimensions")
-            packing = Packing(xs[0])
-            xs = [self._swap(packing.pad(each)) for each in xs]
-            reset = reset if isinstance(reset, Tensor | None) else self._swap(packing.pad(reset))
-        lead = self._check(xs, state, reset, mode)
-
-        batched = len(lead) == (1 if mode == "step" else 2)
-        inputs = [self._enter(each, mode, batched) for each in xs]
-        flags = None if reset is None else self._enter(reset.unsqueeze(-1), mode, batched)
-        if packing is not None:
-            live = packing.live
-        elif lengths is not None:
-            live = live_steps(lengths, inputs[0], batched)
-        if state and not batched:
-            state = {key: entry.unsqueeze(0) for key, entry in state.items()}
-
-        named, finals = self._run(inputs, state or {}, flags, live, mode == "trace")
-
-        if packing is not None:
-            results: list[Any] = [packing.pack(y) for y in named.values()]
+        packing = None
+        if isinstance(xs[0], Tensor):
+            layout = self._layout(xs[0], _mode == "step")
+            if lengths is not None:
+                lengths = checked_lengths(lengths, xs[0], layout)
         else:
-            results = [self._leave(y, mode, batched) for y in named.values()]
-        if not batched:
-            finals = {key: entry.squeeze(0) for key, entry in finals.items()}
-        if mode == "trace":
-            return dict(zip(named, results, strict=True)), finals
-        return results[0] if len(results) == 1 else tuple(results), finals
+            packing, layout = (
+                self._packing(xs[0], lengths, _mode),
+                _LAYOUTS[False, bool(self.batch_first), 3],
+            )
+            xs, lengths = [layout.leave(packing.pad(each)) for each in xs], packing.lengths
+            reset = reset if isinstance(reset, Tensor | None) else layout.leave(packing.pad(reset))
+        if reset is not None:
+            expect(reset, "reset", tuple(xs[0].shape[:-1]), (torch.bool,), xs[0].device)
+
+        ys, finals = self._run(xs, state or {}, reset, lengths, layout, _mode == "trace")
+        if packing is not None:
+            ys = [packing.pack(layout.enter(y)) for y in ys]
+        if _mode == "trace":
+            layers = (name for names in self._stack for name in names)
+            keys = [f"{layer}.{name}" for layer in layers for name in self.cell.equations]
+            return dict(zip(keys, ys, strict=True)), finals
+        return ys[0] if len(ys) == 1 else tuple(ys), finals
 
     def step(
         self, x: Any, state: Mapping[str, Tensor] | None = None, reset: Tensor | None = None
@@ -170,13 +162,8 @@ class Recurrent(nn.Module):
     def initial_state(self, batch: int | None = None) -> State:
         """The state before the first step: for `batch` rows, or else for unbatched input."""
         sample, rows = self._sample(), () if batch is None else (batch,)
-        state = {}
-        for layer in self._layers():
-            for key, (name, shape, _) in layer._entries.items():
-                init = layer._init(name, sample.dtype, sample.device, autocast=False)
-                zeros = sample.new_zeros((*rows, *shape), dtype=state_dtype(sample.dtype))
-                state[key] = zeros if init is None else zeros + init
-        return state
+        states = [layer._initial_state(rows, sample) for layer in self._layers()]
+        return {key: entry for state in states for key, entry in state.items()}
 
     def reset_parameters(self) -> None:
         for layer in self._layers():
@@ -202,99 +189,95 @@ class Recurrent(nn.Module):
         """A tensor with the module's dtype and device."""
         return [*self.parameters(), *self.buffers()][0]
 
-    def _check(self, xs: Sequence[Any], state: Any, reset: Any, mode: str) -> tuple[int, ...]:
-        """Checks a call in the caller's layout. Returns the input's shape before its features."""
-        x, rank = xs[0], 2 if mode == "step" else 3
-        if not isinstance(x, Tensor):
+    def _fields(self, attributes: dict[str, Any]) -> tuple[Cell, dict[str, Any]]:
+        return attributes["cell"], {}
+
+    def _restore(self, cell: Cell, fields: dict[str, Any]) -> None:
+        self.cell = cell
+        suffixes = ["", "_reverse"] if self.bidirectional else [""]
+        self._stack = [[f"l{i}{suffix}" for suffix in suffixes] for i in range(self.num_layers)]
+        states = cell.states(cell.reads)
+        self._keys = {f"{layer}.{name}" for row in self._stack for layer in row for name in states}
+
+    def _layout(self, x: Tensor, step: bool) -> Layout:
+        if (layout := _LAYOUTS.get((step, bool(self.batch_first), x.dim()))) and not x.is_nested:
+            return layout
+        lead = "batch" if step else "batch, time" if self.batch_first else "time, batch"
+        raise ValueError(
+            f"expected a dense input of shape ({lead}, features), with or without the batch, "
+            f"but got {x.dim()} dimensions"
+        )
+
+    def _packing(self, x: Any, lengths: Lengths | None, mode: str) -> Packing:
+        if not isinstance(x, PackedSequence):
             raise TypeError(f"expected the input to be a tensor, but got {type(x).__name__}")
-        if x.dim() not in (rank, rank - 1) or x.is_nested:
-            lead = "batch" if rank == 2 else "batch, time" if self.batch_first else "time, batch"
+        if lengths is not None or mode == "step":
+            raise ValueError("a PackedSequence has its own lengths, and is not a single step")
+        if x.data.dim() != 2:
             raise ValueError(
-                f"expected a dense input of shape ({lead}, features), with or without the batch, "
-                f"but got {x.dim()} dimensions"
+                f"expected packed (steps, features), but got {x.data.dim()} dimensions"
             )
-        shape = tuple(x.shape[:-1])
-        for each, (name, width) in zip(xs, self._widths.items(), strict=True):
-            dtypes = FLOATS if each is x or _autocast(x) else (x.dtype,)
-            expect(each, f"input {name}", (*shape, width), dtypes, x.device)
-        if reset is not None:
-            expect(reset, "reset", shape, (torch.bool,), x.device)
-        if state is not None:
-            if not isinstance(state, Mapping):
-                raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
-            for key, entry in state.items():
-                if key not in self._shapes:
-                    raise ValueError(f"unknown state {key!r}: expected {sorted(self._shapes)}")
-                if x.dim() < rank:  # The layers check it too, but only once it has a batch.
-                    expect(entry, f"state {key!r}", self._shapes[key], FLOATS, x.device)
-        return shape
+        return Packing(x)
 
-    def _swap(self, x: Tensor) -> Tensor:
-        return x.transpose(0, 1) if self.batch_first else x
-
-    def _enter(self, x: Tensor, mode: str, batched: bool) -> Tensor:
-        """From the caller's layout to (time, batch, features)."""
-        if mode == "step":
-            return x.unsqueeze(0) if batched else x[None, None]
-        return self._swap(x) if batched else x.unsqueeze(1)
-
-    def _leave(self, y: Tensor, mode: str, batched: bool) -> Tensor:
-        if mode == "step":
-            return y.squeeze(0) if batched else y.squeeze((0, 1))
-        return self._swap(y) if batched else y.squeeze(1)
+    def _check_keys(self, state: Any) -> None:
+        """The layers check the entries themselves, and take None for one that is missing."""
+        if type(state) is not dict and not isinstance(state, Mapping):
+            raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
+        for key, entry in state.items():
+            if key not in self._keys:
+                raise ValueError(f"unknown state {key!r}: expected {sorted(self._keys)}")
+            if entry is None:
+                raise TypeError(f"expected state {key!r} to be a tensor, but got None")
 
     def _run(
         self,
-        inputs: list[Tensor],
+        inputs: Sequence[Tensor],
         state: Mapping[str, Tensor],
-        reset: Tensor | None,
-        live: Tensor | None,
+        reset: Any,
+        lengths: Any,
+        layout: Layout,
         trace: bool,
-    ) -> tuple[dict[str, Tensor], State]:
+    ) -> tuple[Sequence[Any], State]:
         """Runs the stack. Returns the last layer's outputs, or every equation, and the state."""
-        autocast = _autocast(inputs[0])
-        if autocast:
-            inputs = [x.to(torch.get_autocast_dtype(x.device.type)) for x in inputs]
-        resets = [reset, _reversed_resets(reset, live) if self.bidirectional else None]
-        fused = self.backend == "auto"
+        options = layout, trace, _autocast(inputs[0]), self.backend == "auto"
+        resets = [reset, None]
+        if self.bidirectional and reset is not None:
+            resets[1] = reversed_resets(reset, lengths, layout)
         finals: State = {}
-        traced: dict[str, Tensor] = {}
+        traced: list[Tensor] = []
+        ys: Sequence[Tensor] = ()
         for names in self._stack:
-            directions = []
-            for name, flags in zip(names, resets, strict=False):
-                layer = getattr(self, name)
-                ys, ends = layer(inputs, state, flags, live, trace, fused, autocast)
+            if ys:
+                dropped = self.training and self.dropout
+                inputs = [
+                    nn.functional.dropout(ys[0], self.dropout) if dropped else ys[0],
+                    *inputs[1:],
+                ]
+            for direction, layer in enumerate(attributes_of(self, names, "_modules")):
+                results, ends = layer(inputs, state, resets[direction], lengths, *options)
                 finals.update(ends)
                 if trace:
-                    traced |= {f"{name}.{key}": y for key, y in ys.items()}
-                    ys = {key: ys[key] for key in self.cell.outputs}
-                directions.append(ys)
-            outputs = directions[0]
-            if self.bidirectional:
-                outputs = {key: torch.cat([y, directions[1][key]], 2) for key, y in outputs.items()}
-            if names is not self._stack[-1]:
-                first = next(iter(outputs.values()))
-                inputs = [nn.functional.dropout(first, self.dropout, self.training), *inputs[1:]]
-        return traced if trace else outputs, finals
+                    traced += results
+                    named = dict(zip(self.cell.equations, results, strict=True))
+                    results = [named[output] for output in self.cell.outputs]
+                ys = (
+                    [torch.cat(both, -1) for both in zip(ys, results, strict=True)]
+                    if direction
+                    else results
+                )
+        return traced if trace else ys, finals
 
 
 compile = Recurrent
 
 
-def _autocast(x: Tensor) -> bool:
-    """Whether autocast applies to `x`. As in PyTorch, it leaves float64 alone."""
-    if not torch._C._is_any_autocast_enabled() or x.dtype is torch.float64:
-        return False
+def _autocast(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives products of `x`. As in PyTorch, it leaves float64 alone."""
+    kind = "cpu" if x.is_cpu else x.device.type
     # The meta device has no autocast. PyTorch 2.10 cannot compile `is_autocast_available`.
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def _reversed_resets(reset: Tensor | None, live: Tensor | None) -> Tensor | None:
-    """Walking backwards, a sequence starts at the step before the one where the next starts."""
-    if reset is None:
-        return None
-    reset = reset if live is None else reset & live
-    return torch.cat([reset, reset.new_zeros(1, *reset.shape[1:])])[1:]
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype is not torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return None
 
 
 def _check_options(layers: int, dropout: float, backend: str, dtype: torch.dtype | None) -> None:

@@ -1,4 +1,4 @@
-"""Rows of unequal length: `lengths` and `PackedSequence`, both turned into a mask of live steps."""
+"""Rows of unequal length: `lengths` and `PackedSequence`."""
 
 from collections.abc import Sequence
 
@@ -6,60 +6,70 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from stqla.runtime.routine import expect
+from stqla.targets.binder import Layout, expect
 
+Lengths = Tensor | Sequence[int] | int
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def live_steps(lengths: Tensor | Sequence[int] | int, x: Tensor, batched: bool) -> Tensor:
-    """Booleans of shape (time, batch, 1) for the input `x`: true within each row's length."""
-    time, batch, _ = x.shape
+def checked_lengths(lengths: Lengths, x: Tensor, layout: Layout) -> Tensor:
+    """The lengths as 64-bit integers on the device of `x`."""
+    time, batch = layout.extents(x)
     if not isinstance(lengths, Tensor):
         # An empty list has no dtype of its own.
         lengths = torch.tensor(lengths, dtype=None if batch else torch.int64, device="cpu")
-    expect(lengths, "lengths", (batch,) if batched else (), _INTEGERS, lengths.device)
-    lengths = lengths.reshape(batch, 1).long()
+    expect(lengths, "lengths", () if layout.batch is None else (batch,), _INTEGERS, lengths.device)
     if _is_readable(lengths):
-        wrong = (lengths < 0) | (lengths > time)
-        if wrong.any():
-            raise ValueError(f"expected lengths from 0 to {time}, but got {int(lengths[wrong][0])}")
-    return torch.arange(time, device=x.device).view(time, 1, 1) < lengths.to(x.device)
+        for length in lengths.reshape(-1).tolist():
+            if not 0 <= length <= time:
+                raise ValueError(f"expected lengths from 0 to {time}, but got {length}")
+    return _send(lengths.long(), x.device)
+
+
+def reversed_resets(reset: Tensor, lengths: Tensor | None, layout: Layout) -> Tensor:
+    """Walking backwards, a sequence starts at the step before the one where the next starts."""
+    reset = layout.enter(reset)
+    if lengths is not None:
+        reset = reset & (torch.arange(reset.shape[0], device=reset.device).unsqueeze(1) < lengths)
+    return layout.leave(torch.cat([reset, reset.new_zeros(1, reset.shape[1])])[1:])
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """Whether Python may branch on the tensor's values, which it may not in any kind of trace."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(tensor) is not Tensor
-        or tensor.is_meta
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    """Whether Python may look at the values: not in any kind of trace, and not on a GPU."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if traced or type(tensor) is not Tensor or not tensor.is_cpu:
+        return False
+    return torch.func.debug_unwrap(tensor, recurse=False) is tensor
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would wait for the GPU."""
+    if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Packing:
     """Where the steps of a `PackedSequence` lie in a padded tensor whose rows are unsorted."""
 
     def __init__(self, packed: PackedSequence) -> None:
-        self.like = packed
+        self.like, device = packed, packed.data.device
         self.shape = (len(packed.batch_sizes), int(packed.batch_sizes[0]))
         present = torch.arange(self.shape[1], device="cpu") < packed.batch_sizes[:, None]
-        steps, rows = present.nonzero().to(packed.data.device).unbind(1)
-        order = packed.sorted_indices
-        self.where = (steps, rows if order is None else order[rows])
-        self.live = self._scatter(torch.ones_like(steps, dtype=torch.bool)).unsqueeze(2)
-
-    def _scatter(self, data: Tensor) -> Tensor:
-        return data.new_zeros(*self.shape, *data.shape[1:]).index_put(self.where, data)
+        steps, rows = _send(present.nonzero(), device).unbind(1)
+        self.lengths = _send(present.sum(0), device)
+        if packed.sorted_indices is not None:
+            rows, self.lengths = packed.sorted_indices[rows], self.lengths[packed.unsorted_indices]
+        self.where = steps, rows
 
     def pad(self, packed: object) -> Tensor:
         if not isinstance(packed, PackedSequence):
             raise TypeError("expected every input to be a PackedSequence, as the first one is")
         packing = self if packed is self.like else Packing(packed)
-        if packing is not self and not torch.equal(packing.live, self.live):
+        if packing is not self and not torch.equal(packing.lengths, self.lengths):
             raise ValueError("expected every PackedSequence to have the first one's lengths")
-        return packing._scatter(packed.data)
+        data = packed.data
+        return data.new_zeros(*self.shape, *data.shape[1:]).index_put(packing.where, data)
 
     def pack(self, padded: Tensor) -> PackedSequence:
         return PackedSequence(padded[self.where], *self.like[1:])

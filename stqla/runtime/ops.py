@@ -1,175 +1,115 @@
-"""Connects the kernels to PyTorch, and chooses between them and the reference.
+"""The custom ops that graphs record, and the gradients of both those and eager calls."""
 
-Eager calls go straight to the engine, since the dispatcher costs more than a small step does.
-Whatever records a graph sees one generic pair of custom ops, `stqla::forward` and
-`stqla::backward`. Whatever needs more than a first-order gradient gets the reference.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from stqla.runtime import engine, reference
-from stqla.runtime.routine import Routine, expect, routine_named
-
-Tensors = Sequence[Any]
-"""A routine's inputs, weights and states, in one list. A state may be None, for zeros."""
-
-PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def run(
-    routine: Routine,
-    inputs: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    states: Sequence[Tensor | None],
-    reverse: bool,
-    fused: bool,
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """The outputs and final states, for arguments that `Routine.check` would accept."""
-    x = inputs[0]
-    if not (fused and _has_fused_path(x)):
-        return reference.run(routine.program, inputs, weights, states, reverse)
-    tensors = [*inputs, *weights, *states]
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    if not _dispatched(tensors):
-        return eager(routine, inputs, weights, states, reverse, save)
-    # An exported graph serves inference. If it is trained after all, backward recomputes.
-    save = save and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
-    tensors = [*inputs, *weights, *reference.with_zeros(routine.program, states, x)]
-    results, count = forward(tensors, routine.key, reverse, save), len(routine.output_widths)
-    return results[:count], results[count:-1]
+from stqla import compiler
+from stqla.compiler import Task
+from stqla.runtime.keys import FirstFormat, key_for, read_key, run_key
+from stqla.runtime.routine import DEVICES, Mode, Routine, Variant
+from stqla.schedule.memory import CACHE_LINE
+from stqla.targets.binder import DTYPES, STANDARD, Arguments
+from stqla.targets.internals import has_tangents, modes_may_be_active, transforms_may_be_active
 
 
-def runs_eagerly(tensors: Tensors) -> bool:
-    """Whether `run` would choose `eager` now, for these tensors and the first as its input."""
-    return _has_fused_path(tensors[0]) and not _dispatched(tensors)
-
-
-def eager(
-    routine: Routine,
-    inputs: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    states: Sequence[Tensor | None],
-    reverse: bool,
-    save: bool,
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    if not save:
-        return routine.engine.forward(inputs, weights, states, reverse, False)[:2]
-    results, count = (
-        _apply(routine, reverse, *inputs, *weights, *states),
-        len(routine.output_widths),
-    )
-    return results[:count], results[count:]
-
-
-def _has_fused_path(x: Tensor) -> bool:
-    if x.numel() == 0 or not engine.supports(x.device) or _transformed():
-        return False
-    # ONNX has no use for a custom op.
-    capturing = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return not (capturing and torch.onnx.is_in_onnx_export())
-
-
-def _transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _dispatched(tensors: Tensors) -> bool:
-    """Whether a tracer, a mode or a tensor's own kind needs the call to pass the dispatcher."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+def needs_dispatcher(tensors: Arguments) -> bool:
+    """Whether a tracer, a mode or a tensor's own kind needs a call to go through an op."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or modes_may_be_active():
         return True
-    for t in tensors:
-        # The memory of a lazily negated or lazily zero tensor does not hold its values.
-        if t is not None and (type(t) not in PLAIN or t.is_neg() or t._is_zerotensor()):
-            return True
-    return torch._C._is_tracing()
+    # The memory of a lazily negated or lazily zero tensor does not hold its values.
+    plain = (Tensor, torch.nn.Parameter)
+    return any(
+        type(t) not in plain or t.is_neg() or not t.data_ptr() for t in tensors if t is not None
+    )
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, routine: Routine, reverse: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        outputs, finals, saved = routine.engine.forward(*routine.split(tensors), reverse, True)
-        remember(ctx, routine, reverse, tensors, saved)
-        return *outputs, *finals
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients(ctx, ctx.saved_tensors, grads, ctx.needs_input_grad[2:])
+def is_transformed(tensors: Arguments) -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return transforms_may_be_active() or has_tangents(tensors)
 
 
-def bare_apply(function: Any) -> Any:
-    """`function.apply` without its Python prologue, which is for `torch.func`."""
-    return super(torch.autograd.Function, function).apply
-
-
-_apply = bare_apply(_Fused)
-
-
-def remember(ctx: Any, routine: Routine, reverse: bool, tensors: Tensors, saved: Any) -> None:
-    ctx.routine, ctx.reverse = routine, reverse
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, saved)
+def record(
+    routine: Routine, variant: Variant, tensors: Arguments, mode: Mode, save: bool
+) -> list[Tensor]:
+    """A call through the op."""
+    signature, layout = variant.signature, mode.layout
+    entered = _entered(variant, tensors, mode)
+    *results, _ = forward(entered, key_for(routine, mode), mode.reverse, save)
+    return [layout.leave(y, port.role) for port, y in zip(signature.writes, results, strict=True)]
 
 
 def gradients(
-    ctx: Any, held: Tensors, grads: Tensors, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """The gradients of the inputs, weights and states, from those of the outputs and finals.
-
-    `held` is what `remember` saved.
-    """
-    routine, reverse = ctx.routine, ctx.reverse
-    *tensors, saved = held
-    # Batched and sparse gradients have no memory that a kernel could read.
-    unreadable = any(g is not None and not torch._C._has_storage(g) for g in grads)
-    if torch.is_grad_enabled() or unreadable or _transformed():
-        return _reference_gradients(routine, tensors, grads, reverse, wanted)
-    if saved is None:
-        saved = forward(tensors, routine.key, reverse, True)[-1]
-    if not _dispatched([*tensors, *grads]) and tensors[0].numel():
-        return _engine_gradients(routine, tensors, saved, grads, reverse, wanted)
-    inputs, weights, states = routine.split(tensors)
-    tensors = [*inputs, *weights, *reference.with_zeros(routine.program, states, inputs[0])]
-    found = iter(backward(tensors, saved, list(grads), routine.key, reverse, list(wanted)))
-    return [next(found) if flag else None for flag in wanted]
-
-
-def _engine_gradients(
     routine: Routine,
-    tensors: Tensors,
-    saved: Tensor,
-    grads: Tensors,
-    reverse: bool,
+    variant: Variant,
+    mode: Mode,
+    held: Arguments,
+    grads: Arguments,
+    wanted: tuple[bool, ...],
+) -> list[Tensor | None]:
+    """The gradients of a call's tensors from those of its results. `held` adds the saved bytes."""
+    *tensors, kept = held
+    if _needs_reference(grads):
+        return _differentiated(partial(routine.reference, mode=mode), tensors, grads, wanted)
+    if not needs_dispatcher([*held, *grads]):
+        return routine.backward(variant, mode, tensors, _aligned(kept), grads, wanted)
+    signature, layout = variant.signature, mode.layout
+    grads = [
+        None if g is None else layout.enter(g, p.role)
+        for p, g in zip(signature.writes, grads, strict=True)
+    ]
+    arguments = _entered(variant, tensors, mode), kept, grads, key_for(routine, mode), mode.reverse
+    found = iter(backward(*arguments, list(wanted)))
+    return [
+        layout.leave(next(found), p.role) if flag else None
+        for p, flag in zip(signature.reads, wanted, strict=True)
+    ]
+
+
+def _entered(variant: Variant, tensors: Arguments, mode: Mode) -> list[Tensor]:
+    """The tensors as the ops take them: in the standard layout, and with no state missing."""
+    x, entered = mode.layout.enter(tensors[0]), []
+    for port, tensor in zip(variant.signature.reads, tensors, strict=True):
+        if tensor is None:
+            entered.append(
+                x.new_zeros((), dtype=DTYPES[port.dtype]).expand(x.shape[1], *port.shape)
+            )
+        else:
+            entered.append(mode.layout.enter(tensor, port.role))
+    return entered
+
+
+def _needs_reference(grads: Arguments) -> bool:
+    """Whether the gradients will be differentiated, or have no memory that a kernel could read."""
+    if torch.is_grad_enabled() or is_transformed(grads):
+        return True
+    try:
+        for grad in grads:
+            if type(grad) is Tensor:
+                grad.data_ptr()
+    except RuntimeError:  # It is batched or sparse.
+        return True
+    return False
+
+
+def _differentiated(
+    run: Callable[[Arguments], list[Tensor]],
+    tensors: Arguments,
+    grads: Arguments,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    # Checked again, since `module.half()` may have changed the weights after the forward run.
-    routine.check(tensors)
-    inputs, weights, _ = routine.split(tensors)
-    x, count = inputs[0], len(routine.output_widths)
-    expect(saved, "the saved bytes", (_saved_size(routine, x),), (torch.uint8,), x.device)
-    if saved.data_ptr() % 64 or not saved.is_contiguous():
-        saved = saved.clone(memory_format=torch.contiguous_format)
-    return routine.engine.backward(
-        inputs, weights, saved, grads[:count], grads[count:], reverse, tuple(wanted)
-    )
-
-
-def _reference_gradients(
-    routine: Routine, tensors: Tensors, grads: Tensors, reverse: bool, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, from a second run through the reference."""
+    """Gradients that can be differentiated again, from a second run in plain operations."""
     again = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         # An alias has a gradient of its own, though its tensor be passed twice or feed another.
         tensors = [t.view_as(t) if flag else t for t, flag in zip(tensors, wanted, strict=True)]
-        outputs, finals = reference.run(routine.program, *routine.split(tensors), reverse)
-    pairs = zip([*outputs, *finals], grads, strict=True)
-    live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+        results = run(tensors)
+    live = [
+        (y, g) for y, g in zip(results, grads, strict=True) if g is not None and y.requires_grad
+    ]
     if not live:
         return [None] * len(wanted)
     sources = [t for t, flag in zip(tensors, wanted, strict=True) if flag]
@@ -178,39 +118,48 @@ def _reference_gradients(
     return [next(found) if flag else None for flag in wanted]
 
 
-def _saved_size(routine: Routine, x: Tensor) -> int:
-    return routine.engine.saved_size(x.shape[0], x.shape[1], x.dtype, x.device)
+def _aligned(kept: Tensor) -> Tensor:
+    """A hook on saved tensors may have moved the bytes."""
+    aligned = kept.is_contiguous() and kept.data_ptr() % CACHE_LINE == 0
+    return kept if aligned else kept.clone(memory_format=torch.contiguous_format)
 
 
-def _checked(key: str, tensors: Tensors) -> Routine:
-    """The routine behind an op's call, which may have come from anywhere."""
-    routine = routine_named(key)
-    routine.check(tensors)
-    if not engine.supports(tensors[0].device):
-        raise ValueError(f"there are no kernels for {tensors[0].device}")
-    if forward_ad._current_level >= 0:
+def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
+    """An op's call may have come from anywhere, so it is checked like any other."""
+    if has_tangents(tensors):
         raise NotImplementedError("a captured graph has no forward-mode gradient: call the module")
-    return routine
+    if bound := routine.recent(key := (mode, "op", save), tensors):
+        return bound[0](tensors)
+    variant = routine.check(tensors, mode)
+    if tensors[0].device.type not in DEVICES:
+        raise ValueError(f"there are no kernels for {tensors[0].device}")
+    if tensors[0].numel():
+        return routine.bind(key, variant, Task(save), tensors, mode)(tensors)
+    return routine.reference(tensors, mode) + _shapes(save, routine, tensors, mode)[-1:] * save
+
+
+def _shapes(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
+    x, (_, program, signature) = tensors[0], routine.check(tensors, mode)
+    if save:
+        signature = compiler.build(program, DEVICES[x.device.type][0], Task(save)).signature
+    shapes = (STANDARD.shape(port, signature, *x.shape[:2]) for port in signature.writes)
+    return [
+        x.new_empty(shape, dtype=DTYPES[port.dtype])
+        for shape, port in zip(shapes, signature.writes, strict=True)
+    ]
 
 
 @torch.library.custom_op("stqla::forward", mutates_args=())
 def forward(tensors: list[Tensor], key: str, reverse: bool, save: bool) -> list[Tensor]:
     """The outputs, the final states, and last the bytes for `backward`: none unless `save`."""
-    routine, saved = _checked(key, tensors), None
-    if tensors[0].numel():
-        outputs, finals, saved = routine.engine.forward(*routine.split(tensors), reverse, save)
-    else:
-        outputs, finals = reference.run(routine.program, *routine.split(tensors), reverse)
-    if saved is None:
-        saved = _forward_shapes(tensors, key, reverse, save)[-1]
-    return [*outputs, *finals, saved]
+    results = run_key(partial(_run, save), key, tensors, reverse)
+    return results if save else [*results, tensors[0].new_empty(0, dtype=torch.uint8)]
 
 
 @forward.register_fake
 def _forward_shapes(tensors: list[Tensor], key: str, reverse: bool, save: bool) -> list[Tensor]:
-    routine, x = routine_named(key), tensors[0]
-    results = [x.new_empty(shape, dtype=dtype) for shape, dtype in routine.results(x)]
-    return [*results, x.new_empty(_saved_size(routine, x) if save else 0, dtype=torch.uint8)]
+    results = run_key(partial(_shapes, save), key, tensors, reverse)
+    return results if save else [*results, tensors[0].new_empty(0, dtype=torch.uint8)]
 
 
 @torch.library.custom_op("stqla::backward", mutates_args=())
@@ -223,22 +172,20 @@ def backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """The gradients of those `tensors` that are `wanted`, from `grads` of outputs and finals."""
-    routine, x = _checked(key, tensors), tensors[0]
-    results = routine.results(x)
-    if (len(grads), len(wanted)) != (len(results), len(tensors)):
-        raise ValueError(f"expected {len(results)} gradients and {len(tensors)} flags")
-    for grad, (shape, dtype) in zip(grads, results, strict=True):
-        if grad is not None:
-            expect(grad, "a gradient", shape, (dtype,), x.device)
+    routine, mode = read_key(key, reverse)
+    x, variant = tensors[0], routine.check(tensors, mode)
+    signature = variant.signature
+    if (len(grads), len(wanted)) != (len(signature.writes), len(tensors)):
+        raise ValueError(f"expected {len(signature.writes)} gradients and {len(tensors)} flags")
     # The dispatcher writes out lazy tensors, but not those in a list that may hold None.
-    grads = [None if g is None or g._is_zerotensor() else g.resolve_neg() for g in grads]
+    grads = [g.resolve_neg() if g is not None and g.data_ptr() else None for g in grads]
     if x.numel():
-        found = _engine_gradients(routine, tensors, saved, grads, reverse, wanted)
-    else:  # with no step, only the states have a gradient: that of the finals
-        ends = [None if g is None else g.clone() for g in grads[len(routine.output_widths) :]]
-        found = [None] * (len(tensors) - len(ends)) + ends
+        found = routine.backward(variant, mode, tensors, _aligned(saved), grads, tuple(wanted))
+    else:  # With no step, only the states have a gradient: that of the finals.
+        finals = [None if g is None else g.clone() for g in grads[len(variant.program.outputs) :]]
+        found = [None] * (len(tensors) - len(finals)) + finals
     return [
-        tensor.new_zeros(tensor.shape) if grad is None else grad.contiguous()
+        tensor.new_zeros(tensor.shape) if grad is None else grad.to(tensor.dtype)
         for tensor, grad, flag in zip(tensors, found, wanted, strict=True)
         if flag
     ]
@@ -250,12 +197,22 @@ def _backward_shapes(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, key, reverse, save = inputs
-    remember(ctx, routine_named(key), reverse, tensors, output[-1] if save else None)
+    tensors, ctx.key, ctx.reverse, save = inputs
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, output[-1] if save else None)
 
 
-def _differentiate(ctx: Any, grads: Tensors) -> tuple[Any, ...]:
-    return gradients(ctx, ctx.saved_tensors, grads[:-1], ctx.needs_input_grad[0]), None, None, None
+def _differentiate(ctx: Any, grads: Arguments) -> tuple[Any, ...]:
+    (*tensors, kept), wanted = ctx.saved_tensors, tuple(ctx.needs_input_grad[0])
+    routine, mode = read_key(ctx.key, ctx.reverse)
+    if isinstance(routine, FirstFormat):
+        run = partial(routine.translated, Routine.reference, mode=mode)
+        return _differentiated(run, tensors, grads[:-1], wanted), None, None, None
+    if kept is None:  # An exported graph saves nothing, so its forward pass runs again.
+        with torch.no_grad():
+            kept = forward(tensors, ctx.key, ctx.reverse, True)[-1]
+    variant = routine.check(tensors, mode)
+    return gradients(routine, variant, mode, [*tensors, kept], grads[:-1], wanted), None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_setup)

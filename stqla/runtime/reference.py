@@ -1,22 +1,26 @@
 """Runs a step program with plain PyTorch operations, on any device and under any transform.
 
 A value's tensor ends in the value's axes. One that varies has (time, batch) before them, or just
-(batch) inside a loop. Products run in the matrices' dtype and all else in the state's.
+(batch) inside a loop.
 """
 
-from collections.abc import Callable, Sequence
-from math import inf, prod
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stqla.ir.nodes import Axes
+from stqla.graphs import postorder
 from stqla.primitives import PRIMITIVES
-from stqla.step.program import Program, Value
+from stqla.step.passes import LIVE
+from stqla.step.program import Program
+from stqla.step.value import Term, Value, arithmetic_dtype, count, union
+from stqla.targets.binder import DTYPES, Arguments
 
-Known = dict[int, Tensor]
-"""The tensor of each value that has been computed, by its id."""
+Known = dict[Value, Tensor]
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     name: attrgetter(primitive.torch.removeprefix("torch."))(torch)
@@ -30,11 +34,11 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def shape_of(value: Value, axes: Axes | None = None) -> tuple[int, ...]:
-    return tuple([value.m.sizes[axis] for axis in (value.axes if axes is None else axes)])
+def shape_of(value: Value) -> tuple[int, ...]:
+    return tuple([axis.size for axis in value.axes])
 
 
-def align(tensor: Tensor, axes: Axes, wanted: Axes) -> Tensor:
+def align(tensor: Tensor, axes: tuple[Any, ...], wanted: tuple[Any, ...]) -> Tensor:
     """A view of `tensor`, which ends in `axes`, that broadcasts against one ending in `wanted`."""
     lead = tensor.dim() - len(axes)
     if axes == wanted or tensor.dim() == 0:
@@ -56,125 +60,155 @@ def number(value: float, dtype: torch.dtype, device: torch.device | None) -> Ten
 def coordinatewise(op: str, args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if op == "where":
         return torch.where(args[0] != 0, args[1], args[2])
-    result = _FUNCTIONS[op](*args)
-    return result if result.dtype is dtype else result.to(dtype)  # a comparison gives booleans
+    return _to(_FUNCTIONS[op](*args), dtype)  # A comparison gives booleans.
 
 
-def _product(matrix: Value, weight: Tensor, operand: Tensor, transposed: bool) -> Tensor:
-    source, target = matrix.data.ends(transposed)
-    lead = operand.shape[: operand.dim() - len(source)]
-    weight = weight.mT if transposed else weight
-    operand = operand.to(weight.dtype).reshape(*lead, *weight.shape[:-2], weight.shape[-1])
-    if matrix.data.per:
-        result = torch.einsum("...gi,goi->...go", operand, weight)
-    else:
-        result = torch.nn.functional.linear(operand, weight)
-    return result.reshape((*lead, *shape_of(matrix, target)))
+def evaluate(
+    values: Sequence[Value], parameters: Known, device: torch.device | None
+) -> list[Tensor]:
+    """Values that come from the parameters alone."""
+    known = dict(parameters)
+    for value in postorder(values, lambda value: value.args):
+        if value not in known:
+            known[value] = _compute(value, known, device)
+    return [known[value] for value in values]
 
 
-def compute(value: Value, known: Known, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _compute(value: Value, known: Known, device: torch.device | None) -> Tensor:
     """One instruction, from the tensors of its arguments."""
-    if value.op == "number":
-        return number(value.data, dtype, device)
-    if value.op == "linear":
-        terms = [
-            _product(w, known[w.id], known[v.id], flip).to(dtype) for w, v, flip in value.terms
-        ]
-        return sum(terms[1:], terms[0])
-    if value.op in ("sum", "amax"):
-        (arg,) = value.args
-        dims = [arg.axes.index(axis) - len(arg.axes) for axis in value.over]
-        result = _FUNCTIONS[value.op](known[arg.id], dims)
-        return result.detach() if value.op == "amax" else result
-    args = [align(known[arg.id], arg.axes, value.axes) for arg in value.args]
-    if value.op == "spread":
-        lead = args[0].shape[: args[0].dim() - len(value.axes)] if value.varies else ()
-        return args[0].expand((*lead, *shape_of(value)))
-    return coordinatewise(value.op, args, dtype)
+    op, dtype = value.op, DTYPES[value.dtype]
+    if op == "number":
+        return number(value.number, dtype, device)
+    if op == "matmul":  # Its terms add up in full precision.
+        real = DTYPES[arithmetic_dtype([value])]
+        first, *rest = (_to(_product(term, value, known), real) for term in value.terms)
+        return sum(rest, first)
+    args = [known[arg] if arg.dtype == "bool" else _to(known[arg], dtype) for arg in value.args]
+    if op in ("cast", "view", "spread"):
+        lead = args[0].shape[: args[0].dim() - len(value.args[0].axes)]
+        if op == "spread":
+            return align(args[0], value.args[0].axes, value.axes).expand((*lead, *shape_of(value)))
+        return args[0].reshape((*lead, *shape_of(value)))
+    over = value.over
+    axes = union(value.args) if over else value.axes
+    args = [align(tensor, arg.axes, axes) for tensor, arg in zip(args, value.args, strict=True)]
+    if not over:
+        return coordinatewise(op, args, dtype)
+    dims = [axes.index(axis) - len(axes) for axis in over]
+    if op == "amax":
+        return args[0].amax(dims).detach()
+    return (args[0] * args[1] if op == "dot" else args[0]).sum(dims)
 
 
-def with_zeros(program: Program, states: Sequence[Tensor | None], x: Tensor) -> list[Tensor]:
-    """The states for the input `x`, with zeros for each that is None."""
-    zero = x.new_zeros((), dtype=state_dtype(x.dtype))
-    return [
-        zero.expand(x.shape[1], *shape_of(past)) if state is None else state
-        for past, state in zip(program.states, states, strict=True)
-    ]
+def _product(term: Term, result: Value, known: Known) -> Tensor:
+    matrix, operand = (_to(known[factor], DTYPES[result.dtype]) for factor in term[:2])
+    lead = operand.shape[: operand.dim() - len(term.operand.axes)]
+    matrix = matrix.mT if term.transposed else matrix
+    operand = operand.reshape(*lead, *matrix.shape[:-2], matrix.shape[-1])
+    if matrix.dim() == 3:
+        product = torch.einsum("...gi,goi->...go", operand, matrix)
+    else:
+        product = torch.nn.functional.linear(operand, matrix)
+    return product.reshape((*lead, *shape_of(result)))
 
 
-def run(
-    program: Program,
-    inputs: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    states: Sequence[Tensor | None],
-    reverse: bool,
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The outputs and the final states. The arguments are those of `Engine.forward`."""
-    (time, batch, _), device = inputs[0].shape, inputs[0].device
-    dtype = state_dtype(inputs[0].dtype)
-    known = {value.id: weight for value, weight in zip(program.weights, weights, strict=True)}
-    for value, x in zip(program.inputs, inputs, strict=True):
-        x = x.flip(0) if reverse else x
-        known[value.id] = x.to(dtype).reshape(time, batch, *shape_of(value))
-    starts = with_zeros(program, states, inputs[0])
-    current = {past.id: state for past, state in zip(program.states, starts, strict=True)}
-    nexts = {past.id: value.id for past, value in program.states.items()}
+def run(program: Program, tensors: Arguments, reverse: bool) -> list[Tensor]:
+    """The outputs and the final states. Sequences are (time, batch, features)."""
+    (time, batch, _), device, real = tensors[0].shape, tensors[0].device, DTYPES[program.real]
+    leaves = (*program.inputs, *program.parameters)
+    known: Known = dict(zip(leaves, tensors, strict=False))
+    lengths, steps = known.get(LIVE), torch.arange(time, device=device).unsqueeze(1)
+    if lengths is not None:
+        lengths = lengths.clamp(0, time)
+        known[LIVE] = steps < lengths
 
-    for group in program.groups:
-        first = group[0]
-        is_loop = len(group) > 1 or nexts.get(first.id) == first.id
-        if is_loop and time > 0:
-            _loop(program, group, nexts, known, current)
-            continue
-        for value in group:
-            if value.id in known or not (value.varies or value.op == "number"):
-                continue
-            if value.op != "past":
-                known[value.id] = compute(value, known, dtype, device)
-            elif is_loop:  # there is no step, but the empty result must still reach every weight
-                known[value.id] = current[value.id].unsqueeze(0)[:0]
-            else:  # a delay off the loops is a shift
-                state = current[value.id]
-                later = known[nexts[value.id]].expand(time, *state.shape)
-                shifted = torch.cat([state.unsqueeze(0), later])
-                known[value.id], current[value.id] = shifted[:-1], shifted[-1]
+    def in_order(sequence: Tensor) -> Tensor:
+        """Reverses each row within its length, if the steps run in reverse."""
+        if not reverse or lengths is None:
+            return sequence.flip(0) if reverse else sequence
+        mirrored = torch.where(known[LIVE], lengths - 1 - steps, steps)
+        return sequence[mirrored, torch.arange(batch, device=device)]
 
-    outputs = []
-    for value in program.outputs:
-        y = known[value.id].expand(time, batch, *shape_of(value))
-        y = y.reshape(time, batch, prod(shape_of(value)))
-        outputs.append(_fresh(y.flip(0) if reverse else y, inputs[0].dtype))
-    return outputs, [_fresh(state, dtype) for state in current.values()]
+    for value in program.inputs:
+        if value != LIVE:
+            sequence = _to(in_order(known[value]), DTYPES[value.dtype])
+            known[value] = sequence.reshape(time, batch, *shape_of(value))
+
+    # What each state holds, as (length, batch, *axes) with the oldest step first.
+    held: Known = {}
+    for pasts, entry in zip(program.entries.values(), tensors[len(leaves) :], strict=True):
+        shape = (batch, pasts[0].label.lag, *shape_of(pasts[0]))
+        entry = number(0, real, device).expand(shape) if entry is None else entry.reshape(shape)
+        parts = _to(entry, real).transpose(0, 1).split([past.label.length for past in pasts])
+        held.update(zip(pasts, parts, strict=True))
+
+    def shift(past: Value) -> Tensor:
+        """Passes the whole sequence through a state, and returns what comes out."""
+        later = known[program.states[past]].expand(time, *held[past].shape[1:])
+        whole = torch.cat([held[past], later])
+        if lengths is None or not past.is_line:
+            held[past] = whole[time:]
+        else:
+            newest = torch.arange(past.label.length, device=device).unsqueeze(1) + lengths
+            held[past] = whole[newest, torch.arange(batch, device=device)]
+        return whole[:time]
+
+    loops, levels = program.separation
+    loop_of = {value: loop.nodes for loop in loops for value in loop.nodes}
+    for value in levels:  # Each comes after all that it reads, but for the rest of its loop.
+        if (loop := loop_of.get(value)) and value == loop[0]:
+            _loop(program, loop, known, held, time)
+            for line in filter(attrgetter("is_line"), loop):
+                shift(line)
+        elif not loop and value not in known:
+            known[value] = shift(value) if value.op == "past" else _compute(value, known, device)
+
+    results = []
+    for value in program.outputs.values():
+        y = known[value].expand(time, batch, *shape_of(value))
+        results.append(
+            _fresh(in_order(y.reshape(time, batch, count(value.axes))), DTYPES[value.dtype])
+        )
+    for pasts in program.entries.values():
+        entry = torch.cat([held[past] for past in pasts]).transpose(0, 1)
+        results.append(_fresh(entry if pasts[0].label.lag > 1 else entry.squeeze(1), real))
+    return results
 
 
-def _loop(
-    program: Program, group: list[Value], nexts: dict[int, int], known: Known, current: Known
-) -> None:
-    """Runs a feedback loop step by step. Updates `known`, and the loop's states in `current`."""
-    inside = {value.id for value in group}
-    pasts = [value.id for value in group if value.op == "past"]
-    dtype, device = current[pasts[0]].dtype, current[pasts[0]].device
-    feeds = {arg.id: arg for value in group for arg in value.args if arg.id not in inside}
+def _loop(program: Program, loop: Iterable[Value], known: Known, held: Known, time: int) -> None:
+    """Runs a feedback loop step by step. Updates `known`, and `held` but for delay lines."""
+    inside = set(loop)
+    values = [value for value in program.values if value in inside and value.op != "past"]
+    pasts = [past for past in program.states if past in inside]
+    device = held[pasts[0]].device
+    if time == 0:  # There is no step, but the empty results must still reach every parameter.
+        known |= {past: held[past][:0] for past in pasts}
+        for value in values:
+            known[value] = _compute(value, known, device)
+        return
+    now = {arg: known[arg] for value in values for arg in value.args if arg not in inside}
     # One unbind has one gradient, where each index would have a whole sequence of its own.
-    sliced = {key: known[key].unbind(0) for key, arg in feeds.items() if arg.varies}
-    read = [arg.id for value in program.values if value.id not in inside for arg in value.args]
-    read += [value.id for value in program.outputs]
-    read += [value for past, value in nexts.items() if past not in inside]
-    kept: dict[int, list[Tensor]] = {key: [] for key in read if key in inside}
+    sliced = {value: tensor.unbind() for value, tensor in now.items() if value.varies}
+    waiting = {past: deque(held[past][:time].unbind()) for past in pasts}
+    readers = (value for value in program.values if value not in inside or value.is_line)
+    read = [*(s for value in readers for s in program.sources(value)), *program.outputs.values()]
+    kept: dict[Value, list[Tensor]] = {value: [] for value in read if value in inside}
 
-    now = {key: known[key] for key in feeds}
-    for t in range(known[program.inputs[0].id].shape[0]):
-        for key, steps in sliced.items():
-            now[key] = steps[t]
-        for value in group:
-            is_past = value.op == "past"
-            now[value.id] = current[value.id] if is_past else compute(value, now, dtype, device)
-        for key, so_far in kept.items():
-            so_far.append(now[key])
-        for past in pasts:
-            current[past] = now[nexts[past]]
-    for key, so_far in kept.items():
-        known[key] = torch.stack(so_far)
+    for t in range(time):
+        now |= {value: steps[t] for value, steps in sliced.items()}
+        now |= {past: queue.popleft() for past, queue in waiting.items()}
+        for value in values:
+            now[value] = _compute(value, now, device)
+        for value, so_far in kept.items():
+            so_far.append(now[value])
+        for past, queue in waiting.items():
+            queue.append(now[program.states[past]])
+    known |= {value: torch.stack(so_far) for value, so_far in kept.items()}
+    held |= {past: waiting[past][0].unsqueeze(0) for past in pasts if not past.is_line}
+
+
+def _to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _fresh(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,169 +1,216 @@
-"""A routine: one layer's program under one choice of options, with all that a call needs to know.
-
-A routine is named by a string that holds the cell's text, so an exported graph or a pickle carries
-its own source and any process can rebuild the routine from it.
-"""
+"""A routine: one layer's programs and kernels, each made when a call first needs it."""
 
 import json
-import zlib
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache, lru_cache
-from pathlib import Path
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from stqla import compiler
 from stqla.catalog import read
-from stqla.graphs import reachable
+from stqla.compiler import Task
 from stqla.ir.cell import Binding, Cell
-from stqla.runtime.engine import Engine
-from stqla.runtime.reference import compute, shape_of, state_dtype
-from stqla.step.lower import Options, lower
-from stqla.step.program import Value
+from stqla.runtime import reference
+from stqla.runtime.precision import checked_precision
+from stqla.schedule.signature import Port, Role, Signature, signature_of
+from stqla.step.lower import CHAIN, Lowering, Options, Precision
+from stqla.step.program import Program
+from stqla.targets.binder import DTYPES, FLOATS, STANDARD, Arguments, Call, Layout, check
+from stqla.targets.cpu import target as cpu
+from stqla.targets.cpu.launcher import CpuCode
+from stqla.targets.cuda import target as cuda
+from stqla.targets.cuda.launcher import CudaCode
 
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-Shape = tuple[int, ...]
+# For each kind of device that has kernels: the target that writes them, and what loads them.
+DEVICES: dict[str, tuple[compiler.Target, Any]] = {"cpu": (cpu, CpuCode)}
+if torch.version.hip is None:
+    DEVICES["cuda"] = cuda, CudaCode
 
-# Each step of a delay is a state, and kernels grow with their states. Beyond MOST_STATES the
-# reference runs, and keeps states only for delays of up to SHORT_DELAY steps.
-MOST_STATES, SHORT_DELAY = 256, 8
+RECENT_CALLS = 4  # that are remembered for each mode
 
-_read = lru_cache(maxsize=16)(read)  # a module asks for several routines of one cell
+# Equal layers share a routine, and equal programs their code, for as long as one of them lives.
+_routines: WeakValueDictionary[str, "Routine"] = WeakValueDictionary()
+_loaded: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
 
 
-class Recipe:
-    """Computes values that come from parameters alone, under ordinary autograd."""
+class Mode(NamedTuple):
+    """All that a call asks for, apart from its tensors."""
 
-    def __init__(self, results: Sequence[Value]) -> None:
-        self.results = list(results)
-        needed = sorted(reachable(results, lambda value: value.args))
-        self.leaves = [value for value in needed if value.op in ("param", "matrix")]
-        self.steps = [value for value in needed if value.op not in ("param", "matrix")]
-        self.names = [v.data if v.op == "param" else v.data.name for v in self.leaves]
-        symmetric = any(value.op == "matrix" and value.data.symmetric for value in self.leaves)
-        self.stored = self.leaves == self.results and not symmetric  # there is nothing to compute
+    lengths: bool = False
+    reset: bool = False
+    training: bool = False
+    trace: bool = False
+    autocast: torch.dtype | None = None
+    reverse: bool = False
+    kernels: bool = True  # False for the reference
+    layer: str = ""  # its name, for messages
+    layout: Layout = STANDARD
 
-    def __call__(
-        self, parameters: Sequence[Tensor], dtype: torch.dtype, device: torch.device
-    ) -> list[Tensor]:
-        """`parameters` are those in `names`, and `dtype` is the input's."""
-        wide, known = state_dtype(dtype), {}
-        for value, tensor in zip(self.leaves, parameters, strict=True):
-            if value.op == "matrix" and value.data.symmetric:
-                tensor = (tensor + tensor.mT) / 2
-            wanted = dtype if value.op == "matrix" else wide
-            known[value.id] = tensor if tensor.dtype is wanted else tensor.to(wanted)
-        for value in self.steps:
-            known[value.id] = compute(value, known, wide, device)
-        return [known[value.id] for value in self.results]
+
+class Variant(NamedTuple):
+    """The routine for one choice of options and dtypes."""
+
+    lowering: Lowering
+    program: Program
+    signature: Signature
 
 
 class Routine:
-    def __init__(self, key: str, cell: Cell, binding: Binding, options: Options) -> None:
-        self.key = key
-        lowered = lower(cell, binding, options, SHORT_DELAY)
-        self.has_kernels = sum(past.data[1] for past in lowered.oldest.values()) <= MOST_STATES
-        if self.has_kernels and lowered.taps:
-            lowered = lower(cell, binding, options)
-        self.lowered = lowered
-        self.program = program = lowered.program
-        self.engine = Engine(program)
-        self.input_widths = [program.m.count(value.axes) for value in program.inputs]
-        self.output_widths = [program.m.count(value.axes) for value in program.outputs]
-        self.state_shapes = [shape_of(past) for past in program.states]
-        self.weight_shapes = [
-            cell.params[v.data.name].shape(binding.sizes) if v.op == "matrix" else shape_of(v)
-            for v in program.weights
+    """Its tensors are those of `Variant.signature`: the inputs, any dropout masks, ages, resets and
+    lengths, the parameters as declared, and the state's entries."""
+
+    def __init__(self, cell: Cell, binding: Binding, chain: int = CHAIN) -> None:
+        self.cell, self.binding, self.chain = cell, binding, chain
+        self.description = describe(cell, binding, chain)
+        self._variants: dict[tuple, Variant] = {}
+        self._code: dict[tuple, Any] = {}
+        self._calls: dict[tuple, list[tuple[Call, Variant]]] = {}
+
+        self.has_dropout = any(node.op == "dropout" for node in cell.reads)
+        lowering, program, signature = self.variant(Mode(), Precision())
+        self.entries = {
+            port.name: port.shape for port in signature.reads if port.role is Role.STATE
+        }
+        self.lines = {past.label.name for past in program.states if past.is_line}
+        self.has_starts = any(v.op != "number" or v.number != 0 for v in lowering.starts.values())
+
+    def __deepcopy__(self, memo: dict) -> "Routine":
+        return self
+
+    def variant(self, mode: Mode, precision: Precision) -> Variant:
+        key = (mode.lengths, mode.reset, mode.training and self.has_dropout, mode.trace), precision
+        if key not in self._variants:
+            lowering, program = self.lower(Options(*key[0], self.chain), precision)
+            self._variants[key] = Variant(lowering, program, signature_of(program))
+        return self._variants[key]
+
+    def lower(self, options: Options, precision: Precision) -> tuple[Lowering, Program]:
+        lowering = Lowering(self.cell, self.binding, options, precision)
+        return lowering, compiler.step_program(lowering)
+
+    def check(self, tensors: Arguments, mode: Mode) -> Variant:
+        """Raises unless the tensors will do. Returns the variant that takes them."""
+        signature = self.variant(mode, Precision()).signature
+        rules = mode.layout, mode.autocast, mode.layer
+        return self.variant(mode, checked_precision(self.cell, signature, tensors, *rules))
+
+    def code(self, variant: Variant, task: Task, device: torch.device) -> Any:
+        key = variant.program, task, device
+        if key not in self._code:
+            target, load = DEVICES[device.type]
+            shared = variant.program.identity, task, device, target.identity()
+            if (code := _loaded.get(shared)) is None:
+                code = _loaded[shared] = load(
+                    *compiler.build(variant.program, target, task), device
+                )
+            self._code[key] = code
+        return self._code[key]
+
+    def recent(self, key: tuple, tensors: Arguments) -> tuple[Call, Variant] | None:
+        """A call that was bound under this key, and fits the tensors. They need no check then."""
+        for bound in self._calls.get(key, ()):
+            if bound[0].fits(tensors):
+                return bound
+        return None
+
+    def bind(
+        self, key: tuple, variant: Variant, task: Task, tensors: Arguments, mode: Mode
+    ) -> Call:
+        """A call for checked tensors."""
+        code = self.code(variant, task, tensors[0].device)
+        call = code.bind(tensors, mode.layout, mode.reverse)
+        self._calls[key] = [(call, variant), *self._calls.get(key, ())][:RECENT_CALLS]
+        return call
+
+    def backward(
+        self,
+        variant: Variant,
+        mode: Mode,
+        tensors: Arguments,
+        kept: Tensor,
+        grads: Arguments,
+        wanted: tuple[bool, ...],
+    ) -> list[Tensor | None]:
+        """The wanted gradients of the tensors, from those of the results. None stands for zeros."""
+        (_, program, signature), x = variant, tensors[0]
+        names, states = program.differentiable
+        ports = [port for port, flag in zip(signature.reads, wanted, strict=True) if flag]
+        task = Task(
+            wanted=tuple(p.name for p in ports if p.role is not Role.STATE and p.name in names),
+            wanted_states=tuple(p.name for p in ports if p.role is Role.STATE),
+        )
+        if task == Task():
+            return [None] * len(wanted)
+        adjoint = self.code(variant, task, x.device).signature
+        inputs, outputs = len(program.inputs), len(program.outputs)
+        seeds = [
+            x.new_zeros(()).expand(*x.shape[:-1], *port.shape) if g is None else g
+            for port, g in zip(signature.writes, grads[:outputs], strict=False)
         ]
-        self.weights, self.rates = Recipe(program.weights), Recipe(list(lowered.masks.values()))
-        # A state that starts from zero needs no tensor.
-        inits = lowered.inits.items()
-        self.inits = {name: Recipe([v]) for name, v in inits if v.op != "number" or v.data != 0}
-        program.groups  # noqa: B018  It is cached now, as torch.compile cannot trace the search.
+        finals = dict(zip(states, grads[outputs:], strict=True))
+        carried = [finals[port.name] for port in adjoint.reads if port.role is Role.STATE]
+        parameters = tensors[inputs : inputs + len(program.parameters)]
+        arguments = [*tensors[:inputs], *seeds, *parameters, *carried, kept]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return routine_named, (self.key,)
+        key = mode, program, task
+        if bound := self.recent(key, arguments):
+            call = bound[0]
+        else:  # Checked again, since `module.half()` may have changed the weights meanwhile.
+            check(adjoint, arguments, mode.layout, _convertible)
+            call = self.bind(key, variant, task, arguments, mode)
+        found = {port[:2]: g for port, g in zip(adjoint.writes, call(arguments), strict=True)}
+        return [
+            found.get(port[:2]) if flag else None
+            for port, flag in zip(signature.reads, wanted, strict=True)
+        ]
 
-    def split(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        """The inputs, the weights and the states, from one list of them all."""
-        first = len(self.input_widths)
-        second = first + len(self.weight_shapes)
-        return tensors[:first], tensors[first:second], tensors[second:]
-
-    def results(self, x: Tensor) -> list[tuple[Shape, torch.dtype]]:
-        """The shapes and dtypes of the outputs and final states, for the first input `x`."""
-        time, batch, _ = x.shape
-        outputs = [((time, batch, width), x.dtype) for width in self.output_widths]
-        return outputs + [((batch, *shape), state_dtype(x.dtype)) for shape in self.state_shapes]
-
-    def check(self, tensors: Sequence[Tensor | None]) -> None:
-        """Raises unless `tensors` are the program's inputs, weights and states."""
-        x = tensors[0] if tensors else None
-        if x is None or x.dim() != 3 or x.dtype not in FLOATS:
-            raise ValueError("expected a floating-point input of shape (time, batch, features)")
-        time, batch, _ = x.shape
-        wanted: list[tuple[str, Shape, torch.dtype]]
-        wanted = [("an input", (time, batch, width), x.dtype) for width in self.input_widths]
-        for value, shape in zip(self.program.weights, self.weight_shapes, strict=True):
-            dtype = x.dtype if value.op == "matrix" else state_dtype(x.dtype)
-            wanted.append(("a weight", shape, dtype))
-        wanted += [("a state", *kind) for kind in self.results(x)[len(self.output_widths) :]]
-        if len(tensors) != len(wanted):
-            raise ValueError(f"expected {len(wanted)} tensors, but got {len(tensors)}")
-        for tensor, (what, shape, dtype) in zip(tensors, wanted, strict=True):
-            if tensor is not None:
-                expect(tensor, what, shape, (dtype,), x.device)
+    def reference(self, tensors: Arguments, mode: Mode) -> list[Tensor]:
+        """The results of a call, from plain PyTorch operations."""
+        (_, program, signature), layout = self.check(tensors, mode), mode.layout
+        pairs = zip(signature.reads, tensors, strict=True)
+        entered = [None if t is None else layout.enter(t, port.role) for port, t in pairs]
+        results = zip(signature.writes, reference.run(program, entered, mode.reverse), strict=True)
+        return [layout.leave(result, port.role) for port, result in results]
 
 
-def expect(
-    tensor: object, what: str, shape: Shape, dtypes: Sequence[torch.dtype], device: torch.device
-) -> Tensor:
-    """`tensor`, which must be dense, of this shape, in one of `dtypes` and on this device."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {what} to be a tensor, but got {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise ValueError(f"expected {what} to be a dense tensor, not a sparse or nested one")
-    if tensor.shape != shape:
-        raise ValueError(f"expected {what} to have shape {shape}, but got {tuple(tensor.shape)}")
-    if tensor.dtype not in dtypes:
-        names = " or ".join(dict.fromkeys(map(str, dtypes)))
-        raise ValueError(f"expected {what} to have dtype {names}, but got {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"expected {what} to be on {device}, but got {tensor.device}")
-    return tensor
+def _convertible(port: Port) -> Sequence[torch.dtype]:
+    exact = port.role is Role.WEIGHT or not DTYPES[port.dtype].is_floating_point
+    return (DTYPES[port.dtype],) if exact else FLOATS
 
 
-def routine_for(cell: Cell, binding: Binding, options: Options) -> Routine:
-    """The routine of one layer. Layers that compute the same thing share it, and its kernels."""
-    nodes = cell.reads
-    used = {node.name for node in nodes if node.op == "const"}
-    used |= {node.steps for node in nodes if node.op == "delay"}
-    consts = {
-        name: str(n) if isinstance(n, Fraction) else n
-        for name, n in binding.consts.items()
-        if name in used
-    }
-    options = options._replace(training=options.training and any(n.op == "dropout" for n in nodes))
+def describe(cell: Cell, binding: Binding, chain: int = CHAIN) -> str:
+    """JSON that holds all of a layer but its weights, so that any process can build it again."""
+    consts = {name: str(n) if isinstance(n, Fraction) else n for name, n in binding.consts.items()}
     fields = {"name": cell.name, "text": cell.text, "sizes": binding.sizes, "consts": consts}
-    return routine_named(json.dumps(fields | {"options": options._asdict(), "build": _build()}))
+    return json.dumps(fields | {"chain": chain})
 
 
-@cache
-def _build() -> int:
-    """Differs when the size of the saved bytes may, which PyTorch's compile cache cannot know."""
-    here = Path(__file__).parent
-    files = sorted(here.parent.rglob("*.py"))
-    return zlib.crc32(b"".join(file.read_bytes() for file in files))
+def binding_of(fields: dict[str, Any]) -> Binding:
+    """The inverse of `describe`, for the numbers."""
+    consts = {
+        name: Fraction(n) if isinstance(n, str) else n for name, n in fields["consts"].items()
+    }
+    return Binding(fields["sizes"], consts)
 
 
-@lru_cache(maxsize=1024)
-def routine_named(key: str) -> Routine:
-    try:
-        fields = json.loads(key)
-        consts = {k: Fraction(n) if isinstance(n, str) else n for k, n in fields["consts"].items()}
-        cell, options = _read(fields["text"], fields["name"]), Options(**fields["options"])
-        return Routine(key, cell, Binding(fields["sizes"], consts), options)
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"this string does not name a compiled cell: {key[:80]!r}") from error
+def routine_for(cell: Cell, binding: Binding) -> Routine:
+    description = describe(cell, binding)
+    return _routines.get(description) or _routines.setdefault(description, Routine(cell, binding))
+
+
+def described(description: str) -> Routine:
+    return _routines.get(description) or _unowned(description)
+
+
+@lru_cache(maxsize=1024)  # Nothing tells when a graph that was loaded from a file is dropped.
+def _unowned(description: str) -> Routine:
+    fields = json.loads(description)
+    return Routine(read(fields["text"], fields["name"]), binding_of(fields), fields["chain"])
+
+
+def routine_named(key: str) -> None:
+    """Modules pickled in format 1 call this as they load. What it gave is no longer used."""

@@ -1,48 +1,55 @@
-"""Splits a program into stages, each of which runs over many steps before the next one starts.
+"""Cuts a program into regions, each of which runs over many steps before the next one starts.
 
-States, products and sums have one home. Any other value is computed again wherever it is needed,
-which costs less than a trip through memory.
+The analysis says which products are learnware, to be run for many steps at once, and which lie
+on a loop. States, products and sums have one home. Any other value is computed again wherever it is
+needed, which costs less than a trip through memory.
 """
 
 from collections.abc import Container, Set
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from stqla.graphs import components, fuse, reachable
-from stqla.ir.nodes import Axes
-from stqla.schedule.plan import Target
-from stqla.step.program import Program, Value
+from stqla.analysis.classify import separate
+from stqla.fusion import Bits, fuse
+from stqla.graphs import postorder
+from stqla.schedule.plan import Hardware
+from stqla.step.program import Program
+from stqla.step.value import BLOCKS, REDUCTIONS, ROWS, Axis, Shape, Value, count
 
-Kind = Literal["sweep", "linear", "gradient", "dense"]
-FEW = 8  # coordinates that are too few to be worth a vector
+WHOLE = ("matmul", "outer_total", "total", "view")  # No sweep computes these: it loads them.
+Kind = Literal["sweep", "matmul", "outer_total", "view", "dense"]
+FEW_LANES = 8  # An axis shorter than this is not worth a vector.
+LONGEST_RECOMPUTED = 48  # operations in a chain, after which a value gets a home
 
 
-def rank_axes(program: Program) -> Axes:
+def rank_axes(program: Program) -> Shape:
     """The axes in order of their fitness to lie along the lanes of a vector."""
-    stored = [v for v in program.values if v.op in ("input", "linear")] + list(program.outputs)
+    stored = [v for v in program.values if v.op in ("input", "matmul")] + [
+        *program.outputs.values()
+    ]
     strided = {axis for value in stored for axis in value.axes[:-1]}
-    summed = {axis for value in program.values for axis in value.over}
-    looped = {axis for group in program.groups if group[1:] for v in group for axis in v.over}
+    summed = {axis for value in program.values if value.varies for axis in value.over}
+    looped = {axis for loop in program.separation.loops for v in loop.nodes for axis in v.over}
 
-    def faults(axis: str) -> tuple[int, ...]:
-        size = program.m.sizes[axis]
-        return size < FEW, axis in strided, axis in looped, axis in summed, -size
+    def faults(axis: Axis) -> tuple:
+        outer = axis in strided or axis.name in (BLOCKS, ROWS)
+        return axis.size < FEW_LANES, outer, axis in looped, axis in summed, -axis.size
 
-    return tuple(sorted((axis for axis in program.m.sizes if "#" not in axis), key=faults))
+    values = (*program.inputs, *program.parameters, *program.values)
+    return tuple(sorted(dict.fromkeys(a for value in values for a in value.axes), key=faults))
 
 
-def lane_of(axes: Container[str], ranking: Axes) -> str | None:
+def lane_of(axes: Container[Axis], ranking: Shape) -> Axis | None:
     return next((axis for axis in ranking if axis in axes), None)
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A `sweep` has no products, and a `dense` stage is a loop that has some."""
+class Region(NamedTuple):
+    """A `sweep` has no products, and a `dense` region is a loop that has some."""
 
     kind: Kind
-    lane: str | None  # the axis along which a sweep is vectorised
-    values: list[Value]  # what it computes, in order
+    lane: Axis | None
+    values: list[Value]  # what it computes, each after its arguments
     loads: list[Value]  # what it reads from memory
     results: list[Value]  # those of its values that may be stored
 
@@ -53,15 +60,29 @@ class _Unit:
 
     values: list[Value]
     kind: Kind
-    lane: str | None
+    lane: Axis | None
+    level: int  # of its learnware or firmware
     needs: list[Value] = field(default_factory=list)  # from other units
     states: list[Value] = field(default_factory=list)  # its own, and those that it replays
 
 
+class _Traits(NamedTuple):
+    """What decides whether two groups of units can become one region."""
+
+    kind: Kind
+    lane: Axis | None
+    stage: int  # for products, the level of their learnware
+    makes: int  # a set of values, as bits
+    needs: int
+    lane_sums: int  # those that it makes by summing along the lanes
+    looped_sum: bool  # whether one of these lies on a loop
+    state_rank: int  # the most axes that one of its states has, or -1 if it has none
+
+
 def partition(
-    program: Program, roots: list[Value], ready: Set[Value], ranking: Axes, target: Target
-) -> list[Stage]:
-    """The stages that compute the roots, given that the `ready` values are in memory."""
+    program: Program, roots: list[Value], ready: Set[Value], ranking: Shape, hardware: Hardware
+) -> list[Region]:
+    """The regions that compute the roots, given that the `ready` values are in memory."""
     needs = _find_units(program, roots, ready, ranking)
 
     # Fuse first where the most would otherwise be written out, or replayed twice.
@@ -69,38 +90,47 @@ def partition(
         (v, unit, user) for user in needs for v, unit in zip(user.needs, needs[user], strict=True)
     ]
     replayer: dict[Value, _Unit] = {}
-    links += [
-        (past, replayer.setdefault(past, unit), unit) for unit in needs for past in unit.states
-    ]
-    links.sort(key=lambda link: (link[1].kind != "dense", -program.m.count(link[0].axes)))
+    links += [(past, replayer.setdefault(past, u), u) for u in needs for past in u.states]
+    links.sort(key=lambda link: (link[1].kind != "dense", -count(link[0].axes)))
     # One merge can open the way to another, so each is tried twice.
     pairs = [(first, second) for _, first, second in links] * 2
+    bits = Bits[Value]()
+    traits = {unit: _traits(unit, bits) for unit in needs}
 
-    stages = []
+    regions = []
     stored = set(ready)
     wanted = {*roots, *(value for unit in needs for value in unit.needs)}
-    for group in fuse(needs, pairs, partial(_can_fuse, target)):
+    for group, (kind, lane, *_) in fuse(needs, pairs, traits, partial(_join, hardware), _likeness):
         own = [value for unit in group for value in unit.values]
-        cone = sorted(reachable(own, lambda v: () if v in stored else program.sources(v)))
-        values = [value for value in cone if value not in stored]
-        results = sorted(value for value in own if value in wanted)
-        loads = [value for value in cone if value in stored]
-        stages.append(Stage(group[0].kind, group[0].lane, values, loads, results))
+        cone = postorder(own, lambda v: () if v in stored else program.sources(v))
+        cone = postorder(cone, lambda v: () if v in stored else v.args)
+        results = [value for value in own if value in wanted]
+        values, loads = [v for v in cone if v not in stored], [v for v in cone if v in stored]
+        regions.append(Region(kind, lane, values, loads, results))
         stored.update(results)
-    return stages
+    return regions
 
 
 def _find_units(
-    program: Program, roots: list[Value], ready: Set[Value], ranking: Axes
+    program: Program, roots: list[Value], ready: Set[Value], ranking: Shape
 ) -> dict[_Unit, list[_Unit]]:
     """Each unit, and the units that it needs."""
+    loops, levels = separate(roots, lambda value: () if value in ready else program.sources(value))
+    units: list[_Unit] = []
+    home: dict[Value, _Unit] = {}
+    kept: dict[Value, _Unit] = {}  # values with no home, which something needs in memory
 
     def new_unit(values: list[Value]) -> _Unit:
-        ops = {value.op for value in values if value not in ready}
-        kind: Kind = "gradient" if "gradient" in ops else "linear" if "linear" in ops else "sweep"
+        first, level = values[0], levels[values[0]]
+        kind: Kind = "sweep"
+        if first not in ready and first.op in ("matmul", "outer_total", "view"):
+            kind = first.op  # type: ignore[assignment]
+        if values[1:] and any(value.op == "matmul" for value in values):
+            kind = "dense"
         axes = {axis for value in values for axis in value.axes + value.over}
-        lane = lane_of(axes, ranking) if kind == "sweep" else None
-        units.append(_Unit(sorted(values), "dense" if ops > {"linear"} else kind, lane))
+        units.append(
+            _Unit(values, kind, lane_of(axes, ranking) if kind == "sweep" else None, level)
+        )
         return units[-1]
 
     def unit_of(value: Value) -> _Unit:
@@ -108,34 +138,42 @@ def _find_units(
             kept[value] = new_unit([value])
         return home.get(value) or kept[value]
 
-    def is_fixed(value: Value) -> bool:
+    def has_one_home(value: Value) -> bool:
         own_state = value.op == "past" and value not in program.replayed
-        return own_state or value.op in ("linear", "sum", "amax", "total", "gradient")
+        return own_state or value.op in WHOLE + REDUCTIONS
 
     def comes_from_elsewhere(value: Value, reader: Value, unit: _Unit) -> bool:
-        if value in home or reader.op in ("linear", "gradient"):
+        if value in home or (reader.op in WHOLE and reader.op != "total"):
             return True
         if unit.kind == "dense":
             return value in program.replayed
         # Work across the lanes would be done one coordinate at a time.
-        return program.m.count(value.axes) >= FEW and lane_of(value.axes, ranking) != unit.lane
+        return count(value.axes) >= FEW_LANES and lane_of(value.axes, ranking) != unit.lane
 
-    units: list[_Unit] = []
-    home: dict[Value, _Unit] = {}
-    kept: dict[Value, _Unit] = {}  # values with no home, which something needs in memory
-    for group in components(roots, lambda v: () if v in ready else program.sources(v)):
-        if group[0] not in ready and any(map(is_fixed, group)):
-            home.update(dict.fromkeys(group, new_unit(group)))
+    loop_of = {value: loop.nodes[::-1] for loop in loops for value in loop.nodes[:1]}
+    looped = {value for loop in loops for value in loop.nodes}
+    chain: dict[Value, int] = {}  # the longest that recomputing a value would take
+    for value in levels:
+        if value not in ready and (value in loop_of or value not in looped):
+            values = loop_of.get(value, [value])
+            length = 1 + max((chain.get(arg, 0) for arg in value.args), default=0)
+            if any(map(has_one_home, values)) or (
+                length > LONGEST_RECOMPUTED and value not in looped
+            ):
+                home.update(dict.fromkeys(values, new_unit(values)))
+            else:
+                chain[value] = length
     for root in roots:
         unit_of(root)
 
     needs = {}
     for unit in units:  # which grows meanwhile
-        seen = set(unit.values)
+        own = set(unit.values)
+        seen = set(own)
         cone = [value for value in unit.values if value not in ready]
         for reader in cone:
             for value in program.sources(reader):
-                if value in ready or (value in seen and value in unit.values):
+                if value in ready or value in own:
                     continue
                 if comes_from_elsewhere(value, reader, unit):
                     unit.needs.append(value)
@@ -147,25 +185,38 @@ def _find_units(
     return needs
 
 
-def _can_fuse(target: Target, first: list[_Unit], second: list[_Unit]) -> bool:
-    a, b = first[0], second[0]
+def _traits(unit: _Unit, bits: Bits[Value]) -> _Traits:
+    makes, sums = bits.of(unit.values), any(unit.lane in value.over for value in unit.values)
+    rank = max((len(past.axes) for past in unit.states), default=-1)
+    stage = unit.level if unit.kind == "matmul" else 0
+    looped_sum = sums and len(unit.values) > 1
+    return _Traits(
+        unit.kind, unit.lane, stage, makes, bits.of(unit.needs), makes * sums, looped_sum, rank
+    )
 
-    def feeds(units: list[_Unit], readers: list[_Unit]) -> bool:
-        values = {value for unit in units for value in unit.values}
-        return any(not values.isdisjoint(reader.needs) for reader in readers)
 
+def _likeness(traits: _Traits) -> tuple:
+    return traits.kind, traits.lane, traits.stage
+
+
+def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
+    """The traits of both groups as one region, or None if they must stay apart."""
+    both = a._replace(
+        makes=a.makes | b.makes,
+        needs=a.needs | b.needs,
+        lane_sums=a.lane_sums | b.lane_sums,
+        looped_sum=a.looped_sum or b.looped_sum,
+        state_rank=max(a.state_rank, b.state_rank),
+    )
     if a.kind == "dense":  # It takes in the plain work that follows it.
-        return b.kind == "sweep" and feeds(first, second) and not any(u.states for u in second)
-    if (a.kind, a.lane) != (b.kind, b.lane):
-        return False
-    units = first + second
+        return both if b.kind == "sweep" and a.makes & b.needs and b.state_rank < 0 else None
+    if _likeness(a) != _likeness(b):
+        return None
     if a.kind != "sweep":
-        return not feeds(units, units)
+        return None if both.makes & both.needs else both
     # A sum along the lanes, used at once, keeps all of them in one task. That would leave a
     # recurrence few tasks, so it is allowed only if they would be in one anyway.
-    states = [past for unit in units for past in unit.states]
-    sums = [unit for unit in units if any(a.lane in value.over for value in unit.values)]
-    if not (a.lane and states and feeds(sums, units)) or any(unit.values[1:] for unit in sums):
-        return True
-    tiles = target.matrix_tiles if any(past.axes[1:] for past in states) else target.tiles
-    return states[0].m.sizes[a.lane] <= tiles * target.lanes
+    if a.lane and both.state_rank >= 0 and both.lane_sums & both.needs and not both.looped_sum:
+        vectors = hardware.matrix_vectors if both.state_rank > 1 else hardware.vectors
+        return both if a.lane.size <= vectors * hardware.lanes else None
+    return both

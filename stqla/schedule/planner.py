@@ -1,189 +1,243 @@
-"""Turns a program's stages into the passes of a plan."""
+"""Turns a program's regions into the passes of a plan."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from stqla.schedule.memory import Memory
-from stqla.schedule.partition import Stage, lane_of, partition, rank_axes
+from stqla.schedule.partition import WHOLE, Region, lane_of, partition, rank_axes
 from stqla.schedule.plan import (
     Carried,
     Gradients,
+    Hardware,
     Loop,
     Pass,
     Plan,
     Product,
     Products,
     Ref,
-    Role,
     Sweep,
-    Target,
 )
+from stqla.schedule.signature import Footprint, Port, Role, Signature, signature_of
 from stqla.schedule.tiling import tile
-from stqla.step.adjoint import differentiate
-from stqla.step.program import Program, Term, Value
+from stqla.step.adjoint import Adjoint, differentiate
+from stqla.step.program import Program
+from stqla.step.value import TOTALS, Axis, Term, Value, count, m
+
+_KEPT_PORT = Port(Role.KEPT, "the saved bytes", (), "u8")
 
 
-def plan_forward(program: Program, target: Target, save: bool) -> Plan:
-    layout = _Layout(program, program, target, save)
-    for value, ref in layout.saved.items():
-        layout.memory.pending[value].append(ref)
-    return layout.plan(program.outputs)
+def plan_forward(program: Program, hardware: Hardware, save: bool) -> Plan:
+    signature = signature_of(program)
+    signature = signature._replace(writes=signature.writes + (_KEPT_PORT,) * save)
+    planner = _Planner(program, program, signature, hardware)
+    for value, ref in planner.saved.items():
+        planner.memory.pending[value].append(ref)
+    return planner.plan()
 
 
-def plan_backward(forward: Program, target: Target, wanted: Sequence[Value]) -> Plan:
-    """Its outputs are the wanted inputs' gradients. The gradient of a state p is the state
-    whose data is ("gradient", p)."""
-    adjoint = differentiate(forward, wanted)
-    layout = _Layout(adjoint.program, forward, target, save=True)
+def plan_backward(forward: Program, adjoint: Adjoint, hardware: Hardware) -> Plan:
+    reads, writes, *_ = signature_of(adjoint.program)
+    signature = Signature((*reads, _KEPT_PORT), writes, backwards=True)
+    planner = _Planner(adjoint.program, forward, signature, hardware)
     for value, stand_in in adjoint.saved.items():
-        layout.memory.places[stand_in] = layout.saved[value]
-    return layout.plan(adjoint.input_gradients)
+        planner.memory.places[stand_in] = planner.saved[value]
+    return planner.plan()
 
 
-class _Layout:
-    def __init__(self, program: Program, forward: Program, target: Target, save: bool) -> None:
-        self.program, self.target, self.m = program, target, program.m
-        self.backwards, self.weights = program is not forward, forward.weights
+class _Planner:
+    def __init__(
+        self, program: Program, forward: Program, signature: Signature, hardware: Hardware
+    ) -> None:
+        self.program, self.signature, self.hardware = program, signature, hardware
         self.ranking = rank_axes(forward)
-        self.memory = memory = Memory(program, target, self.ranking)
+        self.memory = memory = Memory(program, self.ranking)
         self.readers = Counter(s for value in program.values for s in program.sources(value))
-        self.totals: list[tuple[Value, Ref]] = []
-        self.matrices: dict[Value, Ref] = {}
-        self.begun: set[tuple[Value, int]] = set()  # the terms of products that have been planned
+        self.sums: dict[Ref, Ref] = {}
+        self.begun: dict[Value, set[int]] = {}  # the terms of each product that have been planned
 
-        memory.places |= {v: memory.argument(Role.SEQUENCE, v) for v in program.inputs}
-        memory.places |= {v: memory.argument(Role.WEIGHT, v) for v in forward.weights}
-        own = [past for past in program.states if past not in program.replayed]
-        self.initial = {past: memory.argument(Role.STATE, past) for past in own}
-        self.final = {past: memory.argument(Role.STATE, past) for past in own}
+        given = [value for value in program.inputs if value.label.role != "stand-in"]
+        for slot, value in enumerate([*given, *program.parameters]):
+            memory.places[value] = self.argument(slot, value)
+        self.initial = self.entries(enumerate(signature.reads))
+        self.final = self.entries(enumerate(signature.writes, len(signature.reads)))
+        self.lines = {past: self.line(past) for past in self.initial if past.is_line}
 
         # Both directions lay out the kept memory alike, whichever gradients are wanted.
         self.saved: dict[Value, Ref] = {}
         self.checkpoints: dict[Value, Ref] = {}
-        if save:
-            full = differentiate(forward, [*forward.inputs, *forward.weights, *forward.states])
-            for value in full.saved:
-                self.saved[value] = memory.buffer(Role.SAVED, value.axes, value.op == "linear")
-            for past in sorted(full.program.replayed):
-                self.checkpoints[past] = memory.private(Role.CHECKPOINT, past)
+        if _KEPT_PORT in signature.ports:
+            full = differentiate(forward, *forward.differentiable)
+            self.saved = {v: memory.buffer(Role.SAVED, v.axes, v.dtype) for v in full.saved}
+            replayed = filter(full.program.replayed.__contains__, forward.states)
+            self.checkpoints = {past: memory.private(Role.CHECKPOINT, past) for past in replayed}
 
-    def plan(self, outputs: Sequence[Value]) -> Plan:
-        memory = self.memory
-        for value in outputs:
-            self.deliver(value, memory.argument(Role.SEQUENCE, value), not self.readers[value])
-        sums = [value for value in self.program.outputs if value.op in ("total", "gradient")]
-        passes = self.passes([*memory.pending, *self.initial, *sums], dict(memory.places))
-        return Plan(
-            self.target,
-            self.m.sizes,
-            self.backwards,
-            passes,
-            memory.arguments,
-            memory.row_bytes,
-            list(self.initial),
-            outputs,
-            self.totals,
-            {matrix: self.weights.index(matrix) for matrix in self.matrices},
-            self.saved,
+    def argument(self, slot: int, value: Value) -> Ref:
+        port = self.signature.ports[slot]
+        return Ref(port.role, value.axes, port.dtype, slot)
+
+    def entries(self, ports: Iterable[tuple[int, Port]]) -> dict[Value, Ref]:
+        """Where each state lies within its name's tensor, which holds the oldest step first."""
+        refs = {}
+        for slot, port in ports:
+            pasts = self.program.entries[port.name] if port.role is Role.STATE else []
+            for past in pasts:
+                offset = (pasts[0].label.lag - past.label.lag) * count(past.axes)
+                refs[past] = replace(
+                    self.argument(slot, past), offset=offset, length=past.label.length
+                )
+        return refs
+
+    def line(self, past: Value) -> Ref:
+        """It has a spare step, so that no step writes where it reads."""
+        ring = self.memory.buffer(Role.LINE, past.axes, past.dtype, past.label.length + 1)
+        return replace(ring, length=past.label.length, initial=self.initial[past])
+
+    def plan(self) -> Plan:
+        program, memory = self.program, self.memory
+        stepped = [*memory.pending, *self.initial]
+        weights = [value for value in program.weights if value.args]
+        before = self.passes(weights, dict(memory.places), kept=weights)
+
+        for slot, value in enumerate(program.outputs.values(), len(self.signature.reads)):
+            stepped.append(self.deliver(value, self.argument(slot, value)))
+        first = len(self.signature.ports) - len(program.gradients)
+        gradients = [
+            self.deliver(value, self.argument(slot, value))
+            for slot, value in enumerate(program.gradients.values(), first)
+        ]
+        totals = [value for value in program.values if value.op in TOTALS]
+        passes = self.passes(stepped + totals, dict(memory.places))
+        drains = [
+            replace(self.copies([(past, line, self.final[past])])[0], drains=line.length)
+            for past, line in self.lines.items()
+        ]
+        after = self.passes([v for v in gradients if v.op not in TOTALS], dict(memory.places))
+
+        signature = self.signature._replace(
+            footprint=Footprint(memory.row_bytes, self.hardware.interval)
         )
+        return Plan(self.hardware, signature, before, passes, drains, self.sums, after, self.saved)
 
-    def deliver(self, value: Value, ref: Ref, alone: bool) -> Value:
-        """Has a value written to `ref`. A product has one home, so it is copied unless `alone`."""
-        if value.op == "linear" and (not alone or value in self.memory.pending):
-            value = self.m.copy(value)
+    def deliver(self, value: Value, ref: Ref, readers: int = 0) -> Value:
+        """Has a value written to `ref`. What no sweep computes has one home, so it is copied
+        unless that can be `ref`: it has no other place, and only that many readers."""
+        if value.op in WHOLE:
+            placed = value in self.memory.pending or value in self.memory.places
+            if placed or value.op == "view" or self.readers[value] != readers:
+                value = m.copy(value)
         self.memory.pending[value].append(ref)
         return value
 
-    def passes(self, roots: list[Value], ready: dict[Value, Ref]) -> list[Pass]:
-        stages = partition(self.program, roots, ready.keys(), self.ranking, self.target)
-        loaded = {value for stage in stages for value in stage.loads}.difference(ready)
+    def passes(
+        self, roots: list[Value], ready: dict[Value, Ref], kept: Collection[Value] = ()
+    ) -> list:
+        """The passes that compute the roots. Those that are `kept` can be read afterwards."""
+        memory = self.memory
+        regions = partition(self.program, roots, ready.keys(), self.ranking, self.hardware)
+        loaded = {value for region in regions for value in region.loads}.union(kept)
         passes: list[Pass] = []
-        for stage in stages:
-            loads = {v: ready.get(v) or self.memory.places[v] for v in stage.loads}
-            if stage.kind == "dense":
-                passes += self.dense(stage, loads, loaded)
+        for region in regions:
+            loads = {value: ready.get(value) or memory.places[value] for value in region.loads}
+            if region.kind == "view":  # It is its argument's memory.
+                memory.places |= {v: replace(loads[v.args[0]], axes=v.axes) for v in region.values}
                 continue
-            for value in sorted(loaded.intersection(stage.results)):
-                self.memory.settle(value)
-            if stage.kind == "sweep":
-                passes += self.sweeps(stage, loads)
-            elif stage.kind == "linear":
-                passes.append(self.products(stage.values, loads))
+            if region.kind == "dense":
+                passes += self.dense(region, loads, loaded)
+                continue
+            for value in region.results:
+                if value in loaded and value not in ready:
+                    memory.settle(value)
+            if region.kind == "sweep":
+                passes += self.sweeps(region, loads)
+            elif region.kind == "matmul":
+                passes.append(self.products(region.values, loads))
             else:
-                passes.append(Gradients([self.gradient(value, loads) for value in stage.values]))
+                passes.append(Gradients([p for v in region.values for p in self.outer(v, loads)]))
         return passes
 
-    def sweeps(self, stage: Stage, loads: dict[Value, Ref]) -> list[Sweep]:
-        states, replays, totals = {}, {}, []
-        for value in stage.values:
-            if value.op == "past":
-                carried = Carried(self.program.states[value], self.checkpoints.get(value))
-                if value in self.program.replayed:
-                    replays[value] = carried
-                else:
-                    initial, final = self.initial[value], self.final[value]
-                    states[value] = replace(carried, initial=initial, final=final)
-            elif value.op == "total":
-                ref = self.memory.private(Role.TOTAL, value)
-                totals.append((value.args[0], ref))
-                self.totals.append((value.data[0], ref))
-        values = [value for value in stage.values if value.op not in ("past", "total")]
-        stores = [(v, ref) for v in stage.results for ref in self.memory.pending.pop(v, [])]
-        return tile(Sweep(values, loads, stores, stage.lane, states, replays, totals), self.memory)
+    def sweeps(self, region: Region, loads: dict[Value, Ref]) -> list[Sweep]:
+        memory, nexts = self.memory, self.program.states
+        values = [value for value in region.values if value.op not in ("past", "total")]
+        results = [v for v in region.results if v.op != "total" or v in loads]
+        stores = [(value, ref) for value in results for ref in memory.pending.pop(value, [])]
+        sweep = Sweep(values, loads, stores, region.lane)
+        for value in region.values:
+            if value.op == "total":
+                rows = memory.buffer(Role.TOTAL, value.axes, value.dtype)
+                sweep.totals.append((value.args[0], rows))
+                self.sums[rows] = memory.settle(value)
+            elif value in self.lines:
+                sweep.loads[value] = self.lines[value]
+                sweep.stores.append((nexts[value], replace(self.lines[value], ahead=True)))
+            elif value in self.program.replayed:
+                sweep.replays[value] = Carried(nexts[value], self.checkpoints[value])
+            elif value.op == "past":
+                ends = self.initial[value], self.final[value]
+                sweep.states[value] = Carried(nexts[value], self.checkpoints.get(value), *ends)
+        return tile(sweep, self.hardware, memory)
 
     def products(self, values: list[Value], loads: dict[Value, Ref]) -> Products:
         """Those terms of the values whose operands are at hand, and which are not yet planned."""
         each = []
         for value in values:
+            begun = self.begun.setdefault(value, set())
             for i, term in enumerate(value.terms):
-                if term[1] in loads and (value, i) not in self.begun:
-                    adds = any((value, j) in self.begun for j in range(len(value.terms)))
-                    result = self.memory.settle(value)
-                    each.append(self.product(result, term, loads[term[0]], loads[term[1]], adds))
-                    self.begun.add((value, i))
+                if term.operand in loads and i not in begun:
+                    refs = self.memory.settle(value), loads[term.matrix], loads[term.operand]
+                    each.append(_product(term, *refs, adds=bool(begun)))
+                    begun.add(i)
         return Products(each)
 
-    def gradient(self, value: Value, loads: dict[Value, Ref]) -> Product:
-        matrix, (result, operand) = value.data[0], value.args
-        adds = matrix in self.matrices
-        if not adds:
-            self.matrices[matrix] = self.memory.argument(Role.WEIGHT, matrix)
-        term = matrix, operand, False
-        return self.product(loads[result], term, self.matrices[matrix], loads[operand], adds)
+    def outer(self, matrix: Value, loads: dict[Value, Ref]) -> Iterable[Product]:
+        for i, (left, right) in enumerate(zip(matrix.args[::2], matrix.args[1::2], strict=True)):
+            refs = loads[left], self.memory.settle(matrix), loads[right]
+            yield _product(Term(matrix, right, False), *refs, adds=i > 0)
 
-    def product(self, result: Ref, term: Term, matrix: Ref, operand: Ref, adds: bool) -> Product:
-        per = self.m.count(term[0].data.per)
-        width, height = (self.m.count(axes) // per for axes in term[0].data.ends(term[2]))
-        return Product(result, matrix, operand, per, height, width, term[2], adds)
-
-    def dense(self, stage: Stage, loads: dict[Value, Ref], loaded: set[Value]) -> list[Pass]:
-        """Cut at its states, a loop is a program with no loops, and is staged like any other."""
-        memory = self.memory
-        pasts = [value for value in stage.values if value.op == "past"]
-        rings = {past: memory.buffer(Role.RING, past.axes) for past in pasts}
-        roots = list(stage.results)
-        for past, ring in rings.items():
-            new = self.program.states[past]
-            alone = self.readers[new] == 1 and self.target.dtype == ring.dtype
-            alone = alone and loads.keys().isdisjoint(new.args[1::2])
-            roots.append(self.deliver(new, replace(ring, ahead=True), alone))
-        for value in sorted(loaded.intersection(stage.results)):
-            memory.settle(value)
+    def dense(self, region: Region, loads: dict[Value, Ref], loaded: set[Value]) -> list[Pass]:
+        """Cut at its states, a loop is a program with no loops, and is planned like any other."""
+        memory, nexts = self.memory, self.program.states
+        pasts = {value: value for value in region.values if value.op == "past"}
+        # A state that a product reads in a narrower dtype is also carried in that dtype.
+        casts = (v for v in region.values if v.op == "cast" and not v.args[0].is_line)
+        pasts |= {value: value.args[0] for value in casts if value.args[0] in pasts}
+        rings = {v: self.lines.get(v) or memory.buffer(Role.RING, v.axes, v.dtype) for v in pasts}
+        roots = list(region.results)
+        for value, ring in rings.items():
+            new = m.cast(nexts[pasts[value]], value.dtype)
+            # A product can write a plain ring itself, unless some of its terms are hoisted.
+            direct = (
+                value.op == "past" and not value.is_line and loads.keys().isdisjoint(new.args[1::2])
+            )
+            roots.append(self.deliver(new, replace(ring, ahead=True), readers=1 if direct else -1))
+        for value in region.results:
+            if value in loaded:
+                memory.settle(value)
         roots = [value for value in roots if value not in rings or memory.pending[value]]
 
-        hoisted = self.products([value for value in stage.values if value.op == "linear"], loads)
+        hoisted = self.products([value for value in region.values if value.op == "matmul"], loads)
         body = self.passes(roots, loads | rings)
-        enter = self.copies([(past, self.initial[past], rings[past]) for past in pasts])
-        leave = self.copies([(p, replace(rings[p], ahead=True), self.final[p]) for p in pasts])
-        return [hoisted] * bool(hoisted.each) + [Loop(enter, body, leave)]
+        held = {value: ring for value, ring in rings.items() if not value.is_line}
+        enter = self.copies([(v, self.initial[pasts[v]], ring) for v, ring in held.items()])
+        ends = [
+            (v, replace(r, ahead=True), self.final[v]) for v, r in held.items() if v.op == "past"
+        ]
+        return [hoisted] * bool(hoisted.each) + [Loop(enter, body, self.copies(ends))]
 
     def copies(self, moves: list[tuple[Value, Ref, Ref]]) -> list[Sweep]:
         """Sweeps that take each value from one place to another."""
-        sweeps: dict[str | None, Sweep] = {}
+        sweeps: dict[Axis | None, Sweep] = {}
         for value, source, destination in moves:
             lane = lane_of(value.axes, self.ranking)
             sweep = sweeps.setdefault(lane, Sweep([], {}, [], lane))
             sweep.loads[value] = source
             sweep.stores.append((value, destination))
-        return [tile(sweep, self.memory)[0] for sweep in sweeps.values()]
+        return [tile(sweep, self.hardware, self.memory)[0] for sweep in sweeps.values()]
+
+
+def _product(term: Term, result: Ref, matrix: Ref, operand: Ref, adds: bool) -> Product:
+    *blocks, rows, columns = term.matrix.axes
+    height, width = (columns, rows) if term.transposed else (rows, columns)
+    return Product(
+        result, matrix, operand, count(blocks), height.size, width.size, term.transposed, adds
+    )

@@ -1,111 +1,147 @@
 """Derives a program's backward pass, which is another program."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 from stqla.graphs import reachable
 from stqla.primitives import PRIMITIVES
-from stqla.step.program import Program, Term, Value
-from stqla.step.rewrite import rebuild, rewrite
+from stqla.step.program import Program, rebuild
+from stqla.step.value import REDUCTIONS, Label, Term, Value, m, stand_in
 
 
-@dataclass(frozen=True)
-class Adjoint:
+class Adjoint(NamedTuple):
     """The backward program, and how it relates to the forward one.
 
-    Its inputs are the forward inputs, then the gradients of the forward outputs. Products, sums
-    and the states of dense loops are costly to get again, so it reads them as `saved`. It replays
-    the other states from checkpoints, and recomputes the rest.
+    It reads the forward inputs, the gradients of the forward outputs, and the values that are
+    `saved` because they are costly to get again. It replays the other states from checkpoints,
+    and recomputes the rest.
     """
 
     program: Program
     saved: dict[Value, Value]  # a forward value, and the input that stands for it
-    input_gradients: list[Value]  # its outputs, but for the weights' gradients
 
 
-def differentiate(forward: Program, wanted: Sequence[Value]) -> Adjoint:
-    """The adjoint for the wanted inputs, weights and initial states."""
-    m = forward.m
-    saved = {v: m.make("input", (), v.axes, ("saved", v.id)) for v in _worth_saving(forward)}
-    known = rewrite(forward, lambda value, args: saved.get(value) or rebuild(value, args))
-    active = _downstream(forward, wanted)
+def differentiate(
+    forward: Program, names: Collection[str], state_names: Collection[str]
+) -> Adjoint:
+    """The adjoint for the inputs and parameters with these names, and for these initial states."""
+    names, leaves = set(names), (*forward.inputs, *forward.parameters)
+    wanted = {value for value in leaves if value.label.name in names}
+    wanted.update(past for past in forward.states if past.label.name in state_names)
+    saved = {value: stand_in("input", "saved", value) for value in _worth_saving(forward)}
+    known = forward.mapped(lambda value, args: saved.get(value) or rebuild(value, args))
+    flow = _GradientFlow(forward, wanted, known)
 
-    parts: dict[Value, list[Value]] = defaultdict(list)
-    products: dict[Value, list[Term]] = defaultdict(list)
-    totals: list[Value] = []
-
-    def send(g: Value | None, result: Value, to: Value) -> None:
-        """Passes a gradient to an operand. A gradient is constant along axes that it lacks."""
-        if g is None or to not in active:
-            return
-        extra = tuple(axis for axis in result.axes if axis not in to.axes)
-        if constant := tuple(axis for axis in extra if axis not in g.axes):
-            g = g * m.count(constant)
-        if to.varies:
-            parts[to].append(m.sum(g, over=extra))
-        else:  # Its other axes are summed along with the rows, once, after the last step.
-            axes = tuple(dict.fromkeys(g.axes + to.axes))
-            totals.append(m.make("total", [m.spread(g, axes)], axes, (to, len(totals))))
-
-    def received(value: Value) -> Value:
-        terms = [m.linear(products[value])] if products[value] else []
-        return reduce(m.add, terms + parts[value] or [m.number(0)])
-
-    seeds = [m.make("input", (), v.axes, ("gradient", i)) for i, v in enumerate(forward.outputs)]
+    seeds = [
+        Value("input", (), value.axes, value.dtype, label=Label("gradient", name))
+        for name, value in forward.outputs.items()
+    ]
     carried = {
-        p: m.make("past", (), p.axes, ("gradient", p)) for p in forward.states if p in active
+        past: replace(past, label=past.label._replace(role="gradient"))
+        for past in forward.states
+        if past in flow.active
     }
-    for output, seed in zip(forward.outputs, seeds, strict=True):
-        send(seed, output, output)
+    for seed, output in zip(seeds, forward.outputs.values(), strict=True):
+        flow.send(seed, seed, output)
     for past, seed in carried.items():
-        send(seed, past, forward.states[past])
-
+        flow.send(seed, past, forward.states[past])
     for value in reversed(forward.values):
-        if not value.args or not (parts[value] or products[value]):
-            continue
-        g = received(value)
-        if value.op == "linear":
-            for matrix, operand, transposed in value.terms:
-                if operand in active:
-                    products[operand].append((matrix, g, not transposed))
-                if matrix in active:
-                    ends = [m.spread(g, value.axes), known[operand]][:: -1 if transposed else 1]
-                    totals.append(m.make("gradient", ends, (), (matrix, len(totals))))
-        elif value.op == "spread":
-            send(g, value, value.args[0])
-        elif rule := PRIMITIVES[value.op].grads:
-            grads = rule(m, g, known[value], *(known[arg] for arg in value.args))
-            for arg, grad in zip(value.args, grads, strict=True):
-                send(grad, value, arg)
+        flow.pull_back(value)
 
-    outputs = [m.spread(received(v), v.axes) for v in forward.inputs if v in wanted]
-    states = {state: m.spread(received(past), past.axes) for past, state in carried.items()}
-    roots = (*outputs, *totals)
+    def gradient(value: Value) -> Value:
+        return m.conform(flow.received(value), value)
+
+    outputs, gradients = (
+        {value.label.name: gradient(value) for value in values if value in wanted}
+        for values in (forward.inputs, forward.parameters)
+    )
+    states = {state: gradient(past) for past, state in carried.items()}
 
     replayable = {past: known[new] for past, new in forward.states.items() if past not in saved}
-    sources = Program(m, (), (), replayable | states).sources
-    needed = reachable([*roots, *states], sources)
+    nexts = replayable | states
+    roots = [*outputs.values(), *gradients.values(), *states]
+    needed = reachable(roots, lambda value: (nexts[value],) if value.op == "past" else value.args)
     replayed = {past: new for past, new in replayable.items() if past in needed}
-    program = Program(m, (*forward.inputs, *seeds), roots, states | replayed, frozenset(replayed))
-    return Adjoint(program, {v: s for v, s in saved.items() if s in needed}, outputs)
+    saved = {value: stand for value, stand in saved.items() if stand in needed}
+    program = replace(
+        forward,
+        inputs=(*forward.inputs, *seeds, *saved.values()),
+        outputs=outputs,
+        states=states | replayed,
+        gradients=gradients,
+        replayed=frozenset(replayed),
+    )
+    return Adjoint(program, saved)
 
 
 def _worth_saving(program: Program) -> list[Value]:
-    found = []
-    for group in program.groups:
-        dense = any(value.op == "linear" for value in group)
-        costly = ("linear", "sum", "amax", "past") if dense else ("sum", "amax")
-        found += [value for value in group if value.varies and value.op in costly]
-    return found
+    """Products and reductions, and the states that only a product or a long wait gives back."""
+    loops = [loop.nodes for loop in program.separation.loops]
+    dense = {value for loop in loops if any(v.op == "matmul" for v in loop) for value in loop}
+
+    def costly(value: Value) -> bool:
+        if value.op == "past":
+            return value.is_line or value in dense
+        return value.varies and value.op in ("matmul", *REDUCTIONS)
+
+    return list(filter(costly, program.values))
 
 
-def _downstream(program: Program, wanted: Sequence[Value]) -> set[Value]:
-    """The wanted values, and the steps' values that depend on them."""
-    readers = defaultdict(list)
-    for value in program.values:
-        if value.varies:
-            for source in program.sources(value):
+class _GradientFlow:
+    """Gathers each value's gradient from its readers. `known` spells forward values for it."""
+
+    def __init__(self, forward: Program, wanted: Collection[Value], known: dict[Value, Value]):
+        self.known, self.zero = known, m.number(0, forward.real)
+        readers = defaultdict(list)
+        for value in forward.values:
+            for source in forward.sources(value):
                 readers[source].append(value)
-    return reachable(wanted, readers.__getitem__)
+        self.active = reachable(wanted, readers.__getitem__)
+        # The parts of a gradient. Products are kept apart, to accumulate in one buffer.
+        self.parts: dict[Value, list[Value]] = defaultdict(list)
+        self.terms: dict[Value, list[Term]] = defaultdict(list)
+        self.factors: dict[Value, list[Value]] = defaultdict(list)
+
+    def received(self, value: Value) -> Value:
+        products = []
+        if terms := self.terms.get(value):
+            products.append(m.matmul(terms, value.axes, value.dtype))
+        if factors := self.factors.get(value):
+            products.append(m.outer_total(factors, value))
+        return reduce(m.add, products + self.parts[value] or [self.zero])
+
+    def send(self, g: Value | None, reader: Value, to: Value) -> None:
+        """Passes a gradient to an operand. A gradient is constant along axes that it lacks."""
+        if g is None or to not in self.active:
+            return
+        extra = tuple(axis for axis in reader.axes + reader.over if axis not in to.axes)
+        if constant := tuple(axis for axis in extra if axis not in g.axes):
+            g = g * m.count(constant)
+        if reader.varies and not to.varies:  # Its other axes are summed once, after the last step.
+            g = m.total(g)
+        self.parts[to].append(m.sum(g, over=extra))
+
+    def pull_back(self, value: Value) -> None:
+        """Passes a value's whole gradient on to its arguments."""
+        if not (value.args and (self.parts[value] or value in self.terms or value in self.factors)):
+            return
+        g, known, first = self.received(value), self.known, value.args[0]
+        if value.op == "matmul":
+            g = m.spread(g, value.axes)
+            for matrix, operand, transposed in value.terms:
+                if operand in self.active:
+                    self.terms[operand].append(Term(matrix, g, not transposed))
+                if matrix in self.active:
+                    self.factors[matrix] += [g, known[operand]][:: -1 if transposed else 1]
+        elif value.op == "view":
+            if first in self.active:
+                self.parts[first].append(m.view(m.spread(g, value.axes), first.axes))
+        elif value.op in ("spread", "cast"):
+            self.send(g, value, first)
+        elif rule := PRIMITIVES[value.op].grads:
+            grads = rule(m, g, known[value], *(known[arg] for arg in value.args))
+            for arg, grad in zip(value.args, grads, strict=True):
+                self.send(grad, value, arg)

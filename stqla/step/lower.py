@@ -1,114 +1,157 @@
-"""Turns a cell into a step program: delays become states, and options become inputs."""
+"""Turns a cell's equations into a step program, in which delays have become states."""
 
-from collections import Counter
-from dataclasses import dataclass
-from math import inf
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from stqla.ir.cell import Binding, Cell
-from stqla.ir.nodes import Typed
-from stqla.step.program import Builder, Matrix, Program, Value
-from stqla.step.rewrite import gather_products, mask_padding, restart
+from stqla.ir import nodes
+from stqla.ir.cell import Binding, Cell, Param
+from stqla.step.program import Program
+from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, DType, Label, Shape, Term, Value, m
 
-# No name in a cell starts with "#".
-LIVE, RESET = "#live", "#reset"
+# Up to this many steps between two delays of a name are a state each, held in registers. More than
+# that are one delay line, held in memory.
+CHAIN = 4
 
 
 class Options(NamedTuple):
     """What a call asks for, beyond the cell. Each choice gives its own program."""
 
-    lengths: bool = False  # adds the scalar input LIVE: 1 within a row's length, else 0
-    reset: bool = False  # adds the scalar input RESET: 1 where a step starts a new sequence
-    training: bool = False  # adds an input for the mask of each `dropout`
-    trace: bool = False  # outputs every equation, in the order of `Lowered.outputs`
+    lengths: bool = False
+    reset: bool = False
+    training: bool = False  # adds an input for the mask of each `dropout`, in the order written
+    trace: bool = False  # outputs every equation
+    chain: int = CHAIN
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """A layer's program, and what its caller needs to feed it.
+class Precision(NamedTuple):
+    """The dtypes of a call. An input or a parameter that is not listed has `real`."""
 
-    The program's inputs are the cell's, then the dropout masks, then RESET, then LIVE. Its states
-    come name by name, oldest first, and its outputs have the axes that the cell gives them.
-    If there are `taps`, they come before the inputs, and each name with state after the outputs.
-    """
-
-    program: Program
-    outputs: tuple[str, ...]
-    inits: dict[str, Value]  # for each name with state, its value before the first step
-    masks: dict[Value, Value]  # each mask, and its rate p: it is 0 that often, else 1 / (1 - p)
-    oldest: dict[str, Value]  # for each name with state, what its longest delay reads
-    taps: tuple[Value, ...]  # the long delays, as inputs whose data is (name, lag)
+    real: DType = "f32"  # of arithmetic and states
+    product: DType = "f32"  # to which the factors of a matrix product are rounded
+    output: DType = "f32"
+    narrow: tuple[tuple[str, DType], ...] = ()
 
 
-def lower(cell: Cell, binding: Binding, options: Options, longest: float = inf) -> Lowered:
-    """A delay of more than `longest` steps takes no states: the caller supplies what it reads."""
-    m = Builder(binding.sizes)
-    made: dict[Typed, Value] = {}
-    masks: dict[Value, Value] = {}
-    depths: dict[str, int] = {}
-    near: Counter[str] = Counter()  # the steps that are states
-    taps: dict[Value, None] = {}
+class Lowering:
+    """A layer's `program` with no lengths or resets, and the values that its caller needs."""
 
-    def past(name: str, lag: int) -> Value:
-        return m.make("past", (), cell.values[name].axes, (name, lag))
+    def __init__(self, cell: Cell, binding: Binding, options: Options, dtypes: Precision) -> None:
+        self.cell, self.binding, self.options, self.dtypes = cell, binding, options, dtypes
+        self._narrow = dict(dtypes.narrow)
+        self._named = {name: self._leaf("input", name, self._axes(name)) for name in cell.inputs}
+        inputs = tuple(self._named.values())
+        self._pasts = self._find_states()
+        self._masks: dict[str, dict[Value, Value]] = defaultdict(dict)
+        self.made: list[Value] = []  # a value for each operation, in the order of evaluation
 
-    def convert(node: Typed) -> Value:
-        if node.op == "delay":
-            lag = int(binding.consts[node.steps]) if isinstance(node.steps, str) else node.steps
-            depths[node.name] = max(lag, depths.get(node.name, 0))
-            if lag > longest:
-                taps[tap := m.make("input", (), past(node.name, lag).axes, (node.name, lag))] = None
-                return tap
-            near[node.name] = max(lag, near[node.name])
-            return past(node.name, lag)
-        args = [made[arg] for arg in cell.reads[node]]
-        match node.op:
-            case "input" | "param":
-                return m.make(node.op, (), node.axes, node.name)
-            case "number":
-                return m.number(node.value)
-            case "const":
-                return m.number(binding.consts[node.name])
-            case "size":
-                return m.number(binding.sizes[node.name])
-            case "equation":
-                return args[0]
-            case "matmul":
-                p = cell.params[node.name]
-                matrix = Matrix(p.name, p.axes, p.source or (), p.per, p.symmetric)
-                return m.linear([(m.make("matrix", (), (), matrix), args[0], node.transposed)])
-            case "dropout" if options.training:
-                mask = m.make("input", (), node.axes, f"#mask{len(masks)}")
-                masks[mask] = args[1]
-                return args[0] * mask
-            case "dropout":
-                return args[0]
-        return m.apply(node.op, *args, over=node.over)
+        for name in cell.order:
+            self._named[name] = self._expression(name, cell.equations[name].expr)
+            if set(self._named[name].axes) != set(self._axes(name)):
+                self._named[name] = m.spread(self._named[name], self._axes(name))
+            self.made.append(self._named[name])
+        inits = {name: self._expression(name, init.expr) for name, init in cell.inits.items()}
 
-    for node in cell.reads:
-        value = convert(node)
-        # The order of the axes is settled where a value is stored, not before.
-        made[node] = value if set(value.axes) == set(node.axes) else m.spread(value, node.axes)
+        # For each name with state, its value before the first step.
+        self.starts: dict[str, Value] = {}
+        states: dict[Value, Value] = {}
+        for name, pasts in self._pasts.items():
+            start = inits.get(name) or m.number(0, dtypes.real)
+            self.starts[name] = start if start.op == "number" else m.spread(start, self._axes(name))
+            newest = self._stored(name, dtypes.real)
+            states |= dict(pairwise([*reversed(pasts.values()), newest]))
+            self.made += newest, self.starts[name]
+        # Each mask, and its rate p: it is 0 that often, and otherwise 1 / (1 - p).
+        self.rates = {k: p for name in cell.equations for k, p in self._masks[name].items()}
+        names = cell.equations if options.trace else cell.outputs
+        outputs = {name: self._stored(name, dtypes.output) for name in names}
+        self.made += outputs.values()
+        parameters = tuple(map(self._parameter, cell.params.values()))
+        self.program = Program(dtypes.real, (*inputs, *self.rates), parameters, outputs, states)
 
-    def named(name: str) -> Value:
-        return m.spread(made[cell.values[name]], cell.values[name].axes)
+    def _shape(self, names: Sequence[str]) -> Shape:
+        return tuple([Axis(name, self.binding.sizes[name]) for name in names])
 
-    states, inits = {}, {}
-    for name in sorted(depths, key=lambda name: cell.position[cell.values[name]]):
-        init = made[cell.inits[name].expr] if name in cell.inits else m.number(0)
-        inits[name] = init if init.op == "number" else m.spread(init, named(name).axes)
-        for lag in range(near[name], 0, -1):
-            states[past(name, lag)] = past(name, lag - 1) if lag > 1 else named(name)
+    def _axes(self, name: str) -> Shape:
+        cell = self.cell
+        return self._shape(cell.inputs[name] if name in cell.inputs else cell.equations[name].axes)
 
-    equations = [name for name in cell.values if name not in cell.inputs]
-    outputs = tuple(equations if options.trace else cell.outputs)
-    inputs = [m.make("input", (), axes, name) for name, axes in cell.inputs.items()]
-    results = tuple(map(named, (*outputs, *inits) if taps else outputs))
-    program = gather_products(Program(m, (*taps, *inputs, *masks), results, states))
-    if options.reset:
-        starts = {state: inits[state.data[0]] for state in states}
-        program = restart(program, m.make("input", (), (), RESET), starts)
-    if options.lengths:
-        program = mask_padding(program, m.make("input", (), (), LIVE))
-    oldest = {name: past(name, depths[name]) for name in inits}
-    return Lowered(program, outputs, inits, masks, oldest, tuple(taps))
+    def _stored(self, name: str, dtype: DType) -> Value:
+        """The order of a value's axes is settled only where it is stored."""
+        return m.cast(m.spread(self._named[name], self._axes(name)), dtype)
+
+    def _leaf(self, op: str, name: str, axes: Shape) -> Value:
+        dtype = self._narrow.get(name, self.dtypes.real)
+        return Value(op, (), axes, dtype, label=Label("named", name))
+
+    def _parameter(self, param: Param) -> Value:
+        if param.source is None:
+            return self._leaf("param", param.name, self._shape(param.axes))
+        sizes = param.shape(self.binding.sizes)
+        axes = map(Axis, (BLOCKS, ROWS, COLUMNS)[-len(sizes) :], sizes)
+        return self._leaf("param", param.name, tuple(axes))
+
+    def _lag(self, delay: nodes.Delay) -> int:
+        steps = delay.steps
+        return int(self.binding.consts[steps]) if isinstance(steps, str) else steps
+
+    def _find_states(self) -> dict[str, dict[int, Value]]:
+        """The states of each name by their lags, newest first. Each feeds the next."""
+        lags: dict[str, set[int]] = {name: {0} for name in (*self.cell.inputs, *self.cell.order)}
+        for equation in self.cell.equations.values():
+            for node in nodes.postorder(equation.expr):
+                if isinstance(node, nodes.Delay):
+                    lags[node.name].add(self._lag(node))
+        pasts: dict[str, dict[int, Value]] = defaultdict(dict)
+        for name in lags:
+            for newer, older in pairwise(sorted(lags[name])):
+                length = 1 if older - newer <= self.options.chain else older - newer
+                for lag in range(newer + length, older + 1):
+                    label = Label("named", name, lag, length)
+                    pasts[name][lag] = Value(
+                        "past", (), self._axes(name), self.dtypes.real, 0, label
+                    )
+        return pasts
+
+    def _expression(self, owner: str, expr: nodes.Typed) -> Value:
+        def visit(node: nodes.Typed, args: Sequence[Value]) -> Value:
+            self.made.append(self._operation(owner, node, args))
+            return self.made[-1]
+
+        return nodes.fold(expr, visit)
+
+    def _operation(self, owner: str, node: nodes.Typed, args: Sequence[Value]) -> Value:
+        name, real = node.name, self.dtypes.real
+        match node:
+            case nodes.Number():
+                return m.number(node.value, real)
+            case nodes.Const():
+                return m.number(self.binding.consts[name], real)
+            case nodes.Size():
+                return m.number(self.binding.sizes[name], real)
+            case nodes.Input() | nodes.Variable():
+                return self._named[name]
+            case nodes.Parameter():
+                return self._parameter(self.cell.params[name])
+            case nodes.Delay():
+                return self._pasts[name][self._lag(node)]
+            case nodes.MatMul():
+                return self._product(self.cell.params[name], node.transposed, args[0])
+        if name != "dropout":
+            return m.apply(name, *args, over=self._shape(node.over))
+        if not self.options.training:
+            return args[0]
+        label = Label("mask", f"{owner} {len(self._masks[owner])}")
+        mask = Value("input", (), self._shape(node.axes), real, label=label)
+        self._masks[owner][mask] = args[1]
+        return args[0] * mask
+
+    def _product(self, param: Param, transposed: bool, operand: Value) -> Value:
+        matrix = self._parameter(param)
+        if param.symmetric:
+            matrix = (matrix + m.transpose(matrix)) / 2
+        ends = [self._shape(param.per + end) for end in (param.source or (), param.axes)]
+        source, target = reversed(ends) if transposed else ends
+        term = Term(matrix, m.spread(operand, source), transposed)
+        return m.product(term, target, self.dtypes.product)

@@ -5,7 +5,7 @@ import torch
 import stqla
 from stqla.runtime.cuda import forcing
 from tests.kernels.awkward import AWKWARD
-from tests.kernels.harness import compare, engine_for
+from tests.kernels.harness import Subject, compare
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 OWN = {
@@ -34,14 +34,14 @@ OWN = {
 }
 
 
-def engine(name, width, **options):
+def subject(name, width, **options):
     text = (AWKWARD | OWN).get(name)
     cell = stqla.parse(text) if text else stqla.load(name)
-    return engine_for(cell, width if name == "sru" else 6, width, **options)
+    return Subject(cell, width if name == "sru" else 6, width, **options)
 
 
-def check(engine, dtype, device, steps=53, batch=2):
+def check(subject, dtype, device, steps=53, batch=2):
     """Both schedules and both directions, and then chunks as well."""
     for split, chunk, reverse in [(False, None, False), (True, None, True), (True, 32, False)]:
         with forcing(split, chunk):
-            compare(engine, steps, batch, dtype, reverse, device=device)
+            compare(subject, steps, batch, dtype, reverse, device=device)

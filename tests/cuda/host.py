@@ -4,7 +4,7 @@ the real bindings hand the PTX to the stand-in of driver.py."""
 import os
 import shutil
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,8 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from stqla.runtime import compiled, engine, routine
-from stqla.targets.cuda import backend as cuda
+from stqla.runtime import routine
 from stqla.targets.cuda import device, nvrtc
 from tests.cuda.driver import Driver, install
 
@@ -46,12 +45,12 @@ def standing_in():
     addresses were taken, and fresh memory is full of NaNs."""
     if has_real_driver():
         pytest.skip("runs in another process, since this one has the real driver")
-    driver, empty, data_ptr = Driver(), torch.empty, torch.Tensor.data_ptr
+    driver, data_ptr = Driver(), torch.Tensor.data_ptr
 
-    def poisoned(*args, **options):
+    def poisoned(empty, *args, **options):
         tensor = empty(*args, **options)
         if tensor.numel() and driver.executes and type(tensor) is torch.Tensor:
-            tensor.view(-1).view(torch.uint8).fill_(255)
+            tensor.untyped_storage().fill_(255)
         return tensor
 
     def noted(tensor):
@@ -64,7 +63,8 @@ def standing_in():
 
     with (
         patch.object(Driver, "current", driver),
-        patch.object(torch, "empty", poisoned),
+        patch.object(torch, "empty", partial(poisoned, torch.empty)),
+        patch.object(torch, "empty_strided", partial(poisoned, torch.empty_strided)),
         patch.object(torch.Tensor, "data_ptr", noted),
         patch.object(torch.cuda, "current_stream", current_stream),
     ):
@@ -84,17 +84,17 @@ def simulated():
 
     def forget():
         device.device_for.cache_clear()
-        routine.routine_named.cache_clear()
+        routine._routines.clear()
+        routine._loaded.clear()
 
     with standing_in() as driver, ExitStack() as stack:
         for owner, name, value in [
-            (compiled, "backend", lambda kind: cuda),
-            (engine, "backend", lambda kind: cuda),
-            (engine, "_widens", lambda dtype, device: False),
+            (device, "cached", lambda key, build: build()),
             (device, "Device", lambda _, real=device.Device: real(torch.device("cuda", 0))),
             (nvrtc, "compile_for", compile_for),
         ]:
             stack.enter_context(patch.object(owner, name, value))
+        stack.enter_context(patch.dict(routine.DEVICES, cpu=routine.DEVICES["cuda"]))
         forget()
         stack.callback(forget)
         yield driver

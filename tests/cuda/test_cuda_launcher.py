@@ -6,16 +6,15 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import stqla
 from stqla.targets.cuda import nvrtc
 from stqla.targets.cuda.device import Device
-from stqla.targets.cuda.driver import Kernels
+from stqla.targets.cuda.driver import Launches
 from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
-from tests.cuda.cases import engine
+from tests.cuda.cases import subject
 from tests.cuda.driver import ILLEGAL_ADDRESS
-from tests.kernels.harness import engine_for, random_arguments
+from tests.kernels.harness import Subject, backpropagate, leaves
 
 
 @pytest.fixture
@@ -25,10 +24,9 @@ def driver(driver):
 
 
 def train(each, steps, batch, dtype=torch.float32):
-    inputs, weights, states = random_arguments(each.program, steps, batch, dtype)
-    outputs, finals, saved = each.forward(inputs, weights, states, False, True)
-    wanted = (True,) * (len(inputs) + len(weights) + len(states))
-    each.backward(inputs, weights, saved, outputs, finals, False, wanted)
+    tensors = leaves(each.arguments(steps, batch, dtype))
+    results = each(tensors)
+    backpropagate(results, tensors, [result.detach() for result in results])
 
 
 def kinds(driver):
@@ -37,16 +35,20 @@ def kinds(driver):
     return counts
 
 
-class Products(TorchDispatchMode):
-    count = 0
+@pytest.fixture
+def products(monkeypatch):
+    """Counts the calls of the library's products."""
+    seen = Counter()
 
-    def __torch_dispatch__(self, function, types, args, kwargs=None):
-        self.count += "mm" in function.__name__
-        return function(*args, **kwargs or {})
+    def count(*args, **options):
+        seen["products"] += 1
+
+    monkeypatch.setattr(torch.Tensor, "addmm_", count)
+    return seen
 
 
 def test_a_warm_call_only_launches_and_a_new_shape_compiles_nothing(driver):
-    each = engine("mingru", 8)
+    each = subject("mingru", 8)
     train(each, 5, 2)
     driver.calls.clear()
     train(each, 70, 9)
@@ -57,7 +59,7 @@ def test_a_warm_call_only_launches_and_a_new_shape_compiles_nothing(driver):
 
 
 def test_each_call_uses_the_stream_that_is_current(driver):
-    each = engine("gru", 8)
+    each = subject("gru", 8)
     for driver.stream, expected in [(0, 1), (0x7F00DEAD0000, 0x7F00DEAD0000), (0, 1)]:
         driver.launches.clear()
         train(each, 3, 2)
@@ -65,7 +67,7 @@ def test_each_call_uses_the_stream_that_is_current(driver):
 
 
 def test_any_thread_gets_the_context_and_is_left_as_it_was(driver):
-    each, left = engine("mingru", 8), []
+    each, left = subject("mingru", 8), []
 
     def work(contexts):
         driver.contexts.extend(contexts)
@@ -89,7 +91,7 @@ def test_each_device_loads_a_module_once(driver):
 
 
 def test_every_return_code_is_checked(driver):
-    train(engine("rnn", 4), 2, 1)
+    train(subject("rnn", 4), 2, 1)
     for name in set(driver.calls):
         driver.failures = {name: ILLEGAL_ADDRESS}
         driver.contexts.clear()
@@ -108,7 +110,7 @@ def test_missing_bindings_are_explained(monkeypatch):
 
 
 def test_few_channels_are_split_in_time_and_many_are_not(driver):
-    each = engine("mingru", 32)
+    each = subject("mingru", 32)
     for steps, batch, scans in [(1000, 1, 1), (100, 1, 0), (300, 400, 0)]:
         train(each, steps, batch)
         counts = kinds(driver)
@@ -129,33 +131,32 @@ def test_few_channels_are_split_in_time_and_many_are_not(driver):
 )
 def test_a_scan_is_used_only_where_it_is_sound_and_needed(driver, equation, forward, backward):
     cell = stqla.parse(f"cell C(x) -> h\n param W, a\n {equation}")
-    train(engine_for(cell, 4, 32), 1000, 1)
+    train(Subject(cell, 4, 32), 1000, 1)
     counts = kinds(driver)
     assert (counts["forward_scan"], counts["backward_scan"]) == (forward, backward)
 
 
 def test_a_delay_spreads_over_time_in_one_launch(driver):
-    train(engine("qrnn", 8), 1000, 1)
+    train(subject("qrnn", 8), 1000, 1)
     assert driver.launches[1].name.startswith("forward_sweep") and driver.launches[1].y > 50
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["qrnn", "mingru", "sru"])
-def test_a_layer_takes_one_product_forward_and_two_backward(driver, name, dtype):
-    each = engine(name, 10)
-    with Products() as seen:
-        train(each, 5, 2, dtype)
-    assert seen.count == 3
+def test_a_layer_takes_one_product_forward_and_two_backward(driver, products, name, dtype):
+    each = subject(name, 10)
+    train(each, 5, 2, dtype)
+    assert products["products"] == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
-def test_a_dense_step_is_one_product_and_one_launch_forward(driver, name, dtype):
-    each, counts = engine(name, 10), []
+def test_a_dense_step_is_one_product_and_one_launch_forward(driver, products, name, dtype):
+    each, counts = subject(name, 10), []
     for steps in (3, 4):
-        with Products() as seen:
-            train(each, steps, 2, dtype)
-        counts.append(kinds(driver) + Counter(products=seen.count))
+        train(each, steps, 2, dtype)
+        counts.append(kinds(driver) + products)
+        products.clear()
     step = counts[1] - counts[0]
     assert (step["products"], step["forward_step"]) == (2, 1) and step["backward_step"] <= 2
 
@@ -163,7 +164,7 @@ def test_a_dense_step_is_one_product_and_one_launch_forward(driver, name, dtype)
 @pytest.mark.parametrize("split", [None, False, True])
 @pytest.mark.parametrize(("steps", "batch"), [(1, 1), (2**33, 1), (17, 2**30), (65_537, 70_000)])
 def test_grids_cover_any_shape_within_the_limits(steps, batch, split):
-    for kernels in (Kernels(None, 1), Kernels(None, 3, 2), Kernels(None, 3, 0, ((None, None),))):
+    for kernels in (Launches(None, 1), Launches(None, 3, 2), Launches(None, 3, 0, ((None, None),))):
         blocks, segments, threads, span, _ = choose_grid(kernels, steps, batch, 132, Forced(split))
         assert blocks < 2**31 and segments < 2**16 and span % 16 == 0
         assert (blocks - 1) * threads < kernels.tasks * batch * 32 <= blocks * threads

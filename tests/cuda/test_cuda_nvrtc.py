@@ -6,10 +6,11 @@ import torch
 
 import stqla
 from stqla import catalog
+from stqla.targets.cuda import target
 from stqla.targets.cuda.nvrtc import compile_for
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
 from tests.cuda.host import require_nvrtc
-from tests.kernels.harness import engine_for
+from tests.kernels.harness import Subject
 
 CAPABILITIES = [75, 80, 90]
 DTYPES = [torch.float32, torch.bfloat16, torch.float32, torch.float16]
@@ -29,7 +30,7 @@ def version():
 
 
 def source(name, dtype, **options):
-    return engine_for(stqla.load(name), 320, 320, **options).source("cuda", dtype)
+    return Subject(stqla.load(name), 320, 320, **options).source(target, dtype)
 
 
 @pytest.mark.parametrize(("name", "capability", "dtype"), CASES, ids=str)

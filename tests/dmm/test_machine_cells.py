@@ -9,6 +9,7 @@ import stqla
 from stqla import dmm
 from stqla.dmm import NEURONS, Constant, Linear, Machine, wire
 from stqla.testing import cells
+from tests.nn.zoo import input_widths
 
 DOUBLE = {"dtype": torch.float64}
 UNUSUAL = [
@@ -80,7 +81,7 @@ def test_unusual_cells_agree_in_values_and_gradients(text, tmp_path):
 @given(cells(dropout=True))
 def test_random_cells(cell):
     rnn = stqla.compile(cell, 3, 4, backend="reference", **DOUBLE).eval()
-    xs = [torch.randn(5, 2, width, **DOUBLE) for width in rnn._widths.values()]
+    xs = [torch.randn(5, 2, width, **DOUBLE) for width in input_widths(rnn)]
     assert_close(dmm.from_cell(rnn)(xs), rnn(xs)[0], rtol=1e-9, atol=1e-9)
 
 

@@ -16,6 +16,20 @@ AWKWARD = {
     "long delay": """cell C(x) -> h
         param W, V, a, b
         h = tanh(a * h[t-1] - b * h[t-5] + W @ x + V @ x[t-3])""",
+    "delay lines": """cell C(x) -> h, e: scalar
+        param W, V, U, a, b
+        init c = b
+        c = a * c[t-6] - 0.2 * c[t-1] + W @ x[t-17] + V @ x[t-9]
+        e = 0.5 * e[t-5] + mean(c)
+        h = tanh(U @ h[t-7] + c[t-40] * e)""",
+    "weights from parameters": """cell C(x) -> h
+        size N = 3
+        param W, U, a, b
+        param V: symmetric
+        param A: (H, N)
+        param R: N -> N per H
+        gain = softmax(U.T @ (V @ a)) + sum(tanh(R @ A), N)
+        h = sigmoid(b - mean(b)) * h[t-1] + gain * (V @ W @ x) + U @ b""",
     "stacked": """cell C(x) -> h
         param W, U, V
         a = sigmoid(W @ x) * a[t-1] + U @ x

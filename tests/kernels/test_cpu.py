@@ -8,16 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stqla
-from stqla import testing
-from stqla.targets.cpu import launcher as cpu
+from stqla import compiler, testing
 from stqla.targets.cpu import threads
 from tests.kernels.awkward import AWKWARD
-from tests.kernels.harness import compare, engine_for, random_arguments
+from tests.kernels.harness import Subject, backpropagate, compare, leaves
 
 
 @cache
-def catalog_engine(name, width=21):
-    return engine_for(stqla.load(name), width, width)
+def catalog_subject(name, width=21):
+    return Subject(stqla.load(name), width, width)
 
 
 @pytest.fixture
@@ -28,15 +27,17 @@ def short_chunks(monkeypatch):
 
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_cells(name):
-    engine = engine_for(stqla.parse(AWKWARD[name]), 19, 19)
-    compare(engine, 1, 2)
-    compare(engine, 35, 40, reverse=True)
+    subject = Subject(stqla.parse(AWKWARD[name]), 19, 19)
+    compare(subject, 1, 2)
+    compare(subject, 35, 40, reverse=True)
 
 
-@pytest.mark.parametrize("name", ["swap", "scalars", "heads", "delta rule", "products in sequence"])
+@pytest.mark.parametrize(
+    "name", ["swap", "scalars", "heads", "delta rule", "products in sequence", "delay lines"]
+)
 def test_awkward_cells_with_lengths_and_resets(name):
-    engine = engine_for(stqla.parse(AWKWARD[name]), 80, 80, lengths=True, reset=True)
-    compare(engine, 37, 5, torch.float32)
+    subject = Subject(stqla.parse(AWKWARD[name]), 80, 80, lengths=True, reset=True)
+    compare(subject, 37, 5, torch.float32)
 
 
 @settings(max_examples=20)
@@ -45,59 +46,54 @@ def test_random_cells(data):
     cell = data.draw(testing.cells())
     options = {name: data.draw(st.booleans()) for name in ("lengths", "reset")}
     width = data.draw(st.sampled_from([3, 9, 33]))
-    engine = engine_for(cell, 5, width, **options)
-    compare(engine, data.draw(st.sampled_from([2, 17, 35])), 3, reverse=data.draw(st.booleans()))
+    subject = Subject(cell, 5, width, **options)
+    compare(subject, data.draw(st.sampled_from([2, 17, 35])), 3, reverse=data.draw(st.booleans()))
 
 
 @pytest.mark.parametrize("steps", [1, 2, 15, 16, 17, 63, 64, 65])
 @pytest.mark.parametrize("name", ["tlstm", "gru", "gla"])
 def test_lengths_around_the_checkpoints(name, steps):
-    compare(catalog_engine(name), steps, 3, torch.float32)
+    compare(catalog_subject(name), steps, 3, torch.float32)
 
 
 @pytest.mark.parametrize("width", [1, 16, 65, 401])
 def test_widths(width):
-    compare(engine_for(stqla.load("tgru"), 7, width), 20, 9, torch.float32)
+    compare(Subject(stqla.load("tgru"), 7, width), 20, 9, torch.float32)
 
 
 def test_products_of_several_blocks_in_every_direction():
-    compare(engine_for(stqla.load("tmr"), 790, 810), 2, 400)
+    compare(Subject(stqla.load("tmr"), 790, 810), 2, 400)
 
 
 @pytest.mark.parametrize("name", ["tlstm", "gru", "mamba"])
 def test_every_way_of_sharing_a_call(name, three_threads, short_chunks):
-    engine = engine_for(stqla.load(name), 70, 70)
+    subject = Subject(stqla.load(name), 70, 70)
     for steps, batch in [(70, 1), (160, 1), (3, 2), (70, 5), (40, 3), (2, 100)]:
-        compare(engine, steps, batch, reverse=steps == 70)
+        compare(subject, steps, batch, reverse=steps == 70)
 
 
 def test_the_threads_may_change_before_backward(three_threads, short_chunks):
-    engine = engine_for(stqla.load("tlstm"), 8, 8)
-    forward = engine.forward
-
-    def forward_on_three(*arguments):
-        torch.set_num_threads(3)
-        results = forward(*arguments)
-        torch.set_num_threads(1)
-        return results
-
-    engine.forward = forward_on_three
-    compare(engine, 40, 6)
+    subject = Subject(stqla.load("tlstm"), 8, 8)
+    tensors = leaves(subject.arguments(40, 6, torch.float64))
+    got, expected = subject(tensors), subject.exact(tensors)
+    torch.set_num_threads(1)
+    torch.testing.assert_close(*(backpropagate(ys, tensors, got) for ys in (got, expected)))
 
 
 @pytest.mark.parametrize("name", ["tlstm", "gru", "gla"])
 def test_strided_arguments(name):
-    engine = catalog_engine(name)
-    _, weights, states = random_arguments(engine.program, 20, 6, torch.float32)
-    weights = [torch.stack([weight, weight], -1)[..., 0] for weight in weights]
-    states = [state[:1].expand_as(state) for state in states]
+    subject = catalog_subject(name)
+    _, *rest = subject.arguments(20, 6, torch.float32)
+    count = len(subject.cell.params)
+    weights = [torch.stack([weight, weight], -1)[..., 0] for weight in rest[:count]]
+    states = [state[:1].expand_as(state) for state in rest[count:]]
     for x in (
         torch.randn(6, 20, 21).transpose(0, 1),
         torch.randn(41, 6, 43)[1::2, :, 1::2],
         torch.randn(20, 1, 21).expand(20, 6, 21),
         torch.randn(()).expand(20, 6, 21),
     ):
-        compare(engine, 20, 6, torch.float32, arguments=([x], weights, states))
+        compare(subject, 20, 6, torch.float32, arguments=[x, *weights, *states])
 
 
 @pytest.mark.parametrize("shape", [(), (19,), (4, 19), (9, 1, 1)])
@@ -112,31 +108,30 @@ def test_gradients_with_stride_zero(shape):
 
 @pytest.mark.parametrize("name", ["tlstm", "gru"])
 def test_saturated_gates(name):
-    engine = catalog_engine(name)
-    inputs, weights, states = random_arguments(engine.program, 30, 3, torch.float64)
-    compare(engine, 30, 3, arguments=([inputs[0] * 3000], weights, states))
+    subject = catalog_subject(name)
+    x, *rest = subject.arguments(30, 3, torch.float64)
+    compare(subject, 30, 3, arguments=[x * 3000, *rest])
 
 
 @pytest.mark.parametrize("name", ["tlstm", "lstm"])
 def test_only_the_wanted_gradients(name):
-    engine = catalog_engine(name)
-    program = engine.program
-    count = len(program.inputs) + len(program.weights) + len(program.states)
+    subject = catalog_subject(name)
+    count = len(subject.variant().signature.reads)
     for chosen in (0, 1, count - 1):
-        compare(engine, 20, 3, torch.float32, wanted=tuple(i == chosen for i in range(count)))
+        compare(subject, 20, 3, torch.float32, wanted=[chosen])
 
 
 def test_narrower_vectors(older_processor):
     for name in ("gru", "deltanet"):
-        engine = engine_for(stqla.load(name), 37, 37)
-        compare(engine, 35, 5, torch.float32)
-        compare(engine, 1, 2, torch.float32)  # so few rows that the matrices are not packed
+        subject = Subject(stqla.load(name), 37, 37)
+        compare(subject, 35, 5, torch.float32)
+        compare(subject, 1, 2, torch.float32)  # so few rows that the matrices are not packed
 
 
 def test_a_new_shape_compiles_nothing(monkeypatch):
     rnn = stqla.compile("tlstm", 128, 128)
     rnn(torch.randn(3, 2, 128))[0].sum().backward()
-    monkeypatch.setattr(cpu, "compile_object", None)
+    monkeypatch.setattr(compiler, "build", None)
     for shape in [(1, 1), (64, 33), (301, 17)]:
         y, _ = rnn(torch.randn(*shape, 128))
         y.sum().backward()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import stqla
 from stqla.codegen.maths import FORMATS
-from tests.kernels.harness import engine_for
+from tests.kernels.harness import Subject
 
 # A function, in PyTorch and in mpmath, and the error allowed in units of the last place.
 FUNCTIONS = {
@@ -32,10 +32,10 @@ def evaluate():
     names = [f"y{i}" for i in range(len(FUNCTIONS))]
     lines = [f"{name} = {call}" for name, call in zip(names, FUNCTIONS, strict=True)]
     source = "\n".join([f"cell F(x: H) -> {', '.join(names)}, g", *lines, "g = gelu(x)"])
-    engine = engine_for(stqla.parse(source), 20, 20)
+    subject = Subject(stqla.parse(source), 20, 20)
 
     def run(x):
-        outputs = engine.forward([x.view(-1, 1, 20)], [], [], False, False)[0]
+        outputs = subject([x.view(-1, 1, 20)])
         return dict(zip([*FUNCTIONS, "gelu"], (y.flatten() for y in outputs), strict=True))
 
     return run

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import stqla
-from stqla.runtime import engine
+from stqla.runtime.routine import DEVICES
 from tests.nn.zoo import INITIALS, NAMES, build, close, cut, inputs
 
 
@@ -148,7 +148,8 @@ def test_the_module_names_its_cell_verdict_and_path(monkeypatch):
     x = inputs(rnn, 3, 2)
     assert "Fused" in rnn(x)[0].grad_fn.name()
 
-    monkeypatch.setattr(engine, "supports", lambda device: False)
+    monkeypatch.delitem(DEVICES, "cpu")
+    x = inputs(rnn, 4, 2)
     assert rnn.path == "reference"
     assert "Fused" not in rnn(x)[0].grad_fn.name()
 

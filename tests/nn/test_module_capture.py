@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import stqla
 from stqla.runtime import ops
-from stqla.runtime.routine import _build, routine_for
-from stqla.step.lower import Options
+from stqla.runtime.keys import key_for
+from tests.kernels.harness import Subject, leaves
 from tests.nn.zoo import build, cell, close, gradients, inputs, loss
 
 
@@ -46,12 +46,10 @@ def test_inductor_trains_through_the_ops():
     close(gradients(loss(found), rnn, x), gradients(loss(expected), rnn, x))
 
 
-def test_a_change_deep_in_the_runtime_renames_the_cached_graphs(tmp_path, monkeypatch):
-    (tmp_path / "runtime/cuda").mkdir(parents=True)
-    monkeypatch.setattr("stqla.runtime.routine.__file__", str(tmp_path / "runtime/routine.py"))
-    before = _build.__wrapped__()
-    (tmp_path / "targets/cuda/chunk.py").write_text("STEPS = 1")
-    assert _build.__wrapped__() != before
+def test_a_change_to_the_source_renames_the_cached_graphs(monkeypatch):
+    before, _ = op_call()
+    monkeypatch.setattr("stqla.runtime.keys.source_digest", lambda: "another")
+    assert op_call()[0] != before
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
@@ -116,10 +114,8 @@ def test_a_step_exports_to_onnx(tmp_path):
 
 def op_call(time=3):
     """A routine's name, and arguments that fit it."""
-    source = cell("tlstm")
-    routine = routine_for(source, source.bind(3, 5), Options())
-    shapes = [(time, 2, 3), *routine.weight_shapes, *[(2, *s) for s in routine.state_shapes]]
-    return routine.key, [torch.randn(shape, requires_grad=True) for shape in shapes]
+    subject = Subject(cell("tlstm"), 3, 5)
+    return key_for(subject.routine, subject.mode), leaves(subject.arguments(time, 2, torch.float32))
 
 
 def test_the_ops_pass_opcheck():

@@ -11,7 +11,7 @@ import stqla
 from stqla import catalog
 from stqla.cli import main
 from stqla.targets.torch.printer import print_module
-from tests.nn.zoo import INITIALS, TEXTS, cell, close, cut, gradients, loss
+from tests.nn.zoo import INITIALS, TEXTS, cell, close, cut, gradients, input_widths, loss
 
 
 def run_source(source):
@@ -25,7 +25,7 @@ def check_against_compiled(source_cell, *sizes, backend="reference", **options):
     rnn = stqla.compile(source_cell, *sizes, backend=backend, **options).double().eval()
     plain = run_source(print_module(source_cell, *sizes, **options))().double().eval()
     plain.load_state_dict(rnn.state_dict())
-    x = tuple(torch.randn(5, 5, width, dtype=torch.float64) for width in rnn._widths.values())
+    x = tuple(torch.randn(5, 5, width, dtype=torch.float64) for width in input_widths(rnn))
     state = {key: torch.rand_like(entry) for key, entry in rnn.initial_state(5).items()}
     for call in [(x,), (x, state, [5, 0, 2, 4, 1], torch.rand(5, 5) < 0.3)]:
         found, expected = plain(*call), rnn(*call)

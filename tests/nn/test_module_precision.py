@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import stqla
+from stqla.targets.cpu.launcher import CpuCall
 from tests.nn.zoo import build, gradients, inputs, loss
 
 
@@ -79,16 +80,13 @@ def test_a_detached_streaming_loop_holds_no_more_tensors_as_it_goes():
 
 
 def test_inference_saves_nothing(monkeypatch):
-    from stqla.runtime.engine import Engine
+    saved, launch = [], CpuCall.launch
 
-    saved, forward = [], Engine.forward
+    def spy(call, tensors):
+        saved.append(any(tensor.dtype is torch.uint8 for tensor in tensors))
+        launch(call, tensors)
 
-    def spy(*args):
-        results = forward(*args)
-        saved.append(results[2])
-        return results
-
-    monkeypatch.setattr(Engine, "forward", spy)
+    monkeypatch.setattr(CpuCall, "launch", spy)
     rnn = build("tlstm")
     x = inputs(rnn, 4, 2)
     rnn(x)
@@ -97,4 +95,4 @@ def test_inference_saves_nothing(monkeypatch):
     with torch.inference_mode():
         rnn(x)
     rnn.requires_grad_(False)(x)
-    assert [each is None for each in saved] == [False, True, True, True]
+    assert saved == [True, False, False, False]

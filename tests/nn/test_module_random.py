@@ -8,7 +8,7 @@ from stqla.targets.torch.printer import print_module
 from stqla.testing import cells
 from tests.nn.test_module_emit import check_against_compiled, run_source
 from tests.nn.test_module_sequences import padded_with_nan
-from tests.nn.zoo import close, cut, gradients, join, loss
+from tests.nn.zoo import close, cut, gradients, input_widths, join, loss
 
 
 @settings(max_examples=15)
@@ -23,7 +23,7 @@ def test_padded_reset_and_stepped_rows_equal_their_solo_runs(cell):
     rnn = stqla.compile(cell, 3, 4, bidirectional=True).double()
     solo = run_source(print_module(cell, 3, 4, bidirectional=True))().double()
     solo.load_state_dict(rnn.state_dict())
-    x = tuple(torch.randn(6, 2, width).double() for width in rnn._widths.values())
+    x = tuple(torch.randn(6, 2, width).double() for width in input_widths(rnn))
     reset = torch.zeros(6, 2, dtype=torch.bool)
     reset[2, 0] = True
 

@@ -1,5 +1,7 @@
 """Cells that between them use every part of the language, and ways to run and compare them."""
 
+from math import prod
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -80,6 +82,11 @@ def cell(name):
 
 def build(name, **options):
     return stqla.compile(cell(name), 3, 5, **{"dtype": torch.float64, **options})
+
+
+def input_widths(rnn):
+    sizes = rnn.l0._binding.sizes
+    return [prod(sizes[axis] for axis in axes) for axes in rnn.cell.inputs.values()]
 
 
 def inputs(rnn, *lead, grad=False):

@@ -4,88 +4,96 @@ Each pass becomes a function. One more walks the chunks and calls them, and the 
 that for each group of rows, on PyTorch's threads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
 
-from stqla.codegen.frame import BATCH, CHUNK, STEPS, Field, Window
+from stqla.codegen.frame import BATCH, STEPS, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.codegen.maths import MATHS
-from stqla.codegen.sweep import SweepWriter
-from stqla.codegen.tiles import Global, count_tasks
-from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Ref, Role, Sweep
+from stqla.codegen.tiles import count_tasks
+from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Sweep
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.printer import heap_layout
 from stqla.targets.cpu.products import ProductWriter
-from stqla.targets.cpu.share import CONTEXT, GROUPS, LOOP_WORKERS, WORKERS, Share, field_order
+from stqla.targets.cpu.share import CHUNK, GROUPS, LOOP_WORKERS, WORKERS, Share, field_order
+from stqla.targets.cpu.sweep import ThreadSweep
+from stqla.targets.cpu.threads import repays_threads
 
-AHEAD = 4  # steps
+Writer = Callable[[Share], None]
 
 
-class Driver:
+class ThreadDriver:
     """Its entry point, called `name`, takes the address of the call's fields."""
 
     def __init__(self, plan: Plan, tiles: MatmulTiles, name: str) -> None:
         self.plan, self.name = plan, name
-        self.slots = {field: i for i, field in enumerate(field_order(plan))}
-        self.products = ProductWriter(tiles)
+        self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
+        self.products = products = ProductWriter(tiles)
         self.kernels: list[Kernel] = []
         walk = self._function("walk", self._walk)
 
         k = self._kernel(name)
         (fields,) = k.declare("fields")
-        batch, groups, workers = (self._field(k, fields, f) for f in (BATCH, GROUPS, WORKERS))
-        everything: list[Operand] = [fields, 0, 0, batch, 0, 0, 0, workers]
-        self._in_parallel(k, self._function("pack", self.products.pack), everything)
+        batch, groups, workers = (
+            k.load(fields, self.slots[f], "i64") for f in (BATCH, GROUPS, WORKERS)
+        )
+
+        def once(sweeps: list[Sweep], rows: Operand) -> None:
+            for sweep in sweeps:
+                steps = sweep.drains or 1
+                team = workers if repays_threads(sweep, steps) else 1
+                self._run(k, [self._pass(sweep)], [fields, 0, 0, rows, 0, steps, 0, team])
+
+        whole: list[Operand] = [fields, 0, 0, batch, 0, 0, 0]
+        once(plan.before, 1)
+        if products.packed:
+            self._run(k, [self._function("pack", products.pack)], [*whole, workers])
+        context = _stored(k, [*whole, workers])
         with k.when(k.eq(groups, 1)):
-            k.call(walk, *everything, 0)
+            k.call(walk, 0, 1, context)
         with k.when(k.gt(groups, 1)):
-            self._parallel_for(k, groups, self._groups(walk), fields)
-            self._in_parallel(k, self._function("add", self.products.add_copies), everything)
-        self.heap_bytes = max(heap_layout(k)[1] for k in self.kernels)  # for each thread
+            _parallel_for(k, groups, self._groups(walk), fields)
+            if products.copies:
+                self._run(k, [self._function("add", products.add_copies)], [*whole, workers])
+        once(plan.drains, batch)
+        if plan.sums:
+            self._run(
+                k, [self._function("sums", partial(products.add_rows, plan.sums))], [*whole, 1]
+            )
+        once(plan.after, 1)
 
     def _kernel(self, name: str) -> Kernel:
-        self.kernels.append(Kernel(name, self.plan.target.real, self.plan.target.lanes, MATHS))
+        self.kernels.append(Kernel(name, self.plan.hardware.real, self.plan.hardware.lanes, MATHS))
         return self.kernels[-1]
 
-    def _field(self, k: Kernel, fields: Reg, field: Field) -> Reg:
-        return k.load(fields, self.slots[field], "i64")
-
-    def _function(self, label: str, write: Callable[[Share], None]) -> str:
+    def _function(self, label: str, write: Writer) -> str:
         k = self._kernel(f"{self.name}_{label}{len(self.kernels)}")
         write(Share(k, self.plan, self.slots))
         return k.name
 
     # Threads
 
-    def _parallel_for(self, k: Kernel, count: Operand, callback: str, argument: Reg) -> None:
-        address = k.emit("function", [], "int", False, function=callback)
-        k.call("torch_parallel_for", 0, count, 1, address, argument)
-
     def _groups(self, walk: str) -> str:
         k = self._kernel(f"{self.name}_groups")
         first, last, fields = k.declare("first", "last", "fields")
-        batch, groups = (self._field(k, fields, field) for field in (BATCH, GROUPS))
+        batch, groups = (k.load(fields, self.slots[field], "i64") for field in (BATCH, GROUPS))
         with k.loop(first, last) as group:
             start, stop = (batch * (group + i) // groups for i in (0, 1))
-            k.call(walk, fields, group, start, stop - start, 0, 0, 0, 1, 0)
+            k.call(walk, 0, 1, _stored(k, [fields, group, start, stop - start, 0, 0, 0, 1]))
         return k.name
 
-    def _in_parallel(self, k: Kernel, function: str, context: list[Operand]) -> None:
-        """Calls a `Share` function once for each of the workers that its context ends with."""
-        callback = self._kernel(f"{function}_workers")
-        first, last, address = callback.declare("first", "last", "context")
-        with callback.loop(first, last) as worker:
-            values = [callback.load(address, i, "i64") for i in range(len(CONTEXT))]
-            callback.call(function, *values, worker)
-
-        workers, stored = context[-1], k.array(len(context), "int")
+    def _run(self, k: Kernel, functions: list[str], context: Sequence[Operand]) -> None:
+        """Calls each function in turn, for all the workers that the context ends with."""
+        workers, address = k.integer(context[-1]), _stored(k, context)
         with k.when(k.eq(workers, 1)):
-            k.call(function, *context, 0)
-        with k.when(k.gt(workers, 1)):
-            for i, value in enumerate(context):
-                stored[i] = value
-            self._parallel_for(k, workers, callback.name, stored.address())
+            for function in functions:
+                k.call(function, 0, 1, address)
+        if workers.known != 1:
+            with k.when(k.gt(workers, 1)):
+                for function in functions:
+                    _parallel_for(k, workers, function, address)
 
     # Time
 
@@ -93,39 +101,42 @@ class Driver:
         k, steps, chunk = share.k, share[STEPS], share[CHUNK]
         with self._in_time_order(k, k.integer(0), (steps + chunk - 1) // chunk) as i:
             window = Window(i * chunk, k.min((i + 1) * chunk, steps), i * chunk)
-            self._run(share, self.plan.passes, window, share.workers)
+            for looped, passes in groupby(self.plan.passes, lambda each: isinstance(each, Loop)):
+                if looped:
+                    for loop in passes:
+                        self._loop(share, loop, window)
+                else:
+                    self._passes(share, passes, window, share.workers)
 
     @contextmanager
     def _in_time_order(self, k: Kernel, start: Reg, stop: Reg) -> Iterator[Reg]:
         with k.loop(start, stop) as i:
             yield start + stop - 1 - i if self.plan.backwards else i
 
-    def _run(self, share: Share, passes: list, window: Window, workers: Reg) -> None:
-        for each in passes:
-            if isinstance(each, Loop):
-                self._loop(share, each, window)
-            else:
-                self._in_parallel(share.k, self._pass(each), share.context_for(window, workers))
+    def _passes(
+        self, share: Share, passes: Iterable[Pass], window: Window, workers: Operand
+    ) -> None:
+        self._run(share.k, list(map(self._pass, passes)), [*share.context[:4], *window, workers])
 
-    def _loop(self, share: Share, loop: Loop, window: Window) -> None:
+    def _loop(self, share: Share, loop: Any, window: Window) -> None:
         k, last = share.k, share[STEPS] - 1
         opening, closing = (last, 0) if self.plan.backwards else (0, last)
         workers = k.min(share.workers, share[LOOP_WORKERS])
         with self._in_time_order(k, window.start, window.stop) as t:
             step = Window(t, t + 1, window.origin)
             with k.when(k.eq(t, opening)):
-                self._run(share, loop.enter, step, k.integer(1))
-            self._run(share, loop.body, step, workers)
+                self._passes(share, loop.enter, step, 1)
+            self._passes(share, loop.body, step, workers)
             with k.when(k.eq(t, closing)):
-                self._run(share, loop.leave, step, k.integer(1))
+                self._passes(share, loop.leave, step, 1)
 
     def _pass(self, each: Pass) -> str:
         def write(share: Share) -> None:
             match each:
                 case Sweep():
-                    tasks = count_tasks(each, self.plan.sizes)
+                    tasks = count_tasks(each)
                     with share.k.loop(*share.part(share.rows * tasks)) as task:
-                        _Prefetching(share, each, share.window, task // tasks, task % tasks).write()
+                        ThreadSweep(share, each, share.window, task // tasks, task % tasks).write()
                 case Products():
                     self.products.products(share, each)
                 case Gradients():
@@ -134,12 +145,13 @@ class Driver:
         return self._function(type(each).__name__.lower(), write)
 
 
-class _Prefetching(SweepWriter):
-    """A task's steps lie far apart in memory, where the processor does not look ahead."""
+def _stored(k: Kernel, values: Sequence[Operand]) -> Reg:
+    array = k.array(len(values), "int")
+    for i, value in enumerate(values):
+        array[i] = value
+    return array.address()
 
-    def place(self, ref: Ref | None, step: Reg) -> Global:
-        place = super().place(ref, step)
-        if place.ref.role not in (Role.SEQUENCE, Role.SAVED):
-            return place
-        ahead = -AHEAD if self.frame.plan.backwards else AHEAD
-        return replace(place, soon=super().place(ref, step + ahead).address)
+
+def _parallel_for(k: Kernel, count: Operand, function: str, argument: Reg) -> None:
+    address = k.emit("function", [], "int", False, function=function)
+    k.call("torch_parallel_for", 0, count, 1, address, argument)

@@ -1,55 +1,102 @@
-"""Runs plans on the CPU."""
+"""Loads compiled code into this process, and runs it on tensors."""
 
 import ctypes
 import mmap
 import struct
 import threading
-from functools import cache, lru_cache, partial
+from functools import cache
+from itertools import starmap
 from math import prod
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stqla.schedule.plan import BYTES, WORKING, Plan, Target
-from stqla.step.program import Program
-from stqla.targets.cpu.driver import Driver
-from stqla.targets.cpu.jit import MachineCode, compile_object
+from stqla.cache import cached
+from stqla.schedule.signature import NOTE_BYTES, WORKING, Signature
+from stqla.targets.binder import Arguments, Call, Layout
+from stqla.targets.cpu.jit import MachineCode, compile_object, host_key
 from stqla.targets.cpu.matmul import ROUTINES, library
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.printer import aligned, print_module
-from stqla.targets.cpu.processor import host
+from stqla.targets.cpu.printer import aligned
 from stqla.targets.cpu.symbols import outside_symbols
-from stqla.targets.cpu.threads import Schedule, choose_schedule
+from stqla.targets.cpu.target import ENTRY, ObjectCode
+from stqla.targets.cpu.threads import choose_schedule
+from stqla.targets.internals import empty_strided_cpu
 
 RETAINED_BYTES = 1 << 27  # of working memory, for each thread that calls
 HUGE_PAGE = 1 << 21
 
 
-def target(dtype: str, program: Program) -> Target:
-    matrix_states = any(len(past.axes) > 1 for past in program.states)
-    return Target(dtype, host().vector_bytes // BYTES[dtype], 48, 4, 32 if matrix_states else 16)
+class CpuCode:
+    """Loaded code, which is freed along with this object."""
+
+    def __init__(self, signature: Signature, code: ObjectCode, device: torch.device) -> None:
+        self.signature, self.needs = signature, code._replace(image=b"")
+        self._loaded = MachineCode(
+            code.image, [ENTRY], outside_symbols(), _library(code.tiles, host_key())
+        )
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._loaded.addresses[ENTRY])
+        self.pack_addresses = struct.Struct(f"{1 + len(signature.ports)}q").pack
+
+    def bind(self, tensors: Arguments, layout: Layout, reverse: bool) -> "CpuCall":
+        return CpuCall(self, tensors, layout, reverse)
 
 
-def _tiles(target: Target) -> MatmulTiles:
-    # A tile is six rows of vectors, and each needs a register.
-    return MatmulTiles(target.real, target.lanes, host().vector_registers // 8)
+class CpuCall(Call):
+    code: CpuCode
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        large = any(prod(shape) * dtype.itemsize >= HUGE_PAGE for shape, _, dtype in self.results)
+        self._empty = _empty_on_huge_pages if large else empty_strided_cpu
+        # The groups decide the layout of the kept bytes, so the forward run notes their number.
+        self._notes = self.batch > 1 and (self.saves or self.signature.backwards)
+        self._arranged: dict[tuple[int, int], tuple[bytes, int, int]] = {}
+
+    def allocate(self) -> list[Tensor]:
+        return list(starmap(self._empty, self.results))
+
+    def launch(self, tensors: list[Tensor]) -> None:
+        addresses, groups = self.addresses(tensors), 0
+        if self._notes:
+            slot = -1 if self.saves else len(self.signature.reads) - 1
+            note = ctypes.c_int64.from_address(addresses[slot] + len(tensors[slot]) - NOTE_BYTES)
+            groups = 0 if self.saves else min(max(note.value, 1), self.batch)
+        choice = torch.get_num_threads(), groups
+        fields, size, groups = self._arranged.get(choice) or self._arrange(tensors, *choice)
+        if self._notes and self.saves:
+            note.value = groups
+        _, work, held = memory = _retained.memory
+        if size > held:
+            _, work, _ = memory = _working_memory(size)  # noqa: F841  It must outlive the run.
+        self.code.run(self.code.pack_addresses(work, *addresses) + fields)
+
+    def _arrange(self, tensors: list[Tensor], threads: int, groups: int) -> tuple[bytes, int, int]:
+        """The fields that follow the addresses, the bytes of working memory, and the groups."""
+        needs, steps, batch = self.code.needs, self.steps, self.batch
+        schedule = choose_schedule(needs.work, steps, batch, threads, groups)
+        packed = self.signature.footprint.extent(WORKING, steps, batch, schedule.chunk)
+        copies = packed + needs.work.matrix_bytes
+        heap = aligned(copies + needs.copy_bytes * (schedule.groups - 1))
+        size = heap + needs.heap_bytes * max(schedule.groups, schedule.workers)
+        fields = self.descriptions(tensors, self.missing)
+        fields += steps, batch, self.reverse, *schedule, packed, copies, heap, needs.heap_bytes
+        arranged = struct.pack(f"{len(fields)}q", *fields), size, schedule.groups
+        return self._arranged.setdefault((threads, groups), arranged)
 
 
 @cache
-def _library(tiles: MatmulTiles) -> MachineCode:
-    return MachineCode(compile_object(library(tiles)), map(tiles.name, ROUTINES), outside_symbols())
+def _library(tiles: MatmulTiles, processor: str) -> MachineCode:
+    image = cached(f"{tiles} {processor}", lambda: compile_object(library(tiles)))
+    return MachineCode(image, map(tiles.name, ROUTINES), outside_symbols())
 
 
-def source(plans: dict[str, Plan]) -> str:
-    tiles = _tiles(next(iter(plans.values())).target)
-    kernels = [k for name, plan in plans.items() for k in Driver(plan, tiles, name).kernels]
-    return print_module([*kernels, *library(tiles)], host())
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A fresh tensor. Faulting a large one in by small pages takes longer than computing it."""
-    tensor = torch.empty(size=shape, dtype=dtype, device=device)
+def _empty_on_huge_pages(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """Faulting a large tensor in by small pages takes longer than computing it."""
+    tensor = empty_strided_cpu(shape, strides, dtype)
     if tensor.nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % HUGE_PAGE
         start, length = tensor.data_ptr() + skipped, tensor.nbytes - skipped
@@ -62,95 +109,17 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-_retained = threading.local()
+class _Retained(threading.local):
+    """Nothing in working memory outlives a call, and a thread makes one call at a time."""
+
+    memory: tuple[Tensor | None, int, int] = None, 0, 0  # with its address and size
 
 
-def _working_memory(size: int) -> Tensor:
-    """Nothing in it outlives a call, and a thread makes one call at a time, so it can be reused."""
-    memory = getattr(_retained, "memory", None)
-    if memory is None or memory.nbytes < size:
-        memory = empty((size,), torch.uint8, torch.device("cpu"))
-        if size <= RETAINED_BYTES:
-            _retained.memory = memory
-    return memory
+_retained = _Retained()
 
 
-class _Arrangement(NamedTuple):
-    """A call's schedule, and the bytes at which each part of its working memory starts."""
-
-    schedule: Schedule
-    packed: int
-    copies: int
-    heap: int
-    end: int
-    totals: list[tuple[tuple[int, int], tuple[int, int], int]]  # as `as_strided` takes them
-
-
-class Runner:
-    """A compiled plan."""
-
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan, tiles = plan, _tiles(plan.target)
-        driver = Driver(plan, tiles, "run")
-        self._code = MachineCode(
-            compile_object(driver.kernels), ["run"], outside_symbols(), _library(tiles)
-        )
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._code.addresses["run"])
-        self._pack = struct.Struct(f"{len(driver.slots)}q").pack
-        self._heap_bytes = driver.heap_bytes
-        sizes = driver.products.packed_bytes, driver.products.copy_bytes, driver.heap_bytes
-        self._arrange = lru_cache(maxsize=64)(partial(_arrange, plan, *sizes))
-
-    def __call__(
-        self,
-        steps: int,
-        batch: int,
-        tensors: list[Tensor],
-        fields: list[int],
-        kept: Tensor | None,
-        reverse: bool,
-    ) -> list[Tensor]:
-        """Returns the rows that each of the plan's totals is the sum of."""
-        kept_at, note, groups = 0 if kept is None else kept.data_ptr(), None, None
-        if kept is not None and batch > 1:
-            # The groups decide the layout of the kept memory, so it ends with their number.
-            note = ctypes.c_int64.from_address(kept_at + kept.nbytes - 8)
-            groups = min(max(note.value, 1), batch) if self.plan.backwards else None
-        threads = torch.get_num_threads()
-        schedule, packed, copies, heap, end, totals = self._arrange(steps, batch, threads, groups)
-        if note is not None and groups is None:
-            note.value = schedule.groups
-        memory = _working_memory(end)
-        work = memory.data_ptr()
-        addresses = kept_at, work, work + packed, work + copies, work + heap
-        self._run(self._pack(steps, batch, *schedule, *addresses, self._heap_bytes, *fields))
-        if not totals:
-            return []
-        reals = memory.view(torch.float64 if self.plan.target.real == "f64" else torch.float32)
-        return [reals.as_strided(*total) for total in totals]
-
-
-def _arrange(
-    plan: Plan,
-    packed_bytes: int,
-    copy_bytes: int,
-    heap_bytes: int,
-    steps: int,
-    batch: int,
-    threads: int,
-    groups: int | None,
-) -> _Arrangement:
-    schedule = choose_schedule(plan, packed_bytes, steps, batch, threads, groups)
-    packed = plan.extent(WORKING, steps, batch, schedule.chunk)
-    copies = packed + packed_bytes
-    totals = [
-        (
-            (batch, prod(plan.sizes[axis] for axis in ref.axes)),
-            (ref.pitch, 1),
-            plan.offset(ref, steps, batch, schedule.chunk) // BYTES[ref.dtype],
-        )
-        for _, ref in plan.totals
-    ]
-    heap = aligned(copies + copy_bytes * (schedule.groups - 1))
-    end = heap + heap_bytes * max(schedule.groups, schedule.workers)
-    return _Arrangement(schedule, packed, copies, heap, end, totals)
+def _working_memory(size: int) -> tuple[Tensor, int, int]:
+    tensor = _empty_on_huge_pages((size,), (1,), torch.uint8)
+    if size <= RETAINED_BYTES:
+        _retained.memory = tensor, tensor.data_ptr(), size
+    return tensor, tensor.data_ptr(), size

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from stqla.codegen.kernel import Kernel, Reg
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.share import part_of
 
 ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
@@ -26,11 +25,11 @@ def library(tiles: MatmulTiles) -> Iterator[Kernel]:
 
 
 def _pack(tiles: MatmulTiles) -> Kernel:
-    """Packs one worker's share of `per` matrices, each (height, depth) unless transposed."""
-    k, parameters = tiles.start("pack", "packed matrix per height depth transposed worker workers")
-    packed, matrix, per, height, depth, transposed, worker, workers = parameters
+    """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
+    k, parameters = tiles.start("pack", "packed matrix height depth transposed first last")
+    packed, matrix, height, depth, transposed, first, last = parameters
     panels = (height + (tiles.panel - 1)) // tiles.panel
-    with k.loop(*part_of(k, per * panels, worker, workers)) as i:
+    with k.loop(first, last) as i:
         block, column = matrix + i // panels * height * depth * tiles.size, i % panels * tiles.panel
         panel, columns = packed + i * tiles.panel_bytes(depth), k.min(height - column, tiles.panel)
         with k.when(transposed), k.loop(0, depth) as d:
@@ -131,13 +130,14 @@ def _outer(tiles: MatmulTiles) -> Kernel:
 
 
 def _add(tiles: MatmulTiles) -> Kernel:
-    """total[first:last] += each of `count` copies, which lie `stride` bytes apart, in order."""
-    k, parameters = tiles.start("add", "total copies stride count first last")
-    total, copies, stride, count, first, last = parameters
-    with k.loop(0, count) as copy:
+    """total[first:last] (+)= each of `count` parts, which lie `stride` bytes apart, in order."""
+    k, parameters = tiles.start("add", "total parts stride count first last adds")
+    total, parts, stride, count, first, last, adds = parameters
+    with k.loop(0, count) as part:
         for i, lanes in k.vectors(first, last):
             where = i, tiles.real, 1, lanes
-            k.store(k.load(total, *where) + k.load(copies + copy * stride, *where), total, *where)
+            so_far = k.where(adds + part, k.load(total, *where), 0.0)
+            k.store(so_far + k.load(parts + part * stride, *where), total, *where)
     return k
 
 

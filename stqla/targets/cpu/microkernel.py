@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stqla.codegen.kernel import Kernel, Reg
-from stqla.schedule.plan import BYTES
+from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.processor import CACHE_LINE
 
 HEIGHT = 6  # rows of a full tile

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from stqla.codegen.kernel import COMPARISONS, Array, For, If, Instruction, Kernel, Reg, Statement
 from stqla.codegen.maths import FORMATS
-from stqla.schedule.plan import BYTES
+from stqla.schedule.signature import BYTES
 from stqla.targets.cpu import halves
 from stqla.targets.cpu.assembly import Assembly, bare, number, suffix, type_of, vector_of
 from stqla.targets.cpu.processor import CACHE_LINE, Processor

@@ -3,9 +3,10 @@
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.schedule.plan import Gradients, Product, Products, Ref
+from stqla.step.value import count
 from stqla.targets.cpu.matmul import DEPTH_BLOCK
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.share import COPIES_AT, GROUPS, PACKED_AT, Share
+from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
 MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
@@ -25,19 +26,19 @@ class ProductWriter:
         many = k.cast(k.ge(steps * share.rows, MANY_ROWS * share.workers), "int")
         long = k.cast(k.ge(steps, share.rows), "int")
 
-        def part(chosen: Reg, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
-            first, last = share.part(count, unit)
-            return k.where(chosen, first, 0), k.where(chosen, last, count)
+        def part(chosen: Reg, extent: Operand, unit: int = 1) -> tuple[Reg, Reg]:
+            first, last = share.part(extent, unit)
+            return k.where(chosen, first, 0), k.where(chosen, last, extent)
 
         times, rows = part(many * long, steps), part(many * (1 - long), share.rows)
         for p in products.each:
             packed_bytes = -(-p.height // self.tiles.panel) * self.tiles.panel_bytes(p.width)
             if (p.matrix, p.transposed) not in self.packed:
                 self.packed[p.matrix, p.transposed] = p, self.packed_bytes
-                self.packed_bytes += p.per * packed_bytes
+                self.packed_bytes += p.blocks * packed_bytes
             rest = p.width, *part(1 - many, p.height, self.tiles.panel), int(p.adds)
             is_packed = self._is_packed(share, p)
-            with k.loop(0, p.per) as i:
+            with k.loop(0, p.blocks) as i:
                 ends = self._ends(share, p, i, times, rows)
                 with k.when(is_packed):
                     matrix = self._packed_at(share, p) + i * packed_bytes
@@ -49,8 +50,9 @@ class ProductWriter:
     def pack(self, share: Share) -> None:
         for p, _ in self.packed.values():
             places = self._packed_at(share, p), share.base(p.matrix)
-            shape = p.per * self._is_packed(share, p), p.height, p.width, int(p.transposed)
-            share.k.call(self.tiles.name("pack"), *places, *shape, share.worker, share.workers)
+            panels = p.blocks * -(-p.height // self.tiles.panel) * self._is_packed(share, p)
+            shape = p.height, p.width, int(p.transposed)
+            share.k.call(self.tiles.name("pack"), *places, *shape, *share.part(panels))
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
         k, steps = share.k, share.window.stop - share.window.start
@@ -62,7 +64,7 @@ class ProductWriter:
             copy = self._copies_at(share, p) + (share.group - 1) * self._copy_size(p)
             matrix = k.where(share.group, copy, share.base(p.matrix))
             adds = k.where(share.opens(share.window), int(p.adds), 1)
-            with k.loop(0, p.per) as i:
+            with k.loop(0, p.blocks) as i:
                 k.call(
                     self.tiles.name("outer"),
                     *self._ends(share, p, i, (0, steps), (0, share.rows)),
@@ -74,8 +76,15 @@ class ProductWriter:
         """Adds the later groups' gradients to the first one's."""
         for p, _ in self.copies.values():
             copies = self._copies_at(share, p), self._copy_size(p), share[GROUPS] - 1
-            mine = share.part(p.per * p.height * p.width, self.tiles.lanes)
-            share.k.call(self.tiles.name("add"), share.base(p.matrix), *copies, *mine)
+            mine = share.part(p.blocks * p.height * p.width, self.tiles.lanes)
+            share.k.call(self.tiles.name("add"), share.base(p.matrix), *copies, *mine, 1)
+
+    def add_rows(self, sums: dict[Ref, Ref], share: Share) -> None:
+        """Adds up each total over the rows of the batch."""
+        for rows, total in sums.items():
+            parts = share.base(rows), rows.pitch * self.size, share[BATCH]
+            mine = share.part(count(rows.axes), self.tiles.lanes)
+            share.k.call(self.tiles.name("add"), share.base(total), *parts, *mine, 0)
 
     def _ends(self, share: Share, p: Product, block: Reg, times: tuple, rows: tuple) -> list[Reg]:
         """The operand and the result, each with its strides, and then the extents."""
@@ -90,10 +99,10 @@ class ProductWriter:
         return k.cast(1 if p.transposed else k.gt(share[STEPS] * share[BATCH], FEW_ROWS), "int")
 
     def _packed_at(self, share: Share, p: Product) -> Reg:
-        return share[PACKED_AT] + self.packed[p.matrix, p.transposed][1]
+        return share.working(PACKED) + self.packed[p.matrix, p.transposed][1]
 
     def _copy_size(self, p: Product) -> int:
-        return -(-p.per * p.height * p.width * self.size // 64) * 64
+        return -(-p.blocks * p.height * p.width * self.size // 64) * 64
 
     def _copies_at(self, share: Share, p: Product) -> Reg:
-        return share[COPIES_AT] + self.copies[p.matrix][1] * (share[GROUPS] - 1)
+        return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)

@@ -5,77 +5,111 @@ of every buffer, and its own copy of the matrices' gradients. When there is one 
 share each pass instead, and meet at its end.
 """
 
-from stqla.codegen.frame import (
-    BATCH,
-    CHUNK,
-    DESCRIBED_BY,
-    KEPT_AT,
-    STEPS,
-    WORK_AT,
-    Field,
-    Frame,
-    Window,
-    argument_fields,
-)
-from stqla.codegen.kernel import Kernel, Operand, Reg
-from stqla.schedule.plan import BYTES, Plan, Ref
+from dataclasses import replace
 
-GROUPS, WORKERS, LOOP_WORKERS = Field("groups"), Field("workers"), Field("loop_workers")
-PACKED_AT, COPIES_AT = Field("packed"), Field("copies")
-HEAP_AT, HEAP_BYTES = Field("heap"), Field("heap_bytes")  # Each thread has that many.
+from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window, port_fields
+from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.schedule.plan import Plan, Ref
+from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT, WORKING, Role, Signature
+
+CHUNK, GROUPS, WORKERS, LOOP_WORKERS = map(Field, ("chunk", "groups", "workers", "loop_workers"))
+WORK_AT = Field("work")  # the address of the working memory
+# The bytes into it at which the packed matrices, the gradients' copies and the heap begin.
+PACKED, COPIES, HEAP = map(Field, ("packed", "copies", "heap"))
+HEAP_BYTES = Field("heap_bytes")  # for each thread
 HEADER = (
     STEPS,
     BATCH,
+    REVERSE,
     CHUNK,
     GROUPS,
     WORKERS,
     LOOP_WORKERS,
-    KEPT_AT,
-    WORK_AT,
-    PACKED_AT,
-    COPIES_AT,
-    HEAP_AT,
+    PACKED,
+    COPIES,
+    HEAP,
     HEAP_BYTES,
 )
 CONTEXT = ("fields", "group", "first_row", "rows", "start", "stop", "origin", "workers")
 
 
-def field_order(plan: Plan) -> list[Field]:
-    """A call is described by an array of these."""
-    return [*HEADER, *argument_fields(plan)]
-
-
-def part_of(k: Kernel, count: Operand, worker: Reg, workers: Reg, unit: int = 1) -> tuple[Reg, Reg]:
-    """A worker's part of range(count), cut at multiples of `unit`."""
-    units = (count + (unit - 1)) // unit
-    start, stop = (units * (worker + i) // workers * unit for i in (0, 1))
-    return k.min(start, count), k.min(stop, count)
+def field_order(signature: Signature) -> list[Field]:
+    """A call is described by an array of these. The addresses, which change most, come first."""
+    return [WORK_AT, *port_fields(signature), *HEADER]
 
 
 class Share(Frame):
-    """A function that does one worker's part, for one group, of a window of steps."""
+    """A function that does some workers' parts, for one group, of a window of steps.
+
+    It takes a range of workers and the address of a `CONTEXT`, as PyTorch's threads call it.
+    """
 
     def __init__(self, k: Kernel, plan: Plan, slots: dict[Field, int]) -> None:
-        *self.context, self.worker = k.declare(*CONTEXT, "worker")
-        fields, self.group, self.first_row, self.rows, *window, self.workers = self.context
-        self.window = Window(*window)
-        super().__init__(k, plan, lambda field: k.load(fields, slots[field], "i64"))
-        with k.inside(k.prologue):  # A call has several groups or several workers, never both.
-            k.heap = self[HEAP_AT] + (self.group + self.worker) * self[HEAP_BYTES]
+        super().__init__(k, plan)
+        self._slots = slots
+        self._bases: dict[Ref, Reg] = {}
+        self.first_worker, self.last_worker, context = k.declare("first", "last", "context")
+        with k.inside(k.prologue):
+            self.context = [k.load(context, i, "i64") for i in range(len(CONTEXT))]
+            self._array, self.group, self.first_row, self.rows, *window, self.workers = self.context
+            self.window = Window(*window)
+            # A call has several groups or several workers, never both.
+            k.heap = self.working(HEAP) + (self.group + self.first_worker) * self[HEAP_BYTES]
+
+    def fetch(self, field: Field) -> Reg:
+        return self.k.load(self._array, self._slots[field], "i64")
+
+    def working(self, part: Field) -> Reg:
+        return self[WORK_AT] + self[part]
 
     def part(self, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
-        return part_of(self.k, count, self.worker, self.workers, unit)
+        """These workers' part of range(count), cut at multiples of `unit`."""
+        units, ends = (count + (unit - 1)) // unit, (self.first_worker, self.last_worker)
+        start, stop = (self.k.min(units * end // self.workers * unit, count) for end in ends)
+        return start, stop
 
-    def context_for(self, window: Window, workers: Operand) -> list[Operand]:
-        return [*self.context[:4], window.start, window.stop, window.origin, workers]
+    def opens(self, window: Window) -> Reg:
+        """Whether the window is the first that the call runs."""
+        k = self.k
+        return k.eq(window.stop, self[STEPS]) if self.plan.backwards else k.eq(window.start, 0)
 
-    def batch(self) -> Reg:
-        return self.rows
+    def strides(self, ref: Ref) -> tuple[Reg, Reg]:
+        """The elements from one step to the next, and from one row to the next."""
+        if ref.role in DESCRIBED_BY:
+            return self.given_strides(ref)
+        zero, pitch = self.k.integer(0), self.k.integer(ref.pitch)
+        if ref.role in (Role.ONCE, Role.TOTAL, Role.LINE):
+            return zero, zero if ref.role is Role.ONCE else pitch
+        return self.rows * pitch, pitch
 
     def base(self, ref: Ref) -> Reg:
-        start = super().base(ref)
-        with self.k.inside(self.k.prologue):
-            rows = self.first_row
-            if ref.role not in DESCRIBED_BY:
-                rows = self.plan.rows(ref.role, self[STEPS], rows, self[CHUNK])
-            return start + rows * (self.strides(ref)[1] * BYTES[ref.dtype])
+        """The address of the group's first row."""
+        ref = replace(ref, ahead=False)
+        if ref not in self._bases:
+            with self.k.inside(self.k.prologue):
+                if ref.role in DESCRIBED_BY:
+                    start, rows = self[Field("at", ref.slot)], self.first_row
+                else:
+                    start, rows = self._buffer(ref), self._rows(ref.role, self.first_row)
+                elements = rows * self.strides(ref)[1] + ref.offset
+                self._bases[ref] = start + elements * BYTES[ref.dtype]
+        return self._bases[ref]
+
+    def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
+        step = step - window.origin if ref.role is Role.SCRATCH else self.index(ref, step)
+        step_stride, row_stride = self.strides(ref)
+        return self.base(ref) + (step * step_stride + row * row_stride) * BYTES[ref.dtype]
+
+    def _buffer(self, ref: Ref) -> Reg:
+        """Buffers lie one after another, role by role, in the kept or the working memory."""
+        roles: tuple[Role, ...] = WORKING
+        signature, start = self.plan.signature, WORK_AT
+        if ref.role in KEPT:
+            slot = len(signature.reads if signature.backwards else signature.ports) - 1
+            roles, start = KEPT, Field("at", slot)
+        extents = self[STEPS], self[BATCH], self[CHUNK]
+        earlier = signature.footprint.extent(roles[: roles.index(ref.role)], *extents)
+        return self[start] + earlier + ref.slot * self._rows(ref.role, self[BATCH])
+
+    def _rows(self, role: Role, batch: Reg) -> Reg:
+        return self.plan.signature.footprint.rows(role, self[STEPS], batch, self[CHUNK])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stqla.cache import cached
 from stqla.targets.cuda import nvrtc
 
 LEGACY_STREAM = 1  # PyTorch's default stream is 0, which the bindings can be set to read otherwise
@@ -45,7 +46,8 @@ class Device:
     def functions(self, source: str, names: Iterable[str]) -> dict[str, Any]:
         with self._loading, self:
             if source not in self._modules:
-                image, _ = nvrtc.compile_for(source, self.capability)
+                key = f"{nvrtc.version()} {self.capability} {source}"
+                image = cached(key, lambda: nvrtc.compile_for(source, self.capability)[0])
                 self._modules[source] = self._call("cuModuleLoadData", image)
             module = self._modules[source]
             return {

@@ -2,75 +2,76 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
 
-from stqla.codegen.frame import BATCH, DESCRIBED_BY, Window
+from stqla.codegen.frame import BATCH, Window, port_fields
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
-from stqla.codegen.tiles import Global, Place, copy, count_tasks
-from stqla.ir.nodes import Axes
-from stqla.schedule.plan import BYTES, Plan, Ref, Role, Sweep
-from stqla.step.program import Value
+from stqla.codegen.tiles import Place, copy, count_tasks
+from stqla.schedule.plan import Loop, Plan, Ref, Sweep
+from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role
+from stqla.step.value import Shape, Value, count, m, stand_in
 from stqla.targets.cuda.arrange import arrange
-from stqla.targets.cuda.frame import (
-    PACKED_AT,
-    START,
-    STOP,
-    WARP,
-    Launch,
-    WarpKernel,
-    field_order,
-)
-from stqla.targets.cuda.merge import Block, Job, Merged, Merger, Repeat
+from stqla.targets.cuda.frame import HEADER, PACKED_AT, START, STOP, WARP, WarpFrame, WarpKernel
+from stqla.targets.cuda.merge import Block, Merged, Merger
 from stqla.targets.cuda.split import Round, Split, split
 from stqla.targets.cuda.warp import MAX_DEPTH, WarpSweep
 
 Starts = dict[Value, Place | float]
+PACKED_AT_ONCE = 8 * WARP  # columns whose loads are in flight together
+WALK_DEPTH = 4  # The step-by-step walk after an alarm is rare, so its code is kept short.
 
 
-@dataclass(frozen=True, eq=False)
-class Kernels:
-    """Those of one sweep. With several segments, each round's two run before the main one."""
+class Launches(NamedTuple):
+    """The kernels of a sweep. With several segments, each round's two run before the main one."""
 
-    main: WarpKernel
+    main: str
     tasks: int  # for each row
     lead: int | None = None  # as in `Split`; None if there can only be one segment
-    rounds: tuple[tuple[WarpKernel, WarpKernel], ...] = ()
+    rounds: tuple[tuple[str, str], ...] = ()
     totals: tuple[Ref, ...] = ()
+    steps: int = 0  # if they are not the call's
+    once: bool = False  # whether it has one row, whatever the batch
+
+    @property
+    def splitting(self) -> list[str]:
+        return [name for pair in self.rounds for name in pair]
 
 
-@dataclass(frozen=True)
-class Steps:
-    """A dense loop."""
-
-    enter: list[Kernels]
-    body: list[Kernels | Merged]
-    leave: list[Kernels]
+Job = Launches | Merged
 
 
-class CudaProgram:
+class WarpDriver:
     def __init__(self, plan: Plan, name: str) -> None:
-        self.plan, self.name = arrange(plan), name
+        self.plan = plan = arrange(plan)
+        self.name = name
+        self.slots = {field: i for i, field in enumerate([*HEADER, *port_fields(plan.signature)])}
         self.kernels: list[WarpKernel] = []
-        self.paired: set[int] = set()  # the arguments that are read or written two at a time
+        self.paired: set[int] = set()  # the ports that are read or written two elements at a time
         self.segment_bytes = 0  # in a row of that table. Sweeps take turns to use it.
-        merger = Merger(self.plan)
-        self.packed = merger.packed
-        self.pack = self._packing("pack", merger.weights, inwards=True)
-        self.jobs = [self._loop(j) if isinstance(j, Repeat) else self._job(j) for j in merger.jobs]
-        self.unpack = self._packing("unpack", merger.gradients, inwards=False)
+        merger = Merger(plan)
+        self.packed_bytes = merger.packed_bytes
+        self.jobs: list[Job | Loop[Job]] = [
+            *(self._one_step(sweep, once=True) for sweep in plan.before),
+            *self._packing("pack", merger.weights, inwards=True),
+            *(self._loop(job) if isinstance(job, Loop) else self._job(job) for job in merger.jobs),
+            *self._packing("unpack", merger.gradients, inwards=False),
+            *map(self._job, plan.drains),
+        ]
+        self.after = [self._one_step(sweep, once=True) for sweep in plan.after]
 
-    def _launch(self, label: str, lanes: int) -> Launch:
-        name, plan = f"{self.name}_{label}{len(self.kernels)}", self.plan
-        self.kernels.append(WarpKernel(name, plan.target, lanes, len(field_order(plan))))
-        return Launch(self.kernels[-1], plan)
+    def _launch(self, label: str, lanes: int) -> WarpFrame:
+        name = f"{self.name}_{label}{len(self.kernels)}"
+        self.kernels.append(WarpKernel(name, self.plan.hardware, lanes, len(self.slots)))
+        return WarpFrame(self.kernels[-1], self.plan, self.slots)
 
-    def _packing(self, label: str, blocks: list[Block], inwards: bool) -> Kernels | None:
+    def _packing(self, label: str, blocks: list[Block], inwards: bool) -> list[Launches]:
         """Copies matrices into the packed memory, or out. A task takes one row of one."""
         if not blocks:
-            return None
-        frame, dtype, first = self._launch(label, WARP), self.plan.target.dtype, 0
+            return []
+        frame, dtype, first = self._launch(label, WARP), blocks[0].matrix.dtype, 0
         k = frame.k
         for block in blocks:
             row = frame.warp - first
@@ -78,34 +79,34 @@ class CudaProgram:
                 own = frame.base(block.matrix), row * block.columns
                 packed = frame[PACKED_AT], row * block.pitch + block.start
                 (source, i), (destination, j) = (own, packed) if inwards else (packed, own)
-                with k.loop(0, k.integer(block.columns), 8 * WARP) as start:
-                    columns = [start + n for n in range(0, min(block.columns, 8 * WARP), WARP)]
+                with k.loop(0, k.integer(block.columns), PACKED_AT_ONCE) as start:
+                    offsets = range(0, min(block.columns, PACKED_AT_ONCE), WARP)
+                    columns = [start + offset for offset in offsets]
                     parts = [k.load(source, i + c, dtype, 1, block.columns - c) for c in columns]
                     for c, part in zip(columns, parts, strict=True):
                         k.store(part, destination, j + c, dtype, 1, block.columns - c)
             first += block.rows
-        return Kernels(self.kernels[-1], first)
+        return [Launches(k.name, first, steps=1, once=True)]
 
-    def _loop(self, loop: Repeat) -> Steps:
-        enter = [self._one_step(sweep) for sweep in loop.enter]
-        body = [self._one_step(job) if isinstance(job, Sweep) else job for job in loop.body]
-        return Steps(enter, body, [self._one_step(sweep) for sweep in loop.leave])
+    def _loop(self, loop: Loop) -> Loop[Job]:
+        parts = loop.enter, loop.body, loop.leave
+        return Loop(*([self._one_step(j) if isinstance(j, Sweep) else j for j in p] for p in parts))
 
-    def _one_step(self, sweep: Sweep) -> Kernels:
+    def _one_step(self, sweep: Sweep, once: bool = False) -> Launches:
         """Its totals stay in memory, where they must be 0 before the loop."""
         totals = tuple(ref for _, ref in sweep.totals)
         loads, stores = dict(sweep.loads), list(sweep.stores)
         for value, ref in sweep.totals:
-            so_far = value.m.make("input", (), value.axes, ("total", ref))
+            so_far = stand_in("input", "total", m.total(value))
             loads[so_far] = ref
             stores.append((so_far + value, ref))
         sweep = replace(sweep, loads=loads, stores=stores, totals=[])
-        with self._task("step", sweep) as (frame, row, task):
+        with self._task("once" if once else "step", sweep, once) as (frame, row, task):
             start = frame[START]
             WarpSweep(frame, sweep, Window(start, start + 1, start), row, task, 1).walk()
-        return Kernels(self.kernels[-1], count_tasks(sweep, self.plan.sizes), totals=totals)
+        return Launches(frame.k.name, count_tasks(sweep), totals=totals, steps=int(once), once=once)
 
-    def _job(self, sweep: Job) -> Kernels | Merged:
+    def _job(self, sweep: Sweep | Merged) -> Job:
         if isinstance(sweep, Merged):
             return sweep
         cut = self._split(sweep)
@@ -119,14 +120,14 @@ class CudaProgram:
             with k.when(k.eq(*ends)):
                 writer.store_states()
             writer.store_totals()
-        tasks, totals = count_tasks(sweep, self.plan.sizes), tuple(r for _, r in sweep.totals)
-        return Kernels(self.kernels[-1], tasks, cut.lead if cut else None, tuple(rounds), totals)
+        lead, totals = cut.lead if cut else None, tuple(ref for _, ref in sweep.totals)
+        return Launches(k.name, count_tasks(sweep), lead, tuple(rounds), totals, sweep.drains)
 
     def _split(self, sweep: Sweep) -> Split | None:
-        real, sizes = self.plan.target.real, []
+        real, sizes = self.plan.hardware.real, []
 
-        def buffer(axes: Axes, pitch: int = 0) -> Ref:
-            sizes.append(-(-prod(self.plan.sizes[axis] for axis in axes) // WARP) * WARP)
+        def buffer(axes: Shape, pitch: int = 0) -> Ref:
+            sizes.append(-(-count(axes) // WARP) * WARP)
             return Ref(Role.SEGMENT, axes, real, sum(sizes[:-1]) * BYTES[real], pitch)
 
         # The length of the table's rows is known only after a first try.
@@ -138,7 +139,7 @@ class CudaProgram:
         return split(sweep, lambda axes: buffer(axes, pitch))
 
     def _segment(
-        self, frame: Launch, sweep: Sweep, cut: Split | None, row: Reg, task: Reg, begins: Starts
+        self, frame: WarpFrame, sweep: Sweep, cut: Split | None, row: Reg, task: Reg, begins: Starts
     ) -> WarpSweep:
         """Finds the states at the start of the task's segment, and takes its steps."""
         assert frame.segment
@@ -157,58 +158,60 @@ class CudaProgram:
         for past, ref in cut.starts.items() if cut else ():
             if past in sweep.states and past not in begins:
                 initial = writer.place(sweep.states[past].initial, window.start)
-                address = k.where(alone, initial.address, writer.place(ref, window.start).address)
-                starts[past] = Global(writer.tile, ref, address)
+                starts[past] = initial.otherwise(alone, writer.place(ref, window.start))
         writer.load_states(starts)
         writer.walk()
         return writer
 
-    def _round(self, sweep: Sweep, cut: Split, each: Round) -> tuple[WarpKernel, WarpKernel]:
+    def _round(self, sweep: Sweep, cut: Split, each: Round) -> tuple[str, str]:
         with self._task("summary", sweep) as (frame, row, task):
             self._segment(frame, each.summary, cut, row, task, dict(each.begins)).store_states()
         with self._task("scan", sweep) as (frame, row, task):
             k, frame.segment = frame.k, None
-            count, zero = frame.segments(), k.integer(0)
-            totals = list(zip(each.doubts, each.starts.values(), strict=True))
+            segments, zero = frame.segments(), k.integer(0)
+            totals = list(zip(each.alarms, each.starts.values(), strict=True))
             scan = replace(each.scan, totals=totals)
-            writer = WarpSweep(frame, scan, Window(zero, count, zero), row, task, MAX_DEPTH)
+            writer = WarpSweep(frame, scan, Window(zero, segments, zero), row, task, MAX_DEPTH)
             writer.load_states({})
             writer.walk()
-            with k.when(self._in_doubt(writer)):
-                writer = WarpSweep(frame, each.walk, frame.window(zero), row, task, 4)
+            with k.when(self._alarmed(writer)):
+                writer = WarpSweep(frame, each.walk, frame.window(zero), row, task, WALK_DEPTH)
                 writer.load_states({})
-                with k.loop(0, count) as i:
-                    segment = count - 1 - i if self.plan.backwards else i
+                with k.loop(0, segments) as i:
+                    segment = segments - 1 - i if self.plan.backwards else i
                     for past, ref in each.starts.items():
                         copy(writer.states[past], writer.place(ref, segment))
                     writer.window = frame.window(segment)
                     writer.walk()
-        return self.kernels[-2], self.kernels[-1]
+        return self.kernels[-2].name, self.kernels[-1].name
 
-    def _in_doubt(self, scan: WarpSweep) -> Reg:
+    def _alarmed(self, scan: WarpSweep) -> Reg:
         """Whether any of the scan's totals is not 0, anywhere in the task."""
-        doubts = [value for value, _ in scan.sweep.totals]
-        m, result = doubts[0].m, scan.tile.array(())
-        total = sum((m.sum(doubt, over=doubt.axes) for doubt in doubts), m.number(0))
-        write_step(scan.tile, dict(zip(doubts, scan.totals, strict=True)), [Write(total, result)])
+        alarms = [value for value, _ in scan.sweep.totals]
+        result = scan.tile.array(())
+        total = reduce(m.add, [m.sum(alarm, over=alarm.axes) for alarm in alarms])
+        write_step(scan.tile, dict(zip(alarms, scan.totals, strict=True)), [Write(total, result)])
         return scan.k.ne(result.load({}), 0.0)
 
     @contextmanager
-    def _task(self, label: str, sweep: Sweep) -> Iterator[tuple[Launch, Reg, Reg]]:
+    def _task(
+        self, label: str, sweep: Sweep, once: bool = False
+    ) -> Iterator[tuple[WarpFrame, Reg, Reg]]:
         """Starts a kernel. Gives the warp's row, and its task within the row."""
         frame = self._launch(label, self._lanes(sweep))
-        tasks = count_tasks(sweep, self.plan.sizes)
+        tasks = count_tasks(sweep)
         row = frame.warp // tasks
-        with frame.k.when(frame.k.lt(row, frame[BATCH])):
+        with frame.k.when(frame.k.lt(row, 1 if once else frame[BATCH])):
             yield frame, row, frame.warp % tasks
 
     def _lanes(self, sweep: Sweep) -> int:
         """A thread takes two adjacent coordinates only if no pair can be misaligned."""
-        lanes = self.plan.target.lanes
-        if lanes == WARP or not sweep.lane or self.plan.sizes[sweep.lane] % 2:
+        lanes = self.plan.hardware.lanes
+        if lanes == WARP or not sweep.lane or sweep.lane.size % 2:
             return WARP
         refs = [*sweep.loads.values(), *(ref for _, ref in sweep.stores + sweep.totals)]
-        refs += [state.initial for state in sweep.states.values() if state.initial]
+        refs += filter(None, [state.initial for state in sweep.states.values()])
+        refs += filter(None, [sweep.loads[line].initial for line in sweep.lines])
         refs = [ref for ref in refs if sweep.lane in ref.axes]
         if any(ref.slot % (2 * BYTES[ref.dtype]) for ref in refs if ref.role not in DESCRIBED_BY):
             return WARP

@@ -7,28 +7,29 @@ call's fields.
 
 from contextlib import AbstractContextManager
 
-from stqla.codegen.frame import BATCH, DESCRIBED_BY, Field, Frame, Window, argument_fields
+from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
-from stqla.schedule.plan import BYTES, Plan, Ref, Role, Target
+from stqla.schedule.plan import Hardware, Plan, Ref
+from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT, WORKING, Role
 
 WARP = 32
-TABLES = (Role.SAVED, Role.CHECKPOINT, Role.SCRATCH, Role.RING, Role.TOTAL, Role.SEGMENT)
+TABLES = (*KEPT, *WORKING, Role.SEGMENT)
 TIMED = (Role.SAVED, Role.SCRATCH)  # These follow the caller's order of steps, as products do.
 
 # The steps of this launch, and of each of its segments.
 START, STOP, SPAN = map(Field, ("start", "stop", "span"))
+BEGIN, END = Field("begin"), Field("end")  # of the chunk, which has states of its own
 AHEAD = Field("ahead")  # how many steps early a sweep asks the cache for its loads, if at all
 DIRECTION = Field("direction")  # of steps in memory: 1 or -1
 # The address of the packed matrices, of the arrays that are too large for a thread, and of the
 # fields that are too many for an argument.
 PACKED_AT, HEAP_AT, FIELDS_AT = map(Field, ("packed", "heap", "fields"))
 TABLE_AT = {role: Field(role.name.lower()) for role in TABLES}  # at step 0
-HEADER = (START, STOP, SPAN, AHEAD, BATCH, DIRECTION, PACKED_AT, HEAP_AT, FIELDS_AT)
+HEADER = (
+    *(START, STOP, SPAN, AHEAD, BEGIN, END, STEPS, BATCH, REVERSE, DIRECTION),
+    *(PACKED_AT, HEAP_AT, FIELDS_AT, *TABLE_AT.values()),
+)
 MAX_FIELDS = 500  # A kernel's arguments may take up 4096 bytes.
-
-
-def field_order(plan: Plan) -> list[Field]:
-    return [*HEADER, *TABLE_AT.values(), *argument_fields(plan)]
 
 
 class WarpKernel(Kernel):
@@ -48,10 +49,10 @@ class WarpKernel(Kernel):
         *("field", "warp", "segment", "thread", "opaque", "fence")
     }
 
-    def __init__(self, name: str, target: Target, lanes: int, fields: int) -> None:
+    def __init__(self, name: str, hardware: Hardware, lanes: int, fields: int) -> None:
         # In half precision, the memory is fast enough for the exact one to be what takes the time.
-        quick = {"sigmoid": lambda k, x: k.quick_sigmoid(x)} if BYTES[target.dtype] == 2 else None
-        super().__init__(name, target.real, lanes, quick)
+        quick = {"sigmoid": lambda k, x: k.quick_sigmoid(x)} if hardware.half else None
+        super().__init__(name, hardware.real, lanes, quick)
         self.fields, self.heap_field = min(fields, MAX_FIELDS), HEADER.index(HEAP_AT)
         self._sums: dict[Reg, list[Reg]] = {}
 
@@ -74,20 +75,23 @@ class WarpKernel(Kernel):
         return result
 
 
-class Launch(Frame):
+class WarpFrame(Frame):
     k: WarpKernel
 
-    def __init__(self, k: WarpKernel, plan: Plan) -> None:
-        slots = {field: i for i, field in enumerate(field_order(plan))}
-
-        def fetch(field: Field) -> Reg:
-            if slots[field] < MAX_FIELDS:
-                return k.emit("field", [k.integer(slots[field])], "int", False)
-            return k.load(self[FIELDS_AT], slots[field] - MAX_FIELDS, "i64")
-
-        super().__init__(k, plan, fetch)
+    def __init__(self, k: WarpKernel, plan: Plan, slots: dict[Field, int]) -> None:
+        super().__init__(k, plan)
+        self._slots = slots
         self.warp = k.emit("warp", [], "int", False)
-        self.segment: Reg | None = k.emit("segment", [], "int", False)  # None: a step is one
+        # None in a kernel that has a step for each segment.
+        self.segment: Reg | None = k.emit("segment", [], "int", False)
+
+    def fetch(self, field: Field) -> Reg:
+        if (slot := self._slots[field]) < MAX_FIELDS:
+            return self.k.emit("field", [self.k.integer(slot)], "int", False)
+        return self.k.load(self[FIELDS_AT], slot - MAX_FIELDS, "i64")
+
+    def covered(self) -> tuple[Reg, Reg]:
+        return self[BEGIN], self[END]
 
     def window(self, segment: Reg) -> Window:
         start = self[START] + segment * self[SPAN]
@@ -96,20 +100,22 @@ class Launch(Frame):
     def segments(self) -> Reg:
         return (self[STOP] - self[START] + self[SPAN] - 1) // self[SPAN]
 
+    def base(self, ref: Ref) -> Reg:
+        """The address of the first row."""
+        if ref.role in DESCRIBED_BY:
+            return self[Field("at", ref.slot)] + ref.offset * BYTES[ref.dtype]
+        return self[TABLE_AT[ref.role]] + ref.slot
+
     def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
         # Otherwise the offset of each unrolled step is worked out once, and takes two registers.
         step = self.k.opaque(step)
         if ref.role in DESCRIBED_BY:
-            stride, size = (elements * BYTES[ref.dtype] for elements in self.strides(ref))
+            stride, size = (elements * BYTES[ref.dtype] for elements in self.given_strides(ref))
             return self.base(ref) + row * size + step * stride
-        size = ref.pitch * BYTES[ref.dtype]
-        stride = self[BATCH] * size
+        size = 0 if ref.is_fixed else ref.pitch * BYTES[ref.dtype]
+        stride = self[BATCH] * (0 if ref.role is Role.LINE else size)
         if ref.role in TIMED:
             stride *= self[DIRECTION]
-        elif ref.role is Role.CHECKPOINT:
-            step = step // self.plan.target.interval
-        elif ref.role is Role.RING:
-            step = (step + int(ref.ahead)) % 2
         elif ref.role in (Role.TOTAL, Role.SEGMENT):
             step = self.segment or step
-        return self[TABLE_AT[ref.role]] + row * size + step * stride + ref.slot
+        return self[TABLE_AT[ref.role]] + row * size + self.index(ref, step) * stride + ref.slot

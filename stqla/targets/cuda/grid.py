@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from math import isqrt
 from typing import NamedTuple
 
-from stqla.targets.cuda.driver import Kernels
+from stqla.targets.cuda.driver import Launches
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.cuda.printer import MAX_THREADS
 from stqla.targets.cuda.warp import MAX_DEPTH
@@ -53,17 +53,17 @@ def choose_chunk(steps: int, batch: int, row_bytes: int, memory: int, forced: Fo
     return min(steps, _units(forced.chunk or rows // batch))
 
 
-def choose_grid(kernels: Kernels, steps: int, batch: int, processors: int, forced: Forced) -> Grid:
-    warps, wanted = kernels.tasks * batch, 1
-    if kernels.lead is not None and forced.split is not False:
+def choose_grid(job: Launches, steps: int, batch: int, processors: int, forced: Forced) -> Grid:
+    warps, wanted = job.tasks * batch, 1
+    if job.lead is not None and forced.split is not False:
         wanted = max(-(-PLENTY * processors // warps), 4 if forced.split else 1)
-        if kernels.rounds:
-            starved = warps * (1 + len(kernels.rounds)) < 2 * STARVED * processors
+        if job.rounds:
+            starved = warps * (1 + len(job.rounds)) < 2 * STARVED * processors
             pays = forced.split or (starved and steps > SHORT)
             # A segment is walked twice and the scan once, so they balance at this many.
             wanted = min(wanted, isqrt(2 * steps)) if pays else 1
     span = -(-steps // min(wanted, MAX_SEGMENTS))
-    span = _units(span if forced.split else max(span, 4 * (kernels.lead or 0)))
+    span = _units(span if forced.split else max(span, 4 * (job.lead or 0)))
     segments = -(-steps // span)
     # Small blocks spread a few warps over all the multiprocessors.
     threads = MAX_THREADS if warps * segments >= PLENTY * processors // 2 else WARP

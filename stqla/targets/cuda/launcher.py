@@ -1,143 +1,111 @@
-"""Compiles a plan's kernels, lays out a call's working memory, and runs it chunk by chunk."""
+"""Loads a plan's kernels onto a device, and runs a call on it chunk by chunk."""
 
-from collections.abc import Iterator
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stqla.codegen.frame import DESCRIBED_BY
-from stqla.schedule.plan import Plan, Ref, Role
-from stqla.targets.cuda import grid as schedule
-from stqla.targets.cuda.chunk import Chunk, Layout
+from stqla.schedule.plan import unlooped
+from stqla.schedule.signature import Role, Signature
+from stqla.targets.binder import Arguments, Call, Layout
+from stqla.targets.cuda import grid
+from stqla.targets.cuda.chunk import Chunk, Workspace, lay_out
 from stqla.targets.cuda.device import device_for
-from stqla.targets.cuda.driver import CudaProgram, Kernels, Steps
-from stqla.targets.cuda.frame import FIELDS_AT, HEAP_AT, PACKED_AT, TABLE_AT, WARP
-from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
-from stqla.targets.cuda.merge import Merged
-from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS, Function
-from stqla.targets.tensors import DTYPES
-
-ALIGNMENT = 256  # bytes
+from stqla.targets.cuda.driver import Launches
+from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
+from stqla.targets.cuda.target import CudaSource
 
 
-class Runner:
-    """A compiled plan. It keeps no memory between calls, so streams and graphs cannot clash."""
+class CudaCode:
+    """Loaded kernels. They keep no memory between calls, so streams and graphs cannot clash."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.program = program = CudaProgram(plan, "backward" if plan.backwards else "forward")
-        self.plan, self.device = program.plan, device_for(device)
-        self.dtype = DTYPES[plan.target.dtype]
-        printed = [Function(kernel) for kernel in program.kernels]
-        self._sources = {each.kernel: each.text() for each in printed}
-        self._heap_bytes = {each.kernel: each.heap_bytes for each in printed}
-        self._kernels = [job for job in self._jobs() if isinstance(job, Kernels)]
-        self.functions = self._load([each.main for each in self._kernels])
-        self._layout = lru_cache(maxsize=256)(self._lay_out)
-
-        sizes = [len(DESCRIBED_BY[ref.role]) for ref in plan.arguments]
-        self._fields = [
-            slice(end - n, end) for n, end in zip(sizes, accumulate(sizes), strict=True)
-        ]
-        self._table_bytes = 8 * sum(sizes)
-        products = [job.product for job in self._jobs() if isinstance(job, Merged)]
-        ends = (ref for p in products for ref in (p.operand, p.result))
-        self._multiplied = {ref.slot for ref in ends if ref.role is Role.SEQUENCE}
-        self._states = [ref.slot for ref in plan.arguments if ref.role is Role.STATE]
-
-    def _jobs(self) -> Iterator[Kernels | Merged | None]:
-        for job in (self.program.pack, *self.program.jobs, self.program.unpack):
-            yield from (*job.enter, *job.body, *job.leave) if isinstance(job, Steps) else (job,)
-
-    def _load(self, kernels: list) -> dict[str, Any]:
-        source = "\n".join([PRELUDE, *(self._sources[kernel] for kernel in kernels)])
-        return self.device.functions(source, [kernel.name for kernel in kernels])
+    def __init__(self, signature: Signature, source: CudaSource, device: torch.device) -> None:
+        self.signature, self.source, self.device = signature, source, device_for(device)
+        jobs = (*unlooped(source.jobs), *source.after)
+        self._launches = [job for job in jobs if isinstance(job, Launches)]
+        self.functions = self.device.functions(source.main, [job.main for job in self._launches])
 
     @cached_property
-    def split_functions(self) -> dict[str, Any]:
+    def splitting(self) -> dict[str, Any]:
         """Compiled when a call is first split, which large batches never are."""
-        return self._load([k for each in self._kernels for pair in each.rounds for k in pair])
+        names = [name for job in self._launches for name in job.splitting]
+        return self.device.functions(self.source.splitting, names)
 
     @cached_property
     def store_fields(self) -> Any:
         return self.device.functions(PRELUDE + STORE_FIELDS, ["store_fields"])["store_fields"]
 
-    def _lay_out(self, steps: int, batch: int, forced: Forced) -> Layout:
-        program, row_bytes, device = self.program, self.plan.row_bytes, self.device
-        grids, heap, segments, totals = {}, 0, 0, dict[Ref, int]()
-        for each in self._kernels:
-            rows = 1 if each in (program.pack, program.unpack) else batch
-            grids[each] = grid = choose_grid(each, steps, rows, device.processors, forced)
-            launched = [each.main, *(k for pair in each.rounds for k in pair if grid.segments > 1)]
-            warps = grid.blocks * grid.threads // WARP * grid.segments
-            heap = max(heap, *(warps * self._heap_bytes[kernel] for kernel in launched))
-            segments = max(segments, grid.segments if len(launched) > 1 else 0)
-            totals |= dict.fromkeys(each.totals, grid.segments * batch)
-        sizes = {
-            TABLE_AT[Role.SCRATCH]: row_bytes[Role.SCRATCH] * steps * batch,
-            TABLE_AT[Role.RING]: row_bytes[Role.RING] * 2 * batch,
-            TABLE_AT[Role.TOTAL]: row_bytes[Role.TOTAL] * max(totals.values(), default=0),
-            TABLE_AT[Role.SEGMENT]: program.segment_bytes * segments * batch,
-            PACKED_AT: program.packed * self.dtype.itemsize,
-            HEAP_AT: heap,
-            FIELDS_AT: self._table_bytes,
-        }
-        *starts, size = accumulate((n + -n % ALIGNMENT for n in sizes.values()), initial=0)
-        return Layout(grids, dict(zip(sizes, starts, strict=True)), size, totals)
+    def bind(self, tensors: Arguments, layout: Layout, reverse: bool) -> "CudaCall":
+        return CudaCall(self, tensors, layout, reverse)
 
-    def __call__(
-        self,
-        steps: int,
-        batch: int,
-        tensors: list[Tensor],
-        fields: list[int],
-        kept: Tensor | None,
-        reverse: bool,
-    ) -> list[Tensor]:
-        """Returns the rows that each of the plan's totals is the sum of."""
-        for slot in self.program.paired:
-            address, *strides = fields[self._fields[slot]]
-            if address % (2 * tensors[slot].itemsize) or any(stride % 2 for stride in strides):
-                copy = tensors[slot].clone(memory_format=torch.contiguous_format)
-                self._replace(slot, copy, tensors, fields, reverse)
-        for slot in self._multiplied:  # A product takes the steps and the batch as one dimension.
-            if not tensors[slot].is_contiguous():
-                self._replace(slot, tensors[slot].contiguous(), tensors, fields, reverse)
 
-        forced, scratch = schedule.forced, self.plan.row_bytes[Role.SCRATCH]
-        length = choose_chunk(steps, batch, scratch, self.device.memory, forced)
+class CudaCall(Call):
+    code: CudaCode
 
-        def run(start: int) -> list[Tensor]:
-            window = range(start, min(start + length, steps))
-            layout = self._layout(len(window), batch, forced)
-            return Chunk(self, layout, window, steps, batch, tensors, fields, kept, reverse).run()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._spaces: dict[tuple[int, grid.Forced], Workspace] = {}
 
-        with self.device:
-            if length == steps:
-                return run(0)
+    def allocate(self) -> list[Tensor]:
+        return [self._empty(*result) for result in self.results]
+
+    def can_read(self, slot: int, tensor: Tensor) -> bool:
+        source, port = self.code.source, self.signature.reads[slot]
+        if not super().can_read(slot, tensor):
+            return False
+        if slot in source.multiplied:  # A product takes the steps and the batch as one dimension.
+            return self.layout.enter(tensor).is_contiguous()
+        outer = tensor.stride()[: tensor.dim() - len(port.shape)]
+        return slot not in source.paired or not any(stride % 2 for stride in outer)
+
+    def readable(self, slot: int, tensor: Tensor) -> Tensor:
+        tensor = super().readable(slot, tensor)
+        return tensor if self.can_read(slot, tensor) else self._copy(slot, tensor)
+
+    def launch(self, tensors: list[Tensor]) -> None:
+        source, device, ports = self.code.source, self.code.device, self.signature.ports
+        for slot in source.paired:
+            if tensors[slot].data_ptr() % (2 * tensors[slot].itemsize):
+                tensors[slot] = self._copy(slot, tensors[slot])
+        scratch = source.row_bytes[Role.SCRATCH]
+        length = grid.choose_chunk(self.steps, self.batch, scratch, device.memory, grid.forced)
+        with device:
+            if length == self.steps:
+                self._run(range(self.steps), tensors, self.missing)
+                return
             # Each chunk is like a call of its own. Their gradients add up in full precision.
-            count, real = len(self.plan.states), DTYPES[self.plan.target.real]
-            gradients = tensors[len(tensors) - len(self.plan.matrices) :]
-            sums: list[Tensor] = []
-            for start in range(0, steps, length)[:: -1 if self.plan.backwards else 1]:
-                parts = [rows.sum(0, keepdim=True) for rows in run(start)]
-                parts += [gradient.to(real, copy=True) for gradient in gradients]
-                sums = [a + b for a, b in zip(sums, parts, strict=True)] if sums else parts
-                for initial, final in zip(self._states[:count], self._states[count:], strict=True):
-                    self._replace(initial, tensors[final].clone(), tensors, fields, reverse)
-            for gradient, total in zip(gradients, sums[len(self.plan.totals) :], strict=True):
+            reads, missing = len(self.signature.reads), [*self.missing]
+            gradients = [
+                tensors[n] for n in range(reads, len(ports)) if ports[n].role is Role.WEIGHT
+            ]
+            sums = [
+                torch.zeros_like(g, dtype=torch.promote_types(g.dtype, torch.float32))
+                for g in gradients
+            ]
+            for start in range(0, self.steps, length)[:: -1 if self.signature.backwards else 1]:
+                self._run(range(start, min(start + length, self.steps)), tensors, missing)
+                for total, gradient in zip(sums, gradients, strict=True):
+                    total += gradient
+                missing = []
+                for slot, port in enumerate(self.signature.reads):
+                    if port.role is Role.STATE:
+                        tensors[slot] = tensors[ports.index(port, reads)].clone()
+            for gradient, total in zip(gradients, sums, strict=True):
                 gradient.copy_(total)
-            return sums[: len(self.plan.totals)]
 
-    def _replace(
-        self, slot: int, tensor: Tensor, tensors: list[Tensor], fields: list[int], reverse: bool
-    ) -> None:
-        """Puts a contiguous tensor in the place of one of the caller's."""
-        where = self._fields[slot]
-        address, strides = tensor.data_ptr(), [*tensor.stride()[: where.stop - where.start - 1]]
-        if reverse and self.plan.arguments[slot].role is Role.SEQUENCE:
-            address += (len(tensor) - 1) * strides[0] * tensor.itemsize
-            strides[0] *= -1
-        tensors[slot], fields[where] = tensor, [address, *strides]
+    def _run(self, window: range, tensors: list[Tensor], missing: Any) -> None:
+        fields = self.addresses(tensors) + self.descriptions(tensors, missing)
+        key = len(window), grid.forced
+        if key not in self._spaces:
+            sizes = len(window), self.batch, len(fields), self.code.device.processors
+            self._spaces[key] = lay_out(self.code.source, *sizes, key[1])
+        Chunk(self, self._spaces[key], window, tensors, fields).run()
+
+    def _copy(self, slot: int, tensor: Tensor) -> Tensor:
+        return self._empty(*self.dense(self.signature.reads[slot])).copy_(tensor)
+
+    def _empty(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)

@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stqla.schedule.plan import Gradients, Loop, Plan, Product, Products, Ref, Role, Sweep
-from stqla.step.program import Builder
-from stqla.targets.cuda.arrange import filling, siblings, size_of
+from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Product, Products, Ref, Sweep
+from stqla.schedule.signature import BYTES, Role
+from stqla.step.value import m
+from stqla.targets.cuda.arrange import siblings
+
+PACKED_ALIGNMENT = 128  # elements; the library is fastest on aligned memory
 
 
 @dataclass(frozen=True)
 class Block:
-    """Where one of the caller's matrices lies within the packed memory, in elements."""
+    """Where one matrix lies within the packed memory, in elements."""
 
     matrix: Ref
     rows: int
@@ -26,19 +29,7 @@ class Merged:
 
     product: Product
     gradient: bool  # whether it is run the other way, as in `Gradients`
-    packed: int | None  # where its matrix starts in the packed memory, unless it is the caller's
-
-
-Job = Sweep | Merged
-
-
-@dataclass(frozen=True)
-class Repeat:
-    """A `Loop`, merged."""
-
-    enter: list[Sweep]
-    body: list[Job]
-    leave: list[Sweep]
+    packed: int | None  # where its matrix starts in the packed memory, unless it stands alone
 
 
 class Merger:
@@ -49,19 +40,19 @@ class Merger:
         self.plan = plan
         self.weights: list[Block] = []
         self.gradients: list[Block] = []
-        self.packed = 0  # elements
+        self.packed = self.packed_bytes = 0  # the first in elements
         self._writers = Counter(
             p.matrix for each in plan.passes if isinstance(each, Gradients) for p in each.each
         )
-        self.jobs: list[Job | Repeat] = []
+        self.jobs: list[Sweep | Merged | Loop] = []
         for each in plan.passes:
             if isinstance(each, Loop):
                 body = [job for inner in each.body for job in self._jobs(self._cleared(inner))]
-                self.jobs.append(Repeat(each.enter, body, each.leave))
+                self.jobs.append(Loop(each.enter, body, each.leave))
             else:
                 self.jobs += self._jobs(each)
 
-    def _cleared(self, each: object) -> object:
+    def _cleared(self, each: Pass) -> Pass:
         """Zeroes a result before its loop, if that lets it join others that are added to."""
         if not isinstance(each, Products):
             return each
@@ -72,19 +63,20 @@ class Merger:
                 refs = [row[0].result for row in run]
                 if refs[0].role is not Role.RING and not begun.isdisjoint(refs):
                     cleared.update(row[0].result for row in run if not row[0].adds)
-        m = Builder(self.plan.sizes)
         for ref in sorted(cleared, key=lambda ref: ref.slot):
-            self.jobs.append(filling(m.spread(m.number(0), ref.axes), {}, ref, self.plan))
+            zeros, lane = m.spread(m.number(0, ref.dtype), ref.axes), next(reversed(ref.axes), None)
+            blocks = {axis: self.plan.hardware.lanes if axis == lane else 1 for axis in ref.axes}
+            self.jobs.append(Sweep([], {}, [(zeros, ref)], lane, blocks=blocks))
         return Products([replace(p, adds=p.adds or p.result in cleared) for p in each.each])
 
-    def _jobs(self, each: object) -> list[Job]:
+    def _jobs(self, each: Pass) -> list[Sweep | Merged]:
         if isinstance(each, Sweep):
             return [each]
         assert isinstance(each, Products | Gradients)
         gradient = isinstance(each, Gradients)
         # A matrix with several gradients takes them one after another, in its own memory.
         alone = [p for p in each.each if gradient and self._writers[p.matrix] > 1]
-        jobs: list[Job] = [Merged(p, gradient, None) for p in alone]
+        jobs: list[Sweep | Merged] = [Merged(p, gradient, None) for p in alone]
         begun = {p.result for p in each.each} - {p.result for p in each.each if not p.adds}
         for table in siblings([p for p in each.each if p not in alone]):
             old = [row for row in table if row[0].result in begun and not gradient]
@@ -102,10 +94,10 @@ class Merger:
         end = None
         for item in sorted(items, key=lambda x: (*_table(ref_of(x)), ref_of(x).slot)):
             ref, product = ref_of(item), item if isinstance(item, Product) else item[0]
-            if end != (_table(ref), ref.slot) or not ref.pitch or product.per > 1:
+            if end != (_table(ref), ref.slot) or not ref.pitch or product.blocks > 1:
                 runs.append([])
             runs[-1].append(item)
-            end = _table(ref), ref.slot + size_of(ref, self.plan)
+            end = _table(ref), ref.slot + ref.row_bytes
         return runs
 
     def _merge(self, tiles: tuple[list[Product], ...], gradient: bool, adds: bool) -> Merged:
@@ -127,7 +119,8 @@ class Merger:
                     blocks.append(Block(p.matrix, p.height, p.width, at, width))
                 left += p.width
             top += row[0].height
-        self.packed += -(-height * width // 128) * 128  # The library is fastest on aligned memory.
+        self.packed += -(-height * width // PACKED_ALIGNMENT) * PACKED_ALIGNMENT
+        self.packed_bytes = self.packed * BYTES[first.matrix.dtype]
         return Merged(whole, gradient, start)
 
 

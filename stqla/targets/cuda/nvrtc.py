@@ -21,6 +21,10 @@ def bindings(name: str) -> Any:
         raise RuntimeError(f"the CUDA kernels need `cuda.bindings`: {advice}") from error
 
 
+def version() -> tuple[int, int]:
+    return bindings("nvrtc").nvrtcVersion()[1:]
+
+
 def compile_for(source: str, capability: int, *options: str) -> tuple[bytes, str]:
     """An image for a device of this compute capability, such as 90, and the compiler's log.
 

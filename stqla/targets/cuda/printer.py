@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from stqla.codegen.kernel import Array, For, If, Instruction, Reg, Statement
-from stqla.schedule.plan import BYTES
+from stqla.schedule.signature import BYTES
 from stqla.targets.cuda.frame import MAX_FIELDS, WARP, WarpKernel
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
@@ -36,10 +36,10 @@ extern "C" __global__ void store_fields(const Fields<{MAX_FIELDS}> fields) {{
 
 
 def print_module(kernels: Iterable[WarpKernel]) -> str:
-    return "\n".join([PRELUDE, *(Function(kernel).text() for kernel in kernels)])
+    return "\n".join([PRELUDE, *(CudaFunction(kernel).text() for kernel in kernels)])
 
 
-class Function:
+class CudaFunction:
     def __init__(self, kernel: WarpKernel) -> None:
         self.kernel, self.real, self.width = kernel, kernel.real, kernel.lanes // WARP
         self.lines: list[str] = []

@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from stqla.graphs import components, reachable
-from stqla.ir.nodes import Axes
+from stqla.analysis.classify import kind_of
+from stqla.graphs import components, postorder
 from stqla.primitives import PRIMITIVES
 from stqla.schedule.plan import Carried, Ref, Sweep
-from stqla.step.program import Value
+from stqla.step.value import Shape, Value, m, stand_in
 
 MAX_ROUNDS, MAX_ENTRIES = 3, 40  # beyond which the extra work would eat the gain
 # Where an entry of J is larger, J s + b may cancel to noise that the steps themselves would avoid.
@@ -31,8 +31,8 @@ class Round:
     begins: dict[Value, float]  # the states of the summary that start from a number
     scan: Sweep  # has a step for each segment, and stores the starts
     # Added up over the scan, these are 0 unless something was too large or not a number.
-    doubts: list[Value]
-    walk: Sweep  # finds the same starts step by step, for when there is doubt
+    alarms: list[Value]
+    walk: Sweep  # finds the same starts step by step, after an alarm
     starts: dict[Value, Ref]
 
 
@@ -47,8 +47,11 @@ class Split:
         return {past: ref for each in self.rounds for past, ref in each.starts.items()}
 
 
-def split(sweep: Sweep, buffer: Callable[[Axes], Ref]) -> Split | None:
-    """None if the sweep has a loop that is not affine. `buffer` makes a row for each segment."""
+def split(sweep: Sweep, buffer: Callable[[Shape], Ref]) -> Split | None:
+    """None if the sweep has a loop that is not affine, or moves a delay line. `buffer` makes a
+    row for each segment."""
+    if sweep.lines and not sweep.drains:
+        return None
     reads = {past: _states_in(sweep, [state.next]) for past, state in sweep.states.items()}
     lags: dict[Value, int] = {}
     waiting = []
@@ -56,7 +59,7 @@ def split(sweep: Sweep, buffer: Callable[[Axes], Ref]) -> Split | None:
         if lags.keys() >= set(reads[group[0]]):
             lags[group[0]] = 1 + max((lags[past] for past in reads[group[0]]), default=0)
         else:
-            waiting.append(sorted(group))
+            waiting.append(group)
 
     known = list(lags)
     levels: list[tuple[list[Value], dict[Value, list[Value]]]] = []
@@ -69,7 +72,7 @@ def split(sweep: Sweep, buffer: Callable[[Axes], Ref]) -> Split | None:
                 waiting.remove(group)
         # Each state, and the states whose next values depend on it sooner or later.
         inside = {past: [r for r in level if past in reads[r]] for past in level}
-        columns = {past: sorted(reachable([past], inside.__getitem__)) for past in level}
+        columns = {past: postorder([past], inside.__getitem__) for past in level}
         if not 0 < sum(map(len, columns.values())) <= MAX_ENTRIES or len(levels) == MAX_ROUNDS:
             return None
         levels.append((known, columns))
@@ -82,16 +85,15 @@ def _round(
     sweep: Sweep,
     known: list[Value],
     columns: dict[Value, list[Value]],
-    buffer: Callable[[Axes], Ref],
+    buffer: Callable[[Shape], Ref],
 ) -> Round:
-    m = next(iter(columns)).m
     states = _carry(sweep, known)
     begins: dict[Value, float] = {}
     loads: dict[Value, Ref] = {}
 
     def summarise(past: Value, new: Value, begin: float) -> Value:
         """Adds a state to the summary. Returns its last value, as the scan reads it."""
-        result = m.make("input", (), past.axes, ("summary", past))
+        result = stand_in("input", "summary", past)
         loads[result], begins[past] = buffer(past.axes), begin
         states[past] = Carried(m.spread(new, past.axes), None, final=loads[result])
         return result
@@ -100,60 +102,51 @@ def _round(
     terms = {past: [summarise(past, sweep.states[past].next, 0)] for past in columns}
     gains: dict[Value, list[Value]] = {past: [] for past in columns}
     for start, moved in columns.items():
-        column = {past: m.make("past", (), past.axes, ("slope", past, start)) for past in moved}
-        slopes = _tangents(sweep, column, moved)
-        assert slopes is not None
+        column = {past: stand_in("past", "slope", past, start) for past in moved}
+        slopes = _tangents(sweep, column)
         for past, entry in column.items():
-            new = slopes.get(sweep.states[past].next) or m.number(0)
-            gain = summarise(entry, new, float(past is start))
+            new = slopes.get(sweep.states[past].next) or m.number(0, past.dtype)
+            gain = summarise(entry, new, float(past == start))
             terms[past].append(gain * start)
             gains[past].append(m.gt(m.abs(gain), MAX_GAIN))
 
     ends = {past: m.spread(reduce(m.add, terms[past]), past.axes) for past in columns}
-    doubts = [reduce(m.add, gains[past], end - end) for past, end in ends.items()]
+    alarms = [reduce(m.add, gains[past], end - end) for past, end in ends.items()]
     carried = {past: Carried(end, None, sweep.states[past].initial) for past, end in ends.items()}
     starts = {past: buffer(past.axes) for past in columns}
     scan = _only(replace(sweep, loads=loads), carried)
     scan = replace(scan, stores=list(starts.items()))
     walk = _only(sweep, _carry(sweep, [*known, *columns]))
-    return Round(_only(sweep, states), begins, scan, doubts, walk, starts)
+    return Round(_only(sweep, states), begins, scan, alarms, walk, starts)
 
 
 def _is_affine(sweep: Sweep, states: list[Value]) -> bool:
-    """Whether their next values are coordinatewise in them, with slopes that read none of them."""
-    seeds = {past: past.m.make("input", (), past.axes, ("seed", past)) for past in states}
-    slopes = _tangents(sweep, seeds, states)
-    if slopes is None:
-        return False
-    nexts = (sweep.states[past].next for past in states)
-    return seeds.keys().isdisjoint(_states_in(sweep, [slopes[v] for v in nexts if v in slopes]))
+    """Whether their next values are affine in them, with the other states taken as inputs."""
+    moving = dict.fromkeys(states)
+    for value in _cone(sweep, [sweep.states[past].next for past in states]):
+        if value not in sweep.loads and any(arg in moving for arg in value.args):
+            moving[value] = None
+    return kind_of(moving, lambda value: value.args) == "affine"
 
 
-def _tangents(
-    sweep: Sweep, seeds: dict[Value, Value], states: list[Value]
-) -> dict[Value, Value] | None:
-    """How the states' next values move when the seeded states move by their seeds.
+def _tangents(sweep: Sweep, seeds: dict[Value, Value]) -> dict[Value, Value]:
+    """How the affine states' next values move when they move by their seeds.
 
     A coordinatewise function has a diagonal Jacobian, so its rule for gradients serves here too.
     """
     found = dict(seeds)
-    for value in _cone(sweep, [sweep.states[past].next for past in states]):
+    for value in _cone(sweep, [sweep.states[past].next for past in seeds]):
         moving = [(i, found[arg]) for i, arg in enumerate(value.args) if arg in found]
-        if not moving or value in sweep.loads:
-            continue
-        if value.over:
-            return None
-        rule = None if value.op == "spread" else PRIMITIVES[value.op].grads
-        parts = [rule(value.m, g, value, *value.args)[i] if rule else g for i, g in moving]
-        if None in parts:  # A comparison or `stopgrad` moves, though its gradient says otherwise.
-            return None
-        found[value] = reduce(value.m.add, parts)
+        if moving and value not in sweep.loads:
+            rule = PRIMITIVES[value.op].grads if value.op in PRIMITIVES else None
+            parts = [rule(m, g, value, *value.args)[i] if rule else g for i, g in moving]
+            found[value] = reduce(m.add, parts)
     return found
 
 
 def _cone(sweep: Sweep, roots: Iterable[Value]) -> list[Value]:
     """What one step of the sweep needs for the roots, in order."""
-    return sorted(reachable(roots, lambda value: () if value in sweep.loads else value.args))
+    return postorder(roots, lambda value: () if value in sweep.loads else value.args)
 
 
 def _states_in(sweep: Sweep, roots: Iterable[Value]) -> list[Value]:
@@ -172,8 +165,8 @@ def _only(sweep: Sweep, states: dict[Value, Carried]) -> Sweep:
             return (sweep.replays[value].next,)
         return () if value in sweep.loads else value.args
 
-    needed = reachable([state.next for state in states.values()], sources)
-    values = sorted(v for v in needed if v not in sweep.loads and v.op != "past")
+    needed = dict.fromkeys(postorder([state.next for state in states.values()], sources))
+    values = [value for value in needed if value not in sweep.loads and value.op != "past"]
     loads = {value: ref for value, ref in sweep.loads.items() if value in needed}
     replays = {past: state for past, state in sweep.replays.items() if past in needed}
     return Sweep(values, loads, [], sweep.lane, states, replays, [], sweep.blocks)

@@ -8,10 +8,10 @@ from stqla.codegen.frame import Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Local, Place, copy, fill
-from stqla.ir.nodes import Axes
-from stqla.schedule.plan import BYTES, Ref, Role, Sweep
-from stqla.step.program import Value
-from stqla.targets.cuda.frame import AHEAD, WARP, Launch
+from stqla.schedule.plan import Ref, Sweep
+from stqla.schedule.signature import BYTES, Role
+from stqla.step.value import Shape, Value
+from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame
 
 SECTOR = 32  # bytes that the cache fetches together
 MAX_DEPTH = 16  # steps whose loads are in flight together
@@ -22,16 +22,16 @@ UNROLLED_WORK = 2400  # values that a thread computes in one pass of an unrolled
 class WarpSweep(SweepWriter):
     """`load_states`, `walk` and `store_states` are apart, so that kernels can combine them."""
 
-    frame: Launch
+    frame: WarpFrame
 
     def __init__(
-        self, frame: Launch, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int
+        self, frame: WarpFrame, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int
     ) -> None:
         super().__init__(frame, sweep, window, row, task)
         self.early: dict[Value, Local] = {}  # loads that are already made, for each of a few steps
         self.skipped: Operand = 0  # the steps on the tapes before those few
         self.streams = sorted(
-            (value for value, ref in sweep.loads.items() if ref.role is not Role.WEIGHT),
+            (value for value, ref in sweep.loads.items() if not ref.is_fixed),
             key=lambda value: self.registers(value.axes),
         )
         self.choose_depth(depth)
@@ -39,6 +39,9 @@ class WarpSweep(SweepWriter):
     def choose_depth(self, most: int) -> None:
         """Decides how many steps are unrolled together, by what a thread's registers can hold."""
         sweep, interval = self.sweep, self.interval
+        # A batch of steps loads before it stores, so it must be no longer than a delay line.
+        while any(most > past.label.length for past in sweep.lines):
+            most //= 2
         work = sum(self.registers(value.axes + value.over) for value in sweep.values)
         loads = sum(self.registers(value.axes) for value in self.streams)
         tape = sum(self.registers(past.axes) for past in sweep.replays)
@@ -49,15 +52,17 @@ class WarpSweep(SweepWriter):
             and loads * interval <= 2 * LOAD_REGISTERS
             and work * interval <= UNROLLED_WORK
         )
-        if any(state.checkpoint for state in sweep.states.values()):
+        if self.has_checkpoints:
             most = min(most, interval)
-        if not sweep.states:  # Its segments give it all the warps that the device can hold.
+        if not (
+            sweep.states or sweep.lines
+        ):  # Its segments give it all the warps that the device can hold.
             most = min(most, MAX_DEPTH // 2)
         while most > 1 and (most * loads > LOAD_REGISTERS or most * work > UNROLLED_WORK):
             most //= 2
         self.depth = most
 
-    def registers(self, axes: Axes) -> int:
+    def registers(self, axes: Shape) -> int:
         """Those that a thread needs for a value."""
         tile, k = self.tile, self.k
         each = BYTES[k.real] // 4 * (k.lanes // WARP if tile.lane in axes else 1)
@@ -91,7 +96,7 @@ class WarpSweep(SweepWriter):
         for value in self.affordable(weights, 1):
             self.weights[value] = self.tile.array(value.axes)
             copy(self.place(self.sweep.loads[value], window.start), self.weights[value])
-        if not (self.tapes or any(state.checkpoint for state in self.sweep.states.values())):
+        if not (self.tapes or self.has_checkpoints):
             self.batches(window.start, window.stop)
             return
         with self.intervals() as (start, stop):
@@ -125,17 +130,27 @@ class WarpSweep(SweepWriter):
     @contextmanager
     def loaded(self, start: Reg, count: int, skipped: Operand = 0) -> Iterator[None]:
         """Loads what some steps will read. A compiler moves no load ahead of a store by itself."""
+        self.order_lines()
         for value in self.affordable(self.streams, count):
             self.early[value] = self.tile.array(value.axes, count)
         with self.k.loop(0, count) as i:
             for value, early in self.early.items():
-                copy(self.place(self.sweep.loads[value], start + i), early.nth(i))
-        if count > 1 and self.sweep.states:
+                copy(self.source(self.sweep.loads[value], start + i), early.nth(i))
+        if count > 1 and (self.sweep.states or self.sweep.lines):
             self.prefetch(start, count)
         self.skipped = skipped
         with self.frame.k.after_loads(start) if count > 1 else nullcontext():
             yield
         self.early, self.skipped = {}, 0
+
+    def step(self, step: Reg, taped: Reg) -> None:
+        self.order_lines()
+        super().step(step, taped)
+
+    def order_lines(self) -> None:
+        """All threads load a scalar that one of them stored, so they keep in step on a line."""
+        if self.sweep.lines:
+            self.k.do("fence", [])
 
     def prefetch(self, start: Reg, count: int) -> None:
         """Asks for a later batch, so that the memory is not idle while a few warps compute."""
@@ -152,7 +167,8 @@ class WarpSweep(SweepWriter):
         """Each thread takes one sector of one step, so an instruction covers several steps."""
         assert ref
         k, tile, size = self.k, self.tile, BYTES[ref.dtype]
-        if tile.local(ref.axes) != ref.axes[-1:] or ref.axes[-1:] not in ((), (tile.lane,)):
+        plain = tile.local(ref.axes) == ref.axes[-1:] and ref.axes[-1:] in ((), (tile.lane,))
+        if not plain or ref.role in (Role.LENGTHS, Role.LINE):
             return
         thread = k.emit("thread", [], "int", False)
         sectors = k.lanes * size // SECTOR if ref.axes else 1
@@ -163,7 +179,7 @@ class WarpSweep(SweepWriter):
                 index = k.integer(0)
                 for axis in ref.axes:
                     within = thread % sectors * (SECTOR // size) if axis == tile.lane else 0
-                    last = tile.sizes[axis] - 1
+                    last = axis.size - 1
                     index = index * (last + 1) + k.min(tile.coordinate(axis, at) + within, last)
                 k.do("prefetch", [place.address + index * size])
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import stqla
+from stqla.runtime.routine import Routine
 from tests.nn.zoo import NAMES, build, close, cut, gradients, inputs, loss
 
 
@@ -32,8 +33,9 @@ def warmed(name="tlstm", lead=(2,), **options):
 def test_a_repeated_step_skips_the_checks_and_gives_the_same(name, lead, monkeypatch):
     rnn, x, state = warmed(name, lead)
     expected = as_sequence(rnn, x, state)
-    monkeypatch.setattr(stqla.Recurrent, "_check", None)
-    found = rnn.step(x, state)
+    with monkeypatch.context() as patch:
+        patch.setattr(Routine, "check", None)
+        found = rnn.step(x, state)
     close(found, expected)
     close(gradients(loss(found), rnn), gradients(loss(expected), rnn))
     with torch.no_grad():
@@ -83,6 +85,10 @@ def swap_in_another_layer(rnn):
     rnn.l0 = stqla.compile(stqla.parse(text), 3, 5, dtype=torch.float64).l0
 
 
+def negated(forward):
+    return lambda *arguments: tree_map(torch.neg, forward(*arguments))
+
+
 CHANGES = {
     "values": lambda rnn: rnn.reset_parameters(),
     "parameter": lambda rnn: setattr(rnn.l0, "Wz", nn.Parameter(torch.randn(3, 5).double().T)),
@@ -90,6 +96,7 @@ CHANGES = {
     "pruned": lambda rnn: prune.l1_unstructured(rnn.l0, "Wz", 0.5),
     "reordered": lambda rnn: prune.remove(prune.identity(rnn.l0, "Wz"), "Wz"),
     "hook": lambda rnn: rnn.l0.register_forward_hook(lambda m, a, y: tree_map(torch.neg, y)),
+    "wrapped": lambda rnn: setattr(rnn.l0, "forward", negated(rnn.l0.forward)),
     "layer": swap_in_another_layer,
 }
 
@@ -100,6 +107,23 @@ def test_a_change_to_the_module_is_seen(change):
     CHANGES[change](rnn)
     for _ in range(2):
         close(rnn.step(x, state), as_sequence(rnn, x, state))
+
+
+def test_a_global_hook_is_seen():
+    rnn, x, state = warmed()
+    (y, _), called = rnn.step(x, state), []
+    with nn.modules.module.register_module_forward_hook(lambda m, a, y: called.append(m)):
+        close(rnn.step(x, state)[0], y)
+    assert called == [rnn.l0, rnn]
+
+
+def test_a_change_of_dropout_is_seen():
+    rnn, x, state = warmed(num_layers=2)
+    rnn.dropout = 1.0
+    upper = {key.replace("l1", "l0"): entry for key, entry in state.items() if "l1" in key}
+    alone = stqla.compile("tlstm", 5, 5, dtype=torch.float64)
+    alone.l0.load_state_dict(rnn.l1.state_dict())
+    close(rnn.step(x, state)[0], alone.step(x.new_zeros(2, 5), upper)[0])
 
 
 def test_a_change_to_the_call_is_seen():

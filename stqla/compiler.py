@@ -1,0 +1,83 @@
+"""The whole way from a cell to compiled code. It needs no PyTorch, and keeps nothing in memory.
+
+text ─ catalog.parse → Cell ─ step_program → Program ─ plan → Plan ─ build → Executable
+"""
+
+import pickle
+from typing import Any, NamedTuple, Protocol
+
+from stqla.cache import cached
+from stqla.schedule.plan import Hardware, Plan
+from stqla.schedule.planner import plan_backward, plan_forward
+from stqla.schedule.signature import Signature
+from stqla.step.adjoint import differentiate
+from stqla.step.lower import Lowering
+from stqla.step.passes import gather_products, mask_padding, restart
+from stqla.step.program import Program
+from stqla.step.verify import verify
+
+
+class Target(Protocol):
+    """What a target's folder provides."""
+
+    def identity(self) -> str:
+        """All that shapes its code, apart from the program and stqla's own source."""
+
+    def prepare(self, program: Program) -> Program:
+        """Runs its own passes."""
+
+    def hardware(self, program: Program) -> Hardware: ...
+
+    def generate(self, plan: Plan) -> Any:
+        """Code for its launcher, as plain data."""
+
+    def source(self, plans: dict[str, Plan]) -> str:
+        """The same code as one readable file."""
+
+
+class Task(NamedTuple):
+    """A forward run, or if any gradient is wanted, a backward one."""
+
+    save: bool = False  # whether a forward run keeps what a backward one needs
+    wanted: tuple[str, ...] = ()  # the inputs and parameters that need a gradient
+    wanted_states: tuple[str, ...] = ()
+
+
+class Executable(NamedTuple):
+    signature: Signature
+    code: Any
+
+
+def step_program(lowering: Lowering) -> Program:
+    program = verify(lowering.program)
+    program = verify(gather_products(program))
+    if lowering.options.reset:
+        program = verify(restart(program, lowering.starts))
+    if lowering.options.lengths:
+        program = verify(mask_padding(program))
+    return program
+
+
+def plan(program: Program, target: Target, task: Task) -> Plan:
+    program = verify(target.prepare(program))
+    if not (task.wanted or task.wanted_states):
+        return plan_forward(program, target.hardware(program), task.save)
+    adjoint = differentiate(program, task.wanted, task.wanted_states)
+    verify(adjoint.program)
+    return plan_backward(program, adjoint, target.hardware(program))
+
+
+def build(program: Program, target: Target, task: Task) -> Executable:
+    """Equal arguments give the same bytes in any process, so they are kept on disk."""
+
+    def generate() -> bytes:
+        planned = plan(program, target, task)
+        return pickle.dumps(Executable(planned.signature, target.generate(planned)))
+
+    return pickle.loads(cached(f"{target.identity()} {task} {program.identity}", generate))
+
+
+def source(program: Program, target: Target) -> str:
+    """The code for training, with every gradient."""
+    tasks = {"forward": Task(save=True), "backward": Task(False, *program.differentiable)}
+    return target.source({name: plan(program, target, task) for name, task in tasks.items()})

@@ -1,0 +1,115 @@
+"""Runs one layer, by the quickest path that is right for the call.
+
+Eager calls go straight to the kernels, since the dispatcher costs more than a small step does.
+Whatever records a graph sees the custom op `stqla::forward`. Whatever needs more than a first-order
+gradient, and any device with no kernels, gets the reference.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stqla.compiler import Task
+from stqla.runtime import extras, ops
+from stqla.runtime.routine import DEVICES, Mode, Routine, described
+from stqla.schedule.signature import Role
+from stqla.targets.binder import Arguments, Layout
+from stqla.targets.internals import has_tangents
+
+
+def run_layer(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:
+    """The outputs and the final state, from the inputs, any resets and lengths, the parameters,
+    and the state's entries. An entry that is None starts from the cell's `init`."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.stqla.forward.layer(tensors, routine.description, *mode[:-1], *mode.layout)
+    if routine.has_starts or routine.has_dropout or routine.lines:
+        return _run_with_extras(routine, tensors, mode)
+    return _run(routine, tensors, mode)
+
+
+def _run(routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
+    key = mode, torch.is_grad_enabled()
+    if (bound := routine.recent(key, tensors)) and not has_tangents(tensors):
+        call, variant = bound
+    else:
+        if not (mode.kernels and _has_kernels(tensors)):
+            return routine.reference(tensors, mode)
+        variant = routine.check(tensors, mode)
+        save = key[1] and any(t is not None and t.requires_grad for t in tensors)
+        if ops.needs_dispatcher(tensors):
+            # An exported graph serves inference. If it is trained after all, backward recomputes.
+            save = save and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+            return ops.record(routine, variant, tensors, mode, save)
+        call = routine.bind(key, variant, Task(save), tensors, mode)
+    return _apply((routine, variant, mode, call), *tensors) if call.saves else call(tensors)
+
+
+def _has_kernels(tensors: Arguments) -> bool:
+    x = tensors[0]
+    if x.numel() == 0 or x.device.type not in DEVICES or ops.is_transformed(tensors):
+        return False
+    # ONNX has no use for a custom op.
+    capturing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not (capturing and torch.onnx.is_in_onnx_export())
+
+
+def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:
+    x, layout, cell = tensors[0], mode.layout, routine.cell
+    inputs, given = len(cell.inputs), len(tensors) - len(routine.entries)
+    entries, forgets = tensors[given:], mode.reset and routine.lines
+    starts: list[Any] = [None] * len(entries)
+    if routine.has_starts and (forgets or any(entry is None for entry in entries)):
+        starts = extras.starts(routine, tensors[given - len(cell.params) : given], x, mode.layer)
+        rows = () if layout.batch is None else (x.shape[layout.batch],)
+        for i, shape in enumerate(routine.entries.values()):
+            if entries[i] is None and (start := starts[i]) is not None:
+                entries[i] = start.expand((*rows, *shape))
+    added = extras.masks(routine, x) if mode.training and routine.has_dropout else []
+    if forgets:
+        lengths = layout.enter(tensors[inputs + 1], Role.LENGTHS) if mode.lengths else None
+        ages, final_age = extras.ages(layout.enter(tensors[inputs]), lengths, mode.reverse)
+        added.append(layout.leave(ages.float()))
+
+    results = list(
+        _run(routine, [*tensors[:inputs], *added, *tensors[inputs:given], *entries], mode)
+    )
+    for i, name in enumerate(routine.entries, -len(entries)):
+        if forgets and name in routine.lines:
+            final = extras.forget(layout.enter(results[i], Role.STATE), starts[i], final_age)
+            results[i] = layout.leave(final, Role.STATE)
+    return results
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bound: tuple, *tensors: Any) -> tuple[Tensor, ...]:
+        *ctx.bound, call = bound
+        *results, kept = call(tensors)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, kept)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (routine, variant, mode), wanted = ctx.bound, ctx.needs_input_grad[1:]
+        return None, *ops.gradients(routine, variant, mode, ctx.saved_tensors, grads, wanted)
+
+
+# `_Fused.apply` without its Python prologue, which is for `torch.func`.
+_apply = super(torch.autograd.Function, _Fused).apply
+
+
+# Dynamo cannot trace the compiler, so it records this. The stages after it see through it.
+torch.library.define(
+    "stqla::forward.layer",
+    "(Tensor?[] tensors, str description, bool lengths, bool reset, bool training, bool trace, "
+    "ScalarType? autocast, bool reverse, bool kernels, str layer, int? time, int? batch)"
+    " -> Tensor[]",
+)
+
+
+@torch.library.impl("stqla::forward.layer", "CompositeImplicitAutograd")
+def _layer(tensors: list[Any], description: str, *fields: Any) -> list[Tensor]:
+    mode = Mode._make([*fields[:-2], Layout(*fields[-2:])])
+    return list(run_layer(described(description), tensors, mode))

@@ -1,0 +1,264 @@
+"""The values of a step program, and the operations that make them.
+
+A value is indexed by named axes, and an operand is broadcast over those that it lacks. Values are
+frozen and belong to no program: two that say the same are equal, in any process.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from fractions import Fraction
+from functools import partial
+from hashlib import blake2b
+from typing import Any, Literal, NamedTuple
+
+from stqla.primitives import PRIMITIVES, Arithmetic
+
+DType = Literal["bool", "u8", "i64", "f16", "bf16", "f32", "f64"]
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+
+
+Shape = tuple[Axis, ...]
+
+# A matrix has these axes, as it is stored. No name in a cell starts with "#".
+BLOCKS, ROWS, COLUMNS = "#blocks", "#rows", "#columns"
+
+
+def count(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+class Label(NamedTuple):
+    """Says what an `input`, a `param` or a `past` is."""
+
+    role: Literal["named", "mask", "reset", "age", "live", "gradient", "stand-in"]
+    name: str = ""
+    lag: int = 0  # for a `past`, how many steps ago the cell's name had this value
+    length: int = 1  # and how many of those steps it waited in this state
+
+
+_UNLABELLED = Label("stand-in")
+
+
+class Phase(IntEnum):
+    """When a value is computed."""
+
+    BEFORE = 0  # once a call, from the parameters alone
+    STEP = 1  # for each step and row
+    AFTER = 2  # once a call, from sums over all steps and rows
+
+
+class Term(NamedTuple):
+    """One of the products that a `matmul` adds up."""
+
+    matrix: "Value"
+    operand: "Value"
+    transposed: bool
+
+
+REDUCTIONS = ("sum", "amax", "dot")
+TOTALS = ("total", "outer_total")
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Value(Arithmetic):
+    """One instruction and its result.
+
+    number        `number`
+    param         the parameter `label.name`
+    input         one step of a sequence that the caller supplies
+    past          a state: what `Program.states` gave for it `label.length` steps ago
+    spread        its argument, broadcast or reordered to `axes`
+    view          its argument's entries in row-major order, under other axes
+    cast          its argument, held in `dtype`
+    sum, amax     its argument, reduced over the axes that are missing from `axes`
+    dot           the product of its two arguments, summed likewise
+    matmul        W₁ @ v₁ + W₂ @ v₂ + ... for the arguments W₁, v₁, W₂, v₂, ...
+    total         its argument, summed over all steps and rows
+    outer_total   the matrix u₁ ⊗ v₁ + u₂ ⊗ v₂ + ..., summed likewise
+    else          the coordinatewise primitive of that name
+
+    Arithmetic is in float32, or float64 if an argument is. Only the two products are narrower.
+    """
+
+    op: str
+    args: tuple["Value", ...]
+    axes: Shape
+    dtype: DType
+    number: float = 0.0
+    label: Label = _UNLABELLED
+    transposed: tuple[bool, ...] = ()  # for each matrix of a `matmul`
+    phase: Phase = field(init=False)
+    digest: int = field(init=False)  # of all that it is computed from, within the step
+
+    def __post_init__(self) -> None:
+        phase = max([arg.phase for arg in self.args], default=Phase.BEFORE)
+        phase = Phase.STEP if self.op in ("input", "past") else phase
+        object.__setattr__(self, "phase", Phase.AFTER if self.op in TOTALS else phase)
+        detail = ([a.digest for a in self.args], self.transposed) if self.args else self.label
+        text = repr((self.op, [*map(tuple, self.axes)], self.dtype, self.number, detail)).encode()
+        object.__setattr__(self, "digest", int.from_bytes(blake2b(text, digest_size=16).digest()))
+
+    def __hash__(self) -> int:
+        return self.digest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Value) and self.digest == other.digest
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}[{', '.join(axis.name for axis in self.axes)}] {self.op}>"
+
+    @property
+    def varies(self) -> bool:
+        return self.phase is Phase.STEP
+
+    @property
+    def is_line(self) -> bool:
+        """Whether it is a delay line: a state that holds several steps, in memory."""
+        return self.label.length > 1
+
+    @property
+    def terms(self) -> list[Term]:
+        return list(map(Term, self.args[::2], self.args[1::2], self.transposed))
+
+    @property
+    def over(self) -> Shape:
+        """The axes that a reduction removes."""
+        if self.op not in REDUCTIONS:
+            return ()
+        return tuple(axis for axis in union(self.args) if axis not in self.axes)
+
+
+def union(values: Sequence[Value]) -> Shape:
+    """The axes that the values broadcast to."""
+    widest_first = sorted(values, key=lambda value: -len(value.axes))
+    return tuple(dict.fromkeys(axis for value in widest_first for axis in value.axes))
+
+
+def arithmetic_dtype(operands: Iterable[object]) -> DType:
+    return "f64" if any(isinstance(v, Value) and v.dtype == "f64" for v in operands) else "f32"
+
+
+def stand_in(op: Literal["input", "past"], purpose: str, like: Value, *more: Value) -> Value:
+    """A new input or state that is shaped like a value, and is told apart by the arguments."""
+    name = " ".join([purpose, *(f"{value.digest:x}" for value in (like, *more))])
+    return Value(op, (), like.axes, like.dtype, label=Label("stand-in", name))
+
+
+class Operations:
+    """Makes values. It is the namespace `m` that the primitives' rules are written against."""
+
+    count = staticmethod(count)
+
+    def number(self, number: Fraction | float, dtype: DType) -> Value:
+        return Value("number", (), (), dtype, float(number))
+
+    def spread(self, value: Value, axes: Shape) -> Value:
+        return value if value.axes == axes else Value("spread", (value,), axes, value.dtype)
+
+    def copy(self, value: Value) -> Value:
+        """The value under another identity, so that it can be stored apart."""
+        return Value("spread", (value,), value.axes, value.dtype)
+
+    def view(self, value: Value, axes: Shape) -> Value:
+        return value if value.axes == axes else Value("view", (value,), axes, value.dtype)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        """A second cast replaces the first, so nothing is rounded twice."""
+        value = value.args[0] if value.op == "cast" else value
+        return value if value.dtype == dtype else Value("cast", (value,), value.axes, dtype)
+
+    def conform(self, value: Value, like: Value) -> Value:
+        """The value with the axes and the dtype of another."""
+        return self.cast(self.spread(value, like.axes), like.dtype)
+
+    def transpose(self, matrix: Value) -> Value:
+        *blocks, rows, columns = matrix.axes
+        swapped = (*blocks, Axis(ROWS, columns.size), Axis(COLUMNS, rows.size))
+        return self.view(self.spread(matrix, (*blocks, columns, rows)), swapped)
+
+    def product(self, term: Term, axes: Shape, dtype: DType) -> Value:
+        """A matrix applied to an operand, whose entries it takes in row-major order."""
+        if term.operand.varies:
+            return self.matmul([term], axes, dtype)
+        # A single row would not repay a library's product.
+        *blocks, rows, columns = term.matrix.axes
+        source, target = (rows, columns) if term.transposed else (columns, rows)
+        operand = self.view(term.operand, (*blocks, source))
+        result = self.sum(term.matrix * operand, over=(source,))
+        return self.view(self.spread(result, (*blocks, target)), axes)
+
+    def matmul(self, terms: Sequence[Term], axes: Shape, dtype: DType) -> Value:
+        args = self._factors([factor for term in terms for factor in term[:2]], dtype)
+        return Value("matmul", args, axes, dtype, transposed=tuple(t.transposed for t in terms))
+
+    def total(self, value: Value) -> Value:
+        return Value("total", (value,), value.axes, arithmetic_dtype([value]))
+
+    def outer_total(self, factors: Sequence[Value], matrix: Value) -> Value:
+        return Value("outer_total", self._factors(factors, matrix.dtype), matrix.axes, matrix.dtype)
+
+    def _factors(self, factors: Sequence[Value], dtype: DType) -> tuple[Value, ...]:
+        """A product needs evenly spaced rows, and those of a delay line are not."""
+        rounded = [self.cast(factor, dtype) for factor in factors]
+        return tuple(self.copy(factor) if factor.is_line else factor for factor in rounded)
+
+    def apply(self, op: str, *operands: Value | float, over: Shape = ()) -> Value:
+        primitive, dtype = PRIMITIVES[op], arithmetic_dtype(operands)
+        args = tuple(x if isinstance(x, Value) else self.number(x, dtype) for x in operands)
+        if primitive.define:
+            return primitive.define(self, *args, *([over] if primitive.mixes else []))
+        axes = union(args)
+        if primitive.mixes:
+            kept = tuple(axis for axis in axes if axis not in over)
+            if kept == axes:
+                return args[0]
+            if op == "sum" and args[0].op == "mul":
+                return Value("dot", args[0].args, kept, dtype)
+            return Value(op, args, kept, dtype)
+        simpler = _simplify(op, args, dtype)
+        return self.spread(simpler, axes) if simpler else Value(op, args, axes, dtype)
+
+    def __getattr__(self, op: str) -> Callable[..., Value]:
+        if op not in PRIMITIVES:
+            raise AttributeError(op)
+        return partial(self.apply, op)
+
+
+m = Value.m = Operations()
+
+_FOLDS: dict[str, Callable[..., float]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "eq")},
+    **{op: getattr(math, op) for op in ("sqrt", "exp", "log", "pow")},
+    "div": operator.truediv,
+}
+_POWERS: dict[Any, Callable[[Value], Value]] = {
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+    0.5: m.sqrt,
+}
+
+
+def _simplify(op: str, args: Sequence[Value], dtype: DType) -> Value | None:
+    """A cheaper spelling with the same value and gradient, infinities and NaNs included."""
+    known = [arg.number if arg.op == "number" else None for arg in args]
+    if op in _FOLDS and None not in known:
+        with suppress(ArithmeticError, ValueError):  # Python raises where floats give inf or NaN.
+            return m.number(_FOLDS[op](*known), dtype)
+    if op in ("mul", "div", "pow") and known[1] == 1:
+        return args[0]
+    if op == "mul" and known[0] == 1:
+        return args[1]
+    if op == "pow" and known[1] in _POWERS:
+        return _POWERS[known[1]](args[0])
+    if op == "where" and known[0] is not None:
+        return args[1] if known[0] else args[2]
+    return None

@@ -1,0 +1,222 @@
+"""The binder: holds tensors against a signature, and hands them to compiled code."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stqla.schedule.signature import Port, Role, Signature
+from stqla.step.value import DType
+from stqla.targets.internals import guard_for
+
+DTYPES: dict[DType, torch.dtype] = {
+    "bool": torch.bool,
+    "u8": torch.uint8,
+    "i64": torch.int64,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+}
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+Arguments = Sequence[Any]
+"""A tensor for each port that a program reads. A state may be None, which stands for zeros."""
+
+
+class Layout(NamedTuple):
+    """Which dimensions of the caller's sequences are time and batch. Either may be missing."""
+
+    time: int | None
+    batch: int | None
+
+    def extents(self, x: Tensor) -> tuple[int, int]:
+        """The steps and the rows of a sequence."""
+        time, batch = self
+        return 1 if time is None else x.shape[time], 1 if batch is None else x.shape[batch]
+
+    def shape(self, port: Port, signature: Signature, steps: int, batch: int) -> tuple[int, ...]:
+        if port.role is Role.WEIGHT:
+            return port.shape
+        if port.role is Role.KEPT:
+            return (signature.footprint.kept_bytes(steps, batch),)
+        rows = () if self.batch is None else (batch,)
+        if port.role is not Role.SEQUENCE or self.time is None:
+            return rows + port.shape
+        return (*rows, steps, *port.shape) if self.time else (steps, *rows, *port.shape)
+
+    def enter(self, tensor: Tensor, role: Role = Role.SEQUENCE) -> Tensor:
+        """A view of a tensor in this layout as one in the `STANDARD` layout."""
+        if role is Role.WEIGHT:
+            return tensor
+        if role is Role.SEQUENCE and self.time != 0:
+            tensor = tensor.unsqueeze(0) if self.time is None else tensor.transpose(0, 1)
+        return tensor.unsqueeze(int(role is Role.SEQUENCE)) if self.batch is None else tensor
+
+    def leave(self, tensor: Tensor, role: Role = Role.SEQUENCE) -> Tensor:
+        """Undoes `enter`."""
+        tensor = tensor.squeeze(int(role is Role.SEQUENCE)) if self.batch is None else tensor
+        if role is Role.SEQUENCE and self.time != 0:
+            tensor = tensor.squeeze(0) if self.time is None else tensor.transpose(0, 1)
+        return tensor
+
+
+STANDARD = Layout(time=0, batch=1)
+
+
+def check(
+    signature: Signature,
+    tensors: Arguments,
+    layout: Layout,
+    accepted: Callable[[Port], Collection[torch.dtype]],
+    layer: str = "",
+) -> None:
+    """Raises unless the tensors fit the signature. The first sets the length, batch and device."""
+    if len(tensors) != len(signature.reads):
+        raise ValueError(f"expected {len(signature.reads)} tensors, but got {len(tensors)}")
+    extents, device = layout.extents(tensors[0]), tensors[0].device
+    for port, tensor in zip(signature.reads, tensors, strict=True):
+        if tensor is not None or port.role is not Role.STATE:
+            shape = layout.shape(port, signature, *extents)
+            expect(tensor, _spoken(port, layer), shape, accepted(port), device)
+
+
+def _spoken(port: Port, layer: str) -> str:
+    if port.role is Role.WEIGHT:
+        return f"{layer}.{port.name}, given the input," if layer else "a weight"
+    if port.role is Role.STATE:
+        return f"state '{layer}.{port.name}'" if layer else "a state"
+    return f"input {port.name}" if port.shape and " " not in port.name else port.name
+
+
+def expect(
+    tensor: object,
+    what: str,
+    shape: tuple[int, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+) -> Tensor:
+    """`tensor`, which must be dense, of this shape, in one of `dtypes` and on this device."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {what} to be a tensor, but got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(f"expected {what} to be a dense tensor, not a sparse or nested one")
+    if tensor.shape != shape:
+        raise ValueError(f"expected {what} to have shape {shape}, but got {tuple(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        names = " or ".join(dict.fromkeys(map(str, dtypes)))
+        raise ValueError(f"expected {what} to have dtype {names}, but got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"expected {what} to be on {device}, but got {tensor.device}")
+    return tensor
+
+
+class Call(ABC):
+    """Compiled code, bound to the shapes, strides and dtypes of tensors that passed `check`.
+
+    Checking a dozen tensors takes longer than a small step does. So a call serves again for all
+    tensors that it `fits`. It keeps none of them.
+    """
+
+    def __init__(self, code: Any, tensors: Arguments, layout: Layout, reverse: bool) -> None:
+        self.code, self.layout, self.reverse = code, layout, reverse
+        self.signature: Signature = code.signature
+        self.steps, self.batch = layout.extents(tensors[0])
+        self.device, ports = tensors[0].device, self.signature.ports
+        self.saves = ports[-1].role is Role.KEPT
+        self.results = [self.dense(port) for port in self.signature.writes]
+        given = [slot for slot, tensor in enumerate(tensors) if tensor is not None]
+        self._count = len(tensors)
+        self._guard = guard_for([tensors[slot] for slot in given])
+        self._unfit = [slot for slot in given if not self.can_read(slot, tensors[slot])]
+        # A missing state is never read, but needs an address: it takes that of its final state.
+        missing = [slot for slot, tensor in enumerate(tensors) if tensor is None]
+        self.missing = {slot: ports.index(ports[slot], len(tensors)) for slot in missing}
+
+    def fits(self, tensors: Arguments) -> bool:
+        if len(tensors) != self._count:
+            return False
+        if self.missing:
+            if [slot for slot, tensor in enumerate(tensors) if tensor is None] != [*self.missing]:
+                return False
+            tensors = [tensor for tensor in tensors if tensor is not None]
+        return self._guard is not None and self._guard(*tensors)
+
+    def __call__(self, tensors: Arguments) -> list[Tensor]:
+        """A fresh tensor for each port that the program writes."""
+        results = self.allocate()
+        tensors = [*tensors, *results]
+        for slot in self._unfit:
+            tensors[slot] = self.readable(slot, tensors[slot])
+        for slot, final in self.missing.items():
+            tensors[slot] = tensors[final]
+        self.launch(tensors)
+        return results
+
+    @abstractmethod
+    def allocate(self) -> list[Tensor]:
+        """A tensor for each shape, strides and dtype in `results`."""
+
+    @abstractmethod
+    def launch(self, tensors: list[Tensor]) -> None:
+        """Runs the code on a tensor for each port."""
+
+    def can_read(self, slot: int, tensor: Tensor) -> bool:
+        """Kernels take any strides in time and batch, and nowhere else."""
+        port = self.signature.reads[slot]
+        if tensor.dtype is not DTYPES[port.dtype]:
+            return False
+        return tensor.is_contiguous() or tensor[(0,) * self._outer(port)].is_contiguous()
+
+    def readable(self, slot: int, tensor: Tensor) -> Tensor:
+        """A copy that kernels can read. What repeats over time or batch is not written out."""
+        port = self.signature.reads[slot]
+        repeats = [stride == 0 for stride in tensor.stride()[: self._outer(port)]]
+        distinct = tensor[tuple(slice(1 if each else None) for each in repeats)]
+        return distinct.to(DTYPES[port.dtype]).contiguous().expand(tensor.shape)
+
+    def addresses(self, tensors: list[Tensor]) -> list[int]:
+        """Kernels run in reverse by starting at the last step, with a negative stride."""
+        addresses = list(map(Tensor.data_ptr, tensors))
+        for slot, port in enumerate(self.signature.ports) if self.reverse else ():
+            if port.role is Role.SEQUENCE:
+                step, _ = self.strides(tensors[slot])
+                addresses[slot] += (self.steps - 1) * step * tensors[slot].itemsize
+        return addresses
+
+    def descriptions(self, tensors: list[Tensor], missing: Collection[int]) -> list[int]:
+        """What `DESCRIBED_BY` lists, for each port."""
+        fields: list[int] = []
+        for slot, (port, tensor) in enumerate(zip(self.signature.ports, tensors, strict=True)):
+            if port.role is Role.SEQUENCE:
+                step, row = self.strides(tensor)
+                fields += -step if self.reverse else step, row
+            elif port.role in (Role.STATE, Role.LENGTHS):
+                fields.append(0 if self.layout.batch is None else tensor.stride(0))
+                fields += [slot not in missing] * (port.role is Role.STATE)
+        return fields
+
+    def strides(self, sequence: Tensor) -> tuple[int, int]:
+        """The elements from one step to the next, and from one row to the next."""
+        step, row = (0 if dim is None else sequence.stride(dim) for dim in self.layout)
+        return step, row
+
+    def _outer(self, port: Port) -> int:
+        """How many of a port's dimensions are time or batch."""
+        dims = {
+            Role.SEQUENCE: self.layout,
+            Role.STATE: self.layout[1:],
+            Role.LENGTHS: self.layout[1:],
+        }
+        return sum(dim is not None for dim in dims.get(port.role, ()))
+
+    def dense(self, port: Port) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        """The shape, strides and dtype of a fresh tensor. Time comes first in its memory."""
+        shape = self.layout.shape(port, self.signature, self.steps, self.batch)
+        strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        if port.role is Role.SEQUENCE and self.layout.time:
+            strides[:2] = prod(port.shape), self.batch * prod(port.shape)
+        return shape, tuple(strides), DTYPES[port.dtype]

@@ -1,0 +1,61 @@
+"""The sweep, as a thread takes it: one chunk of time, with its states in local arrays."""
+
+from dataclasses import replace
+
+from stqla.codegen.kernel import Reg
+from stqla.codegen.sweep import SweepWriter
+from stqla.codegen.tiles import Global, Place, copy_all, side_by_side
+from stqla.schedule.plan import Ref
+from stqla.schedule.signature import Role
+from stqla.targets.cpu.share import Share
+
+PREFETCH_STEPS = 4  # by which prefetches lead the accesses
+
+
+class ThreadSweep(SweepWriter):
+    frame: Share
+
+    def write(self) -> None:
+        self.begin()
+        if self.tapes or self.has_checkpoints:
+            with self.intervals() as (start, stop):
+                self.checkpoint(start)
+                self.restore(start)
+                self.replay(start, stop)
+                self.steps(start, stop)
+        else:
+            self.steps(self.window.start, self.window.stop)
+        self.end()
+
+    def begin(self) -> None:
+        sweep, start = self.sweep, self.window.start
+        moves: list[tuple[Place, Place]] = []
+        for past, state in sweep.states.items():
+            # A later chunk goes on from where the one before left off.
+            initial, final = self.place(state.initial, start), self.place(state.final, start)
+            moves.append(
+                (initial.otherwise(self.frame.opens(self.window), final), self.states[past])
+            )
+        for value, ref in sweep.loads.items():
+            if ref.is_fixed and (sweep.states or sweep.replays):
+                self.weights[value] = self.tile.array(value.axes)
+                moves.append((self.place(ref, start), self.weights[value]))
+        copy_all(moves)
+        for total, zero, at in side_by_side((total, 0.0) for total in self.totals):
+            total.store(at, zero)
+
+    def end(self) -> None:
+        start, states = self.window.start, self.sweep.states.items()
+        copy_all([(self.states[past], self.place(state.final, start)) for past, state in states])
+        opens = self.frame.opens(self.window)
+        places = [self.place(ref, start) for _, ref in self.sweep.totals]
+        for total, place, at in side_by_side(zip(self.totals, places, strict=True)):
+            place.store(at, self.k.where(opens, 0.0, place.load(at)) + total.load(at))
+
+    def place(self, ref: Ref | None, step: Reg) -> Global:
+        """A task's steps lie far apart in memory, where the processor does not look ahead."""
+        place = super().place(ref, step)
+        if place.ref.role not in (Role.SEQUENCE, Role.SAVED):
+            return place
+        ahead = -PREFETCH_STEPS if self.frame.plan.backwards else PREFETCH_STEPS
+        return replace(place, soon=super().place(ref, step + ahead).address)

@@ -1,0 +1,98 @@
+"""NVIDIA GPUs, as the compiler sees them."""
+
+from typing import NamedTuple
+
+from stqla.schedule.partition import lane_of, rank_axes
+from stqla.schedule.plan import Hardware, Loop, Plan, Ref, unlooped
+from stqla.schedule.signature import BYTES, Role
+from stqla.step.program import Program, rebuild
+from stqla.step.value import Value, m
+from stqla.targets.cuda.driver import Job, Launches, WarpDriver
+from stqla.targets.cuda.frame import WARP
+from stqla.targets.cuda.merge import Merged
+from stqla.targets.cuda.printer import PRELUDE, CudaFunction, print_module
+
+# The backward sweep holds an interval's loads and states in registers. So the interval is the long
+# one only if a step has few of those, or if a thread holds little of a matrix state.
+LONG_INTERVAL, SHORT_INTERVAL = 16, 8
+FEW_STREAMS, FEW_HELD = 5, 32
+
+
+class CudaSource(NamedTuple):
+    """The kernels' source, and what to launch in which order."""
+
+    main: str
+    splitting: str  # the kernels that only a call that is split in time needs
+    jobs: list[Job | Loop[Job]]
+    sums: dict[Ref, Ref]  # as in a plan; they come after `jobs`, and before `after`
+    after: list[Launches]
+    row_bytes: dict[Role, int]  # of each table
+    packed_bytes: int
+    heap_bytes: dict[str, int]  # for each warp of each kernel
+    paired: list[int]  # the ports that are read or written two elements at a time
+    multiplied: list[int]  # the sequences that a product reads or writes
+
+
+def identity() -> str:
+    return "cuda"  # The source is the same for every device.
+
+
+def prepare(program: Program) -> Program:
+    """Copies an input that meets matrices both now and with a delay. The copy then lies beside the
+    delayed value, and one product serves for both."""
+    delayed = {new.args[0] if new.op == "cast" else new for new in program.states.values()}
+
+    def visit(value: Value, args: tuple[Value, ...]) -> Value:
+        if value.op == "matmul":
+            args = tuple(m.copy(a) if a.op == "input" and a in delayed else a for a in args)
+        return rebuild(value, args)
+
+    return program.rewritten(visit)
+
+
+def hardware(program: Program) -> Hardware:
+    """A task is one vector wide. In half precision a thread takes two coordinates, so that a warp
+    still moves 128 bytes at once, unless a matrix state needs the registers."""
+    half = all(BYTES[value.dtype] == 2 for value in program.outputs.values())
+    ranking, lanes = rank_axes(program), WARP
+    if matrices := [past for past in program.states if len(past.axes) > 1]:
+        held = [a.size for past in matrices for a in past.axes if a != lane_of(past.axes, ranking)]
+        light = max(held) <= FEW_HELD
+    else:
+        streams = [v for v in program.values if v.op in ("input", "matmul", "past") and v.axes]
+        light = (
+            program.real == "f32"
+            and not half
+            and len(streams) + len(program.outputs) <= FEW_STREAMS
+        )
+        lanes *= 1 + half
+    return Hardware(program.real, lanes, 1, 1, LONG_INTERVAL if light else SHORT_INTERVAL, half)
+
+
+def generate(plan: Plan) -> CudaSource:
+    driver = WarpDriver(plan, "backward" if plan.backwards else "forward")
+    functions = {kernel.name: CudaFunction(kernel) for kernel in driver.kernels}
+    jobs = [*unlooped(driver.jobs), *driver.after]
+    launches = [job for job in jobs if isinstance(job, Launches)]
+    products = [job.product for job in jobs if isinstance(job, Merged)]
+    ends = [ref for p in products for ref in (p.operand, p.result) if ref.role is Role.SEQUENCE]
+
+    def text(names: list[str]) -> str:
+        return "\n".join([PRELUDE, *(functions[name].text() for name in names)])
+
+    return CudaSource(
+        text([each.main for each in launches]),
+        text([name for each in launches for name in each.splitting]),
+        driver.jobs,
+        driver.plan.sums,
+        driver.after,
+        driver.plan.signature.footprint.row_bytes | {Role.SEGMENT: driver.segment_bytes},
+        driver.packed_bytes,
+        {name: function.heap_bytes for name, function in functions.items()},
+        sorted(driver.paired),
+        sorted({ref.slot for ref in ends}),
+    )
+
+
+def source(plans: dict[str, Plan]) -> str:
+    return print_module(k for name, plan in plans.items() for k in WarpDriver(plan, name).kernels)

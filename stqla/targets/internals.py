@@ -1,0 +1,50 @@
+"""Every private name of PyTorch's that stqla uses. Each has a stand-in, so that losing it costs
+only speed."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _find(name: str, stand_in: Any) -> Any:
+    try:
+        return attrgetter(name)(torch._C)
+    except AttributeError:
+        return stand_in
+
+
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+empty_strided_cpu = _find("_dynamo.guards._empty_strided_cpu", _empty_strided)
+# In doubt, a call takes the reference under a transform, and the dispatcher under a mode.
+transforms_may_be_active = _find("_are_functorch_transforms_active", lambda: True)
+modes_may_be_active = _find("_len_torch_dispatch_stack", lambda: True)
+_TensorGuards = _find("_dynamo.guards.TensorGuards", None)
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Any:
+    """A quick test, or None, that as many other tensors have these types, shapes, strides, dtypes
+    and devices. It also fails under other modes, transforms or tracers than there are now."""
+    try:
+        return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except TypeError:
+        return None
+
+
+def attributes_of(module: torch.nn.Module, names: Iterable[str], table: str) -> list[Any]:
+    """`getattr` for each name. A module's own table of them is ten times as fast to read."""
+    held: Any = getattr(module, table, ())
+    return [held[name] if name in held else getattr(module, name) for name in names]
+
+
+def has_tangents(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether forward-mode differentiation is, or may be, at work on the tensors."""
+    if (level := getattr(forward_ad, "_current_level", None)) is not None:
+        return level >= 0
+    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
