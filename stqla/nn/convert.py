@@ -1,14 +1,15 @@
 """Turns PyTorch's own recurrent modules into compiled ones."""
 
 from copy import deepcopy
+from operator import attrgetter
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
 from stqla.catalog import parse
 from stqla.ir.cell import Cell
@@ -140,10 +141,9 @@ def _check_convertible(module: nn.RNNBase) -> None:
                 f"cannot convert this {name}, which overrides nn.{base.__name__}'s {method}; load "
                 f"its weights into a plain nn.{base.__name__}, convert that, and wrap the result"
             )
-    # PyTorch has no public way to list hooks.
-    hooks = [h for h in module._forward_pre_hooks.values() if type(h).__call__ not in _WEIGHT_HOOKS]
-    for others in (module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
-        hooks += others.values()
+    hooks = [h for h in _hooks(module, "forward_pre") if type(h).__call__ not in _WEIGHT_HOOKS]
+    for kind in ("forward", "full_backward_pre", "full_backward"):
+        hooks += _hooks(module, kind)
     if hooks:
         raise ValueError(
             f"cannot convert this {name}, whose hook {hooks[0]!r} may change what it computes; "
@@ -151,8 +151,21 @@ def _check_convertible(module: nn.RNNBase) -> None:
         )
 
 
+def _hooks(module: nn.Module, kind: str) -> list[Any]:
+    """PyTorch has no way to list hooks, so a blank module shows where those of a kind are kept."""
+    blank = nn.Module()
+    getattr(blank, f"register_{kind}_hook")(print)
+    tables = {name: held for name, held in vars(blank).items() if isinstance(held, dict)}
+    [place] = (name for name, table in tables.items() if print in table.values())
+    return list(getattr(module, place).values())
+
+
 def _weights(module: nn.RNNBase) -> dict[str, Tensor]:
     """The weights that the module's next call would use, whatever its attributes hold now."""
+    # A copy is run, since a call can change a module: `spectral_norm` iterates in each.
+    # Tensors that were computed from parameters cannot be deep-copied, and need not be.
+    held = [item for v in vars(module).values() for item in (v if isinstance(v, list) else [v])]
+    twin = deepcopy(module, {id(t): t for t in held if isinstance(t, Tensor) and not t.is_leaf})
     sample = next(module.parameters())
     device = "cpu" if sample.is_meta else sample.device.type
     with (
@@ -161,24 +174,42 @@ def _weights(module: nn.RNNBase) -> dict[str, Tensor]:
         torch.random.fork_rng([] if device == "cpu" else [sample.device], device_type=device),
     ):
         x = sample.new_zeros(1, 1, module.input_size)
-        weights, again = _weights_after(module, x), _weights_after(module, x)
+        # The first call of a copy renews its cache of weights, and iterates less than later ones.
+        _, weights, again = (_rehearse(module, twin, x) for _ in range(3))
     for name, weight in weights.items():
         if not (weight.is_meta or torch.allclose(weight, again[name], 0, 0, equal_nan=True)):
             raise ValueError(f"cannot convert a module that draws {name} at random; call eval()")
     return weights
 
 
-def _weights_after(module: nn.RNNBase, x: Tensor) -> dict[str, Any]:
-    """Runs a copy, since a call can change a module: `spectral_norm` iterates in each."""
-    # Tensors that were computed from parameters cannot be deep-copied, and need not be.
-    held = [*vars(module).values(), *module._flat_weights]
-    twin = deepcopy(module, {id(t): t for t in held if isinstance(t, Tensor) and not t.is_leaf})
-    # The copy must find its weights as current as the module does, or it would iterate less often.
-    twin._flat_weight_refs = [None if w is None else ref(w) for w in twin._flat_weights]
-    for hook in twin._forward_pre_hooks.values():
+def _rehearse(module: nn.RNNBase, twin: nn.RNNBase, x: Tensor) -> dict[str, Tensor]:
+    """Calls `twin` with the values that `module` holds, and returns the weights that it used."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        own = attrgetter(name)(twin).detach()
+        if not (own.is_meta or own.equal(tensor)):
+            own.copy_(tensor.detach())
+    for hook in _hooks(twin, "forward_pre"):
         hook(twin, (x,))
-    twin.forward(x)
-    return dict(zip(twin._flat_weights_names, twin._flat_weights, strict=True))
+    with _WeightRecorder() as recorder:
+        twin.forward(x)
+    roles = ["weight_ih", "weight_hh"]
+    roles += ["bias_ih", "bias_hh"] if module.bias else []
+    roles += ["weight_hr"] if module.proj_size else []
+    sides = ("", "_reverse") if module.bidirectional else ("",)
+    layers = [f"l{index}{side}" for index in range(module.num_layers) for side in sides]
+    names = [f"{role}_{layer}" for layer in layers for role in roles]
+    return dict(zip(names, recorder.weights, strict=True))
+
+
+class _WeightRecorder(TorchFunctionMode):
+    """Notes the weights that reach PyTorch's recurrent operation."""
+
+    weights: tuple[Tensor, ...] = ()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm):
+            self.weights = tuple(args[2])
+        return func(*args, **(kwargs or {}))
 
 
 def _source(module: nn.RNNBase) -> str:

@@ -1,6 +1,10 @@
 """PyTorch's own modules are the oracle for stacks, directions, layouts and packing."""
 
 import contextlib
+import inspect
+import re
+import sys
+import types
 
 import pytest
 import torch
@@ -74,8 +78,13 @@ def test_conversion_keeps_the_mode_and_frozen_weights_and_shares_no_memory():
 
 
 class Squared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        # An expanded tensor cannot be written to.
+        self.register_buffer("scale", torch.tensor(0.5).expand(15, 1), persistent=False)
+
     def forward(self, weight):
-        return weight @ weight.T @ weight
+        return weight @ weight.T @ weight * self.scale
 
 
 WRAPPERS = {
@@ -157,7 +166,10 @@ def test_a_subclass_converts_unless_it_changes_the_computation():
             stqla.from_torch(module)
 
 
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+HOOKS = ["forward", "forward_pre", "backward", "full_backward", "full_backward_pre"]
+
+
+@pytest.mark.parametrize("kind", HOOKS)
 def test_hooks_are_refused(kind):
     theirs = nn.GRU(3, 5)
     handle = getattr(theirs, f"register_{kind}_hook")(lambda *args: None)
@@ -165,6 +177,39 @@ def test_hooks_are_refused(kind):
         stqla.from_torch(theirs)
     handle.remove()
     stqla.from_torch(theirs)
+
+
+def renamed(monkeypatch, original, private):
+    """A file of PyTorch's as it would be if its names that match `private` were changed."""
+    module = types.ModuleType(f"{original.__name__}_renamed")
+    module.__package__ = original.__package__
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(re.sub(rf"\b{private}", r"\g<0>_renamed", inspect.getsource(original)), vars(module))
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:Unable to retrieve source")
+def test_weights_are_found_whatever_pytorch_calls_its_cache_of_them(monkeypatch):
+    monkeypatch.setattr(nn, "GRU", renamed(monkeypatch, nn.modules.rnn, r"_(flat|all)_weight").GRU)
+    theirs, x = nn.GRU(3, 5, 2).double(), torch.randn(4, 2, 3).double()
+    assert not hasattr(theirs, "_flat_weights")
+    WRAPPERS["spectral_norm"](theirs, "weight_hh_l0")
+    WRAPPERS["prune"](theirs, "weight_ih_l1")
+    theirs(x)
+    close(stqla.from_torch(theirs)(x), theirs(x))
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_hooks_are_found_wherever_pytorch_keeps_them(monkeypatch, kind):
+    moved = renamed(monkeypatch, nn.modules.module, r"_(for|back)ward_(pre_)?hooks\b").Module
+    for method in ("__init__", *(f"register_{each}_hook" for each in HOOKS)):
+        # `super()` in these methods must still find the real class.
+        monkeypatch.setattr(getattr(nn.Module, method), "__code__", getattr(moved, method).__code__)
+    theirs = nn.GRU(3, 5)
+    getattr(theirs, f"register_{kind}_hook")(lambda *args: None)
+    assert not hasattr(theirs, "_forward_hooks")
+    with pytest.raises(ValueError, match="remove the hook"):
+        stqla.from_torch(theirs)
 
 
 def test_random_weights_are_refused():
