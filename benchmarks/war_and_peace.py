@@ -63,15 +63,13 @@ def tune_and_train(name, text, effort, out):
         return math.inf if math.isnan(loss) else loss
 
     rate = min(RATES, key=trial)
-    tuning = perf_counter() - began
     metrics = train(cell, corpus, plan(rate, EPOCHS), out / name, team=team, quiet=True)
     print(f"{name}: {metrics['status']} after {perf_counter() - began:.0f} s", flush=True)
-    return metrics | {"tuning_seconds": tuning}
+    return metrics
 
 
 def row(name, run):
     test, validation = (run[f"{split}_loss"] or math.nan for split in ("test", "validation"))
-    target = ("met" if round(test, 3) <= PAPER[name] else "MISSED") if name in TYPED else ""
     return [
         f"T-{name[1:].upper()}" if name in TYPED else name.upper(),
         str(run["settings"]["width"]),
@@ -80,9 +78,6 @@ def row(name, run):
         f"{validation:.3f}",
         f"{test:.3f}",
         f"{PAPER[name]:.3f}",
-        target,
-        f"{run['seconds']:.0f}",
-        f"{run['tuning_seconds']:.0f}",
     ]
 
 
@@ -102,10 +97,10 @@ def main():
         work = partial(tune_and_train, text=args.text, effort=args.effort, out=out)
         runs = dict(zip(PAPER, pool.map(work, PAPER), strict=True))
 
-    header = ["Cell", "Width", "Parameters", "Rate", "Validation", "Test", "Paper", "Target"]
-    rows = [[*header, "Seconds", "Tuning seconds"], *(row(name, runs[name]) for name in PAPER)]
+    header = ["Cell", "Width", "Parameters", "Rate", "Validation", "Test", "Paper"]
+    rows = [header, *(row(name, runs[name]) for name in PAPER)]
     print(f"\n{report.markdown(rows)}\n")
-    print(f"Nats per byte after {EPOCHS * args.effort:g} epochs; seconds on one core.")
+    print(f"Nats per byte after {EPOCHS * args.effort:g} epochs.")
     for typed in TYPED:
         losses = {name: runs[name]["test_loss"] or math.inf for name in (typed[1:], typed)}
         winner, loser = sorted(losses, key=losses.get)
