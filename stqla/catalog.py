@@ -36,12 +36,12 @@ def load(cell: CellLike, name: str | None = None) -> Cell:
     return _warn(_pick(text, name, file, stored=False))
 
 
-def load_all(cell: CellLike) -> list[Cell]:
-    """Every cell of a file. One error reports the faults in all of them."""
+def load_all(cell: CellLike, stored: bool = False) -> list[Cell]:
+    """Every cell of a file, taken as `read` takes it if `stored`. One error has all the faults."""
     if isinstance(cell, Cell):
         return [cell]
     text, file = _open(cell)
-    return list(map(_warn, _elaborate(parse_file(text, file).values(), text, file, stored=False)))
+    return list(map(_warn, _elaborate(parse_file(text, file).values(), text, file, stored)))
 
 
 def read(text: str, name: str | None = None, file: str = UNNAMED) -> Cell:

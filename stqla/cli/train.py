@@ -12,13 +12,14 @@ from typing import Any
 
 from stqla import catalog
 from stqla.cli.options import assignment
+from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.training import Corpus, Settings, compare, read_corpus, report, train
 from stqla.training.batches import TrainingWindows
-from stqla.training.checkpoint import CHECKPOINT, CURVE, METRICS
+from stqla.training.checkpoint import CHECKPOINT, CURVE, METRICS, started_cells
 from stqla.training.model import fit_budget
 from stqla.training.settings import OPTIMIZERS
-from stqla.training.team import assemble
+from stqla.training.team import Team, assemble
 from stqla.training.text import DEFAULT_SPLIT, DEFAULT_WORDS, UNITS
 
 CELLS_IN_FOLDER_NAME = 4
@@ -103,12 +104,12 @@ def run(args: Namespace) -> int:
         raise ValueError("--resume needs the run's folder: add --out DIR")
     texts = [other for other in args.others if _is_text(other)]
     sources = [args.cell, *(other for other in args.others if other not in texts)]
-    cells = [cell for source in sources for cell in catalog.load_all(source)]
-    corpus = read_corpus(texts, args.unit, args.split, args.words)
-    settings = _settings(args, corpus)
-    if len(cells) == 1 and args.parameters is not None:
-        settings = fit_budget(cells[0], corpus.vocabulary, settings, args.parameters)
     with assemble(args.device) as team:
+        cells = [cell for source in sources for cell in _load(source, args, team)]
+        corpus = read_corpus(texts, args.unit, args.split, args.words)
+        settings = _settings(args, corpus)
+        if len(cells) == 1 and args.parameters is not None:
+            settings = fit_budget(cells[0], corpus.vocabulary, settings, args.parameters)
         say = print if team.leads else lambda *_, **__: None
         folder = args.out or team.on_leader(lambda: _new_folder(cells))
         say(
@@ -142,6 +143,18 @@ def _is_text(argument: str) -> bool:
     if argument.endswith(".cell") or argument in catalog.names():
         return False
     return Path(argument).exists() or not argument.isidentifier()
+
+
+def _load(source: str, args: Namespace, team: Team) -> list[Cell]:
+    """A file that a run began with goes on, even if the language now refuses a spelling in it."""
+    try:
+        return catalog.load_all(source)
+    except CellError:
+        if args.resume:
+            cells = catalog.load_all(source, stored=True)
+            if any(cell in cells for cell in team.on_leader(started_cells, args.out)):
+                return cells
+        raise
 
 
 def _settings(args: Namespace, corpus: Corpus) -> Settings:

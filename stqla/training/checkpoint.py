@@ -89,6 +89,12 @@ def load_model(folder: Path | str) -> LanguageModel:
     return model.eval()
 
 
+def started_cells(folder: Path) -> list[Cell]:
+    """The cells that have a checkpoint in the folder of a run or of a comparison."""
+    paths = [*folder.glob(CHECKPOINT), *folder.glob(f"*/{CHECKPOINT}")]
+    return [catalog.read(**read_checkpoint(path)["cell"]) for path in paths]
+
+
 def starting_point(folder: Path, run: dict[str, Any], resume: bool) -> dict[str, Any] | None:
     """The checkpoint to go on from, if any. Raises if the run would overwrite another's files."""
     checkpoint = None

@@ -48,14 +48,14 @@ class Team:
             dist.all_gather_object(shares, shares[0])
         return {key: torch.cat([share[key] for share in shares]) for key in state}
 
-    def on_leader(self, work: Callable[[], T]) -> T:
+    def on_leader(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` on the leader. Every process gets its result, or raises its error."""
         if self.size == 1:
-            return work()
+            return work(*arguments)
         answer: list[Any] = [None]
         if self.leads:
             try:
-                answer = [work()]
+                answer = [work(*arguments)]
             except (OSError, ValueError) as error:
                 answer = [error]
         dist.broadcast_object_list(answer)

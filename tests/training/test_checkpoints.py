@@ -246,6 +246,38 @@ def test_a_run_of_a_released_catalog_cell_resumes(tmp_path, name):
         starting_point(tmp_path, describe(changed), resume=True)
 
 
+# golden/capped.pt is the same run by the first release, on a cell with `max(x, X)`. The text and
+# the loss below are that release's, from this checkpoint and from an unbroken run.
+
+
+def test_a_run_outlives_a_spelling_that_is_now_an_error(command, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    shutil.copy(GOLDEN / "capped.pt", out / "checkpoint.pt")
+    sample = command("sample", out, "--prompt", "abc", "--length", 12, "--temperature", 0)
+    assert sample == (0, "abcbcbbcbcbbcbc\n", "")
+
+    (cell := tmp_path / "capped.cell").write_text(saved(out)["cell"]["text"])
+    (other := tmp_path / "other.cell").write_text(cell.read_text().replace("4 *", "3 *"))
+    (tmp_path / "text").write_text("abcb" * 100)
+    options = [tmp_path / "text", *SMALL, "--width", 3, "--layers", 1, "--steps", 40, "--lr", 0.05]
+
+    # As the first cell of a comparison, it lends its exemption to no other file.
+    shutil.copytree(out, tmp_path / "both/capped")
+    both = ["--out", tmp_path / "both", "--resume"]
+    for cells, rest in [
+        ([cell], ["--out", out]),
+        ([cell], ["--out", tmp_path / "new", "--resume"]),
+        ([cell, other], both),
+    ]:
+        status, _, err = command("train", *cells, *options, *rest)
+        assert status == 2 and "does not reduce over X" in err and cells[-1].name in err
+
+    assert command("train", cell, *options, "--out", out, "--resume")[0] == 0
+    assert command("train", cell, "trnn", *options, *both)[0] == 0
+    for folder in (out, tmp_path / "both/capped"):
+        assert metrics(folder)["test_loss"] == pytest.approx(0.275457, rel=1e-4)
+
+
 def test_the_golden_checkpoint_still_resumes(command, tmp_path):
     shutil.copy(GOLDEN / "checkpoint.pt", tmp_path)
     (tmp_path / "golden.cell").write_text(saved(GOLDEN)["cell"]["text"])
