@@ -37,10 +37,6 @@ class Shape(NamedTuple):
         return str(tuple(self))
 
 
-def as_tuple(outputs: Any) -> tuple[Any, ...]:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
 def gradients(
     outputs: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Tensor]
 ) -> Sequence[Tensor]:
@@ -95,7 +91,7 @@ class Trial:
     def train(self, **arguments: Any) -> tuple[list[Tensor], Sequence[Tensor]]:
         """Returns the outputs and final states, and the gradients of the inputs and weights."""
         outputs, state = self.rnn(tuple(self.inputs), **arguments)
-        outputs = as_tuple(outputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         sources = [*self.inputs, *self.rnn.parameters()]
         return [*outputs, *state.values()], gradients(outputs, self.seeds, sources)
 

@@ -1,14 +1,13 @@
 """`stqla bench`: check a cell, compare its kernels with float64, and time them."""
 
 from argparse import ArgumentParser, Namespace
-from contextlib import nullcontext
 from math import prod
 
 import torch
 
 from stqla.capacity import require_memory
 from stqla.catalog import load
-from stqla.cli.options import assignment, positive
+from stqla.cli.options import add_pairs, positive
 from stqla.ir.cell import Cell
 from stqla.measure import (
     PRECISIONS,
@@ -41,14 +40,8 @@ def configure(parser: ArgumentParser) -> None:
         metavar=("TIME", "BATCH", "WIDTH"),
         help="WIDTH sizes H and each space without a default (default 256 16 128)",
     )
-    add(
-        "--size",
-        type=assignment(positive, "SPACE=N, such as N=16"),
-        action="append",
-        default=[],
-        metavar="SPACE=N",
-        help="the size of one space; may be repeated",
-    )
+    about = "the size of one space; may be repeated"
+    add_pairs(parser, "--size", positive, "SPACE=N, such as N=16", metavar="SPACE=N", help=about)
     add("--dtype", choices=DTYPES, default="float32", help="default float32")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--threads", type=positive, metavar="N", help="CPU threads (default: PyTorch's choice)")
@@ -59,11 +52,8 @@ def run(args: Namespace) -> int:
     device = _device(args.device)
     if args.threads:
         torch.set_num_threads(args.threads)
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        return _bench(args, device)
-
-
-def _bench(args: Namespace, device: torch.device) -> int:
+    if device.index is not None:
+        torch.cuda.set_device(device)
     shape, options = Shape(*args.shape), {"device": device, "dtype": DTYPES[args.dtype]}
     torch.manual_seed(0)
     torch.zeros(1, device=device)  # Start the GPU now, so that it is not timed as compiling.
@@ -74,7 +64,7 @@ def _bench(args: Namespace, device: torch.device) -> int:
     _check_memory(cell, shape, dict(args.size))
     trial = Trial(cell, shape, dict(args.size), **options)
     trial.rnn.eval()(tuple(trial.inputs))
-    first_result = clock() - start
+    first = clock() - start
     trial.train()
     with_gradients = clock() - start
 
@@ -83,8 +73,7 @@ def _bench(args: Namespace, device: torch.device) -> int:
     _line("Cell", f"{cell.name} is {'strong' if report.strong else 'weak'}; loops: {loops}")
     _line("Shape", f"{shape.time} steps, batch {shape.batch}, {sizes}, {args.dtype}")
     _line("Runs on", f"{trial.rnn.path}, {_hardware(device)}")
-    delays = f"{first_result:.2f} s from the text, {with_gradients:.2f} s with gradients"
-    _line("First result", delays)
+    _line("First result", f"{first:.2f} s from the text, {with_gradients:.2f} s with gradients")
 
     accuracies = compare_with_float64(trial)
     _show_accuracies(accuracies)

@@ -16,11 +16,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    reports, errors = [], []
+    reports, errors = list[Report](), []
     for where in args.cells:
         try:
-            for cell in load_all(where):
-                reports.append(Report(cell))
+            reports += map(Report, load_all(where))
         except CellError as error:
             errors.append(error)
     for report in reports:

@@ -7,7 +7,7 @@ import torch
 
 from stqla import compiler
 from stqla.catalog import load
-from stqla.cli.options import assignment
+from stqla.cli.options import add_pairs
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.nn.module import Recurrent
@@ -27,9 +27,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--target", choices=["torch", "cuda", "llvm"], default="torch", help="default: torch")
     add("--input-size", type=int, metavar="N", help="default: the hidden size")
     add("--hidden-size", type=int, metavar="N", help=f"default: {DEFAULT_SIZE}")
-    setting = assignment(_number, "NAME=NUMBER")
-    add("--size", type=setting, action="append", default=[], metavar="NAME=N", help="a size")
-    add("--const", type=setting, action="append", default=[], metavar="NAME=X", help="a constant")
+    add_pairs(parser, "--size", _number, "NAME=NUMBER", metavar="NAME=N", help="a size")
+    add_pairs(parser, "--const", _number, "NAME=NUMBER", metavar="NAME=X", help="a constant")
 
     add = parser.add_argument_group("torch: the defaults of the module's constructor").add_argument
     add("--num-layers", type=int, default=1, metavar="N")

@@ -12,8 +12,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def assignment(read: Callable[[str], Any], form: str) -> Callable[[str], tuple[str, Any]]:
-    """A name, `=`, and a value for `read`. An error shows `form` as what was expected."""
+def add_pairs(group: Any, flag: str, read: Callable[[str], Any], form: str, **shown: str) -> None:
+    """A repeatable option: a name, `=`, and a value for `read`. An error shows `form`."""
 
     def parse(text: str) -> tuple[str, Any]:
         name, equals, value = text.partition("=")
@@ -22,4 +22,4 @@ def assignment(read: Callable[[str], Any], form: str) -> Callable[[str], tuple[s
                 return name, read(value)
         raise ArgumentTypeError(f"expected {form}, but got {text!r}")
 
-    return parse
+    group.add_argument(flag, type=parse, action="append", default=[], **shown)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stqla import catalog
-from stqla.cli.options import assignment
+from stqla.cli.options import add_pairs
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.training import Corpus, Settings, compare, read_corpus, report, train
@@ -73,14 +73,8 @@ def configure(parser: ArgumentParser) -> None:
     setting(model, "--dropout", float, "on the embedding, between layers and before the logits")
     model.add_argument("--one-hot", action="store_true", help="feed tokens with no embedding")
     for name, kind in (("size", int), ("const", float)):
-        model.add_argument(
-            f"--{name}",
-            type=assignment(kind, f"NAME={kind.__name__}"),
-            action="append",
-            default=[],
-            metavar="NAME=VALUE",
-            help=f"override a `{name}` of the cells that have it",
-        )
+        form, about = f"NAME={kind.__name__}", f"override a `{name}` of the cells that have it"
+        add_pairs(model, f"--{name}", kind, form, metavar="NAME=VALUE", help=about)
 
     learning = parser.add_argument_group("learning")
     length = learning.add_mutually_exclusive_group()
@@ -111,7 +105,7 @@ def run(args: Namespace) -> int:
         if len(cells) == 1 and args.parameters is not None:
             settings = fit_budget(cells[0], corpus.vocabulary, settings, args.parameters)
         say = print if team.leads else lambda *_, **__: None
-        folder = args.out or team.on_leader(lambda: _new_folder(cells))
+        folder = args.out or team.on_leader(_new_folder, cells)
         say(
             f"{corpus.name}: {len(corpus.train):,} {args.unit}s to train on, "
             f"{len(corpus.vocabulary):,} in the vocabulary; device {team.device}",

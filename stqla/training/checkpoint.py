@@ -98,13 +98,23 @@ def started_cells(folder: Path) -> list[Cell]:
 def starting_point(folder: Path, run: dict[str, Any], resume: bool) -> dict[str, Any] | None:
     """The checkpoint to go on from, if any. Raises if the run would overwrite another's files."""
     checkpoint = None
-    if resume and (folder / CHECKPOINT).exists():
+    if (folder / CHECKPOINT).exists():
+        if not resume:
+            raise ValueError(EARLIER_RUN.format(folder))
         checkpoint = read_checkpoint(folder)
         _require_same_run(folder, checkpoint, run)
-    elif (folder / CHECKPOINT).exists():
-        raise ValueError(EARLIER_RUN.format(folder))
-    protect_results(folder, [(folder, run["cell"]["name"], run["settings"])], resume)
+    _protect_results(folder, [(folder, run["cell"]["name"], run["settings"])], resume)
     return checkpoint
+
+
+def check_comparison(folder: Path, runs: dict[Path, dict[str, Any]], resume: bool) -> None:
+    """Raises if a comparison, or any of the runs inside its folder, would overwrite another's."""
+    if (folder / CHECKPOINT).exists():
+        raise ValueError(f"{folder} holds an earlier run of one cell: choose another --out")
+    for place, run in runs.items():
+        starting_point(place, run, resume)
+    listed = [(place, place.name, run["settings"]) for place, run in runs.items()]
+    _protect_results(folder, listed, resume)
 
 
 def _require_same_run(folder: Path, checkpoint: dict[str, Any], run: dict[str, Any]) -> None:
@@ -124,7 +134,7 @@ def _cell(text: str, name: str) -> Cell:
     return catalog.load(entry) if entry else catalog.read(text, name)
 
 
-def protect_results(
+def _protect_results(
     folder: Path, runs: Sequence[tuple[Path, str, dict[str, Any]]], resume: bool
 ) -> None:
     """Raises if the folder has results, unless these very runs wrote them and are being resumed.

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from stqla.ir.cell import Cell
-from stqla.training import checkpoint, report
+from stqla.training import report
+from stqla.training.checkpoint import check_comparison, describe_run, occupy
 from stqla.training.model import count_parameters, fit_budget, outline
 from stqla.training.settings import Settings
 from stqla.training.team import Team, choose_device
@@ -39,29 +40,19 @@ def compare(
         folder / label: (cell, fit_budget(cell, corpus.vocabulary, own, parameters))
         for label, cell, own in zip(_labels(cells), cells, each, strict=True)
     }
+    runs = {place: describe_run(cell, corpus, sized) for place, (cell, sized) in plans.items()}
     with ExitStack() as stack:
-
-        def enter_folder() -> None:
-            stack.enter_context(checkpoint.occupy(folder))
-            if (folder / checkpoint.CHECKPOINT).exists():
-                raise ValueError(f"{folder} holds an earlier run of one cell: choose another --out")
-            listed = [(place, place.name, sized.resolved()) for place, (_, sized) in plans.items()]
-            for place, (cell, sized) in plans.items():
-                checkpoint.starting_point(
-                    place, checkpoint.describe_run(cell, corpus, sized), resume
-                )
-            checkpoint.protect_results(folder, listed, resume)
-
-        team.on_leader(enter_folder)
-        runs = {}
+        team.on_leader(stack.enter_context, occupy(folder))
+        team.on_leader(check_comparison, folder, runs, resume)
+        results = {}
         for place, (cell, sized) in plans.items():
             metrics = train(cell, corpus, sized, place, resume=resume, team=team, quiet=quiet)
-            runs[place] = metrics | {"cell": place.name}
-        results = list(runs.values())
-        scored = [run for run in results if run["validation_loss"] is not None]
-        best = min(scored, key=lambda run: run["validation_loss"], default=results[0])
-        team.on_leader(lambda: report.save(folder, best | {"runs": results}))
-    return runs
+            results[place] = metrics | {"cell": place.name}
+        listed = list(results.values())
+        scored = [run for run in listed if run["validation_loss"] is not None]
+        best = min(scored, key=lambda run: run["validation_loss"], default=listed[0])
+        team.on_leader(report.save, folder, best | {"runs": listed})
+    return results
 
 
 def _settings_for_each(cells: Sequence[Cell], settings: Settings) -> list[Settings]:

@@ -24,7 +24,7 @@ WARM_UP = 0.05  # the part of a run in which the learning rate rises
 # rely on units that take thousands of steps to settle, so the state is reset this often.
 WINDOWS_PER_RESET = 100
 ADAMW_BETA2, SOAP_BETA2 = 0.99, 0.95
-COPIES_OF_WEIGHTS = 4  # themselves, their gradients, the optimiser's averages and the best so far
+BYTES_PER_WEIGHT = 4 * 4  # in float32: itself, its gradient, the optimiser's average and the best
 SECONDS_BEFORE_BAR = 2  # A shorter evaluation shows no progress bar.
 
 
@@ -36,14 +36,10 @@ class Learner:
                 f"{len(corpus.train)} {corpus.vocabulary.unit}s, and --window {settings.window} "
                 f"with --batch {settings.batch} needs more than {needed}"
             )
-        if settings.batch % team.size:
-            raise ValueError(
-                f"--batch {settings.batch} does not divide among {team.size} processes"
-            )
+        self.rows = team.share_of(settings.batch)
         _check_memory(cell, corpus, settings, team)
         self.settings, self.team = settings, team
         self.windows = TrainingWindows(corpus.train, settings.batch, settings.window, settings.seed)
-        self.rows = team.share_of(settings.batch)
         torch.manual_seed(settings.seed)
         self.model = LanguageModel(cell, corpus.vocabulary, settings).to(team.device)
         self.parallel = team.wrap(self.model)
@@ -107,13 +103,11 @@ class Learner:
         self.model.train()
         return team.add_up(total)[0] / (len(tokens) - 1)
 
-    def weights(self) -> dict[str, Tensor]:
-        return {key: value.to("cpu", copy=True) for key, value in self.model.state_dict().items()}
-
     def snapshot(self) -> dict[str, Any]:
+        weights = self.model.state_dict()
         return {
             "step": self.step,
-            "weights": self.weights(),
+            "weights": {key: value.to("cpu", copy=True) for key, value in weights.items()},
             "optimizer": self.optimizer.state_dict()["state"],
             "state": self.team.join_rows(self.state),
         }
@@ -130,16 +124,14 @@ class Learner:
 
 
 def _check_memory(cell: Cell, corpus: Corpus, settings: Settings, team: Team) -> None:
-    def require(numbers: int, work: str, advice: str) -> None:
-        require_memory(numbers * torch.float32.itemsize, team.device, work, advice)
-
     # A step is checked first, since even the outline of a million layers is slow to build.
     tokens = settings.batch // team.size * settings.window
     outputs = tokens * (settings.layers * settings.width + len(corpus.vocabulary))
-    require(outputs, "one step", "lower --width, --layers, --batch or --window")
+    advice = "lower --width, --layers, --batch or --window"
+    require_memory(outputs * torch.float32.itemsize, team.device, "one step", advice)
     count = count_parameters(outline(cell, corpus.vocabulary, settings))
     advice = "lower --width, --parameters, --layers or --size"
-    require(COPIES_OF_WEIGHTS * count, f"training {count:,} parameters", advice)
+    require_memory(count * BYTES_PER_WEIGHT, team.device, f"training {count:,} parameters", advice)
 
 
 def schedule(step: int, steps: int) -> float:

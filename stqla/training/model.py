@@ -65,13 +65,11 @@ class LanguageModel(nn.Module):
 
 def _require_one_vector_input(cell: Cell) -> None:
     first, *others = cell.inputs
+    refusal = f"{cell.name} cannot be a language model"
     if others:
-        reason = f"nothing in a text can feed its input {others[0]!r}"
-    elif not cell.inputs[first]:
-        reason = f"its input {first!r} is a scalar, and a token is a vector"
-    else:
-        return
-    raise ValueError(f"{cell.name} cannot be a language model: {reason}")
+        raise ValueError(f"{refusal}: nothing in a text can feed its input {others[0]!r}")
+    if not cell.inputs[first]:
+        raise ValueError(f"{refusal}: its input {first!r} is a scalar, and a token is a vector")
 
 
 def count_parameters(module: nn.Module) -> int:

@@ -26,6 +26,8 @@ class Team:
         return self.rank == 0
 
     def share_of(self, rows: int) -> slice:
+        if rows % self.size:
+            raise ValueError(f"--batch {rows} does not divide among {self.size} processes")
         return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
 
     def wrap(self, model: nn.Module) -> nn.Module:

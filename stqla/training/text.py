@@ -94,9 +94,8 @@ def read_corpus(
     else:
         raise ValueError(f"give one text, or three (training, validation, test), not {len(paths)}")
     name = ", ".join(map(str, paths)) or "Python's help topics"
-    vocabulary = Vocabulary(
-        unit, _commonest_words(texts[0], words) if unit == "word" else _alphabet(texts)
-    )
+    tokens = _commonest_words(texts[0], words) if unit == "word" else sorted(set().union(*texts))
+    vocabulary = Vocabulary(unit, tuple(tokens))
     arrays = [vocabulary.array(text) for text in texts]
     for role, array in zip(SPLITS, arrays, strict=True):
         if len(array) < 2:
@@ -152,13 +151,9 @@ def _tokens(text: str, unit: str) -> Iterable[str]:
     return (match[0] for match in re.finditer(r"\S+|\n", text)) if unit == "word" else text
 
 
-def _alphabet(texts: Sequence[str]) -> tuple[str, ...]:
-    return tuple(sorted(set().union(*texts)))
-
-
-def _commonest_words(text: str, limit: int) -> tuple[str, ...]:
+def _commonest_words(text: str, limit: int) -> list[str]:
     if limit < 2:
         raise ValueError(f"--words must be at least 2, not {limit}")
     counts = Counter(_tokens(text, "word"))
     del counts[UNKNOWN]
-    return (UNKNOWN, *(word for word, _ in counts.most_common(limit - 1)))
+    return [UNKNOWN, *(word for word, _ in counts.most_common(limit - 1))]

@@ -47,15 +47,11 @@ def train(
     folder, team = Path(folder), team or Team(choose_device(None))
     trainer = Trainer(Learner(cell, corpus, settings, team), corpus, folder)
     with ExitStack() as stack:
-
-        def enter_folder() -> dict[str, Any] | None:
-            stack.enter_context(checkpoint.occupy(folder))
-            return checkpoint.starting_point(folder, trainer.description, resume)
-
-        if saved := team.on_leader(enter_folder):
+        team.on_leader(stack.enter_context, checkpoint.occupy(folder))
+        if saved := team.on_leader(checkpoint.starting_point, folder, trainer.description, resume):
             trainer.restore(saved)
         metrics = trainer.score(finished=trainer.fit(quiet or not team.leads))
-        team.on_leader(lambda: report.save(folder, metrics))
+        team.on_leader(report.save, folder, metrics)
     return metrics
 
 
@@ -141,7 +137,7 @@ class Trainer:
             record.losses.clear()
         progress = {"learner": snapshot, "record": asdict(record), "best": self.best_weights}
         contents = self.description | {"weights": weights, "progress": progress}
-        self.team.on_leader(lambda: checkpoint.write_checkpoint(self.folder, contents))
+        self.team.on_leader(checkpoint.write_checkpoint, self.folder, contents)
         return True
 
     def restore(self, saved: dict[str, Any]) -> None:
