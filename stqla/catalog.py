@@ -25,7 +25,7 @@ def names() -> list[str]:
 
 def parse(text: str, name: str | None = None) -> Cell:
     """The cell that the text defines. If it defines several, `name` picks one."""
-    return _warn(_pick(text, name, UNNAMED, stored=False))
+    return _warn(read(text, name, stored=False))
 
 
 def load(cell: CellLike, name: str | None = None) -> Cell:
@@ -33,7 +33,7 @@ def load(cell: CellLike, name: str | None = None) -> Cell:
     if isinstance(cell, Cell):
         return cell if name in (None, cell.name) else _warn(read(cell.text, name, cell.file))
     text, file = _open(cell)
-    return _warn(_pick(text, name, file, stored=False))
+    return _warn(read(text, name, file, stored=False))
 
 
 def load_all(cell: CellLike, stored: bool = False) -> list[Cell]:
@@ -44,16 +44,8 @@ def load_all(cell: CellLike, stored: bool = False) -> list[Cell]:
     return list(map(_warn, _elaborate(parse_file(text, file).values(), text, file, stored)))
 
 
-def read(text: str, name: str | None = None, file: str = UNNAMED) -> Cell:
-    """The cell in text that some release has accepted and stored. It gives no warnings."""
-    return _pick(text, name, file, stored=True)
-
-
-# A cell is pickled as its text, which outlives any change to the IR.
-copyreg.pickle(Cell, lambda cell: (read, (cell.text, cell.name, cell.file)))
-
-
-def _pick(text: str, name: str | None, file: str, stored: bool) -> Cell:
+def read(text: str, name: str | None = None, file: str = UNNAMED, stored: bool = True) -> Cell:
+    """A cell, with no warnings. Text is `stored` if some release has already accepted it."""
     if not isinstance(text, str):
         raise TypeError(f"expected the text of a cell, not {type(text).__name__}")
     text = clean(text)
@@ -71,6 +63,10 @@ def _pick(text: str, name: str | None, file: str, stored: bool) -> Cell:
             message, advice = f"there is no cell `{name}` here, only {listed}", ""
         raise CellError(Diagnostic(message, first.span, advice), text=text, file=file)
     return cells[0]
+
+
+# A cell is pickled as its text, which outlives any change to the IR.
+copyreg.pickle(Cell, lambda cell: (read, (cell.text, cell.name, cell.file)))
 
 
 def _elaborate(trees: Iterable[CellTree], text: str, file: str, stored: bool) -> list[Cell]:

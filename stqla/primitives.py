@@ -7,6 +7,7 @@ SymPy alike.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import exp, expm1, inf, log, log1p, pi, sqrt, tanh
 from typing import Any, Literal
 
@@ -20,8 +21,17 @@ def _infix(op: str, reflected: bool = False) -> Rule:
     return lambda self, other: self.m.apply(op, self, other)
 
 
+class Namespace:
+    """Gives each primitive, as a method, to a namespace `m` that has `apply(op, *args)`."""
+
+    def __getattr__(self, op: str) -> Rule:
+        if op not in PRIMITIVES:
+            raise AttributeError(op)
+        return partial(self.apply, op)
+
+
 class Arithmetic:
-    """Gives Python's operators to the values of a namespace `m` that has `apply(op, *args)`."""
+    """Gives Python's operators to the values of such a namespace."""
 
     m: Any
     __add__, __radd__ = _infix("add"), _infix("add", reflected=True)

@@ -9,8 +9,7 @@ from sympy import Eq, Expr, Function, IndexedBase, Product, S, SparseMatrix, Sum
 from stqla.analysis.algebra import Algebra
 from stqla.analysis.classify import Feedback
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
-from stqla.ir.calculus import ZERO
-from stqla.ir.nodes import Typed
+from stqla.ir.nodes import Typed, literal
 
 LONGEST_WRITTEN_DELAY = 1024  # each step of a delay is a row and a column of the matrix A
 
@@ -105,7 +104,7 @@ def recurrence(
     values, delays = {}, {}
     for node in loop.nodes:
         if node.op == "delay":
-            at_zero[node], delays[algebra.value(node)] = ZERO, (node.name, lags[node])
+            at_zero[node], delays[algebra.value(node)] = literal(0), (node.name, lags[node])
         else:
             reads = [at_zero.get(read, read) for read in cell.reads[node]]
             at_zero[node] = reads[0] if node.op == "equation" else node.func(*reads)

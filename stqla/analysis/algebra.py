@@ -24,10 +24,7 @@ from stqla.primitives import PRIMITIVES
 
 LONGEST = 60  # operations in an expression that gets no name
 HIGHEST_POWER = 8  # that is a power to SymPy; a higher one stays a call of `pow`
-_LONGEST_UNFOLDED, _UNFOLDINGS = (
-    4 * LONGEST,
-    6,
-)  # operations and levels of names, in `unfold`
+_LONGEST_UNFOLDED, _UNFOLDINGS = 4 * LONGEST, 6  # operations and levels of names, in `unfold`
 _LONGEST_TERM, _TERM_UNFOLDINGS = LONGEST // 2, 4  # the same in `_terms`
 _HIGHEST_RANGED_POWER = 64
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")

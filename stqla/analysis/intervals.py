@@ -5,9 +5,9 @@ from fractions import Fraction
 from math import floor, inf, nextafter
 from typing import NamedTuple
 
+from stqla.ir.numbers import Real
 from stqla.primitives import PRIMITIVES
 
-Real = Fraction | float
 _MOST_BITS = 256  # in the denominator of an end; a longer one is rounded to a multiple of 1 / _HUGE
 _HUGE = 2**200  # the largest finite end
 _SLACK = Fraction(1, 10**8)  # covers float64's error, and the small jump in softplus at 20

@@ -4,8 +4,7 @@ from sympy import Expr, S, Symbol
 
 from stqla.analysis.algebra import Algebra, call
 from stqla.analysis.classify import Feedback, mixes
-from stqla.ir.calculus import pull_back
-from stqla.ir.nodes import Typed
+from stqla.ir.nodes import Typed, literal
 from stqla.primitives import PRIMITIVES
 
 Row = dict[Symbol, Expr]
@@ -60,5 +59,7 @@ def _partial(algebra: Algebra, node: Typed, place: int) -> Expr | None:
         return 1 - slope if place else slope
     if node.op not in ("add", "sub"):
         algebra.value(node)  # This numbers its long parts and masks in the order written.
-    derivative = pull_back(node)[place]
+    rule = PRIMITIVES["mul" if node.op == "outer" else node.op].grads
+    assert rule
+    derivative = rule(node.m, literal(1), node, *node.operands)[place]
     return None if derivative is None else algebra.value(derivative)

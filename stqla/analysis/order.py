@@ -113,14 +113,14 @@ class Order:
         self.work += self.part.size // _CLASSES_PER_WORK
 
 
-def cycle(part: Part, gates: Gates, root: int) -> tuple[int, list[Move]]:
-    """A class, and the moves that show it to be downstream of itself. `root` must be circular."""
+def cycle(part: Part, gates: Gates, root: int) -> list[Move]:
+    """The moves that show a class to be downstream of itself. `root` must be circular."""
     leader = part.leaders(gates)
     for link in part.two_way:
         if leader[link.target] == leader[link.sources[0]] == leader[root]:
             moves = _descend(part, gates, link.target, (link.sources[0], False), matrices=False)
-            return link.sources[0], [Move(link, False), *moves]
-    return root, _descend(part, gates, root, (root, True), matrices=True)
+            return [Move(link, False), *moves]
+    return _descend(part, gates, root, (root, True), matrices=True)
 
 
 Place = tuple[int, bool]

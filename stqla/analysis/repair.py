@@ -1,15 +1,14 @@
 """The change that Balduzzi and Ghifary make: each `V @ h[t-1]` on a loop reads `x[t-1]` instead."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from stqla.analysis.classify import Feedback
 from stqla.catalog import read
 from stqla.diagnostics import CellError
-from stqla.ir.calculus import substitute
 from stqla.ir.cell import Cell
-from stqla.ir.nodes import Delay, MatMul, Typed
+from stqla.ir.nodes import Delay, MatMul, Typed, fold
 
 Delays = dict[Typed, int | str]
 """Some values, and how many steps back each one reads."""
@@ -46,10 +45,11 @@ def _rewire(cell: Cell, changed: Delays) -> Cell:
             params[name], source=axes, axes=product.axes, per=(), symmetric=False
         )
         rewired[product] = MatMul(name, product.axes, (Delay(first, axes, (), steps),), False)
-    equations = {
-        name: equation._replace(expr=substitute(equation.expr, rewired))
-        for name, equation in cell.equations.items()
-    }
+
+    def rebuild(node: Typed, operands: Sequence[Typed]) -> Typed:
+        return rewired.get(node) or node.func(*operands)
+
+    equations = {n: old._replace(expr=fold(old.expr, rebuild)) for n, old in cell.equations.items()}
     draft = replace(cell, name=f"{cell.name}_repaired", params=params, equations=equations)
     # Reading drops whatever no longer reaches an output, and reading again drops it from the text.
     return read(str(read(str(draft))))

@@ -24,10 +24,9 @@ class OutOfBudget(Exception):
 
 @dataclass(frozen=True)
 class DeadEnd:
-    """With these gates, the moves lead from the class `root` back to it, strictly downstream."""
+    """With these gates, the moves lead from a class back to it, strictly downstream."""
 
     gates: Gates
-    root: int
     moves: list[Move]
 
 
@@ -103,11 +102,11 @@ class Search:
     def _record(self, part: Part, gates: Gates, roots: list[int]) -> None:
         # A refutation with no cases is the one that people read, so it is worth making short.
         tried = roots[: 1 if gates else _ROOTS_TRIED]
-        root, moves = min((cycle(part, gates, c) for c in tried), key=lambda found: len(found[1]))
+        moves = min((cycle(part, gates, c) for c in tried), key=len)
         used = {move.link.node: gates[move.link.node] for move in moves if move.chosen}
         self.spent += _WORK_PER_LINK * len(part.links)
         self._blame.update(used.keys())
-        self.cases.append(DeadEnd(used, root, moves))
+        self.cases.append(DeadEnd(used, moves))
 
     def _back_up(self, gates: Gates, failed: dict[Typed, int]) -> bool:
         """Flips the latest gate that the last case rests on. False if none is left to flip."""

@@ -7,7 +7,8 @@ from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Case, Chain, Derivation, Refutation
 from stqla.analysis.rules import rule_of
 from stqla.display.verdict import signatures
-from stqla.display.words import Source, mixer
+from stqla.display.words import mixer, named
+from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 
 Json = dict[str, Any]
@@ -15,7 +16,6 @@ LONGEST_TEXT = 80  # characters that are quoted of a value
 
 
 def report(report: Findings) -> Json:
-    source = Source(report.cell)
     return {
         "name": report.name,
         "strong": report.strong,
@@ -23,29 +23,29 @@ def report(report: Findings) -> Json:
         "separated": report.separated,
         "loops": [dict(loop) for loop in report.loops],
         "depth": dict(report.depth),
-        "proof": report.proof and _proof(report, source, report.proof),
-        "refutation": report.refutation and _refutation(report, source, report.refutation),
+        "proof": report.proof and _proof(report, report.proof),
+        "refutation": report.refutation and _refutation(report, report.refutation),
     }
 
 
-def _value(source: Source, node: Typed) -> Json:
-    number, text = source.cell.position[node], source.name(node, LONGEST_TEXT)
+def _value(cell: Cell, node: Typed) -> Json:
+    number, text = cell.position[node], named(cell, node, LONGEST_TEXT)
     return {"id": number, "text": text, "line": node.span.line, "column": node.span.column}
 
 
-def _proof(report: Findings, source: Source, proof: Derivation) -> Json:
+def _proof(report: Findings, proof: Derivation) -> Json:
     cell, typing = report.cell, proof.typing
     values = []
     for node in cell.reads:
         if node in typing.types:
-            found = _value(source, node) | {"type": typing.name(node), "rule": rule_of(cell, node)}
+            found = _value(cell, node) | {"type": typing.name(node), "rule": rule_of(cell, node)}
             if node in typing.gates:
                 found["gate"] = cell.position[node.operands[typing.gates[node]]]
             values.append(found)
     return {"types": list(typing.names), "params": signatures(report, typing), "values": values}
 
 
-def _refutation(report: Findings, source: Source, refutation: Refutation) -> Json:
+def _refutation(report: Findings, refutation: Refutation) -> Json:
     mentioned: set[Typed] = set()
 
     def number(node: Typed) -> int:
@@ -63,7 +63,7 @@ def _refutation(report: Findings, source: Source, refutation: Refutation) -> Jso
     return {
         "cases": cases,
         "circuits": circuits,
-        "values": [_value(source, node) for node in report.cell.reads if node in mentioned],
+        "values": [_value(report.cell, node) for node in report.cell.reads if node in mentioned],
         "repair": report.repair and str(report.repair),
     }
 

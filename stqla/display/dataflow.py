@@ -7,7 +7,7 @@ from stqla.analysis.bases import name_types
 from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Chain
 from stqla.display.explanation import pieces, shown_type
-from stqla.display.words import Source
+from stqla.display.words import written
 from stqla.ir.nodes import Typed
 from stqla.ir.scope import spell
 
@@ -39,7 +39,7 @@ class Dataflow:
 
 
 def dataflow(report: Findings) -> Dataflow:
-    cell, source = report.cell, Source(report.cell)
+    cell = report.cell
     bands = [("", [cell.values[name] for name in cell.inputs]), *pieces(report)]
     # With no typing, colours show what has one type whatever the gates are.
     typing = report.typing or name_types(cell, report.constraints, {})
@@ -51,7 +51,7 @@ def dataflow(report: Findings) -> Dataflow:
         notes = [shown_type(report, n) or spell(cell.stored_axes(n)), *["output"] * output]
         notes += [f"part of {n.owner}"] * (not n.stored)
         boxes[n] = Box(
-            source.written(n, LONGEST_TEXT), ", ".join(notes), typing.types.get(n), output
+            written(cell, n, LONGEST_TEXT), ", ".join(notes), typing.types.get(n), output
         )
 
     def reads(box: Typed) -> list[tuple[Typed, Style]]:

@@ -7,7 +7,7 @@ from stqla.analysis.findings import Findings, LoopFacts
 from stqla.analysis.proofs import Chain
 from stqla.display import explanation, verdict
 from stqla.display.formulas import tex
-from stqla.display.words import Source, listed
+from stqla.display.words import listed, named
 from stqla.ir.latex import aligned, equations, tex_name
 
 MOST_NAMED = 40  # values in the row of one stage
@@ -32,13 +32,12 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> str:
 
 
 def latex(report: Findings) -> str:
-    source = Source(report.cell)
     stages = [
-        (title, listed((source.name(n) for n in values), most=MOST_NAMED))
+        (title, listed((named(report.cell, n) for n in values), most=MOST_NAMED))
         for title, values in explanation.pieces(report)
     ]
     depths = [
-        (name, str(route.depth), explanation.route_text(source, route.values))
+        (name, str(route.depth), explanation.route_text(report.cell, route.values))
         for name, route in report.routes.items()
     ]
     parts = [
@@ -48,7 +47,7 @@ def latex(report: Findings) -> str:
         aligned(equations(report.cell)),
         f"A layer has ${tex(explanation.parameter_count(report.cell))}$ parameters.",
         _table(r"lp{.7\textwidth}", stages),
-        *_argument(report, source),
+        *_argument(report),
         *(part for loop in report.loops for part in _loop(report, loop)),
         r"\subsection*{Depth, in matrices}",
         _table(r"llp{.65\textwidth}", depths),
@@ -57,10 +56,10 @@ def latex(report: Findings) -> str:
     return "\n\n".join(parts)
 
 
-def _argument(report: Findings, source: Source) -> list[str]:
+def _argument(report: Findings) -> list[str]:
     parts = []
     if report.typing:
-        rows = verdict.derivation(report, source, report.typing)
+        rows = verdict.derivation(report, report.typing)
         rows += [
             (name, kind, "") for name, kind in verdict.signatures(report, report.typing).items()
         ]
@@ -69,10 +68,10 @@ def _argument(report: Findings, source: Source) -> list[str]:
     if report.refutation:
         parts.append(r"\subsection*{Refutation}")
         for number, case in enumerate(report.refutation.cases[: verdict.MOST_CASES], 1):
-            parts.append(_prose(f"({number}) {verdict.case_heading(source, case)}."))
+            parts.append(_prose(f"({number}) {verdict.case_heading(report.cell, case)}."))
             if isinstance(case, Chain):
-                labels = verdict.chain_labels(source, case)
-                places = [(f"line {n.span.line}", source.name(n), c) for n, c in labels]
+                labels = verdict.chain_labels(report.cell, case)
+                places = [(f"line {n.span.line}", named(report.cell, n), c) for n, c in labels]
                 parts.append(_table(r"llp{.55\textwidth}", places))
         parts += map(_prose, verdict.dense_headings(report, report.refutation.circuits))
     return parts

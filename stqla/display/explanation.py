@@ -10,9 +10,9 @@ from stqla.analysis.affine import Recurrence
 from stqla.analysis.findings import Findings, LoopFacts
 from stqla.display.formulas import plain
 from stqla.display.verdict import headline, signatures
-from stqla.display.words import MOST_LISTED, Source, listed, mixer, table
+from stqla.display.words import MOST_LISTED, listed, mixer, named, table, written
 from stqla.graphs import postorder
-from stqla.ir.cell import Cell, Param
+from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 from stqla.ir.printer import shape
 from stqla.ir.scope import spell
@@ -28,10 +28,9 @@ MEANINGS = {
 
 
 def text(report: Findings, sizes: Mapping[str, int]) -> str:
-    source = Source(report.cell)
-    sections = [[headline(report) + "."], _parameters(report, sizes), *_stages(report, source)]
+    sections = [[headline(report) + "."], _parameters(report, sizes), *_stages(report)]
     sections += [_loop(report, loop) for loop in report.loops]
-    depths = [(name, str(route.depth), MEANINGS[name], route_text(source, route.values))
+    depths = [(name, str(route.depth), MEANINGS[name], route_text(report.cell, route.values))
               for name, route in report.routes.items()]  # fmt: skip
     sections.append(["Depth, in matrices", *table(depths)])
     if report.repair:
@@ -42,11 +41,7 @@ def text(report: Findings, sizes: Mapping[str, int]) -> str:
 
 def parameter_count(cell: Cell) -> Expr:
     """The learned numbers that one layer stores, in terms of its sizes."""
-    return Add(*(_count(param) for param in cell.params.values() if param.learned))
-
-
-def _count(param: Param) -> Expr:
-    return Mul(*map(Symbol, (*param.per, *param.axes, *(param.source or ()))))
+    return Add(*(Mul(*map(Symbol, p.spaces)) for p in cell.params.values() if p.learned))
 
 
 def _parameters(report: Findings, sizes: Mapping[str, int]) -> list[str]:
@@ -88,10 +83,10 @@ def shown_type(report: Findings, n: Typed) -> str:
     return report.typing.name(n) if report.typing and n.axes else ""
 
 
-def _stages(report: Findings, source: Source) -> list[list[str]]:
+def _stages(report: Findings) -> list[list[str]]:
     def rows(values: Iterable[Typed]) -> list[str]:
         return table(
-            (spell(report.cell.stored_axes(n)), shown_type(report, n), _statement(source, n))
+            (spell(report.cell.stored_axes(n)), shown_type(report, n), _statement(report.cell, n))
             for n in values
         )
 
@@ -102,8 +97,8 @@ def _stages(report: Findings, source: Source) -> list[list[str]]:
     return sections
 
 
-def _statement(source: Source, n: Typed) -> str:
-    return source.written(n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not n.stored)
+def _statement(cell: Cell, n: Typed) -> str:
+    return written(cell, n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not n.stored)
 
 
 def update(recurrence: Recurrence, name: str) -> Expr:
@@ -119,8 +114,8 @@ def abbreviations(report: Findings, loop: LoopFacts) -> list[tuple[Symbol, Expr]
     shown = [*loop.gradient.ranges, *(loop.recurrence.offsets.values() if loop.recurrence else ())]
 
     def short(expr: Expr) -> list[Symbol]:
-        named = (s for s in expr.free_symbols if s in definitions)
-        return sorted((s for s in named if s.name not in report.cell.equations), key=str)
+        defined = (s for s in expr.free_symbols if s in definitions)
+        return sorted((s for s in defined if s.name not in report.cell.equations), key=str)
 
     used = postorder([s for expr in shown for s in short(expr)], lambda s: short(definitions[s]))
     return [(symbol, definitions[symbol]) for symbol in used]
@@ -166,10 +161,10 @@ def _recurrence(recurrence: Recurrence) -> list[tuple[str, str]]:
     return [*rows, ("Closed form", "v[t] = Σ[s=1..t](A[t] ··· A[s+1] b[s]) + A[t] ··· A[1] v[0]")]
 
 
-def route_text(source: Source, values: Iterable[Typed]) -> str:
+def route_text(cell: Cell, values: Iterable[Typed]) -> str:
     """The names and matrices along a route."""
     stops = [
-        mixer(n) if n.op == "matmul" else source.name(n)
+        mixer(n) if n.op == "matmul" else named(cell, n)
         for n in values
         if n.op in ("input", "delay", "matmul", "equation")
     ]

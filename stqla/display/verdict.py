@@ -7,7 +7,8 @@ from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Case, CaseSplit, Chain, Circuit, Refutation, Step, Typing
 from stqla.analysis.rules import carriers, ends, rule_of
 from stqla.diagnostics import Label, annotate
-from stqla.display.words import Source, listed, mixer, table
+from stqla.display.words import listed, mixer, named, table
+from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 
 MOST_CASES = 24
@@ -22,31 +23,30 @@ def headline(report: Findings) -> str:
 
 
 def text(report: Findings) -> str:
-    source = Source(report.cell)
     parts = [headline(report) + "."]
     if report.proof:
-        parts += [_derivation(report, source, report.proof.typing), _separated(report)]
+        parts += [_derivation(report, report.proof.typing), _separated(report)]
     elif report.refutation:
         if report.refutation.cases:
-            parts.append(_inconsistent(report, source, report.refutation.cases))
+            parts.append(_inconsistent(report, report.refutation.cases))
         parts += _dense(report, report.refutation)
         if report.repair:
             parts.append(_repair(report))
     return "\n\n".join(parts)
 
 
-def derivation(report: Findings, source: Source, typing: Typing) -> list[tuple[str, str, str]]:
+def derivation(report: Findings, typing: Typing) -> list[tuple[str, str, str]]:
     """Each input's and equation's name and type, and the rules that gave it."""
     gates = defaultdict(list)
     for product in sorted(typing.gates, key=report.cell.position.__getitem__):
         gate = product.operands[typing.gates[product]]
-        gates[product.owner].append(source.name(gate, GATE_WIDTH))
+        gates[product.owner].append(named(report.cell, gate, GATE_WIDTH))
     rows = []
     for name, node in report.cell.values.items():
         if not node.axes or node.op == "input":
             reason = "input" if node.op == "input" else "has no basis"
         else:
-            reason = _reason(source, node)
+            reason = _reason(report.cell, node)
             if gates[name]:
                 reason += (
                     f"; the gate{'s are' if gates[name][1:] else ' is'} {listed(gates[name])} (T4)"
@@ -55,16 +55,16 @@ def derivation(report: Findings, source: Source, typing: Typing) -> list[tuple[s
     return rows
 
 
-def _reason(source: Source, node: Typed) -> str:
+def _reason(cell: Cell, node: Typed) -> str:
     """The rule that gives an equation its type, looking through those that only keep one."""
     kept = False
-    while (rule := rule_of(source.cell, node)) == "T1":
+    while (rule := rule_of(cell, node)) == "T1":
         kept |= node.op != "equation"
-        [node] = carriers(source.cell, node)
+        [node] = carriers(cell, node)
         if node.op in ("equation", "input", "param"):
             return f"keeps the type of {node.name} (T1)"
     if rule == "T2":
-        a, b = (source.name(arg, REASON_WIDTH) for arg in carriers(source.cell, node))
+        a, b = (named(cell, arg, REASON_WIDTH) for arg in carriers(cell, node))
         return f"one type for {a} and {b} (T2{', T1' * kept})"
     if rule == "T3":
         return f"the result of {mixer(node)} (T3{', T1' * kept})"
@@ -81,9 +81,9 @@ def signatures(report: Findings, typing: Typing) -> dict[str, str]:
     return {name: found[name] for name in report.cell.params if name in found}
 
 
-def _derivation(report: Findings, source: Source, typing: Typing) -> str:
+def _derivation(report: Findings, typing: Typing) -> str:
     lines = ["Consistent: every value has a type, and no type is downstream of itself."]
-    lines += table(derivation(report, source, typing))
+    lines += table(derivation(report, typing))
     sharing = defaultdict(list)
     for name, signature in signatures(report, typing).items():
         sharing[signature].append(name)
@@ -101,27 +101,27 @@ def _separated(report: Findings) -> str:
     return "\n".join(["Separated: no loop mixes coordinates.", *table(rows)])
 
 
-def case_heading(source: Source, case: Case) -> str:
+def case_heading(cell: Cell, case: Case) -> str:
     """What a case supposes and shows, as a sentence without its full stop."""
     supposed = listed(
-        f"{source.name(n.operands[gate])} gates `{source.name(n)}`"
+        f"{named(cell, n.operands[gate])} gates `{named(cell, n)}`"
         for n, gate in case.gates.items()
     )
     if isinstance(case, Chain):
-        claim = f"the type of {source.name(case.start)} is downstream of itself"
+        claim = f"the type of {named(cell, case.start)} is downstream of itself"
         return f"if {supposed}, {claim}" if supposed else claim
     first, second = sorted(case.cases)
-    claim = f"by ({first + 1}) and ({second + 1}), `{source.name(case.product)}` can have no gate"
+    claim = f"by ({first + 1}) and ({second + 1}), `{named(cell, case.product)}` can have no gate"
     return f"{claim} if {supposed}" if supposed else claim
 
 
-def chain_labels(source: Source, chain: Chain) -> list[tuple[Typed, str]]:
+def chain_labels(cell: Cell, chain: Chain) -> list[tuple[Typed, str]]:
     """The places in the source that a chain rests on, in its order, and what each shows."""
     arrived: dict[Typed, int] = {}  # for each value, the label from which it has its type
     labels: list[tuple[Typed, str]] = []
     reaches: dict[int, Typed] = {}  # for each label, a value of its type that a later one reads
     for step in chain.steps:
-        label = _label(source, step)
+        label = _label(cell, step)
         if label is None:
             arrived[step.value] = arrived.get(step.sources[0], -1)
             continue
@@ -132,22 +132,22 @@ def chain_labels(source: Source, chain: Chain) -> list[tuple[Typed, str]]:
     for place, (n, caption) in enumerate(labels):
         reached = reaches.get(place, n)
         if reached != n and not caption.startswith("needs"):
-            labels[place] = n, f"{caption}, and of one type with {source.name(reached)}"
+            labels[place] = n, f"{caption}, and of one type with {named(cell, reached)}"
     return list(dict.fromkeys(labels))
 
 
-def _label(source: Source, step: Step) -> tuple[Typed, str] | None:
+def _label(cell: Cell, step: Step) -> tuple[Typed, str] | None:
     n, first = step.value, step.sources[0]
-    other = source.name(first)
+    other = named(cell, first)
     if step.relation == "downstream":
         return n, f"downstream of {other} (T3)"
     if step.relation == "either":
-        return n, f"typed as {other} or as {source.name(step.sources[1])} (T4)"
+        return n, f"typed as {other} or as {named(cell, step.sources[1])} (T4)"
     if step.rule == "T4":
         product, kept = (n, first) if first in n.operands else (first, n)
-        return product, f"typed as {source.name(kept)}, since the other is the gate (T4)"
+        return product, f"typed as {named(cell, kept)}, since the other is the gate (T4)"
     if step.rule == "T2" and n in first.operands:
-        a, b = (source.name(arg, LABEL_WIDTH) for arg in carriers(source.cell, first))
+        a, b = (named(cell, arg, LABEL_WIDTH) for arg in carriers(cell, first))
         return first, f"needs one type for {a} and {b} (T2)"
     why = {
         "T3": "at the same end of one matrix (T3)",
@@ -163,14 +163,14 @@ def _shown(report: Findings, labels: list[tuple[Typed, str]]) -> str:
     return annotate(report.cell.text, spans) + more
 
 
-def _inconsistent(report: Findings, source: Source, cases: tuple[Case, ...]) -> str:
+def _inconsistent(report: Findings, cases: tuple[Case, ...]) -> str:
     several = len(cases) > 1
     lines = ["Not consistent: every choice of gates fails."] * several
     for number, case in enumerate(cases[:MOST_CASES], 1):
-        heading = case_heading(source, case)
+        heading = case_heading(report.cell, case)
         lines.append(f"({number}) {heading}." if several else f"Not consistent: {heading}.")
         if not isinstance(case, CaseSplit):
-            lines.append(_shown(report, chain_labels(source, case)))
+            lines.append(_shown(report, chain_labels(report.cell, case)))
     if len(cases) > MOST_CASES:
         lines.append(f"... and {len(cases) - MOST_CASES} more cases, which --json lists.")
     return "\n".join(lines)

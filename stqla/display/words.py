@@ -10,32 +10,26 @@ MOST_LISTED = 12  # words in a list, before the rest are only counted
 SHORTEST_TEXT = 8  # characters to which the source of a value may be cut
 
 
-class Source:
-    """Quotes the text of a cell."""
+def named(cell: Cell, node: Typed, width: int = 40) -> str:
+    """A value's name if it has one, and otherwise its source."""
+    return node.name if node.op in ("input", "param", "equation") else written(cell, node, width)
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        self.lines = cell.text.split("\n")
 
-    def name(self, node: Typed, width: int = 40) -> str:
-        """A value's name if it has one, and otherwise its source."""
-        return node.name if node.op in ("input", "param", "equation") else self.written(node, width)
-
-    def written(self, node: Typed, width: int) -> str:
-        """The source of a value on one line, and for an equation the whole statement."""
-        if node.op == "equation":
-            left = f"{node.name} = "
-            return left + self.name(self.cell.equations[node.name].expr, width - len(left))
-        line, column, end_line, end_column = node.span
-        rows = self.lines[line - 1 : min(end_line, line + width)]
-        if len(rows) == end_line - line + 1:
-            rows[-1] = rows[-1][: end_column - 1]
-        rows[0] = rows[0][column - 1 :]
-        # Only the start of a long row is read, so that quoting every value of it is not quadratic.
-        text = " ".join(word for row in rows for word in row[: 4 * width].split("#")[0].split())
-        if text[0] + text[-1] == "()" and _balanced(text[1:-1]):
-            text = text[1:-1]
-        return text if len(text) <= width else text[: max(width, SHORTEST_TEXT) - 3] + "..."
+def written(cell: Cell, node: Typed, width: int) -> str:
+    """The source of a value on one line, and for an equation the whole statement."""
+    if node.op == "equation":
+        left = f"{node.name} = "
+        return left + named(cell, cell.equations[node.name].expr, width - len(left))
+    line, column, end_line, end_column = node.span
+    rows = cell.lines[line - 1 : min(end_line, line + width)]
+    if len(rows) == end_line - line + 1:
+        rows[-1] = rows[-1][: end_column - 1]
+    rows[0] = rows[0][column - 1 :]
+    # Only the start of a long row is read, so that quoting every value of it is not quadratic.
+    text = " ".join(word for row in rows for word in row[: 4 * width].split("#")[0].split())
+    if text[0] + text[-1] == "()" and _balanced(text[1:-1]):
+        text = text[1:-1]
+    return text if len(text) <= width else text[: max(width, SHORTEST_TEXT) - 3] + "..."
 
 
 def _balanced(text: str) -> bool:

@@ -1,8 +1,9 @@
 """Gives a number to each size and constant, from the caller's choices and the cell's defaults."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
-from math import prod
+from math import isnan, nan, prod
 from numbers import Integral
 from numbers import Real as AnyReal
 from typing import Any
@@ -12,7 +13,7 @@ from stqla.graphs import components
 from stqla.ir import nodes
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS, spell
-from stqla.ir.typed import Definition, TypedCell
+from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.limits import MAX_DELAY
 
@@ -22,18 +23,24 @@ Key = tuple[str, str]
 """("size", name) or ("const", name). A constant may share its name with a space such as H."""
 
 
+@dataclass(frozen=True)
+class Binding:
+    """The numbers that make a cell one layer: every size, and every constant."""
+
+    sizes: dict[str, int]
+    consts: dict[str, Real]
+
+
 def bind(
     cell: TypedCell,
     input_size: int | None,
     hidden_size: int | None,
     sizes: Mapping[str, int],
     consts: Mapping[str, float],
-    given: dict[str, int],
-) -> tuple[dict[str, int], dict[str, Real]]:
-    """The sizes and the constants. `given` has the constants that a stack gives to its layer."""
-    known: dict[Key, Real] = {
-        ("const", name): Fraction(value) for name, value in given.items() if name not in cell.consts
-    }
+    layer: int,
+    layers: int,
+) -> Binding:
+    known = _given(cell, layer, layers)
     known |= {("const", name): _const(cell, name, value) for name, value in consts.items()}
     chosen = _choose_sizes(cell, input_size, hidden_size, sizes)
     known |= {("size", name): Fraction(size) for name, size in chosen.items()}
@@ -42,27 +49,33 @@ def bind(
         _fit_input(cell, int(input_size), known)
     _check_complete(cell, known)
     _check_uses(cell, known)
-    return (
-        {name: int(known["size", name]) for name in cell.sizes if ("size", name) in known},
-        {name: value for (kind, name), value in known.items() if kind == "const"},
-    )
+    found = {name: int(known["size", name]) for name in cell.sizes if ("size", name) in known}
+    return Binding(found, _consts(known))
 
 
-def check_defaults(cell: TypedCell, given: Mapping[Key, Real] | None = None) -> dict[Key, Real]:
-    """The numbers that do not depend on what the caller will choose. Raises for a fault in them."""
+def check_defaults(cell: TypedCell, given: Mapping[Key, Real] | None = None) -> dict[str, Real]:
+    """The constants that no choice of the caller's is needed for. Raises for a fault in them."""
     known = dict(given or {})
     _apply_defaults(cell, known)
     _check_uses(cell, known)
-    return known
+    return _consts(known)
 
 
 def default_consts(cell: TypedCell) -> dict[str, Real]:
     """The constants of a lone layer, except those that depend on a size with no default."""
-    lone = {"layer": Fraction(0), "layers": Fraction(1)}
     try:
-        known = check_defaults(cell, {("const", n): lone[n] for n in lone if n not in cell.consts})
+        return check_defaults(cell, _given(cell, layer=0, layers=1))
     except CellError:  # The cell may still be valid in a stack, as with `layer / (layers - 1)`.
-        known = check_defaults(cell)
+        return check_defaults(cell)
+
+
+def _given(cell: TypedCell, layer: int, layers: int) -> dict[Key, Real]:
+    """The constants that a stack gives to its layer, unless the cell has its own of that name."""
+    given = {"layer": layer, "layers": layers}
+    return {("const", name): Fraction(given[name]) for name in given if name not in cell.consts}
+
+
+def _consts(known: dict[Key, Real]) -> dict[str, Real]:
     return {name: value for (kind, name), value in known.items() if kind == "const"}
 
 
@@ -115,20 +128,20 @@ def _choose_sizes(
     return {space: size for space, (_, size) in chosen.items() if space}
 
 
-def _defaults(cell: TypedCell) -> dict[Key, Definition]:
-    defaults = {("size", name): default for name, default in cell.sizes.items() if default}
-    return defaults | {("const", name): default for name, default in cell.consts.items()}
+def defaults_of(cell: TypedCell) -> dict[Key, nodes.Typed]:
+    defaults = {("size", name): default.expr for name, default in cell.sizes.items() if default}
+    return defaults | {("const", name): default.expr for name, default in cell.consts.items()}
 
 
-def _reads(expr: nodes.Typed) -> list[Key]:
+def numbers_in(expr: nodes.Typed) -> list[Key]:
     numbers = (node for node in nodes.postorder(expr) if node.op in ("const", "size", "index"))
     return [("const" if node.op == "const" else "size", node.name) for node in numbers]
 
 
 def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
     """Adds to `known` each default that reads only what is known."""
-    defaults = {key: default for key, default in _defaults(cell).items() if key not in known}
-    reads = {key: _reads(default.expr) for key, default in defaults.items()}
+    defaults = {key: default for key, default in defaults_of(cell).items() if key not in known}
+    reads = {key: numbers_in(default) for key, default in defaults.items()}
     for [key] in components(defaults, lambda key: [k for k in reads[key] if k in defaults]):
         if all(other in known for other in reads[key]):
             value = known[key] = _evaluate(cell, defaults[key], known)
@@ -139,22 +152,28 @@ def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
                 )
                 message += f", where {inputs}" if inputs else ""
                 advice = "a size is a positive integer below 2**31"
-                raise cell.error(message, defaults[key].expr.span, advice)
+                raise cell.error(message, defaults[key].span, advice)
 
 
-def _evaluate(cell: TypedCell, default: Definition, known: dict[Key, Real]) -> Real:
+def _evaluate(cell: TypedCell, default: nodes.Typed, known: dict[Key, Real]) -> Real:
     def visit(node: nodes.Typed, args: Sequence[Real]) -> Real:
         if not args:
             return node.value if isinstance(node, nodes.Number) else known[node.op, node.name]
-        try:
-            return calculate(node.name, *args)
-        except OverflowError:
-            raise cell.error("this is too large for float64", node.span) from None
-        except ArithmeticError:
-            operands = " and ".join(map(_show, args))
-            raise cell.error(f"this is undefined for {operands}", node.span) from None
+        if isnan(value := _calculate(cell, node, args)):
+            raise cell.error(f"this is undefined for {' and '.join(map(_show, args))}", node.span)
+        return value
 
-    return nodes.fold(default.expr, visit)
+    return nodes.fold(default, visit)
+
+
+def _calculate(cell: TypedCell, node: nodes.Typed, args: Sequence[Real]) -> Real:
+    """NaN where it is undefined. PyTorch gives that or an infinity, and neither is a valid rate."""
+    try:
+        return calculate(node.op, *args)
+    except OverflowError:
+        raise cell.error("this is too large for float64", node.span) from None
+    except (ArithmeticError, ValueError):
+        return nan
 
 
 def _fit_input(cell: TypedCell, width: int, known: dict[Key, Real]) -> None:
@@ -182,12 +201,12 @@ def _check_complete(cell: TypedCell, known: dict[Key, Real]) -> None:
         elif node.op == "delay" and isinstance(node.steps, str):
             used.append(("const", node.steps))
     for param in cell.params.values():
-        used += [("size", axis) for axis in (*param.per, *param.axes, *(param.source or ()))]
-        used += _reads(param.initial) if param.initial is not None else []
-    defaults = _defaults(cell)
+        used += [("size", axis) for axis in param.spaces]
+        used += numbers_in(param.initial) if param.initial is not None else []
+    defaults = defaults_of(cell)
     for key in used:
         while key not in known and key in defaults:
-            key = next(other for other in _reads(defaults[key].expr) if other not in known)
+            key = next(other for other in numbers_in(defaults[key]) if other not in known)
         if key not in known:
             space = key[1]
             option = "hidden_size" if space == "H" else f'sizes={{"{space}": ...}}'
@@ -219,13 +238,7 @@ def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
         elif node.op in PRIMITIVES and all(arg in values for arg in node.operands):
             if PRIMITIVES[node.op].mixes:
                 continue
-            try:
-                values[node] = calculate(node.op, *(values[arg] for arg in node.operands))
-            except OverflowError:
-                raise cell.error("this is too large for float64", node.span) from None
-            except ArithmeticError:
-                # PyTorch gives NaN or an infinity here, and neither is a valid dropout rate.
-                values[node] = float("nan")
+            values[node] = _calculate(cell, node, [values[arg] for arg in node.operands])
 
 
 def _show(value: Real) -> str:

@@ -1,21 +1,12 @@
 """A cell as its users hold it: the typed IR, which can also be bound to sizes and printed."""
 
-from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
 
 from stqla.ir import binding, latex, printer
+from stqla.ir.binding import Binding
 from stqla.ir.typed import Definition, Param, TypedCell
 
 __all__ = ["Binding", "Cell", "Definition", "Param"]
-
-
-@dataclass(frozen=True)
-class Binding:
-    """The numbers that make a cell one layer: every size, and every constant."""
-
-    sizes: dict[str, int]
-    consts: dict[str, Fraction | float]
 
 
 class Cell(TypedCell):
@@ -32,9 +23,7 @@ class Cell(TypedCell):
         layers: int = 1,
     ) -> Binding:
         """Every size and constant of one layer. A size that is None is not given."""
-        given = {"layer": layer, "layers": layers}
-        numbers = binding.bind(self, input_size, hidden_size, sizes or {}, consts or {}, given)
-        return Binding(*numbers)
+        return binding.bind(self, input_size, hidden_size, sizes or {}, consts or {}, layer, layers)
 
     @cached_property
     def _printed(self) -> str:

@@ -23,12 +23,10 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
     resolved = Resolver(scope)
     if tree.faults or scope.faults:
         faults = [*tree.faults, *without_echoes(tree, scope.faults)]
-        raise CellError(
-            *faults, *_space_faults(sound_part(tree, scope.faults)), text=text, file=file
-        )
+        raise CellError(*faults, *_space_faults(sound_part(tree, scope.faults)))
     typer = _Typer(resolved, stored)
     if scope.faults:
-        raise CellError(*scope.faults, text=text, file=file)
+        raise CellError(*scope.faults)
     spaces, values, inits = typer.spaces, typer.values, typer.inits
 
     live, states = _find_live(resolved)
@@ -122,9 +120,7 @@ class _Typer:
         self.stored = stored
         self.spaces = Spaces(resolved)
         self.warnings: list[Diagnostic] = []
-        if (
-            scope.faults
-        ):  # Some axes are guesses, so any fault that followed from them would mislead.
+        if scope.faults:  # Some axes are guesses, so further faults would mislead.
             return
         self.named: dict[str, nodes.Typed] = {}  # the one node of each input, equation and vector
         for name, axes in self.spaces.axes.items():
@@ -157,31 +153,28 @@ class _Typer:
         return Definition(expr, axes, stated)
 
     def _build(self, op: Op, operands: list[Operand]) -> Operand:
-        detail = op.detail
-        axes: Axes = ()
         if op.kind in _NAMED:
             return self.named[op.name], self.named[op.name].axes, op.span
-        if op.kind is nodes.Delay:
-            axes = self.spaces.axes[op.name]
-        elif op.kind is nodes.Index:
-            axes = (op.name,)
-        elif op.kind is nodes.Weights:
-            if self.spaces.signatures[op.name] != self.spaces.signatures[self.owner]:
-                self.scope.report(f"`{op.name}` and `{self.owner}` differ in shape", op.span)
+        spaces, detail = self.spaces, op.detail
+        axes = spaces.flow(op, [axes for _, axes, _ in operands])
+        if op.kind is nodes.Weights and spaces.signatures[op.name] != spaces.signatures[self.owner]:
+            self.scope.report(f"`{op.name}` and `{self.owner}` differ in shape", op.span)
         elif op.kind is nodes.MatMul:
-            axes = self._product(op, operands[0])
-        elif op.kind is nodes.Apply and PRIMITIVES[op.name].mixes:
-            axes, detail = self._mix(op, operands[0])
+            self._check_product(op, operands[0])
         elif operands:
-            axes = (
-                self._outer(op, operands) if op.name == "outer" else self._broadcast(op, operands)
-            )
-        if op.kind is nodes.Apply and op.name in ("max", "min") and not self.stored:
-            self._refuse_axis(op, operands)
+            axes = spaces.ordered(axes)
+            if op.kind is nodes.Apply and PRIMITIVES[op.name].mixes:
+                detail = self._mixed_axes(op, operands[0])
+            elif op.name == "outer":
+                self._check_outer(op, operands[0][1], operands[1][1])
+            else:
+                self._check_broadcast(op, operands)
+            if op.name in ("max", "min") and not self.stored:
+                self._refuse_axis(op, operands)
         inner = tuple([operand[0] for operand in operands])
         return op.kind(op.name, axes, inner, detail, op.span, self.owner), axes, op.span
 
-    def _broadcast(self, op: Op, operands: list[Operand]) -> Axes:
+    def _check_broadcast(self, op: Op, operands: list[Operand]) -> None:
         _, widest, there = max(operands, key=lambda operand: len(operand[1]))
         for _, axes, here in operands:
             if axes != widest and not set(axes) <= set(widest):
@@ -190,7 +183,6 @@ class _Typer:
                 message = f"`{symbol or op.name}` cannot combine {labels[0][1]} with {labels[1][1]}"
                 advice = "`@` takes a vector to another space, and only `outer` joins axes"
                 self.scope.report(message, labels[1][0], advice, *labels)
-        return self.spaces.ordered(widest)
 
     def _refuse_axis(self, op: Op, operands: list[Operand]) -> None:
         """`max(x, X)` reads as a reduction, like `mean(x, X)`, but would compare with a size."""
@@ -200,15 +192,13 @@ class _Typer:
                 advice = f"to compare with the size of {size.name}, write `1 * {size.name}`"
                 self.scope.report(message, span, advice)
 
-    def _outer(self, op: Op, operands: list[Operand]) -> Axes:
-        left, right = operands[0][1], operands[1][1]
+    def _check_outer(self, op: Op, left: Axes, right: Axes) -> None:
         if left and set(left) == set(right):
             message = f"both operands of `outer` are {spell(left)}, so it is their product `*`"
             advice = f"for a matrix, put one in a space of its own: `size K = {left[0]}`"
             self.warnings.append(Diagnostic(message, op.span, advice))
-        return self.spaces.ordered(tuple(dict.fromkeys(left + right)))
 
-    def _mix(self, op: Op, operand: Operand) -> tuple[Axes, Axes]:
+    def _mixed_axes(self, op: Op, operand: Operand) -> Axes:
         _, axes, span = operand
         axes, over = self.spaces.ordered(axes), op.detail or axes
         if not op.detail and len(axes) > 1:
@@ -217,13 +207,11 @@ class _Typer:
         elif not set(over) <= set(axes):
             message = f"`{op.name}` is along {spell(over)}, but its operand is {spell(axes)}"
             self.scope.report(message, span)
-        if PRIMITIVES[op.name].mixes == "reduces":
-            axes = tuple(axis for axis in axes if axis not in over)
-        return axes, self.spaces.ordered(over)
+        return self.spaces.ordered(over)
 
-    def _product(self, op: Op, operand: Operand) -> Axes:
+    def _check_product(self, op: Op, operand: Operand) -> None:
         _, axes, span = operand
-        source, target = self.spaces.ends(op)
+        source, _ = self.spaces.ends(op)
         if set(axes) != set(source):
             name, labels = op.name + ".T" * op.detail, [(span, spell(axes))]
             message, advice = f"`{name}` takes {spell(source)}, but is applied to {spell(axes)}", ""
@@ -238,7 +226,6 @@ class _Typer:
             else:
                 advice = "a matrix has one shape wherever it is used"
             self.scope.report(message, span, advice, *labels)
-        return target
 
 
 def _advice(found: Axes, wanted: Axes) -> str:

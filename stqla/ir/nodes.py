@@ -16,14 +16,14 @@ it lacks. For a matrix those are per + axes + source, and a name on both sides m
 from collections.abc import Callable, Sequence
 from decimal import Context
 from fractions import Fraction
-from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from sympy import Expr
 
 from stqla.diagnostics import Span
-from stqla.primitives import PRIMITIVES, Arithmetic
+from stqla.primitives import PRIMITIVES, Arithmetic, Namespace
 from stqla.syntax.limits import MAX_DIGITS
 
 T = TypeVar("T")
@@ -38,16 +38,12 @@ Printed = tuple[str, int]
 UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
 _LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT}
 _PLAIN_EXPONENTS = range(-4, 16)  # of the numbers that are printed with no `e`, as in Python
+_DETAIL: Any = property(attrgetter("detail"))
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
 
 
-class _NodeBuilder:
+class _NodeBuilder(Namespace):
     """The namespace `m` of the primitives' rules, for coordinatewise work on typed nodes."""
-
-    def __getattr__(self, op: str) -> Callable[..., "Typed"]:
-        if op not in PRIMITIVES:
-            raise AttributeError(op)
-        return partial(self.apply, op)
 
     def apply(self, op: str, *args: Any) -> "Typed":
         operands = tuple(arg if isinstance(arg, Typed) else literal(arg) for arg in args)
@@ -97,34 +93,18 @@ class Typed(Arithmetic, Expr):
     def func(self, *operands: "Typed") -> "Typed":
         return type(self)(self.name, self.axes, operands, self.detail, self.span, self.owner)
 
-    def as_source(self, operands: Sequence[Printed]) -> Printed:
-        """The node as source, given its operands as source."""
-        arguments = ", ".join(text for text, _ in operands)
-        return f"{self.name}({arguments})" if operands else self.name, ATOM
-
     def _sympystr(self, printer: Any) -> str:
         return str(self)
 
     def __str__(self) -> str:
-        return fold(self, lambda node, operands: node.as_source(operands))[0]
+        return fold(self, _source)[0]
 
 
 class Number(Typed):
     """An exact literal. Only `inf` and `pi` have a name."""
 
     op = "number"
-
-    @property
-    def value(self) -> Fraction | float:
-        """A float only when infinite."""
-        return self.detail
-
-    def as_source(self, operands: Sequence[Printed]) -> Printed:
-        if self.name:
-            return self.name, ATOM
-        context = Context(prec=MAX_DIGITS)  # A literal was written in decimal, so this is exact.
-        number = context.normalize(context.divide(*self.value.as_integer_ratio()))
-        return f"{number:f}" if number.adjusted() in _PLAIN_EXPONENTS else f"{number:e}", ATOM
+    value = _DETAIL  # a Fraction, or a float if infinite
 
 
 class Const(Typed):
@@ -161,62 +141,31 @@ class Delay(Typed):
     """The input or equation `name`, some steps back."""
 
     op = "delay"
-
-    @property
-    def steps(self) -> int | str:
-        """A whole number, or the name of a constant."""
-        return self.detail
-
-    def as_source(self, operands: Sequence[Printed]) -> Printed:
-        return f"{self.name}[t-{self.steps}]", ATOM
+    steps = _DETAIL  # a whole number, or the name of a constant
 
 
 class MatMul(Typed):
     """The matrix `name`, or its transpose, applied to one operand."""
 
     op = "matmul"
-
-    @property
-    def transposed(self) -> bool:
-        return self.detail
+    transposed = _DETAIL
 
     @property
     def matrix(self) -> str:
         """What stands left of `@`."""
         return self.name + ".T" * self.transposed
 
-    def as_source(self, operands: Sequence[Printed]) -> Printed:
-        return f"{self.matrix} @ {_at(FACTOR, operands[0])}", FACTOR
-
 
 class Apply(Typed):
     """The primitive `name`."""
 
-    @property
-    def over(self) -> Axes:
-        """The axes whose coordinates it mixes."""
-        return self.detail
-
-    def as_source(self, operands: Sequence[Printed]) -> Printed:
-        symbol, left, right = PRIMITIVES[self.name].symbol, operands[0], operands[-1]
-        if not symbol:
-            over = self.over if len(self.operands[0].axes) > 1 else ()
-            return super().as_source([*operands, *((axis, ATOM) for axis in over)])
-        if len(operands) == 1:
-            return symbol + _at(FACTOR, left), FACTOR
-        if self.name == "pow":
-            return f"{_at(ATOM, left)} ** {_at(FACTOR, right)}", FACTOR
-        level = _LEVELS.get(self.name, COMPARISON)
-        return f"{_at(max(level, SUM), left)} {symbol} {_at(level + 1, right)}", level
+    over = _DETAIL  # the axes whose coordinates it mixes
 
 
 class Index(Typed):
     """`index(N)`: 0 to N - 1, along its one axis `name`."""
 
     op = "index"
-
-    def as_source(self, operands: Sequence[Printed]) -> Printed:
-        return f"index({self.name})", ATOM
 
 
 class Draw(Typed):
@@ -240,7 +189,39 @@ def literal(value: Fraction | float) -> Typed:
     return Number("", detail=Fraction(value))
 
 
-def _at(level: int, printed: Printed) -> str:
+def _source(node: Typed, operands: Sequence[Printed]) -> Printed:
+    """A node as source, given its operands as source."""
+    arguments = [text for text, _ in operands]
+    match node:
+        case Number(name=""):
+            context = Context(prec=MAX_DIGITS)  # It was written in decimal, so this is exact.
+            number = context.normalize(context.divide(*node.value.as_integer_ratio()))
+            return f"{number:f}" if number.adjusted() in _PLAIN_EXPONENTS else f"{number:e}", ATOM
+        case Delay():
+            return f"{node.name}[t-{node.steps}]", ATOM
+        case Index():
+            return f"index({node.name})", ATOM
+        case MatMul():
+            return f"{node.matrix} @ {bracketed(FACTOR, operands[0])}", FACTOR
+        case Apply() if PRIMITIVES[node.name].symbol:
+            return infix(node.name, operands)
+        case Apply() if len(node.operands[0].axes) > 1:
+            arguments += node.over
+    return f"{node.name}({', '.join(arguments)})" if arguments else node.name, ATOM
+
+
+def infix(op: str, operands: Sequence[Printed]) -> Printed:
+    """An operator with its operands. The language groups them as Python does."""
+    symbol, left, right = PRIMITIVES[op].symbol, operands[0], operands[-1]
+    if op == "neg":
+        return symbol + bracketed(FACTOR, left), FACTOR
+    if op == "pow":
+        return f"{bracketed(ATOM, left)} ** {bracketed(FACTOR, right)}", FACTOR
+    level = _LEVELS.get(op, COMPARISON)
+    return f"{bracketed(max(level, SUM), left)} {symbol} {bracketed(level + 1, right)}", level
+
+
+def bracketed(level: int, printed: Printed) -> str:
     """The text, in brackets unless it binds at least as tightly as `level`."""
     return printed[0] if printed[1] >= level else f"({printed[0]})"
 

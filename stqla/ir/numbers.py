@@ -60,8 +60,5 @@ def exact(number: Any) -> Real:
 
 
 def calculate(op: str, *args: Real) -> Real:
-    """A coordinatewise primitive. Raises OverflowError, or ArithmeticError if it is undefined."""
-    try:
-        return exact(getattr(_Numbers(), op)(*args))
-    except ValueError as error:
-        raise ArithmeticError(error) from None
+    """A coordinatewise primitive. Raises as `exact` does, or as the module `math` does."""
+    return exact(getattr(_Numbers(), op)(*args))

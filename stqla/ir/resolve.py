@@ -1,6 +1,6 @@
 """Looks up the names in each expression, and checks that what they name may stand there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from math import inf, pi
 from typing import Any, NamedTuple, TypeVar
@@ -62,8 +62,6 @@ class Op(NamedTuple):
 Code = list[Op]
 """An expression, with each operation after its operands."""
 
-Operands = Sequence[tuple[Expression, Place]]
-
 
 def run(code: Code, visit: Callable[[Op, list[T]], T]) -> T:
     """`visit(op, its operands' results)` for the last operation."""
@@ -92,34 +90,37 @@ class Resolver:
         while pending:
             term, place = pending.pop()
             try:
-                op, operands = getattr(self, f"_{term.form}")(term, place)
-                code.append(op)
+                code.append(op := getattr(self, f"_{term.form}")(term, place))
             except CellError as error:
                 self.scope.faults += error.faults
                 # What is inside a faulty call may have faults of its own.
-                operands = [(arg, place) for arg in term.args if term.form == "call"]
-            pending.extend(operands)
+                pending += [(arg, place) for arg in term.args if term.form == "call"]
+                continue
+            # The other arguments, such as a matrix or an axis, have become part of the operation.
+            operands = term.args[1:] if op.kind is nodes.MatMul else term.args[: op.arity]
+            for at, operand in enumerate(operands):
+                pending.append((operand, RATE if (op.name, at) == ("dropout", 1) else place))
         return code[::-1]
 
-    def _number(self, term: Expression, place: Place) -> tuple[Op, Operands]:
-        return Op(nodes.Number, "", term.span, detail=term.number), ()
+    def _number(self, term: Expression, place: Place) -> Op:
+        return Op(nodes.Number, "", term.span, detail=term.number)
 
-    def _tuple(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _tuple(self, term: Expression, place: Place) -> Op:
         raise fault("expected one value, found several", term.span)
 
-    def _transposed(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _transposed(self, term: Expression, place: Place) -> Op:
         raise fault(f"`{term.text}.T` can only stand left of `@`", term.span)
 
-    def _name(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _name(self, term: Expression, place: Place) -> Op:
         if not self.scope.kind(term.text):
             if term.text in NUMBERS:
-                return Op(nodes.Number, term.text, term.span, detail=NUMBERS[term.text]), ()
+                return Op(nodes.Number, term.text, term.span, detail=NUMBERS[term.text])
             if term.text in FUNCTIONS or term.text in INITIALISERS:
                 if INITIALISERS.get(term.text) == 0:
                     return self._initialiser(term, place)
                 message = f"`{term.text}` is a function, and no value has that name"
                 raise fault(message, term.span, f"call it, as in `{term.text}(...)`")
-        return Op(LEAVES[self._look_up(term, place)], term.text, term.span), ()
+        return Op(LEAVES[self._look_up(term, place)], term.text, term.span)
 
     def _look_up(self, term: Expression, place: Place) -> str:
         scope, name = self.scope, term.text
@@ -141,13 +142,13 @@ class Resolver:
             raise fault(f"an initial value reads earlier parameters only, not `{name}`", term.span)
         return kind
 
-    def _timed(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _timed(self, term: Expression, place: Place) -> Op:
         name, kind = term.text, self._look_up(term, place)
         if kind not in ("input", "equation"):
             message = f"{self.scope.describe(name)}, which is the same at every step"
             raise fault(message, term.span, f"write `{name}` alone")
         if not term.args:
-            return Op(LEAVES[kind], name, term.span), ()
+            return Op(LEAVES[kind], name, term.span)
         back = term.args[0]
         steps: int | str = back.text
         if back.form == "number":
@@ -157,20 +158,18 @@ class Resolver:
         elif back.form != "name" or self._look_up(back, place) != "const":
             advice = f"declare `const k = ...`, and write `{name}[t-k]`"
             raise fault("a delay is a whole number or a constant", back.span, advice)
-        return Op(nodes.Delay, name, term.span, detail=steps), ()
+        return Op(nodes.Delay, name, term.span, detail=steps)
 
-    def _operator(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _operator(self, term: Expression, place: Place) -> Op:
         if term.text != "@":
-            name = OPERATORS[term.text, len(term.args)]
-            operands = [(arg, place) for arg in term.args]
-            return Op(nodes.Apply, name, term.span, len(operands), ()), operands
-        matrix, operand = term.args
+            arity = len(term.args)
+            return Op(nodes.Apply, OPERATORS[term.text, arity], term.span, arity, ())
+        matrix = term.args[0]
         try:
             self._check_matrix(matrix, place)
         except CellError as error:
             self.scope.faults += error.faults
-        op = Op(nodes.MatMul, matrix.text, term.span, 1, matrix.form == "transposed")
-        return op, [(operand, place)]
+        return Op(nodes.MatMul, matrix.text, term.span, 1, matrix.form == "transposed")
 
     def _check_matrix(self, term: Expression, place: Place) -> None:
         scope, name = self.scope, term.text
@@ -189,7 +188,7 @@ class Resolver:
             raise fault(f"`@` applies a matrix, but `{name}` is {what}", term.span, advice, label)
         scope.matrices.add(name)
 
-    def _call(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _call(self, term: Expression, place: Place) -> Op:
         # Nothing that a cell declares can be called, so `mean = mean(x)` is not ambiguous.
         name, args, scope = term.text, term.args, self.scope
         if name in INITIALISERS:
@@ -210,11 +209,9 @@ class Resolver:
             raise fault("`dropout` can only be used in an equation", term.span)
         if record.mixes and place not in (STEP, START):
             raise fault(f"`{name}` can only be used in an equation or an `init`", term.span)
-        places = (place, RATE) if name == "dropout" else (place,) * len(args)
-        operands = list(zip(args, places, strict=True))
-        return Op(nodes.Apply, record.name, term.span, len(args), over), operands
+        return Op(nodes.Apply, record.name, term.span, len(args), over)
 
-    def _initialiser(self, term: Expression, place: Place) -> tuple[Op, Operands]:
+    def _initialiser(self, term: Expression, place: Place) -> Op:
         name = term.text
         if place is not INITIAL:
             advice = f"declare `buffer b = {name}{'(...)' if term.args else ''}`, and use `b` here"
@@ -224,27 +221,25 @@ class Resolver:
             if term.args[0].text == "scalar":
                 raise fault("expected the name of a space", term.args[0].span)
             self.scope.axes(term.args)
-            return Op(nodes.Index, term.args[0].text, term.span), ()
+            return Op(nodes.Index, term.args[0].text, term.span)
         if not term.args:
             if self.statement.name in self.scope.stated:
                 message = f"`{name}` fills a matrix, and `{self.statement.name}` is not one"
                 raise fault(message, term.span)
             self.scope.matrices.add(self.statement.name)
-        return Op(nodes.Draw, name, term.span, len(term.args)), [(a, place) for a in term.args]
+        return Op(nodes.Draw, name, term.span, len(term.args))
 
     def _check_matrices(self) -> None:
         """A matrix is no value, except in the initial value of another."""
         scope = self.scope
-        for owner, code in reversed(self.values.items()):
-            copied = [
-                op.name for op in code if owner in scope.matrices and op.name in scope.matrices
-            ]
-            for at, op in enumerate(code if copied else ()):
-                if op.kind is nodes.Parameter and op.name in copied:
+        for owner, code in (*self.values.items(), *self.inits.items()):
+            fills_matrix = owner in scope.matrices and code is self.values.get(owner)
+            for at, op in enumerate(code):
+                if op.kind is not nodes.Parameter or op.name not in scope.matrices:
+                    continue
+                if fills_matrix:
                     code[at] = op._replace(kind=nodes.Weights)
-        for code in (*self.values.values(), *self.inits.values()):
-            for op in code:
-                if op.kind is nodes.Parameter and op.name in scope.matrices:
+                else:
                     message = f"`{op.name}` is a matrix, so it can only stand left of `@`"
                     scope.report(message, op.span, "`*` is always coordinatewise")
 

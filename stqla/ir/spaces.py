@@ -28,7 +28,7 @@ class Spaces:
         self.axes, self.signatures = dict(scope.stated), dict(scope.signatures)
         self._rank = {space: rank for rank, space in enumerate(scope.spaces)}
         self._equals: dict[str, str] = {}  # a union-find forest; a known axis is always a root
-        self._learning = False  # whether `_flow` also equates the axes that meet
+        self._learning = False  # whether `flow` also equates the axes that meet
         self._several = False  # whether any value that met another has several axes
         self._ambiguous: dict[str, Op] = {}  # unknown axes that met a partner with several
         for name in scope.of_kind(*WEIGHTS):
@@ -83,7 +83,7 @@ class Spaces:
         while pending:
             waiting.remove(at := pending.popleft())
             name, code = uses[at]
-            axes = run(code, self._flow)
+            axes = run(code, self.flow)
             if len(axes) > len(self.axes[name]):
                 self.axes[name] = axes
                 woken = [reader for reader in readers[name] if reader not in waiting]
@@ -94,7 +94,7 @@ class Spaces:
         """Equates the axes that must be equal. Each value must have all its axes by now."""
         self._learning, self._several = True, False
         for name, code in self._uses:
-            axes = run(code, self._flow)
+            axes = run(code, self.flow)
             if name in self.axes:
                 self._include(axes, self._current(self.axes[name]), code[-1])
             elif name in self.signatures:
@@ -108,7 +108,7 @@ class Spaces:
                 for ours, theirs in zip(signature, self.signatures[op.name], strict=True):
                     self._include(self._current(ours), self._current(theirs), op)
 
-    def _flow(self, op: Op, operands: list[Axes]) -> Axes:
+    def flow(self, op: Op, operands: list[Axes]) -> Axes:
         """The axes of an operation's result, given those of its operands."""
         if op.kind is nodes.MatMul:
             source, target = self.ends(op)

@@ -31,12 +31,25 @@ class Param:
     learned: bool = True
     initial: Typed | None = None  # stqla.ir.nodes lists what it can be made of
 
-    def shape(self, sizes: dict[str, int]) -> tuple[int, ...]:
-        """The stored shape. A matrix is (out, in), or (blocks, out, in) with `per`."""
+    @property
+    def spaces(self) -> Axes:
+        """Those that index its entries, in storage order. A matrix may have one twice."""
+        return self.per + self.axes + (self.source or ())
+
+    @property
+    def grid(self) -> Axes:
+        """The `spaces` as distinct axes. A name on both sides of a matrix means its output."""
+        return tuple(name + "'" * (name in self.spaces[:at]) for at, name in enumerate(self.spaces))
+
+    @property
+    def dimensions(self) -> tuple[Axes, ...]:
+        """The spaces in each stored dimension. A matrix is (out, in) or (blocks, out, in)."""
         if self.source is None:
-            return tuple(sizes[axis] for axis in self.axes)
-        sides = (self.per, self.axes, self.source) if self.per else (self.axes, self.source)
-        return tuple(prod(sizes[axis] for axis in side) for side in sides)
+            return tuple((axis,) for axis in self.axes)
+        return (self.per, self.axes, self.source) if self.per else (self.axes, self.source)
+
+    def shape(self, sizes: dict[str, int]) -> tuple[int, ...]:
+        return tuple(prod(sizes[axis] for axis in spaces) for spaces in self.dimensions)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,6 +91,10 @@ class TypedCell:
             return (self.values[node.name],) if isinstance(node, Delay) else node.operands
 
         return {node: reads(node) for node in found}
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
 
     @cached_property
     def position(self) -> dict[Typed, int]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from stqla.ir import nodes
 from stqla.ir.cell import Binding, Cell, Param
 from stqla.runtime.reference import align, coordinatewise, number
-from stqla.targets.torch.expressions import grid
 
 
 def initial_values(cell: Cell, binding: Binding, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -39,8 +38,8 @@ def _stated(
 ) -> Tensor:
     """Every part of the expression is a tensor that broadcasts over all the parameter's axes."""
     assert param.initial is not None
-    stored, axes = param.shape(binding.sizes), grid(param)
-    shape = [binding.sizes[axis.rstrip("'")] for axis in axes]
+    stored, axes = param.shape(binding.sizes), param.grid
+    shape = [binding.sizes[space] for space in param.spaces]
 
     def visit(node: nodes.Typed, args: Sequence[Tensor]) -> Tensor:
         match node:

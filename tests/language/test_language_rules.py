@@ -9,7 +9,8 @@ import torch
 
 import stqla
 from stqla import catalog
-from stqla.ir import calculus, nodes
+from stqla.ir import nodes
+from stqla.primitives import PRIMITIVES
 
 HEAD = "cell C(x) -> h\n"
 
@@ -97,7 +98,7 @@ def test_the_ir_keeps_what_was_written():
 def test_a_derivative_is_made_of_the_nodes_that_were_written():
     cell = stqla.parse("cell C(x: H, s: scalar) -> h\nh = x / (s - s)")
     quotient = cell.equations["h"].expr
-    top, bottom = calculus.pull_back(quotient)
+    top, bottom = PRIMITIVES["div"].grads(quotient.m, nodes.literal(1), quotient, *quotient.args)
     assert (str(top), top.axes) == ("1 / (s - s)", ())
     assert (str(bottom), bottom.axes) == ("-1 * (x / (s - s) / (s - s))", ("H",))
     assert str(top - top) == "1 / (s - s) - 1 / (s - s)"
@@ -129,7 +130,7 @@ def test_long_cells_do_not_overflow_the_stack():
     assert len(cell.reads) == 1 + 2 * 2000 + 2000
     long_sum = cell.equations["v2000"].expr
     assert long_sum in stqla.parse(cell.text).reads
-    renamed = calculus.substitute(long_sum, {cell.values["x"]: nodes.Input("u", ("H",))})
+    renamed = nodes.fold(long_sum, lambda n, args: n.func(*args) if args else nodes.Input("u"))
     assert str(renamed) == " + ".join(["u"] * 2000)
     assert pickle.loads(pickle.dumps(stqla.check(cell))).strong
     assert pickle.loads(pickle.dumps(cell)) == cell

@@ -11,11 +11,9 @@ from typing import Any
 
 from stqla.ir import nodes
 from stqla.ir.cell import Cell, Param
-from stqla.ir.nodes import Axes
-from stqla.primitives import PRIMITIVES, Arithmetic, Primitive
+from stqla.ir.nodes import ATOM, COMPARISON, FACTOR, SUM, Axes
+from stqla.primitives import PRIMITIVES, Arithmetic, Namespace, Primitive
 
-COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(6)
-_LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT, "pow": POWER}
 LONGEST = 160  # characters in an operand; a longer one gets its own line, which bounds the nesting
 
 # The generated file's own names, which no name from the cell may hide.
@@ -56,13 +54,13 @@ class Code(Arithmetic):
     test: str = ""  # for a comparison, the same as booleans
 
     def at(self, level: int) -> str:
-        return self.text if self.level >= level else f"({self.text})"
+        return nodes.bracketed(level, (self.text, self.level))
 
     def then(self, suffix: str, **changes: Any) -> "Code":
         return replace(self, text=self.at(ATOM) + suffix, level=ATOM, test="", **changes)
 
 
-class Printer:
+class Printer(Namespace):
     """Also serves as the namespace `m` for the primitives that are defined from others."""
 
     def __init__(self, cell: Cell) -> None:
@@ -140,11 +138,6 @@ class Printer:
             texts[0] = args[0].test or f"{self.tensor(args[0]).at(SUM)} != 0"
         return Code(self, f"{record.torch}({', '.join(texts)})", varies=varies)
 
-    def __getattr__(self, op: str) -> Any:
-        if op not in PRIMITIVES:
-            raise AttributeError(op)
-        return partial(self.apply, op)
-
     def _define(self, record: Primitive) -> None:
         """Adds a helper for a primitive that mixes coordinates, from its definition."""
         assert record.define
@@ -154,24 +147,21 @@ class Printer:
         self._lines = pending
 
     def _operator(self, op: str, args: list[Code]) -> Code:
-        symbol, level = PRIMITIVES[op].symbol, _LEVELS.get(op, COMPARISON)
-        if op == "neg":
-            return Code(self, f"-{args[0].at(SIGN)}", SIGN, plain=args[0].plain)
-        a, b = args
+        a, b = args[0], args[-1]
         # Python raises where PyTorch gives an infinity or NaN, and its comparisons give no tensor.
-        safe = op in ("add", "sub", "mul") or (op == "div" and b.positive)
+        safe = op in ("add", "sub", "mul", "neg") or (op == "div" and b.positive)
         a = self.tensor(a) if b.plain and not safe else a
-        left = {POWER: ATOM, COMPARISON: SUM}.get(level, level)
-        text = f"{a.at(left)} {symbol} {b.at(level + 1)}"
+        b = b.then("") if op == "pow" else b  # An exponent reads better in brackets.
+        text, level = nodes.infix(op, [(a.text, a.level), (b.text, b.level)])
         if level == COMPARISON:
             return Code(self, f"({text}).to(dtype)", test=text)
-        positive = a.positive and b.positive and op != "sub"
+        positive = a.positive and b.positive and op not in ("sub", "neg")
         return Code(self, text, level, plain=a.plain and b.plain, positive=positive)
 
     def literal(self, value: Fraction | float) -> Code:
         whole = -(2**24) < value < 2**24 and value == int(value)
         text = repr(int(value) if whole else float(value)).replace("inf", "math.inf")
-        return Code(self, text, ATOM if value >= 0 else SIGN, plain=True, positive=value > 1e-30)
+        return Code(self, text, ATOM if value >= 0 else FACTOR, plain=True, positive=value > 1e-30)
 
     def _short(self, code: Code) -> Code:
         if len(code.text) <= LONGEST:
@@ -185,7 +175,7 @@ class Printer:
         return f"{name}({', '.join(args)})"
 
     def _visit(self, filling: Param | None, node: Any, args: Sequence[Code]) -> Code:
-        name, axes = node.name, grid(filling) if filling else node.axes
+        name, axes = node.name, filling.grid if filling else node.axes
         match node:
             case nodes.Number():
                 return self.literal(node.value)
@@ -244,9 +234,3 @@ class Printer:
         return replace(
             self.apply(op, operand, over=spelled), axes=operand.axes, varies=operand.varies
         )
-
-
-def grid(param: Param) -> Axes:
-    """The axes of a parameter's entries. A name on both sides of a matrix means its output."""
-    names = param.per + param.axes + (param.source or ())
-    return tuple(name + "'" * (name in names[:at]) for at, name in enumerate(names))

@@ -12,11 +12,9 @@ from typing import Any
 
 from stqla.graphs import components, reachable
 from stqla.ir import nodes
-from stqla.ir.cell import Cell, Definition, Param
-from stqla.targets.torch.expressions import Printer, grid
-
-Key = tuple[str, str]
-"""("size", name) or ("const", name)."""
+from stqla.ir.binding import Key, defaults_of, numbers_in
+from stqla.ir.cell import Cell
+from stqla.targets.torch.expressions import Printer
 
 
 def print_module(
@@ -114,20 +112,12 @@ def _starts(m: Printer) -> list[str]:
     return m.statement(f"return {_dict(starts)}")
 
 
-def _stored(m: Printer, param: Param) -> list[str]:
-    if param.source is None:
-        return m.sizes(param.axes)
-    sides = [param.per] * bool(param.per) + [param.axes, param.source]
-    return [" * ".join(m.sizes(side)) or "1" for side in sides]
-
-
 def _initialise(m: Printer) -> list[str]:
     lines = []
     for name, param in m.cell.params.items():
         if param.initial is not None:
-            shape = m.sizes(param.per + param.axes + (param.source or ()))
-            lines.append(f"shape = {_tuple(shape)}")
-            code = m.align(m.tensor(m.expression(param.initial, param)), grid(param))
+            lines.append(f"shape = {_tuple(m.sizes(param.spaces))}")
+            code = m.align(m.tensor(m.expression(param.initial, param)), param.grid)
             value = code.then(f".expand(shape).reshape_as(self.{name})")
             lines += m.statement(f"self.{name}.copy_({value.text})")
         elif param.source is None and not param.axes:
@@ -143,8 +133,7 @@ def _declarations(m: Printer) -> list[str]:
     for name, delays in _delays(cell).items():
         steps = [str(k) if isinstance(k, int) else m.name("const", k) for k in delays]
         longest = steps[0] if len(steps) == 1 else f"max({', '.join(steps)})"
-        axes = cell.inputs[name] if name in cell.inputs else cell.equations[name].axes
-        states[name] = f"({longest}, {_tuple(m.sizes(axes))})"
+        states[name] = f"({longest}, {_tuple(m.sizes(cell.values[name].axes))})"
     outputs = {name: _tuple(m.sizes(axes)) for name, axes in cell.outputs.items()}
     lines = [
         f"self._inputs = [{', '.join(_tuple(m.sizes(axes)) for axes in cell.inputs.values())}]",
@@ -152,7 +141,8 @@ def _declarations(m: Printer) -> list[str]:
         f"self._states = {_dict(states)}  # the steps that each holds, and its shape",
     ]
     for name, param in cell.params.items():
-        empty = f"torch.empty({', '.join(_stored(m, param)) or '()'})"
+        shape = ", ".join(" * ".join(m.sizes(spaces)) or "1" for spaces in param.dimensions)
+        empty = f"torch.empty({shape or '()'})"
         learned = f"self.{name} = nn.Parameter({empty})"
         lines.append(learned if param.learned else f'self.register_buffer("{name}", {empty})')
     return lines
@@ -166,22 +156,17 @@ def _numbers(m: Printer, chosen: set[str]) -> list[str]:
     fitted = first[0] if len(first) == 1 else free[0] if len(free) == 1 else None
     others = tuple(axis for axis in first if axis != fitted)
     delays = {steps for each in _delays(cell).values() for steps in each}
-
-    def default(key: Key) -> Definition | None:
-        return cell.sizes[key[1]] if key[0] == "size" else cell.consts.get(key[1])
+    defaults = defaults_of(cell)
 
     def reads(key: Key) -> list[Key]:
         found = [("size", axis) for axis in others if key == ("size", fitted)]
-        for node in nodes.postorder(stated.expr) if (stated := default(key)) else ():
-            if isinstance(node, nodes.Const | nodes.Size):
-                found.append(("const" if isinstance(node, nodes.Const) else "size", node.name))
-        return found
+        return found + (numbers_in(defaults[key]) if key in defaults else [])
 
     lines = []
     for [(kind, name)] in components(sorted(reachable(m.numbers, reads)), reads):
         value = f'{kind}s["{name}"]'
-        if stated := default((kind, name)):
-            code = m.expression(stated.expr)
+        if stated := defaults.get((kind, name)):
+            code = m.expression(stated)
             value = f'{kind}s.get("{name}", {code.text if code.plain else f"float({code.text})"})'
         if (kind == "size" or name in delays) and stated:
             value = f"round({value})"
