@@ -11,11 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fractions import Fraction
-from functools import partial
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
 
-from stqla.primitives import PRIMITIVES, Arithmetic
+from stqla.primitives import PRIMITIVES, Arithmetic, Namespace
 
 DType = Literal["bool", "u8", "i64", "f16", "bf16", "f32", "f64"]
 
@@ -152,7 +151,7 @@ def stand_in(op: Literal["input", "past"], purpose: str, like: Value, *more: Val
     return Value(op, (), like.axes, like.dtype, label=Label("stand-in", name))
 
 
-class Operations:
+class Operations(Namespace):
     """Makes values. It is the namespace `m` that the primitives' rules are written against."""
 
     count = staticmethod(count)
@@ -225,11 +224,6 @@ class Operations:
             return Value(op, args, kept, dtype)
         simpler = _simplify(op, args, dtype)
         return self.spread(simpler, axes) if simpler else Value(op, args, axes, dtype)
-
-    def __getattr__(self, op: str) -> Callable[..., Value]:
-        if op not in PRIMITIVES:
-            raise AttributeError(op)
-        return partial(self.apply, op)
 
 
 m = Value.m = Operations()
