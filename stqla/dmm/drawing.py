@@ -12,7 +12,8 @@ from stqla.dmm.links import Link
 from stqla.dmm.neurons import OUT, Builtin, Neuron
 from stqla.graphs import components
 
-COLUMN, ROW, LARGEST = 2.0, 0.9, 60  # in inches: the spacing of neurons, and a picture's side
+COLUMN, ROW = 2.0, 0.9  # the spacing of neurons, in inches
+LONGEST_SIDE = 60  # of a picture, in inches
 MOST_LABELS = 60  # beyond this many links, labels would hide the wiring
 POSITIVE, NEGATIVE = "#2b5d8a", "#c0392b"
 
@@ -25,7 +26,7 @@ def draw(
     places = _layout(list(neurons), list(weights))
     width = COLUMN + max((x for x, _ in places.values()), default=0)
     height = 2.5 * ROW + 2 * max((y for _, y in places.values()), default=0)
-    scale = min(1, LARGEST / max(width, height))
+    scale = min(1, LONGEST_SIDE / max(width, height))
     figure = Figure(figsize=(width * scale, height * scale))
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set(xlim=(-COLUMN / 2, width - COLUMN / 2), ylim=(-height / 2, height / 2))
@@ -39,7 +40,8 @@ def draw(
         lines = [_label(link, weights[link], neurons[target]) for link in links]
         label = "\n".join(lines).strip() if len(weights) <= MOST_LABELS else ""
         strongest = max((weights[link] for link in links), key=abs)
-        _arrow(axes, places[source], places[target], boxes[source], boxes[target], strongest, label)
+        arrow = _arrow(axes, places[source], places[target], strongest, label)
+        arrow.set(patchA=boxes[source], patchB=boxes[target])
     if path is not None:
         figure.savefig(path)
     return figure
@@ -52,14 +54,13 @@ def _layout(names: list[str], links: list[Link]) -> dict[str, Point]:
         sources[link.target].append(link.source)
     depths: dict[str, int] = {}
     for loop in components(names, sources.__getitem__):
-        # A loop is laid out in waves from where it is entered.
+        # A loop is laid out breadth first, from where it is entered.
         while rest := [name for name in loop if name not in depths]:
-            wave = [n for n in rest if any(source in depths for source in sources[n])] or rest[:1]
-            depths |= {
-                n: 1 + max((depths.get(s, -1) for s in sources[n]), default=-1) for n in wave
-            }
+            level = [n for n in rest if any(s in depths for s in sources[n])] or rest[:1]
+            deepest = {n: max((depths.get(s, -1) for s in sources[n]), default=-1) for n in level}
+            depths |= {name: depth + 1 for name, depth in deepest.items()}
     for name in names:
-        if not sources[name]:  # a constant or an input stands next to its first reader
+        if not sources[name]:  # A constant or an input stands next to its first reader.
             depths[name] = min(depths[link.target] for link in links if link.source == name) - 1
 
     places: dict[str, Point] = {}
@@ -89,15 +90,7 @@ def _label(link: Link, weight: float, target: Neuron) -> str:
     return " ".join(word for word in words if word)
 
 
-def _arrow(
-    axes: Axes,
-    start: Point,
-    end: Point,
-    tail: Patch | None,
-    head: Patch | None,
-    weight: float,
-    label: str,
-) -> None:
+def _arrow(axes: Axes, start: Point, end: Point, weight: float, label: str) -> FancyArrowPatch:
     (x, y), (dx, dy) = start, (end[0] - start[0], end[1] - start[1])
     if start == end:
         start, end, bend = (x - 0.14, y + 0.18), (x + 0.14, y + 0.18), -1.8
@@ -107,7 +100,7 @@ def _arrow(
         bend = 0 if dx == COLUMN else 0.3 * min(1, 2 * COLUMN / (abs(dx) + abs(dy)))
         middle = (x + dx / 2 + bend * dy / 2, y + dy / 2 - bend * dx / 2)
     colour = POSITIVE if weight > 0 else NEGATIVE
-    arrow = FancyArrowPatch(start, end, patchA=tail, patchB=head, arrowstyle="-|>")
+    arrow = FancyArrowPatch(start, end, arrowstyle="-|>")
     arrow.set(connectionstyle=f"arc3,rad={bend}", color=colour, mutation_scale=11, zorder=4)
     arrow.set_linewidth(0.3 + min(1, abs(weight)))
     axes.add_artist(arrow)
@@ -115,3 +108,4 @@ def _arrow(
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
         text = axes.text(*middle, label, size=8, ha="center", va="center", bbox=backing)
         text.set(color=colour, parse_math=False, zorder=5)
+    return arrow

@@ -11,19 +11,10 @@ import torch
 from torch import Tensor
 
 from stqla.catalog import parse
+from stqla.dmm import neurons
+from stqla.dmm.links import Link
 from stqla.dmm.machine import Machine
-from stqla.dmm.neurons import (
-    NEURONS,
-    OUT,
-    SELF,
-    Builtin,
-    Constant,
-    Coordinatewise,
-    Linear,
-    Regroup,
-    Standard,
-    resolve,
-)
+from stqla.dmm.neurons import NEURONS, OUT, SELF, Builtin, Constant, Linear, Regroup, Standard
 from stqla.dmm.values import Leaf, V
 from stqla.graphs import reachable
 from stqla.ir.cell import Cell
@@ -34,6 +25,7 @@ _SPELLINGS = {
     "identity": "{0}",
     "accumulator": "{0} + {1}",
     "product": "{0} * {1}",
+    "dot": "{0} * {1}",  # of numbers; vectors need a sum too
     "compare": "relu({0} - {1})",
     "neg": "-{0}",
 }
@@ -74,15 +66,14 @@ class _CellWriter:
 
     def __init__(self, machine: Machine, inputs: Mapping[str, int], outputs: Sequence[str]) -> None:
         self.machine, self.inputs = machine, inputs
-        self.feeds: dict[str, list[tuple[str, str, float]]] = defaultdict(list)
-        for link, weight in zip(machine.links, machine.weights.tolist(), strict=True):
-            if weight:
-                self.feeds[link.target].append((link.input, link.source, weight))
-        used = reachable([*inputs, *outputs], lambda name: (f[1] for f in self.feeds[name]))
-        order = dict.fromkeys([*inputs, *machine.neurons, *outputs])
-        if absent := [name for name in outputs if name not in machine.neurons]:
+        self.incoming: dict[str, dict[Link, float]] = defaultdict(dict)
+        for link, weight in machine._weights_by_link().items():
+            self.incoming[link.target][link] = weight
+        known = machine.neurons
+        if absent := [name for name in outputs if name not in known]:
             raise ValueError(f"the output {absent[0]!r} is not a neuron of this machine")
-        self.kinds = {name: self._kind(name) for name in order if name in used}
+        used = reachable([*inputs, *outputs], self._sources)
+        self.kinds = {name: self._kind(name) for name in [*inputs, *known] if name in used}
         self.names = {
             name: f"{'_'.join(re.findall('[A-Za-z][A-Za-z0-9]*', name)) or 'n'}_{number}"
             for number, name in enumerate(self.kinds)
@@ -99,7 +90,7 @@ class _CellWriter:
         self.parameters: dict[str, Tensor] = {}
 
     def _kind(self, name: str) -> Builtin:
-        kind = resolve(name, self.machine.kinds)
+        kind = neurons.resolve(name, self.machine.kinds)
         if not isinstance(kind, Builtin):
             raise ValueError(f"{name!r} is a Python function, which a cell cannot hold")
         if (kind is NEURONS["input"]) != (name in self.inputs):
@@ -107,7 +98,7 @@ class _CellWriter:
         return kind
 
     def _sources(self, name: str, port: str | None = None) -> list[str]:
-        return [source for at, source, _ in self.feeds[name] if port in (None, at)]
+        return [link.source for link in self.incoming[name] if port in (None, link.input)]
 
     def _infer_sizes(self) -> dict[str, int]:
         sizes = {name: _size(start) for name, start in self.starts.items()}
@@ -182,18 +173,19 @@ class _CellWriter:
                         "others, which a cell cannot tell apart; pass one through a Linear"
                     )
                 return f"sum({args[0]} * {args[1]})"
-            case Standard(name="dot"):
-                return f"{args[0]} * {args[1]}"
             case Standard() if kind.name in _SPELLINGS:
                 return _SPELLINGS[kind.name].format(*args)
-        assert isinstance(kind, Coordinatewise)
+        assert isinstance(kind, Standard)
         symbol = PRIMITIVES[kind.name].symbol
         return f" {symbol} ".join(args) if symbol else f"{kind.name}({', '.join(args)})"
 
     def _sum(self, name: str, port: str) -> str:
-        """What the down stroke gives to an input."""
-        feeds = [(f"{self.names[s]}[t-1]", w) for at, s, w in self.feeds[name] if at == port]
-        terms = [read if weight == 1 else f"{weight!r} * {read}" for read, weight in feeds]
+        """The weighted sum that the links give to an input."""
+        terms = [
+            ("" if weight == 1 else f"{weight!r} * ") + f"{self.names[link.source]}[t-1]"
+            for link, weight in self.incoming[name].items()
+            if link.input == port
+        ]
         text = " + ".join(terms) or "0"
         return f"({text})" if " " in text else text
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stqla.dmm.links import Limits, Link, checked
+from stqla.dmm.links import Limits, Link, checked_link
 from stqla.dmm.neurons import NEURONS, Constant, Linear, Neuron, Regroup, Standard
 from stqla.dmm.values import Leaf, V
 from stqla.storage import write_atomically
@@ -91,7 +91,7 @@ def read(content: bytes, supplied: Mapping[str, Neuron]) -> Saved:
     initial = _value(_field(data, "initial", list), dtype)
     limits = Limits(**_field(data, "limits", dict))
     rows = [_expect(row, list, "a link") for row in _field(data, "links", list)]
-    links = [checked(tuple(row[:-1]), kinds) for row in rows]
+    links = [checked_link(tuple(row[:-1]), kinds) for row in rows]
     if len(set(links)) < len(links) or len(kinds) < len(entries):
         raise ValueError("it lists a link or a neuron twice")
     weights = torch.tensor([_number(row[-1]) for row in rows], dtype=dtype)

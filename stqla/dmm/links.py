@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from stqla.dmm.neurons import OUT, PORTS, Builtin, Neuron, resolve
 from stqla.dmm.values import Leaf, Path, V
 
@@ -39,7 +41,14 @@ def _end(text: str, default: str) -> tuple[str, str]:
     return (neuron, port) if dot else (text, default)
 
 
-def checked(path: Path, declared: Mapping[str, Neuron]) -> Link:
+def as_matrix(links: Iterable[Path], weights: Tensor) -> V:
+    """The links as a network matrix. A weight of 0 stays a tensor, or its link would be dropped."""
+    plain = (weight or weights[i] for i, weight in enumerate(weights.tolist()))
+    leaves = weights if weights.requires_grad else plain
+    return V.from_leaves(zip(map(tuple, links), leaves, strict=True))
+
+
+def checked_link(path: Path, declared: Mapping[str, Neuron]) -> Link:
     """The link at this path, whose neurons and ports must be known."""
     if len(path) != len(Link._fields) or not all(isinstance(key, str) for key in path):
         raise ValueError(
@@ -54,9 +63,8 @@ def checked(path: Path, declared: Mapping[str, Neuron]) -> Link:
 def check_input(name: str, port: object, declared: Mapping[str, Neuron]) -> None:
     kind = resolve(name, declared)
     if isinstance(kind, Builtin) and port not in kind.ports:
-        raise ValueError(
-            f"{name!r} has no input {port!r}; it has {', '.join(kind.ports) or 'none'}"
-        )
+        ports = ", ".join(kind.ports) or "none"
+        raise ValueError(f"{name!r} has no input {port!r}; it has {ports}")
 
 
 def check_output(name: str, port: object, declared: Mapping[str, Neuron]) -> None:
@@ -64,7 +72,7 @@ def check_output(name: str, port: object, declared: Mapping[str, Neuron]) -> Non
         raise ValueError(f"{name!r} has no output {port!r}; it has {OUT}")
 
 
-def ends(links: Iterable[Link]) -> list[str]:
+def neurons_of(links: Iterable[Link]) -> list[str]:
     """The neurons that the links join, in order of appearance."""
     return list(dict.fromkeys(name for link in links for name in (link.target, link.source)))
 
@@ -79,7 +87,7 @@ class Limits:
 
     neurons: int = 100_000
     weights: int = 1_000_000
-    leaves: int = 5_000_000  # that the neurons emit in one stroke, or that the links carry
+    leaves: int = 5_000_000  # that the neurons emit in one tick, or that the links carry
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():

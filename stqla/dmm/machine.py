@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from stqla.dmm import files
-from stqla.dmm.bundles import LeafBlock, Packer, array, drop_zeros, packer_for, total
-from stqla.dmm.links import Limits, Link, check_output, checked, ends
+from stqla.dmm import files, packing
+from stqla.dmm.engine import RunContext, Wiring
+from stqla.dmm.links import Limits, Link, as_matrix, check_output, checked_link, neurons_of
 from stqla.dmm.neurons import OUT, PORTS, SELF, Constant, Linear, Neuron, resolve
+from stqla.dmm.packing import SHIFT, LeafBlock, Packer, array, coalesce, drop_zeros, packer_for
 from stqla.dmm.state import Run, State
-from stqla.dmm.strokes import Context
 from stqla.dmm.values import Leaf, Tree, V
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Machine:
         dtype: of every leaf. The default is that of the tensors given, or else float64.
 
     `weights[i]` is the weight of `links[i]`. It is a plain tensor: train it, or replace it.
+    A link whose weight is 0 is still a link.
     """
 
     def __init__(
@@ -51,8 +52,8 @@ class Machine:
     ) -> None:
         self.kinds = {name: _function(name, kind) for name, kind in (neurons or {}).items()}
         self.initial, self.limits = V(initial), limits or Limits()
-        weights = {checked(path, self.kinds): w for path, w in V(matrix).leaves.items()}
-        if SELF in ends(weights) and not any(link[::2] == (SELF, SELF) for link in weights):
+        weights = {checked_link(path, self.kinds): w for path, w in V(matrix).leaves.items()}
+        if SELF in neurons_of(weights) and not any(link[::2] == (SELF, SELF) for link in weights):
             weights[HOLD] = 1.0
         for link, weight in weights.items():
             if isinstance(weight, Tensor) and weight.ndim:
@@ -65,7 +66,7 @@ class Machine:
                 )
             check_output(path[0], path[1], self.kinds)
         self.links = tuple(weights)
-        self.limits.check(weights=len(self.links), neurons=len(ends(self.links)))
+        self.limits.check(weights=len(self.links), neurons=len(neurons_of(self.links)))
         leaves = [*weights.values(), *self.initial.leaves.values(), *_settings(self.kinds)]
         self.weights = packer_for(leaves, dtype).stack(list(weights.values()))
 
@@ -77,17 +78,15 @@ class Machine:
     @property
     def matrix(self) -> V:
         """The network matrix before the first tick."""
-        weights = self.weights if self.weights.requires_grad else self.weights.tolist()
-        return V.from_leaves(zip(map(tuple, self.links), weights, strict=True))
+        return as_matrix(self.links, self.weights)
 
     @property
     def neurons(self) -> dict[str, Neuron]:
-        """The neurons that have a non-zero weight, with their functions."""
-        return {name: resolve(name, self.kinds) for name in ends(self._nonzero())}
+        """The neurons that have a link, with their functions."""
+        return {name: resolve(name, self.kinds) for name in neurons_of(self.links)}
 
-    def _nonzero(self) -> dict[Link, float]:
-        pairs = zip(self.links, self.weights.tolist(), strict=True)
-        return {link: weight for link, weight in pairs if weight}
+    def _weights_by_link(self) -> dict[Link, float]:
+        return dict(zip(self.links, self.weights.tolist(), strict=True))
 
     def start(self) -> State["Machine"]:
         """The state before the first tick."""
@@ -95,11 +94,15 @@ class Machine:
             shape = tuple(self.weights.shape)
             raise ValueError(f"`weights` has shape {shape}, but there are {len(self.links)} links")
         packer = Packer(self.weights.dtype, self.weights.device)
-        paths = array(packer.paths(tuple(link)) for link in self.links)
-        # The copy keeps this run as it was when an optimiser moves the weights in place.
-        matrix = drop_zeros(total([LeafBlock(paths, self.weights.clone())]))
-        context = Context(packer, self.kinds, self.limits)
-        return State._first(self._with, self.initial, context, matrix)
+        # The links are numbered in order, so these keys ascend.
+        paths = array(packer.paths[tuple(link)] for link in self.links)
+        wiring = Wiring(RunContext(packer, self.kinds, self.limits), paths)
+        weights = self.weights.clone()  # An optimiser's step must not change a run that has begun.
+        outputs = packer.pack({(): self.initial})
+        if SELF in wiring.neurons:
+            matrix = LeafBlock(packer.outputs[SELF, OUT] << SHIFT | paths, weights)
+            outputs = coalesce([*outputs, matrix])
+        return State(-1, self._with, wiring, weights, drop_zeros(outputs), [], wiring.layer)
 
     def stream(
         self, feed: Mapping[str, Iterable[Tree]] | None = None
@@ -128,19 +131,18 @@ class Machine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the machine as JSON, for `load`. Your own functions are saved by name alone."""
-        files.save(
-            files.Saved(self.kinds, self.links, self.weights, self.initial, self.limits), path
-        )
+        saved = files.Saved(self.kinds, self.links, self.weights, self.initial, self.limits)
+        files.save(saved, path)
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A picture of the wiring. It is also saved if `path` is given, as its suffix says."""
         from stqla.dmm.drawing import draw  # Matplotlib is slow to import.
 
-        return draw(self.neurons, self._nonzero(), path)
+        return draw(self.neurons, self._weights_by_link(), path)
 
     def __str__(self) -> str:
         terms: dict[str, list[str]] = {}
-        for link, weight in self._nonzero().items():
+        for link, weight in self._weights_by_link().items():
             source = link.source if link.output == OUT else f"{link.source}.{link.output}"
             term = source if weight == 1 else f"{weight:.4g} {source}"
             terms.setdefault(f"{link.target}.{link.input}", []).append(term)
@@ -187,7 +189,7 @@ def blend(a: Machine, b: Machine, amount: Leaf) -> Machine:
     def mix(x: V, y: V) -> V:
         return x * (1 - amount) + y * amount
 
-    ours, theirs = ({n: resolve(n, m.kinds) for n in [*m.kinds, *ends(m.links)]} for m in (a, b))
+    ours, theirs = (m.kinds | m.neurons for m in (a, b))
     kinds = {name: kind for name, kind in (ours | theirs).items() if name != SELF}
     for name, kind in kinds.items():
         match ours.get(name, kind), kind:
@@ -199,12 +201,16 @@ def blend(a: Machine, b: Machine, amount: Leaf) -> Machine:
                 kinds[name] = Linear(x * (1 - amount) + y * amount)
             case _:
                 raise ValueError(f"cannot blend machines whose neurons {name!r} differ in kind")
-    matrices = [a.matrix, b.matrix]
-    if SELF in a.neurons or SELF in b.neurons:
-        # A fixed machine is one whose Self only holds, so the blend must not let it decay.
-        pairs = zip((a, b), matrices, strict=True)
-        matrices = [v if SELF in m.neurons else v + {tuple(HOLD): 1} for m, v in pairs]
-    limits = Limits(*map(max, vars(a.limits).values(), vars(b.limits).values()))
     dtype = torch.promote_types(a.weights.dtype, b.weights.dtype)
-    initial = mix(a.initial, b.initial)
-    return Machine(mix(*matrices), kinds, initial=initial, limits=limits, dtype=dtype)
+    links, terms = packing.Numbering(), []
+    for machine, share in ((a, 1 - amount), (b, amount)):
+        own, weights = machine.links, machine.weights.to(dtype)
+        if SELF in ours | theirs and SELF not in neurons_of(own):
+            # A fixed machine is one whose Self only holds, so the blend must not let it decay.
+            own, weights = (*own, HOLD), torch.cat([weights, weights.new_ones(1)])
+        if V(share).leaves:  # A plain 0 makes no links, as in `wire`.
+            terms.append(LeafBlock(array(links[link] for link in own), weights * share))
+    summed = coalesce(terms)
+    matrix = as_matrix(links.by_number, summed[0].data) if summed else V()
+    limits = Limits(*map(max, vars(a.limits).values(), vars(b.limits).values()))
+    return Machine(matrix, kinds, initial=mix(a.initial, b.initial), limits=limits, dtype=dtype)

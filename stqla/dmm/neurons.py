@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
+from itertools import chain
 from math import prod
 from types import MappingProxyType
 from typing import Literal, TypeAlias
@@ -12,22 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stqla.dmm.bundles import (
-    OWNER,
-    PATH,
-    Bundle,
-    Keys,
-    LeafBlock,
-    Packer,
-    align,
-    array,
-    find,
-    packer_for,
-    pick,
-    same_rank,
-    total,
-    union,
-)
+from stqla.dmm import packing
+from stqla.dmm.packing import PATH, PORT, Keys, LeafBlock, Packed, Packer, coalesce, same_rank
 from stqla.dmm.values import Tree, V
 from stqla.ir.nodes import Axes
 from stqla.primitives import PRIMITIVES
@@ -44,15 +31,16 @@ class Builtin:
 
     ports: tuple[str, ...] = ("x",)
 
-    def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
-        """The outputs of the neurons in `owners`, given a bundle for each port, keyed alike."""
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+        """The outputs whose root keys are `roots`, from the inputs at each port, keyed alike."""
         raise NotImplementedError
 
     def __call__(self, inputs: Tree) -> V:
         inputs = V(inputs)
-        packer = packer_for(inputs.leaves.values())
-        bundles = [packer.pack([(0, inputs[port])]) for port in self.ports]
-        return V({OUT: packer.value(self.apply(packer, array([0]), bundles))})
+        packer = packing.packer_for(inputs.leaves.values())
+        # Every input is keyed by the one output, which is therefore number 0.
+        packed = [packer.pack({("neuron", OUT): inputs[port]}) for port in self.ports]
+        return V({OUT: packer.value(self.apply(packer, packing.array([0]), *packed), 0)})
 
 
 class Constant(Builtin):
@@ -75,9 +63,9 @@ class Linear(Builtin):
             raise ValueError(f"a Linear needs an (out, in) matrix, not {tuple(matrix.shape)}")
         self.matrix = matrix
 
-    def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
         matrix, size = self.matrix.to(packer.dtype), self.matrix.shape[1]
-        return total(LeafBlock(keys, _widen(data, size) @ matrix.T) for keys, data in inputs[0])
+        return _map_vectors(lambda data: _widen(data, size) @ matrix.T, inputs[0])
 
 
 @dataclass(frozen=True)
@@ -108,8 +96,14 @@ class Regroup(Builtin):
         rows = rows.reshape(len(rows), *gaps).expand(len(rows), *self.shape(self.target))
         return rows.reshape(*data.shape[:-1], prod(self.shape(self.target)))
 
-    def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
-        return total(LeafBlock(keys, self.regroup(data)) for keys, data in inputs[0])
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+        return _map_vectors(self.regroup, inputs[0])
+
+
+def _map_vectors(function: Callable[[Tensor], Tensor], x: Packed) -> Packed:
+    """Applies a function that turns any leaf into a vector."""
+    blocks = packing.drop_zeros(x, keep_tracked=False)
+    return coalesce(LeafBlock(keys, function(data)) for keys, data in blocks)
 
 
 def _widen(data: Tensor, size: int) -> Tensor:
@@ -123,54 +117,58 @@ def _widen(data: Tensor, size: int) -> Tensor:
 class Standard(Builtin):
     """A neuron that has no settings, and so is known by its name alone."""
 
-    def __init__(self, name: str, arity: int, rule: Callable[..., Bundle]) -> None:
+    def __init__(self, name: str, arity: int, rule: Callable[..., Packed]) -> None:
         self.name, self.ports, self.rule = name, PORTS[:arity], rule
 
-    def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
-        return self.rule(packer, owners, *inputs)
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+        return self.rule(packer, roots, *inputs)
 
     def __reduce__(self) -> tuple[Callable[..., Neuron], tuple[object, ...]]:
-        return resolve, (self.name, {})  # each is a singleton, also in a copy of a machine
+        return resolve, (self.name, {})  # A copy of a machine shares these singletons.
 
 
-def _scaled(block: LeafBlock, factors: Bundle, at: Keys) -> Iterator[LeafBlock]:
+def _scaled(block: LeafBlock, factors: Packed, at: Keys) -> Iterator[LeafBlock]:
     """Each leaf of the block, times the factor whose key `at` gives for it."""
     for some in factors:
-        rows, found = find(some.keys, at)
+        rows, found = packing.find(some.keys, at)
         if found.any():
-            keys, data = block.take(np.flatnonzero(found))
-            yield LeafBlock(keys, torch.mul(*same_rank(pick(some.data, rows[found]), data)))
+            keys, data = block.where(found)
+            product = LeafBlock(keys, torch.mul(*same_rank(some.take(rows[found]), data)))
+            if not packing.finite_numbers(product.data):
+                product = product.where((some.present()[rows] & block.present())[found])
+            yield product
 
 
-def _pairs(x: Bundle, y: Bundle) -> list[LeafBlock]:
+def _pairs(x: Packed, y: Packed) -> list[LeafBlock]:
     """The products of the leaves that have the same key."""
     return [product for block in y for product in _scaled(block, x, block.keys)]
 
 
-def _product(packer: Packer, owners: Keys, x: Bundle, y: Bundle) -> Bundle:
+def _product(packer: Packer, roots: Keys, x: Packed, y: Packed) -> Packed:
     """Each side's leaves scale the other side's subtrees at the same paths."""
     blocks = _pairs(x, y)
     for above, below in ((x, y), (y, x)):
         for block in below if above else []:
             ancestors = block.keys
-            while len(rows := np.flatnonzero(ancestors & PATH)):
-                block, ancestors = block.take(rows), packer.parents(ancestors[rows])
+            while (has_parent := (ancestors & PATH) != 0).any():
+                block, ancestors = block.where(has_parent), packer.parents(ancestors[has_parent])
                 blocks += _scaled(block, above, ancestors)
-    return total(blocks)
+    return coalesce(blocks)
 
 
 def _to_root(block: LeafBlock, reduction: Callable[..., Tensor]) -> LeafBlock:
-    """Reduces the last axis of each leaf, and moves the result to its owner's root."""
+    """Reduces the last axis of each leaf, and moves the result to the root of its port."""
     keys, data = block
-    return LeafBlock(keys & OWNER, reduction(data, -1, keepdim=True) if data.ndim > 1 else data)
+    return LeafBlock(keys & PORT, reduction(data, -1, keepdim=True) if data.ndim > 1 else data)
 
 
-def _dot(packer: Packer, owners: Keys, x: Bundle, y: Bundle) -> Bundle:
-    return total(_to_root(block, torch.sum) for block in _pairs(x, y))
+def _dot(packer: Packer, roots: Keys, x: Packed, y: Packed) -> Packed:
+    return coalesce(_to_root(block, torch.sum) for block in _pairs(x, y))
 
 
-def _max_norm(packer: Packer, owners: Keys, x: Bundle) -> Bundle:
-    return total((_to_root(LeafBlock(k, data.abs()), torch.amax) for k, data in x), largest=True)
+def _max_norm(packer: Packer, roots: Keys, x: Packed) -> Packed:
+    blocks = (_to_root(LeafBlock(keys, data.abs()), torch.amax) for keys, data in x)
+    return coalesce(blocks, largest=True)
 
 
 class Coordinatewise(Standard):
@@ -180,33 +178,32 @@ class Coordinatewise(Standard):
         self.name, self.ports, self.function = name, PORTS[:arity], function
         self.keeps_zero = bool(function(*torch.zeros(arity, device="cpu")) == 0)
 
-    def apply(self, packer: Packer, owners: Keys, inputs: list[Bundle]) -> Bundle:
-        blocks = [block for bundle in inputs for block in bundle]
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+        blocks = chain(*inputs)
         if self.keeps_zero:
-            keys = union(block.keys for block in blocks)
+            keys = packing.union(block.keys for block in blocks)
         else:
-            # Absent paths cannot all be given f(0), so only the root of an empty value is. A
-            # number 0 that is kept for its gradient counts as absent, as it is outside training.
-            keys = union(block.keys[block.present()] for block in blocks)
-            keys = union([keys, owners[~np.isin(owners, keys & OWNER)]])
+            # Absent paths cannot all be given f(0), so only the root of an empty value is.
+            keys = packing.union(block.keys[block.present()] for block in blocks)
+            keys = packing.union([keys, roots[~np.isin(roots, keys & PORT)]])
         results = []
-        for some, parts in align(inputs, keys):
-            zero = torch.zeros((), dtype=packer.dtype, device=packer.device)
-            args = same_rank(*(zero.expand(len(some)) if part is None else part for part in parts))
+        for some, parts in packing.align(inputs, keys):
+            zeros = partial(torch.zeros, len(some), dtype=packer.dtype, device=packer.device)
+            args = same_rank(*(zeros() if part is None else part for part in parts))
             results.append(LeafBlock(some, self.function(*args)))
-        return total(results)
+        return coalesce(results)
 
 
 def _call(name: str, *args: Tensor) -> Tensor:
     return coordinatewise(name, args, args[0].dtype)
 
 
-def _accumulate(packer: Packer, owners: Keys, *inputs: Bundle) -> Bundle:
-    return total(block for bundle in inputs for block in bundle)
+def _accumulate(packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+    return coalesce(chain(*inputs))
 
 
 _STANDARD = [
-    Standard("input", 0, _accumulate),  # the caller supplies its output
+    Standard("input", 0, _accumulate),  # The caller supplies its output.
     Standard("identity", 1, _accumulate),
     Standard("accumulator", 2, _accumulate),
     Standard(SELF, 2, _accumulate),

@@ -18,7 +18,7 @@ class V:
     """An immutable V-value, made from a leaf or from nested mappings.
 
     A tuple key is a whole path, so `V({(): 1, "a": 2})` has a number at its root and a branch too.
-    The number 0 is dropped, unless it carries a gradient. A vector of zeros keeps its place.
+    A plain 0 is dropped. A tensor is always kept, since it may have a width or a gradient.
     """
 
     __slots__ = ("_leaves",)
@@ -30,11 +30,8 @@ class V:
     @classmethod
     def from_leaves(cls, leaves: Iterable[tuple[Path, Leaf]]) -> "V":
         """The sum of these (path, leaf) pairs."""
-        return cls()._plus(leaves)
-
-    def _plus(self, leaves: Iterable[tuple[Path, Leaf]]) -> "V":
-        result = object.__new__(V)
-        result._leaves = _added(dict(self._leaves), leaves)
+        result = object.__new__(cls)
+        result._leaves = _added({}, leaves)
         return result
 
     @property
@@ -72,7 +69,9 @@ class V:
         return all(_equal(ours.get(path, 0.0), theirs.get(path, 0.0)) for path in {*ours, *theirs})
 
     def __add__(self, other: Tree) -> "V":
-        return self._plus(V(other)._leaves.items())
+        result = object.__new__(V)
+        result._leaves = _added(dict(self._leaves), V(other)._leaves.items())
+        return result
 
     def __mul__(self, factor: Leaf) -> "V":
         if not isinstance(factor, Real | Tensor):
@@ -141,8 +140,7 @@ def _walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
 def _added(leaves: dict[Path, Leaf], more: Iterable[tuple[Path, Leaf]]) -> dict[Path, Leaf]:
     for path, leaf in more:
         leaf = leaves[path] + leaf if path in leaves else leaf
-        # A vector of zeros still has a width, and a zero that training can move has a gradient.
-        if (isinstance(leaf, Tensor) and (leaf.ndim or leaf.requires_grad)) or leaf != 0:
+        if isinstance(leaf, Tensor) or leaf != 0:
             leaves[path] = leaf
         else:
             leaves.pop(path, None)

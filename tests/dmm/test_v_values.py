@@ -31,8 +31,9 @@ def test_a_number_may_stand_beside_branches():
     assert not value["missing"]
 
 
-def test_zeros_are_dropped_unless_they_are_vectors_or_carry_a_gradient():
-    value = V({"a": 0, "b": {"c": torch.zeros(3)}, "d": torch.zeros((), requires_grad=True)})
+@pytest.mark.parametrize("tracked", [False, True])
+def test_zeros_are_dropped_unless_they_are_tensors(tracked):
+    value = V({"a": 0, "b": {"c": torch.zeros(3)}, "d": torch.zeros((), requires_grad=tracked)})
     assert list(value.leaves) == [("b", "c"), ("d",)]
     assert not value and value == V()
 
