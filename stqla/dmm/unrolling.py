@@ -27,7 +27,7 @@ from stqla.step.value import Term, Value, count, m
 Sum = dict[tuple[str, int], float]
 """A weighted sum of neurons' outputs, each from a number of steps ago."""
 
-ONE, CLOCK = "one", "identity:#clock"  # no name in a cell starts with "#"
+ONE, CLOCK = "one", "identity:#clock"  # No name in a cell starts with "#", so none can clash.
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _Network:
         return {(self.add(f"{label}:{len(self.inputs)}", *inputs, kind=kind), 0): 1}
 
     def gated(self, total: Sum) -> Sum:
-        """The value on its own tick, and 1 on idle ticks, where a NaN would spoil the gradient."""
+        """Replaces the value by 1 on ticks between steps, where a NaN would spoil the gradient."""
         self.add(CLOCK, {(CLOCK, 1): 1})
         self.starts[CLOCK] = 1
         return self.apply("where", {(CLOCK, 0): 1}, total, {(ONE, 0): 1})
@@ -143,7 +143,7 @@ class _Network:
         for name, length in lengths.items():
             for wait in range(length):
                 links.append(((_delayed(name, wait + 1), "x", _delayed(name, wait), OUT), 1))
-        # The steps before the first are already on their way along the chains.
+        # The chains start out holding each state's values for the steps before the first.
         initial = {
             (_delayed(name, wait), OUT): start
             for name, start in self.starts.items()
@@ -169,14 +169,11 @@ class _LayerBuilder:
 
     def __init__(self, net: _Network, layer: Layer, dtype: torch.dtype) -> None:
         self.net, self.layer, self.dtype = net, layer, dtype
-        self.program = program = layer._routine.variant(
-            Mode(), Precision("f64", "f64", "f64")
-        ).program
+        mode, precision = Mode(), Precision("f64", "f64", "f64")
+        self.program = program = layer._routine.variant(mode, precision).program
         tensors = layer._tensors()
-        device = tensors[0].device if tensors else None
-        weights = evaluate(
-            program.weights, dict(zip(program.parameters, tensors, strict=True)), device
-        )
+        parameters = dict(zip(program.parameters, tensors, strict=True))
+        weights = evaluate(program.weights, parameters, tensors[0].device if tensors else None)
         self.weights = dict(zip(program.weights, weights, strict=True))
         self.sums: dict[Value, Sum] = {}
 
@@ -188,10 +185,9 @@ class _LayerBuilder:
             if value.varies:
                 self._sum(value)
         for name, (*_, newest) in program.entries.items():
-            start = starts[f"{self.layer._name}.{name}"].flatten()[: count(newest.axes)]
-            self.net.starts[self.net.add(self._state(name), self._sum(program.states[newest]))] = (
-                start
-            )
+            state = self.net.add(self._state(name), self._sum(program.states[newest]))
+            start = starts[f"{self.layer._name}.{name}"]
+            self.net.starts[state] = start.flatten()[: count(newest.axes)]
         return [(self._sum(value), count(value.axes)) for value in program.outputs.values()]
 
     def _sum(self, value: Value) -> Sum:
@@ -213,9 +209,8 @@ class _LayerBuilder:
             case "past":
                 return {(self._state(value.label.name), value.label.lag): 1}
             case _ if not value.varies:
-                return net.apply(
-                    value.label.name or "weight", kind=Constant(self._weight(value).flatten())
-                )
+                constant = Constant(self._weight(value).flatten())
+                return net.apply(value.label.name or "weight", kind=constant)
             case "matmul":
                 return _weighted(*((1, self._product(term)) for term in value.terms))
             case "dot":
@@ -234,9 +229,7 @@ class _LayerBuilder:
             case "mul", _:
                 return net.apply("product", *args)
         if _is_partial(NEURONS[value.op]):
-            args = [
-                net.gated(arg) if k is None else arg for arg, k in zip(args, known, strict=True)
-            ]
+            args = [net.gated(a) if k is None else a for a, k in zip(args, known, strict=True)]
         return net.apply(value.op, *args)
 
     def _regrouped(self, arg: Value, user: Value) -> Sum:
@@ -252,9 +245,8 @@ class _LayerBuilder:
         weight = self._weight(term.matrix)
         weight = torch.block_diag(*weight) if weight.dim() == 3 else weight
         kind = Linear(weight.T if term.transposed else weight)
-        return self.net.apply(
-            term.matrix.label.name or "matrix", self._sum(term.operand), kind=kind
-        )
+        label = term.matrix.label.name or "matrix"
+        return self.net.apply(label, self._sum(term.operand), kind=kind)
 
 
 def _is_partial(kind: Neuron) -> bool:
