@@ -7,7 +7,7 @@ needed, which costs less than a trip through memory.
 
 from collections.abc import Container, Set
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from stqla.analysis.classify import separate
@@ -20,7 +20,7 @@ from stqla.step.value import BLOCKS, REDUCTIONS, ROWS, Axis, Shape, Value, count
 WHOLE = ("matmul", "outer_total", "total", "view")  # No sweep computes these: it loads them.
 Kind = Literal["sweep", "matmul", "outer_total", "view", "dense"]
 FEW_LANES = 8  # An axis shorter than this is not worth a vector.
-LONGEST_RECOMPUTED = 48  # operations in a chain, after which a value gets a home
+LONGEST_RECOMPUTED = 32  # operations in a chain, after which a value gets a home
 
 
 def rank_axes(program: Program) -> Shape:
@@ -138,6 +138,10 @@ def _find_units(
             kept[value] = new_unit([value])
         return home.get(value) or kept[value]
 
+    @cache
+    def vector_lane(axes: Shape) -> Axis | None:
+        return lane_of(axes, ranking) if count(axes) >= FEW_LANES else None
+
     def has_one_home(value: Value) -> bool:
         own_state = value.op == "past" and value not in program.replayed
         return own_state or value.op in WHOLE + REDUCTIONS
@@ -148,7 +152,7 @@ def _find_units(
         if unit.kind == "dense":
             return value in program.replayed
         # Work across the lanes would be done one coordinate at a time.
-        return count(value.axes) >= FEW_LANES and lane_of(value.axes, ranking) != unit.lane
+        return vector_lane(value.axes) not in (None, unit.lane)
 
     loop_of = {value: loop.nodes[::-1] for loop in loops for value in loop.nodes[:1]}
     looped = {value for loop in loops for value in loop.nodes}

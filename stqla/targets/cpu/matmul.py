@@ -6,22 +6,26 @@ nothing to launch. A row `a[t, b]` belongs to step t and batch entry b.
 
 from collections.abc import Iterator
 
-from stqla.codegen.kernel import Kernel, Reg
+from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.share import part_of
 
 ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
 GRADIENT_ROWS = 768  # of a gradient that meet each panel; so many that packing it costs little
+MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
 DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
-ROUTINES = ("pack", "multiply", "dot", "outer", "add")  # those that cells call
+ROUTINES = ("pack", "product", "outer", "add")  # those that cells call
+
+Part = tuple[Operand, Reg]  # the start and the end of a range
 
 
 def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from tiles.kernels()
-    yield from (routine(tiles) for routine in (_pack, _multiply, _dot, _outer, _add))
+    yield from (routine(tiles) for routine in (_pack, _product, _multiply, _dot, _outer, _add))
 
 
 def _pack(tiles: MatmulTiles) -> Kernel:
@@ -36,6 +40,41 @@ def _pack(tiles: MatmulTiles) -> Kernel:
             tiles.pack_row(k, panel, d, block + (d * height + column) * tiles.size, columns)
         with k.when(1 - transposed):
             tiles.pack_columns(k, panel, block + column * depth * tiles.size, depth, columns)
+    return k
+
+
+def _product(tiles: MatmulTiles) -> Kernel:
+    """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
+    k, parameters = tiles.start("product", f"{_PRODUCT} workers blocks height packed")
+    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
+    matrix, depth, first, last, adds, workers, blocks, height, packed = rest
+
+    def run(t: Part, b: Part, columns: Part) -> None:
+        with k.loop(0, blocks) as i:
+            x = a + (t[0] * a_step + b[0] * a_row + i * depth) * tiles.size
+            y = c + (t[0] * c_step + b[0] * c_row + i * height) * tiles.size
+            ends = x, a_step, a_row, y, c_step, c_row, t[1] - t[0], b[1] - b[0]
+            with k.when(packed):
+                block = matrix + i * tiles.packed_bytes(height, depth)
+                k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds)
+            with k.when(1 - packed):
+                block = matrix + i * height * depth * tiles.size
+                k.call(tiles.name("dot"), *ends, block, depth, *columns, adds)
+
+    def part(chosen: Reg, extent: Reg, unit: int = 1) -> Part:
+        start, stop = part_of(k, extent, first, last, workers, unit)
+        return k.where(chosen, start, 0), k.where(chosen, stop, extent)
+
+    with k.when(k.eq(workers, 1)):  # Divisions would take a good share of a small product's time.
+        run((0, steps), (0, rows), (0, height))
+    with k.when(k.gt(workers, 1)):
+        many = k.cast(k.ge(steps * rows, MANY_ROWS * workers), "int")
+        long = k.cast(k.ge(steps, rows), "int")
+        run(
+            part(many * long, steps),
+            part(many * (1 - long), rows),
+            part(1 - many, height, tiles.panel),
+        )
     return k
 
 

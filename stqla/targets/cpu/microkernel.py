@@ -39,6 +39,9 @@ class MatmulTiles:
         """Packing fills whole squares of `lanes` rows, so the depth is rounded up."""
         return (depth + (self.lanes - 1)) // self.lanes * (self.lanes * self.panel * self.size)
 
+    def packed_bytes(self, height: Any, depth: Any) -> Any:
+        return (height + (self.panel - 1)) // self.panel * self.panel_bytes(depth)
+
     def name(self, routine: str) -> str:
         return f"stqla_{routine}_{self.real}x{self.lanes}x{self.vectors}"
 

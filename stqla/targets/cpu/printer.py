@@ -60,7 +60,9 @@ class _LlvmPrinter(Assembly):
         self.block(kernel.prologue)
         for array, offset in offsets.items():
             assert kernel.heap, f"{kernel.name} has arrays too large for the stack, and no heap"
-            self.names[array] = self.pointer(kernel.heap, "i8", f"i64 {offset}")
+            # Frozen, or LLVM would search all the heap's uses again for each access.
+            start = self.pointer(kernel.heap, "i8", f"i64 {offset}")
+            self.names[array] = self.put("ptr", f"freeze {start}")
         self.block(kernel.body)
         parameters = ", ".join(self.names[parameter] for parameter in kernel.parameters)
         # Without this attribute, LLVM splits wide vectors in two on some processors.

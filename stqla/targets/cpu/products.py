@@ -9,7 +9,6 @@ from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
-MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
 
 
 class ProductWriter:
@@ -22,30 +21,18 @@ class ProductWriter:
         self.packed_bytes = self.copy_bytes = 0
 
     def products(self, share: Share, products: Products) -> None:
-        k, steps = share.k, share.window.stop - share.window.start
-        many = k.cast(k.ge(steps * share.rows, MANY_ROWS * share.workers), "int")
-        long = k.cast(k.ge(steps, share.rows), "int")
-
-        def part(chosen: Reg, extent: Operand, unit: int = 1) -> tuple[Reg, Reg]:
-            first, last = share.part(extent, unit)
-            return k.where(chosen, first, 0), k.where(chosen, last, extent)
-
-        times, rows = part(many * long, steps), part(many * (1 - long), share.rows)
         for p in products.each:
-            packed_bytes = -(-p.height // self.tiles.panel) * self.tiles.panel_bytes(p.width)
             if (p.matrix, p.transposed) not in self.packed:
                 self.packed[p.matrix, p.transposed] = p, self.packed_bytes
-                self.packed_bytes += p.blocks * packed_bytes
-            rest = p.width, *part(1 - many, p.height, self.tiles.panel), int(p.adds)
+                self.packed_bytes += p.blocks * self.tiles.packed_bytes(p.height, p.width)
             is_packed = self._is_packed(share, p)
-            with k.loop(0, p.blocks) as i:
-                ends = self._ends(share, p, i, times, rows)
-                with k.when(is_packed):
-                    matrix = self._packed_at(share, p) + i * packed_bytes
-                    k.call(self.tiles.name("multiply"), *ends, matrix, *rest)
-                with k.when(1 - is_packed):
-                    matrix = share.base(p.matrix) + i * (p.height * p.width * self.size)
-                    k.call(self.tiles.name("dot"), *ends, matrix, *rest)
+            matrix = share.k.where(is_packed, self._packed_at(share, p), share.base(p.matrix))
+            share.k.call(
+                self.tiles.name("product"),
+                *self._ends(share, p, 0),
+                *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
+                *(share.workers, p.blocks, p.height, is_packed),
+            )
 
     def pack(self, share: Share) -> None:
         for p, _ in self.packed.values():
@@ -55,7 +42,7 @@ class ProductWriter:
             share.k.call(self.tiles.name("pack"), *places, *shape, *share.part(panels))
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
-        k, steps = share.k, share.window.stop - share.window.start
+        k = share.k
         panel = k.array(DEPTH_BLOCK * self.tiles.vectors, vector=True).address()
         for p in gradients.each:
             if p.matrix not in self.copies:
@@ -67,7 +54,7 @@ class ProductWriter:
             with k.loop(0, p.blocks) as i:
                 k.call(
                     self.tiles.name("outer"),
-                    *self._ends(share, p, i, (0, steps), (0, share.rows)),
+                    *self._ends(share, p, i),
                     matrix + i * (p.height * p.width * self.size),
                     *(p.width, *share.part(p.height), adds, panel),
                 )
@@ -86,13 +73,13 @@ class ProductWriter:
             mine = share.part(count(rows.axes), self.tiles.lanes)
             share.k.call(self.tiles.name("add"), share.base(total), *parts, *mine, 0)
 
-    def _ends(self, share: Share, p: Product, block: Reg, times: tuple, rows: tuple) -> list[Reg]:
+    def _ends(self, share: Share, p: Product, block: Operand) -> list[Reg]:
         """The operand and the result, each with its strides, and then the extents."""
         ends = []
         for ref, width in ((p.operand, p.width), (p.result, p.height)):
-            corner = share.row(ref, share.window, share.window.start + times[0], rows[0])
+            corner = share.row(ref, share.window, share.window.start, 0)
             ends += [corner + block * (width * self.size), *share.strides(ref)]
-        return [*ends, times[1] - times[0], rows[1] - rows[0]]
+        return [*ends, share.window.stop - share.window.start, share.rows]
 
     def _is_packed(self, share: Share, p: Product) -> Reg:
         k = share.k

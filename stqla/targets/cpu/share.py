@@ -38,6 +38,15 @@ def field_order(signature: Signature) -> list[Field]:
     return [WORK_AT, *port_fields(signature), *HEADER]
 
 
+def part_of(
+    k: Kernel, count: Operand, first: Reg, last: Reg, workers: Reg, unit: int
+) -> tuple[Reg, Reg]:
+    """The part of range(count) for workers `first` to `last`, cut at multiples of `unit`."""
+    units = (count + (unit - 1)) // unit
+    start, stop = (k.min(units * end // workers * unit, count) for end in (first, last))
+    return start, stop
+
+
 class Share(Frame):
     """A function that does some workers' parts, for one group, of a window of steps.
 
@@ -63,10 +72,7 @@ class Share(Frame):
         return self[WORK_AT] + self[part]
 
     def part(self, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
-        """These workers' part of range(count), cut at multiples of `unit`."""
-        units, ends = (count + (unit - 1)) // unit, (self.first_worker, self.last_worker)
-        start, stop = (self.k.min(units * end // self.workers * unit, count) for end in ends)
-        return start, stop
+        return part_of(self.k, count, self.first_worker, self.last_worker, self.workers, unit)
 
     def opens(self, window: Window) -> Reg:
         """Whether the window is the first that the call runs."""

@@ -20,7 +20,7 @@ class Workload(NamedTuple):
     """What a plan asks of the processor. Costs are for one row, roughly, in multiply-adds."""
 
     cost: int
-    loop_cost: int  # of the cheapest dense loop, if there is one
+    loop_cost: int  # of two passes of the cheapest dense loop, if there is one
     row_bytes: int  # that the passes read and write
     matrix_bytes: int
     interval: int
@@ -34,14 +34,15 @@ class Schedule(NamedTuple):
 
 
 def measure(plan: Plan, matrix_bytes: int) -> Workload:
-    signature, costs = plan.signature, [_cost(each) for each in plan.passes]
-    loops = [cost for each, cost in zip(plan.passes, costs, strict=True) if isinstance(each, Loop)]
+    signature, cost = plan.signature, sum(map(_cost, plan.passes))
+    # Threads meet after each pass of a step, so what counts is the work between meetings.
+    loops = [
+        2 * _cost(loop) // max(len(loop.body), 2) for loop in plan.passes if isinstance(loop, Loop)
+    ]
     row_bytes = sum(signature.footprint.row_bytes[role] for role in (Role.SCRATCH, Role.SAVED))
     sequences = [port for port in signature.ports if port.role is Role.SEQUENCE]
     row_bytes += sum(prod(port.shape) * BYTES[port.dtype] for port in sequences)
-    return Workload(
-        sum(costs), min(loops, default=0), row_bytes, matrix_bytes, plan.hardware.interval
-    )
+    return Workload(cost, min(loops, default=0), row_bytes, matrix_bytes, plan.hardware.interval)
 
 
 def choose_schedule(work: Workload, steps: int, batch: int, threads: int, groups: int) -> Schedule:
