@@ -87,7 +87,15 @@ class If:
     body: list["Statement"] = field(default_factory=list)
 
 
-Statement = Instruction | For | If
+@dataclass
+class Piece:
+    """Statements that become a function, which equal pieces share. It owns its `arrays`."""
+
+    body: list["Statement"] = field(default_factory=list)
+    arrays: list["Array"] = field(default_factory=list)
+
+
+Statement = Instruction | For | If | Piece
 
 
 @dataclass(eq=False)
@@ -138,6 +146,7 @@ class Kernel:
         self.parameters: list[Reg] = []
         self.arrays: list[Array] = []
         self.heap: Reg | None = None  # the address of memory for arrays too large for the stack
+        self.in_pieces = False  # whether `piece` has any effect
         self.prologue: list[Statement] = []  # runs before the body
         self.body: list[Statement] = []
         self._block = self.body
@@ -197,6 +206,18 @@ class Kernel:
             body = branch.body
         with self.inside(body):
             yield
+
+    @contextmanager
+    def piece(self) -> Iterator[None]:
+        """Marks code whose results and new arrays are not used after it."""
+        if not self.in_pieces:
+            yield
+            return
+        piece, earlier = Piece(), len(self.arrays)
+        self._block.append(piece)
+        with self.inside(piece.body):
+            yield
+        piece.arrays = self.arrays[earlier:]
 
     def call(self, name: str, *args: Operand) -> None:
         self.do("call", [self.integer(arg) for arg in args], function=name)

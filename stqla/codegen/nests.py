@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Reg
-from stqla.codegen.tiles import Local, Place, Point, Tile
+from stqla.codegen.tiles import NEST_OPERATIONS, Local, Place, Point, Tile
 from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
 from stqla.step.value import Shape, Value
@@ -34,6 +34,7 @@ class _NestTraits(NamedTuple):
     shape: Shape  # the axes that it loops over
     sums: int  # the reductions that it computes: a set of values, as bits
     reads: int
+    operations: int = 1
 
 
 def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> None:
@@ -66,15 +67,17 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
     for jobs, (shape, *_) in fuse(needs, pairs, traits, _join, attrgetter("shape")):
         inside, own = set(jobs), [job for job in jobs if isinstance(job, Value)]
         kept = {v: tile.array(v.axes) for v in own if not inside.issuperset(readers[v])}
-        _Nest(tile, places, own, kept, [j for j in jobs if isinstance(j, Write)]).write(shape)
+        with tile.k.piece():
+            _Nest(tile, places, own, kept, [j for j in jobs if isinstance(j, Write)]).write(shape)
         places |= kept
 
 
 def _join(a: _NestTraits, b: _NestTraits) -> _NestTraits | None:
     """A sum is complete only when its nest ends, so nothing in that nest may read it."""
-    if a.shape != b.shape or a.sums & b.reads or b.sums & a.reads:
+    operations = a.operations + b.operations
+    if a.shape != b.shape or a.sums & b.reads or b.sums & a.reads or operations > NEST_OPERATIONS:
         return None
-    return _NestTraits(a.shape, a.sums | b.sums, a.reads | b.reads)
+    return _NestTraits(a.shape, a.sums | b.sums, a.reads | b.reads, operations)
 
 
 def _operands(job: Job) -> tuple[Value, ...]:

@@ -13,6 +13,7 @@ from stqla.schedule.signature import BYTES
 from stqla.step.value import Axis, Shape, count
 
 T = TypeVar("T")
+NEST_OPERATIONS = 160  # in the body of a loop, at most, since a longer one is slow to compile
 Point = dict[Axis, Reg]
 """A position on each axis that a task loops over. Along the lane axis it counts vectors."""
 
@@ -158,8 +159,9 @@ def side_by_side(pairs: Iterable[tuple[Place, T]]) -> Iterator[tuple[Place, T, P
     for pair in pairs:
         alike[pair[0].tile, pair[0].tile.local(pair[0].axes)].append(pair)
     for (tile, axes), group in alike.items():
-        with tile.every(axes) as at:
-            yield from ((place, other, at) for place, other in group)
+        for first in range(0, len(group), NEST_OPERATIONS):
+            with tile.k.piece(), tile.every(axes) as at:
+                yield from ((*pair, at) for pair in group[first : first + NEST_OPERATIONS])
 
 
 def copy_all(pairs: Iterable[tuple[Place, Place]]) -> None:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import stqla
 from stqla import compiler, testing
-from stqla.targets.cpu import threads
+from stqla.codegen import nests
+from stqla.targets.cpu import driver, target, threads
 from tests.kernels.awkward import AWKWARD
 from tests.kernels.harness import Subject, backpropagate, compare, leaves
 
@@ -119,6 +120,23 @@ def test_only_the_wanted_gradients(name):
     count = len(subject.variant().signature.reads)
     for chosen in (0, 1, count - 1):
         compare(subject, 20, 3, torch.float32, wanted=[chosen])
+
+
+@pytest.mark.parametrize("name", ["heads", "products in sequence", "delay lines", "swap"])
+def test_kernels_written_in_pieces(name, monkeypatch):
+    monkeypatch.setattr(driver, "LARGE", 0)
+    monkeypatch.setattr(nests, "NEST_OPERATIONS", 3)
+    subject = Subject(stqla.parse(AWKWARD[name]), 23, 23, lengths=True)
+    assert "stqla_piece" in subject.source(target, torch.float32)
+    compare(subject, 35, 3, torch.float32)
+
+
+def test_a_long_cell_repeats_few_pieces():
+    lines = [f"h{i + 1} = layernorm(h{i} + x)" for i in range(60)]
+    cell = stqla.parse("\n".join(["cell Long(x: H) -> h60", "h0 = h60[t-1]", *lines]))
+    subject = Subject(cell, 24, 24)
+    assert 0 < subject.source(target, torch.float32).count("define void @stqla_piece") < 60
+    compare(subject, 5, 2)
 
 
 def test_narrower_vectors(older_processor):

@@ -12,7 +12,7 @@ import torch
 
 from stqla.codegen.kernel import Kernel
 from stqla.codegen.maths import MATHS
-from stqla.targets.cpu.jit import MachineCode, compile_object, host_key
+from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.symbols import outside_symbols
 
@@ -31,7 +31,7 @@ def scaling(factor, name="run"):
 
 
 def load(kernel, linked=None):
-    return MachineCode(compile_object([kernel]), [kernel.name], outside_symbols(), linked)
+    return MachineCode(compile_objects([kernel]), [kernel.name], outside_symbols(), linked)
 
 
 def call(code, source, result, count=0):
@@ -120,7 +120,7 @@ def test_a_call_reaches_the_linked_code_and_a_missing_one_is_an_error():
     with pytest.raises(RuntimeError):
         load(k)
     with pytest.raises(RuntimeError, match="walk"):
-        MachineCode(compile_object([scaling(2)]), ["walk"], {})
+        MachineCode(compile_objects([scaling(2)]), ["walk"], {})
 
 
 def test_the_key_tells_processors_apart(older_processor, monkeypatch):
@@ -132,11 +132,11 @@ def test_the_key_tells_processors_apart(older_processor, monkeypatch):
 SINE = """
 from stqla.codegen.kernel import Kernel
 from stqla.codegen.maths import MATHS
-from stqla.targets.cpu.jit import compile_object, host_key
+from stqla.targets.cpu.jit import compile_objects, host_key
 k = Kernel("run", "f32", 4, MATHS)
 (x,) = k.declare("x")
 k.store(k.sin(k.load(x, 0, "f16", 1)), x, 0, "bf16", 1)
-result = f"{host_key()} {compile_object([k]).hex()}"
+result = f"{host_key()} {compile_objects([k])}"
 """
 
 
@@ -150,7 +150,7 @@ def test_a_process_without_pytorch_compiles_the_same_bytes():
 def test_threads_compile_the_same_bytes_with_no_lock():
     def run(factor):
         code = load(scaling(factor))
-        return compile_object([scaling(5)]), call(code, torch.ones(1), torch.empty(1)).item()
+        return compile_objects([scaling(5)]), call(code, torch.ones(1), torch.empty(1)).item()
 
     with ThreadPoolExecutor(4) as pool:
         objects, results = zip(*pool.map(run, range(16)), strict=True)

@@ -14,12 +14,16 @@ from stqla.codegen.frame import BATCH, STEPS, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.codegen.maths import MATHS
 from stqla.codegen.tiles import count_tasks
-from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Sweep
+from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Sweep, unlooped
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import CHUNK, GROUPS, LOOP_WORKERS, WORKERS, Share, field_order
 from stqla.targets.cpu.sweep import ThreadSweep
 from stqla.targets.cpu.threads import repays_threads
+
+# LLVM's time grows faster than a function's length. So in a plan with more operations than this,
+# each nest of loops is a function of its own, at the price of a call.
+LARGE = 500
 
 Writer = Callable[[Share], None]
 
@@ -32,6 +36,8 @@ class ThreadDriver:
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
         self.products = products = ProductWriter(tiles)
         self.kernels: list[Kernel] = []
+        sweeps = (each for each in unlooped(plan.passes) if isinstance(each, Sweep))
+        self.is_large = sum(len(sweep.values) + len(sweep.stores) for sweep in sweeps) > LARGE
         walk = self._function("walk", self._walk)
 
         k = self._kernel(name)
@@ -66,6 +72,7 @@ class ThreadDriver:
 
     def _kernel(self, name: str) -> Kernel:
         self.kernels.append(Kernel(name, self.plan.hardware.real, self.plan.hardware.lanes, MATHS))
+        self.kernels[-1].in_pieces = self.is_large
         return self.kernels[-1]
 
     def _function(self, label: str, write: Writer) -> str:

@@ -13,7 +13,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from stqla.codegen.kernel import Kernel
-from stqla.targets.cpu.printer import print_module
+from stqla.targets.cpu.printer import print_modules
 from stqla.targets.cpu.processor import host
 
 # LLVM's newer linker keeps a file's sections within reach of each other, which ARM code needs.
@@ -26,24 +26,33 @@ def host_key() -> str:
     return f"{host()} LLVM {llvm.llvm_version_info}"
 
 
-def compile_object(kernels: Iterable[Kernel]) -> bytes:
-    """A relocatable object file for this processor."""
-    text = print_module(kernels, host())
+def compile_objects(kernels: Iterable[Kernel]) -> list[bytes]:
+    """Relocatable object files for this processor.
+
+    If the kernels are written in pieces, those do all the arithmetic. What is left is long and only
+    finds addresses, so it is not worth optimising.
+    """
+    *callers, arithmetic = print_modules(kernels, host(), apart=True)
+    return [*(_compile(text, level=0) for text in callers), _compile(arithmetic, level=2)]
+
+
+def _compile(text: str, level: int) -> bytes:
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
-        _target_machine() as machine,
+        _target_machine(level) as machine,
         llvm.create_pipeline_tuning_options() as options,
         llvm.create_pass_builder(machine, options) as builder,
     ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        _passes().run(module, builder)
+        if level:
+            _passes().run(module, builder)
         return machine.emit_object(module)
 
 
 class MachineCode:
-    """A loaded object file. The `addresses` of its exports hold as long as this object lives.
+    """Loaded object files. The `addresses` of its exports hold as long as this object lives.
 
     It may call the outside `symbols`, and the exports of `linked`. Any other call, like an export
     that it does not define, raises a RuntimeError here.
@@ -51,12 +60,14 @@ class MachineCode:
 
     def __init__(
         self,
-        object_file: bytes,
+        object_files: Iterable[bytes],
         exports: Iterable[str],
         symbols: Mapping[str, int],
         linked: "MachineCode | None" = None,
     ) -> None:
-        exports, builder = list(exports), llvm.JITLibraryBuilder().add_object_img(object_file)
+        exports, builder = list(exports), llvm.JITLibraryBuilder()
+        for object_file in object_files:
+            builder.add_object_img(object_file)
         for name, address in {**symbols, **(linked.addresses if linked else {})}.items():
             builder.import_symbol(name, address)
         for name in exports:
@@ -70,10 +81,10 @@ class MachineCode:
         self._linked = linked
 
 
-def _target_machine() -> llvm.TargetMachine:
+def _target_machine(level: int = 2) -> llvm.TargetMachine:
     processor = host()
     return llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.name, features=",".join(processor.features), opt=2, jit=True
+        cpu=processor.name, features=",".join(processor.features), opt=level, jit=True
     )
 
 

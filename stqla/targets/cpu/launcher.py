@@ -15,7 +15,7 @@ from torch import Tensor
 from stqla.cache import cached
 from stqla.schedule.signature import NOTE_BYTES, WORKING, Signature
 from stqla.targets.binder import Arguments, Call, Layout
-from stqla.targets.cpu.jit import MachineCode, compile_object, host_key
+from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
 from stqla.targets.cpu.matmul import ROUTINES, library
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.printer import aligned
@@ -32,9 +32,9 @@ class CpuCode:
     """Loaded code, which is freed along with this object."""
 
     def __init__(self, signature: Signature, code: ObjectCode, device: torch.device) -> None:
-        self.signature, self.needs = signature, code._replace(image=b"")
+        self.signature, self.needs = signature, code._replace(files=[])
         self._loaded = MachineCode(
-            code.image, [ENTRY], outside_symbols(), _library(code.tiles, host_key())
+            code.files, [ENTRY], outside_symbols(), _library(code.tiles, host_key())
         )
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._loaded.addresses[ENTRY])
         self.pack_addresses = struct.Struct(f"{1 + len(signature.ports)}q").pack
@@ -88,8 +88,8 @@ class CpuCall(Call):
 
 @cache
 def _library(tiles: MatmulTiles, processor: str) -> MachineCode:
-    image = cached(f"{tiles} {processor}", lambda: compile_object(library(tiles)))
-    return MachineCode(image, map(tiles.name, ROUTINES), outside_symbols())
+    image = cached(f"{tiles} {processor}", lambda: compile_objects(library(tiles))[0])
+    return MachineCode([image], map(tiles.name, ROUTINES), outside_symbols())
 
 
 def _empty_on_huge_pages(

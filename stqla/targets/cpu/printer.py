@@ -2,7 +2,17 @@
 
 from collections.abc import Iterable
 
-from stqla.codegen.kernel import COMPARISONS, Array, For, If, Instruction, Kernel, Reg, Statement
+from stqla.codegen.kernel import (
+    COMPARISONS,
+    Array,
+    For,
+    If,
+    Instruction,
+    Kernel,
+    Piece,
+    Reg,
+    Statement,
+)
 from stqla.codegen.maths import FORMATS
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu import halves
@@ -16,12 +26,18 @@ INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd"}
 STACK_BYTES = 1 << 15  # of a kernel's arrays of reals, at most, since a thread's stack may be small
 
 
-def print_module(kernels: Iterable[Kernel], processor: Processor) -> str:
-    """One module. Functions that it calls and does not define are declared."""
+def print_modules(kernels: Iterable[Kernel], processor: Processor, apart: bool) -> list[str]:
+    """One module, or if `apart`, a second for any pieces of the kernels."""
     declarations: dict[str, str] = {}
-    functions = {k.name: _LlvmPrinter(k, processor, declarations).text() for k in kernels}
-    undefined = [text for name, text in declarations.items() if name not in functions]
-    return "\n\n".join([*functions.values(), "\n".join(undefined)]) + "\n"
+    names: dict[str, str] = {}  # of each piece's text
+    functions = {k.name: _LlvmPrinter(k, processor, declarations, names).text() for k in kernels}
+    pieces = {name: text for text, name in names.items()}
+    modules = []
+    for defined in [functions, pieces] if apart and pieces else [functions | pieces]:
+        lines = [f"define void @{name}{text}" for name, text in defined.items()]
+        lines += [text for name, text in declarations.items() if name not in defined]
+        modules.append("\n\n".join(lines) + "\n")
+    return modules
 
 
 def aligned(size: int) -> int:
@@ -44,31 +60,66 @@ def heap_layout(kernel: Kernel) -> tuple[dict[Array, int], int]:
     return offsets, end
 
 
-class _LlvmPrinter(Assembly):
-    """Prints one kernel."""
+class _Parameters(dict[Reg | Array, str]):
+    """The names within a piece. Whatever it reads from outside becomes a parameter."""
 
-    def __init__(self, kernel: Kernel, processor: Processor, declarations: dict[str, str]) -> None:
+    def __init__(self, outside: dict[Reg | Array, str]) -> None:
+        self.outside = outside
+        self.arguments: dict[str, str] = {}  # for each parameter
+
+    def __missing__(self, key: Reg | Array) -> str:
+        self[key] = f"{type_of(self.outside[key])} %p{len(self.arguments)}"
+        self.arguments[self[key]] = self.outside[key]
+        return self[key]
+
+
+class _LlvmPrinter(Assembly):
+    """Prints one kernel, or one piece of it."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        processor: Processor,
+        declarations: dict[str, str],
+        pieces: dict[str, str],
+    ) -> None:
         super().__init__(kernel.lanes, declarations)
         self.kernel, self.processor, self.real = kernel, processor, REALS[kernel.real]
+        self.pieces = pieces
         self.names: dict[Reg | Array, str] = {p: f"i64 %{p.name}" for p in kernel.parameters}
 
     def text(self) -> str:
         kernel, (offsets, _) = self.kernel, heap_layout(self.kernel)
-        for array in kernel.arrays:
-            if array not in offsets:
-                self.names[array] = self.put("ptr", f"alloca [{array.size} x {self.type(array)}]")
         self.block(kernel.prologue)
         for array, offset in offsets.items():
             assert kernel.heap, f"{kernel.name} has arrays too large for the stack, and no heap"
-            # Frozen, or LLVM would search all the heap's uses again for each access.
-            start = self.pointer(kernel.heap, "i8", f"i64 {offset}")
-            self.names[array] = self.put("ptr", f"freeze {start}")
-        self.block(kernel.body)
-        parameters = ", ".join(self.names[parameter] for parameter in kernel.parameters)
+            self.names[array] = self.pointer(kernel.heap, "i8", f"i64 {offset}")
+        self.on_heap = offsets.keys()
+        self.write(kernel.arrays, kernel.body)
+        return self.function([self.names[parameter] for parameter in kernel.parameters])
+
+    def write(self, arrays: list[Array], body: list[Statement]) -> None:
+        """An array that a piece within owns is left unused here, and LLVM drops it."""
+        for array in arrays:
+            if array not in self.on_heap:
+                self.names[array] = self.put("ptr", f"alloca [{array.size} x {self.type(array)}]")
+        self.block(body)
+
+    def function(self, parameters: list[str]) -> str:
+        """The text of the function, from after its name."""
         # Without this attribute, LLVM splits wide vectors in two on some processors.
-        width = f'"min-legal-vector-width"="{self.lanes * BYTES[kernel.real] * 8}"'
-        head = f"define void @{kernel.name}({parameters}) nounwind {width} {{\nentry:"
+        width = f'"min-legal-vector-width"="{self.lanes * BYTES[self.kernel.real] * 8}"'
+        head = f"({', '.join(parameters)}) nounwind {width} {{\nentry:"
         return "\n".join([head, *self.lines, "  ret void", "}"])
+
+    def piece(self, piece: Piece) -> None:
+        inner = _LlvmPrinter(self.kernel, self.processor, self.declarations, self.pieces)
+        inner.names = taken = _Parameters(self.names)
+        inner.on_heap = self.on_heap
+        inner.write(piece.arrays, piece.body)
+        text = inner.function([*taken.arguments])
+        name = self.pieces.setdefault(text, f"stqla_piece{len(self.pieces)}")
+        self.call("void", name, *taken.arguments.values())
 
     # Statements
 
@@ -76,6 +127,8 @@ class _LlvmPrinter(Assembly):
         for statement in statements:
             if isinstance(statement, For):
                 self.loop(statement)
+            elif isinstance(statement, Piece):
+                self.piece(statement)
             elif isinstance(statement, If):
                 then, after = self.labels("then", "after")
                 condition = self.operand(statement.condition)
@@ -87,7 +140,7 @@ class _LlvmPrinter(Assembly):
 
     def loop(self, loop: For) -> None:
         head, body, latch, after = self.labels("head", "body", "latch", "after")
-        index, before = loop.index.name, self.label
+        index, before = f"{head}.index", self.label
         start, stop, step = (bare(self.operand(x)) for x in (loop.start, loop.stop, loop.step))
         self.names[loop.index] = f"i64 %{index}"
         self.jump(f"label %{head}", head)

@@ -7,10 +7,10 @@ from stqla.schedule.signature import BYTES
 from stqla.step.passes import round_products
 from stqla.step.program import Program
 from stqla.targets.cpu.driver import ThreadDriver
-from stqla.targets.cpu.jit import compile_object, host_key
+from stqla.targets.cpu.jit import compile_objects, host_key
 from stqla.targets.cpu.matmul import library
 from stqla.targets.cpu.microkernel import HEIGHT, MatmulTiles
-from stqla.targets.cpu.printer import heap_layout, print_module
+from stqla.targets.cpu.printer import heap_layout, print_modules
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.threads import Workload, measure
 
@@ -23,10 +23,10 @@ INTERVAL, MATRIX_INTERVAL = (
 
 
 class ObjectCode(NamedTuple):
-    """An object file, and what its caller must know to schedule it and to give it memory."""
+    """Object files, and what their caller must know to schedule them and to give them memory."""
 
-    image: bytes
-    tiles: MatmulTiles  # of the library of products that it calls
+    files: list[bytes]
+    tiles: MatmulTiles  # of the library of products that they call
     work: Workload
     copy_bytes: int  # of gradients, for each group after the first
     heap_bytes: int  # for each thread
@@ -52,14 +52,14 @@ def generate(plan: Plan) -> ObjectCode:
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
     work = measure(plan, driver.products.packed_bytes)
     return ObjectCode(
-        compile_object(driver.kernels), tiles, work, driver.products.copy_bytes, heap_bytes
+        compile_objects(driver.kernels), tiles, work, driver.products.copy_bytes, heap_bytes
     )
 
 
 def source(plans: dict[str, Plan]) -> str:
     tiles = _tiles(next(iter(plans.values())))
     kernels = [k for name, plan in plans.items() for k in ThreadDriver(plan, tiles, name).kernels]
-    return print_module([*kernels, *library(tiles)], host())
+    return print_modules([*kernels, *library(tiles)], host(), apart=False)[0]
 
 
 def _tiles(plan: Plan) -> MatmulTiles:
