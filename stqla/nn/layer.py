@@ -14,7 +14,6 @@ from stqla.runtime.dispatch import run_layer
 from stqla.runtime.reference import state_dtype
 from stqla.runtime.routine import Mode, routine_for
 from stqla.targets.binder import Layout
-from stqla.targets.internals import attributes_of
 
 State = dict[str, Tensor]
 
@@ -58,18 +57,16 @@ class Layer(Stored):
         kernels: bool,
     ) -> tuple[Sequence[Tensor], State]:
         """The outputs, or if `trace` every equation, and the final state."""
-        tensors: list[Any] = [*inputs]
-        if reset is not None:
-            tensors.append(reset)
+        flags: list[Tensor] = [] if reset is None else [reset]
         if lengths is not None:
-            tensors.append(lengths)
-        tensors += self._tensors()
-        tensors += map(state.get, self._keys)
-        options = lengths is not None, reset is not None, self.training, trace
-        mode = Mode(*options, autocast, self._reverse, kernels, self._name, layout)
-        results = run_layer(self._routine, tensors, mode)
-        outputs = len(results) - len(self._keys)
-        return results[:outputs], dict(zip(self._keys, results[outputs:], strict=True))
+            flags.append(lengths)
+        keys, options = self._keys, (lengths is not None, reset is not None, self.training, trace)
+        mode = Mode._make((*options, autocast, self._reverse, kernels, self._name, layout))
+        results = run_layer(
+            self._routine, [*inputs, *flags, *self._tensors(), *map(state.get, keys)], mode
+        )
+        outputs = len(results) - len(keys)
+        return results[:outputs], dict(zip(keys, results[outputs:]))  # noqa: B905
 
     def reset_parameters(self) -> None:
         tensors = self._tensors()
@@ -90,7 +87,10 @@ class Layer(Stored):
 
     def _tensors(self) -> list[Any]:
         """Reads the parameters afresh, as much of PyTorch works by swapping them."""
-        return attributes_of(self, self._cell.params, "_parameters")
+        try:  # A module's own table is ten times as fast to read as its attributes.
+            return [*map(self._parameters.__getitem__, self._cell.params)]
+        except (AttributeError, KeyError):  # One is a buffer, or is computed from others.
+            return [getattr(self, name) for name in self._cell.params]
 
     def _initial_state(self, rows: tuple[int, ...], like: Tensor) -> State:
         starts = extras.starts(self._routine, self._tensors(), like, self._name)

@@ -19,7 +19,6 @@ from stqla.nn.stored import Stored
 from stqla.report import check
 from stqla.runtime.routine import DEVICES
 from stqla.targets.binder import FLOATS, STANDARD, Layout, expect
-from stqla.targets.internals import attributes_of
 
 # A call's layout, by whether it is a step, whether the batch comes first, and the input's rank.
 _LAYOUTS = {
@@ -239,10 +238,8 @@ class Recurrent(Stored):
         trace: bool,
     ) -> tuple[Sequence[Any], State]:
         """Runs the stack. Returns the last layer's outputs, or every equation, and the state."""
-        options = layout, trace, _autocast(inputs[0]), self.backend == "auto"
-        resets = [reset, None]
-        if self.bidirectional and reset is not None:
-            resets[1] = reversed_resets(reset, lengths, layout)
+        autocast, kernels = _autocast(inputs[0]), self.backend == "auto"
+        layers = getattr(self, "_modules", None) or dict(self.named_children())
         finals: State = {}
         traced: list[Tensor] = []
         ys: Sequence[Tensor] = ()
@@ -253,8 +250,13 @@ class Recurrent(Stored):
                     nn.functional.dropout(ys[0], self.dropout) if dropped else ys[0],
                     *inputs[1:],
                 ]
-            for direction, layer in enumerate(attributes_of(self, names, "_modules")):
-                results, ends = layer(inputs, state, resets[direction], lengths, *options)
+            ys, flags = (), reset
+            for name in names:
+                if ys and reset is not None:  # This is the reverse direction.
+                    flags = reversed_resets(reset, lengths, layout)
+                results, ends = layers[name](
+                    inputs, state, flags, lengths, layout, trace, autocast, kernels
+                )
                 finals.update(ends)
                 if trace:
                     traced += results
@@ -262,7 +264,7 @@ class Recurrent(Stored):
                     results = [named[output] for output in self.cell.outputs]
                 ys = (
                     [torch.cat(both, -1) for both in zip(ys, results, strict=True)]
-                    if direction
+                    if ys
                     else results
                 )
         return traced if trace else ys, finals

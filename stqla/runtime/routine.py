@@ -30,7 +30,8 @@ DEVICES: dict[str, tuple[compiler.Target, Any]] = {"cpu": (cpu, CpuCode)}
 if torch.version.hip is None:
     DEVICES["cuda"] = cuda, CudaCode
 
-RECENT_CALLS = 4  # that are remembered for each mode
+# Calls are remembered for this many modes and shapes, and this many for each.
+RECENT_SHAPES, RECENT_CALLS = 512, 4
 
 # Equal layers share a routine, and equal programs their code, for as long as one of them lives.
 _routines: WeakValueDictionary[str, "Routine"] = WeakValueDictionary()
@@ -112,7 +113,8 @@ class Routine:
 
     def recent(self, key: tuple, tensors: Arguments) -> tuple[Call, Variant] | None:
         """A call that was bound under this key, and fits the tensors. They need no check then."""
-        for bound in self._calls.get(key, ()):
+        x = tensors[0]
+        for bound in self._calls.get((key, x.shape), ()) if type(x) is Tensor else ():
             if bound[0].fits(tensors):
                 return bound
         return None
@@ -123,6 +125,9 @@ class Routine:
         """A call for checked tensors."""
         code = self.code(variant, task, tensors[0].device)
         call = code.bind(tensors, mode.layout, mode.reverse)
+        if len(self._calls) >= RECENT_SHAPES:
+            self._calls.clear()
+        key = key, tensors[0].shape
         self._calls[key] = [(call, variant), *self._calls.get(key, ())][:RECENT_CALLS]
         return call
 

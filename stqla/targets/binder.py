@@ -129,6 +129,9 @@ class Call(ABC):
         self.saves = ports[-1].role is Role.KEPT
         self.results = [self.dense(port) for port in self.signature.writes]
         given = [slot for slot, tensor in enumerate(tensors) if tensor is not None]
+        self._reversed = [
+            i for i, port in enumerate(ports) if reverse and port.role is Role.SEQUENCE
+        ]
         self._count = len(tensors)
         self._guard = guard_for([tensors[slot] for slot in given])
         self._unfit = [slot for slot in given if not self.can_read(slot, tensors[slot])]
@@ -181,10 +184,9 @@ class Call(ABC):
     def addresses(self, tensors: list[Tensor]) -> list[int]:
         """Kernels run in reverse by starting at the last step, with a negative stride."""
         addresses = list(map(Tensor.data_ptr, tensors))
-        for slot, port in enumerate(self.signature.ports) if self.reverse else ():
-            if port.role is Role.SEQUENCE:
-                step, _ = self.strides(tensors[slot])
-                addresses[slot] += (self.steps - 1) * step * tensors[slot].itemsize
+        for slot in self._reversed:
+            step, _ = self.strides(tensors[slot])
+            addresses[slot] += (self.steps - 1) * step * tensors[slot].itemsize
         return addresses
 
     def descriptions(self, tensors: list[Tensor], missing: Collection[int]) -> list[int]:

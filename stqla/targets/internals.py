@@ -1,7 +1,7 @@
 """Every private name of PyTorch's that stqla uses. Each has a stand-in, so that losing it costs
 only speed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -35,12 +35,6 @@ def guard_for(tensors: Sequence[Tensor]) -> Any:
         return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except TypeError:
         return None
-
-
-def attributes_of(module: torch.nn.Module, names: Iterable[str], table: str) -> list[Any]:
-    """`getattr` for each name. A module's own table of them is ten times as fast to read."""
-    held: Any = getattr(module, table, ())
-    return [held[name] if name in held else getattr(module, name) for name in names]
 
 
 def has_tangents(tensors: Sequence[Tensor | None]) -> bool:

@@ -154,7 +154,7 @@ def test_threads_compile_the_same_bytes_with_no_lock():
 
     with ThreadPoolExecutor(4) as pool:
         objects, results = zip(*pool.map(run, range(16)), strict=True)
-    assert len(set(objects)) == 1
+    assert len(set(map(tuple, objects))) == 1
     assert results == tuple(range(16))
 
 
