@@ -75,15 +75,15 @@ class Converted(Recurrent):
     def _split(self, hx: Any) -> dict[str, Tensor] | None:
         if hx is None:
             return None
-        parts, state = hx if isinstance(hx, (tuple, list)) else (hx,), {}
-        if len(parts) != len(self._groups) or not all(isinstance(p, Tensor) for p in parts):
-            wanted = "a tuple (h, c)" if len(self._groups) == 2 else "one tensor"
-            raise TypeError(f"expected the state to be {wanted}, but got {type(hx).__name__}")
-        for keys, part in zip(self._groups, parts, strict=True):
-            if part.shape[:1] != (len(keys),) or part.layout is not torch.strided:
+        parts, groups, state = hx if isinstance(hx, (tuple, list)) else (hx,), self._groups, {}
+        for i, keys in enumerate(groups):
+            if len(parts) != len(groups) or not isinstance(part := parts[i], Tensor):
+                wanted = "a tuple (h, c)" if len(groups) == 2 else "one tensor"
+                raise TypeError(f"expected the state to be {wanted}, but got {type(hx).__name__}")
+            if part.dim() == 0 or part.size(0) != len(keys):
                 expect(part, "the state", (len(keys), *part.shape[1:]), FLOATS, part.device)
             for layer, key in enumerate(keys):
-                state[key] = part[layer]
+                state[key] = part.select(0, layer)
         return state
 
     def _join(self, state: dict[str, Tensor]) -> Any:

@@ -1,6 +1,7 @@
 """One direction of one layer: its parameters, and the call that feeds them to a routine."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,17 +13,18 @@ from stqla.nn.stored import Stored
 from stqla.runtime import extras
 from stqla.runtime.dispatch import run_layer
 from stqla.runtime.reference import state_dtype
-from stqla.runtime.routine import Mode, routine_for
+from stqla.runtime.routine import routine_for
 from stqla.targets.binder import Layout
 
 State = dict[str, Tensor]
+Request = tuple[bool, bool, bool, torch.dtype | None, bool, Layout]  # as `Mode` ends
 
 
 class Layer(Stored):
     """Holds the parameters under their written names, so its own names start with an underscore."""
 
     _derived = (
-        *("_cell", "_binding", "_name", "_reverse", "_routine", "_keys"),
+        *("_cell", "_binding", "_name", "_reverse", "_routine", "_keys", "_pick"),
         *("_routines", "_expected", "_entries", "_has_kernels"),
     )
 
@@ -46,27 +48,13 @@ class Layer(Stored):
         self.reset_parameters()
 
     def forward(
-        self,
-        inputs: Sequence[Tensor],
-        state: Mapping[str, Tensor],
-        reset: Tensor | None,
-        lengths: Tensor | None,
-        layout: Layout,
-        trace: bool,
-        autocast: torch.dtype | None,
-        kernels: bool,
-    ) -> tuple[Sequence[Tensor], State]:
-        """The outputs, or if `trace` every equation, and the final state."""
-        flags: list[Tensor] = [] if reset is None else [reset]
-        if lengths is not None:
-            flags.append(lengths)
-        keys, options = self._keys, (lengths is not None, reset is not None, self.training, trace)
-        mode = Mode._make((*options, autocast, self._reverse, kernels, self._name, layout))
-        results = run_layer(
-            self._routine, [*inputs, *flags, *self._tensors(), *map(state.get, keys)], mode
+        self, inputs: Sequence[Tensor], state: Mapping[str, Tensor], request: Request
+    ) -> list[Tensor]:
+        """The outputs and then the final state. `inputs` end with any resets and lengths."""
+        tensors = [*inputs, *self._tensors(), *map(state.get, self._keys)]
+        return run_layer(
+            self._routine, tensors, (self.training, self._reverse, self._name, *request)
         )
-        outputs = len(results) - len(keys)
-        return results[:outputs], dict(zip(keys, results[outputs:]))  # noqa: B905
 
     def reset_parameters(self) -> None:
         tensors = self._tensors()
@@ -85,12 +73,14 @@ class Layer(Stored):
         params, sizes = self._cell.params, self._binding.sizes
         return ", ".join(f"{name}: {param.shape(sizes)}" for name, param in params.items())
 
-    def _tensors(self) -> list[Any]:
+    def _tensors(self) -> Sequence[Any]:
         """Reads the parameters afresh, as much of PyTorch works by swapping them."""
-        try:  # A module's own table is ten times as fast to read as its attributes.
-            return [*map(self._parameters.__getitem__, self._cell.params)]
-        except (AttributeError, KeyError):  # One is a buffer, or is computed from others.
-            return [getattr(self, name) for name in self._cell.params]
+        if self._pick and not torch.compiler.is_dynamo_compiling():
+            try:  # A module's own table is ten times as fast to read as its attributes.
+                return self._pick(self._parameters)
+            except (AttributeError, KeyError):  # One is a buffer, or is computed from others.
+                pass
+        return [getattr(self, name) for name in self._cell.params]
 
     def _initial_state(self, rows: tuple[int, ...], like: Tensor) -> State:
         starts = extras.starts(self._routine, self._tensors(), like, self._name)
@@ -110,4 +100,5 @@ class Layer(Stored):
         self._cell, self._binding = cell, Binding(fields["sizes"], fields["consts"])
         self._name, self._reverse = fields["name"], fields["reverse"]
         self._routine = routine_for(cell, self._binding)
+        self._pick: Any = itemgetter(*cell.params) if len(cell.params) > 1 else None
         self._keys = [f"{self._name}.{name}" for name in self._routine.entries]

@@ -42,6 +42,7 @@ class Recurrent(Stored):
     _derived: ClassVar[tuple[str, ...]] = (
         "cell",
         "_stack",
+        "_entries",
         "_keys",
         "_shortcut",
         "_widths",
@@ -113,8 +114,14 @@ class Recurrent(Stored):
             got = len(xs) if isinstance(xs, (tuple, list)) else type(x).__name__
             names = ", ".join(self.cell.inputs)
             raise TypeError(f"expected one tensor for each input ({names}), but got {got}")
-        if state is not None:
-            self._check_keys(state)
+        if state is not None and type(state) is not dict and not isinstance(state, Mapping):
+            raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
+        # The layers check the entries themselves, and take None for one that is missing.
+        for key, entry in state.items() if state else ():
+            if key not in self._keys:
+                raise ValueError(f"unknown state {key!r}: expected {sorted(self._keys)}")
+            if entry is None:
+                raise TypeError(f"expected state {key!r} to be a tensor, but got None")
 
         packing = None
         if isinstance(xs[0], Tensor):
@@ -195,8 +202,13 @@ class Recurrent(Stored):
         self.cell = cell
         suffixes = ["", "_reverse"] if self.bidirectional else [""]
         self._stack = [[f"l{i}{suffix}" for suffix in suffixes] for i in range(self.num_layers)]
-        states = cell.states(cell.reads)
-        self._keys = {f"{layer}.{name}" for row in self._stack for layer in row for name in states}
+        # Each layer's keys in the state, and their positions from the end of its results.
+        delayed = cell.states(cell.reads)
+        names = [name for name in (*cell.inputs, *cell.order) if name in delayed]
+        states = [*enumerate(names, -len(names))]
+        layers = [layer for row in self._stack for layer in row]
+        self._entries = {layer: [(i, f"{layer}.{name}") for i, name in states] for layer in layers}
+        self._keys = {key for entries in self._entries.values() for _, key in entries}
 
     def _layout(self, x: Tensor, step: bool) -> Layout:
         if (layout := _LAYOUTS.get((step, bool(self.batch_first), x.dim()))) and not x.is_nested:
@@ -218,16 +230,6 @@ class Recurrent(Stored):
             )
         return Packing(x)
 
-    def _check_keys(self, state: Any) -> None:
-        """The layers check the entries themselves, and take None for one that is missing."""
-        if type(state) is not dict and not isinstance(state, Mapping):
-            raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
-        for key, entry in state.items():
-            if key not in self._keys:
-                raise ValueError(f"unknown state {key!r}: expected {sorted(self._keys)}")
-            if entry is None:
-                raise TypeError(f"expected state {key!r} to be a tensor, but got None")
-
     def _run(
         self,
         inputs: Sequence[Tensor],
@@ -238,7 +240,11 @@ class Recurrent(Stored):
         trace: bool,
     ) -> tuple[Sequence[Any], State]:
         """Runs the stack. Returns the last layer's outputs, or every equation, and the state."""
+        flags = [] if reset is None else [reset]
+        if lengths is not None:
+            flags.append(lengths)
         autocast, kernels = _autocast(inputs[0]), self.backend == "auto"
+        request = lengths is not None, reset is not None, trace, autocast, kernels, layout
         layers = getattr(self, "_modules", None) or dict(self.named_children())
         finals: State = {}
         traced: list[Tensor] = []
@@ -250,14 +256,13 @@ class Recurrent(Stored):
                     nn.functional.dropout(ys[0], self.dropout) if dropped else ys[0],
                     *inputs[1:],
                 ]
-            ys, flags = (), reset
+            ys, given = (), [*inputs, *flags]
             for name in names:
                 if ys and reset is not None:  # This is the reverse direction.
-                    flags = reversed_resets(reset, lengths, layout)
-                results, ends = layers[name](
-                    inputs, state, flags, lengths, layout, trace, autocast, kernels
-                )
-                finals.update(ends)
+                    given[len(inputs)] = reversed_resets(reset, lengths, layout)
+                results = [*layers[name](given, state, request)]
+                for position, key in self._entries[name]:
+                    finals[key] = results.pop(position)
                 if trace:
                     traced += results
                     named = dict(zip(self.cell.equations, results, strict=True))

@@ -18,21 +18,24 @@ from stqla.targets.binder import Arguments, Layout
 from stqla.targets.internals import has_tangents
 
 
-def run_layer(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:
+def run_layer(
+    routine: Routine, tensors: list[Any], mode: tuple, whole: bool = False
+) -> list[Tensor]:
     """The outputs and the final state, from the inputs, any resets and lengths, the parameters,
-    and the state's entries. An entry that is None starts from the cell's `init`."""
+    and the state's entries. An entry that is None starts from the cell's `init`.
+
+    `mode` has the fields of a `Mode`, which is made only if the call is not like a recent one.
+    `whole` says that the extras are among the tensors already.
+    """
     if torch.compiler.is_dynamo_compiling():
-        return torch.ops.stqla.forward.layer(tensors, routine.description, *mode[:-1], *mode.layout)
-    if routine.has_starts or routine.has_dropout or routine.lines:
-        return _run_with_extras(routine, tensors, mode)
-    return _run(routine, tensors, mode)
-
-
-def _run(routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
+        return torch.ops.stqla.forward.layer(tensors, routine.description, *mode[:-1], *mode[-1])
+    if routine.has_extras and not whole:
+        return _run_with_extras(routine, tensors, Mode._make(mode))
     key = mode, torch.is_grad_enabled()
     if (bound := routine.recent(key, tensors)) and not has_tangents(tensors):
-        call, variant = bound
+        call, variant, mode = bound
     else:
+        mode = Mode._make(mode)
         if not (mode.kernels and _has_kernels(tensors)):
             return routine.reference(tensors, mode)
         variant = routine.check(tensors, mode)
@@ -72,7 +75,9 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
         added.append(layout.leave(ages.float()))
 
     results = list(
-        _run(routine, [*tensors[:inputs], *added, *tensors[inputs:given], *entries], mode)
+        run_layer(
+            routine, [*tensors[:inputs], *added, *tensors[inputs:given], *entries], mode, whole=True
+        )
     )
     for i, name in enumerate(routine.entries, -len(entries)):
         if forgets and name in routine.lines:
@@ -103,13 +108,13 @@ _apply = super(torch.autograd.Function, _Fused).apply
 # Dynamo cannot trace the compiler, so it records this. The stages after it see through it.
 torch.library.define(
     "stqla::forward.layer",
-    "(Tensor?[] tensors, str description, bool lengths, bool reset, bool training, bool trace, "
-    "ScalarType? autocast, bool reverse, bool kernels, str layer, int? time, int? batch)"
+    "(Tensor?[] tensors, str description, bool training, bool reverse, str layer, bool lengths, "
+    "bool reset, bool trace, ScalarType? autocast, bool kernels, int? time, int? batch)"
     " -> Tensor[]",
 )
 
 
 @torch.library.impl("stqla::forward.layer", "CompositeImplicitAutograd")
 def _layer(tensors: list[Any], description: str, *fields: Any) -> list[Tensor]:
-    mode = Mode._make([*fields[:-2], Layout(*fields[-2:])])
+    mode = (*fields[:-2], Layout(*fields[-2:]))
     return list(run_layer(described(description), tensors, mode))

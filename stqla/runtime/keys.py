@@ -61,14 +61,13 @@ def run_key(run: Run, key: str, tensors: Arguments, reverse: bool) -> list[Tenso
 @lru_cache(maxsize=1024)
 def _parse(key: str) -> tuple["str | FirstFormat", Mode]:
     fields = json.loads(key)
-    mode, version = Mode(*(fields["options"][name] for name in _OPTIONS)), fields.get("format", 1)
-    if version == 1:
-        return FirstFormat(
-            read(fields["text"], fields["name"]), binding_of(fields), FirstFormat.CHAIN
-        ), mode
-    if version != FORMAT:
+    if (version := fields.get("format", 1)) > FORMAT:
         raise ValueError(f"this program has format {version}, so it needs a later stqla")
-    return fields["layer"], mode._replace(autocast=DTYPES.get(fields["autocast"]))
+    mode = Mode(**{name: fields["options"][name] for name in _OPTIONS})
+    if version == FORMAT:
+        return fields["layer"], mode._replace(autocast=DTYPES.get(fields["autocast"]))
+    cell = read(fields["text"], fields["name"])
+    return FirstFormat(cell, binding_of(fields), FirstFormat.CHAIN), mode
 
 
 class FirstFormat(Routine):

@@ -83,12 +83,14 @@ def _compute(value: Value, known: Known, device: torch.device | None) -> Tensor:
         real = DTYPES[arithmetic_dtype([value])]
         first, *rest = (_to(_product(term, value, known), real) for term in value.terms)
         return sum(rest, first)
-    args = [known[arg] if arg.dtype == "bool" else _to(known[arg], dtype) for arg in value.args]
-    if op in ("cast", "view", "spread"):
+    args = [known[arg] for arg in value.args]
+    if op == "cast":
+        return _to(args[0], dtype)
+    if op in ("view", "spread"):
         lead = args[0].shape[: args[0].dim() - len(value.args[0].axes)]
-        if op == "spread":
-            return align(args[0], value.args[0].axes, value.axes).expand((*lead, *shape_of(value)))
-        return args[0].reshape((*lead, *shape_of(value)))
+        if op == "view":
+            return args[0].reshape((*lead, *shape_of(value)))
+        return align(args[0], value.args[0].axes, value.axes).expand((*lead, *shape_of(value)))
     over = value.over
     axes = union(value.args) if over else value.axes
     args = [align(tensor, arg.axes, axes) for tensor, arg in zip(args, value.args, strict=True)]
@@ -116,7 +118,9 @@ def run(program: Program, tensors: Arguments, reverse: bool) -> list[Tensor]:
     """The outputs and the final states. Sequences are (time, batch, features)."""
     (time, batch, _), device, real = tensors[0].shape, tensors[0].device, DTYPES[program.real]
     leaves = (*program.inputs, *program.parameters)
-    known: Known = dict(zip(leaves, tensors, strict=False))
+    # Each is widened once, so that the parts of its gradient add up before they are rounded.
+    given = zip(leaves, tensors, strict=False)
+    known: Known = {value: _to(t, real) if t.is_floating_point() else t for value, t in given}
     lengths, steps = known.get(LIVE), torch.arange(time, device=device).unsqueeze(1)
     if lengths is not None:
         lengths = lengths.clamp(0, time)
@@ -131,8 +135,7 @@ def run(program: Program, tensors: Arguments, reverse: bool) -> list[Tensor]:
 
     for value in program.inputs:
         if value != LIVE:
-            sequence = _to(in_order(known[value]), DTYPES[value.dtype])
-            known[value] = sequence.reshape(time, batch, *shape_of(value))
+            known[value] = in_order(known[value]).reshape(time, batch, *shape_of(value))
 
     # What each state holds, as (length, batch, *axes) with the oldest step first.
     held: Known = {}

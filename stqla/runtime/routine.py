@@ -41,14 +41,14 @@ _loaded: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
 class Mode(NamedTuple):
     """All that a call asks for, apart from its tensors."""
 
+    training: bool = False
+    reverse: bool = False
+    layer: str = ""  # its name, for messages
     lengths: bool = False
     reset: bool = False
-    training: bool = False
     trace: bool = False
     autocast: torch.dtype | None = None
-    reverse: bool = False
     kernels: bool = True  # False for the reference
-    layer: str = ""  # its name, for messages
     layout: Layout = STANDARD
 
 
@@ -69,7 +69,7 @@ class Routine:
         self.description = describe(cell, binding, chain)
         self._variants: dict[tuple, Variant] = {}
         self._code: dict[tuple, Any] = {}
-        self._calls: dict[tuple, list[tuple[Call, Variant]]] = {}
+        self._calls: dict[tuple, list[tuple[Call, Variant, Mode]]] = {}
 
         self.has_dropout = any(node.op == "dropout" for node in cell.reads)
         lowering, program, signature = self.variant(Mode(), Precision())
@@ -78,6 +78,7 @@ class Routine:
         }
         self.lines = {past.label.name for past in program.states if past.is_line}
         self.has_starts = any(v.op != "number" or v.number != 0 for v in lowering.starts.values())
+        self.has_extras = self.has_starts or self.has_dropout or bool(self.lines)
 
     def __deepcopy__(self, memo: dict) -> "Routine":
         return self
@@ -111,7 +112,7 @@ class Routine:
             self._code[key] = code
         return self._code[key]
 
-    def recent(self, key: tuple, tensors: Arguments) -> tuple[Call, Variant] | None:
+    def recent(self, key: tuple, tensors: Arguments) -> tuple[Call, Variant, Mode] | None:
         """A call that was bound under this key, and fits the tensors. They need no check then."""
         x = tensors[0]
         for bound in self._calls.get((key, x.shape), ()) if type(x) is Tensor else ():
@@ -128,7 +129,7 @@ class Routine:
         if len(self._calls) >= RECENT_SHAPES:
             self._calls.clear()
         key = key, tensors[0].shape
-        self._calls[key] = [(call, variant), *self._calls.get(key, ())][:RECENT_CALLS]
+        self._calls[key] = [(call, variant, mode), *self._calls.get(key, ())][:RECENT_CALLS]
         return call
 
     def backward(

@@ -183,7 +183,7 @@ class Call(ABC):
 
     def addresses(self, tensors: list[Tensor]) -> list[int]:
         """Kernels run in reverse by starting at the last step, with a negative stride."""
-        addresses = list(map(Tensor.data_ptr, tensors))
+        addresses = [*map(Tensor.data_ptr, tensors)]
         for slot in self._reversed:
             step, _ = self.strides(tensors[slot])
             addresses[slot] += (self.steps - 1) * step * tensors[slot].itemsize

@@ -126,12 +126,14 @@ def test_work_stays_in_order_on_a_side_stream(cell):
 
 @gpu
 @pytest.mark.parametrize("cell", CELLS)
-def test_nothing_waits_for_the_device(cell):
+@pytest.mark.parametrize("lengths_on", [None, "cpu", "cuda"])
+def test_nothing_waits_for_the_device(cell, lengths_on):
     module, x = stqla.compile(cell, 32, 32).cuda(), torch.randn(20, 4, 32, device="cuda")
-    train(module, x)
+    lengths = lengths_on and torch.tensor([20, 3, 0, 7], device=lengths_on)
+    train(module, x, lengths=lengths)
     torch.cuda._sleep(2_000_000_000)
     slept = torch.cuda.current_stream().record_event()
-    train(module, x)
+    train(module, x, lengths=lengths)
     assert not slept.query()
 
 
@@ -178,3 +180,24 @@ def test_more_than_2_to_the_31_elements(shape):
     (expected_grad,) = torch.autograd.grad(expected, tail, tail.detach())
     assert_close(y[-100:, -1:], expected[-100:], torch.bfloat16, "the output")
     assert_close(grad[-200:, -1:], expected_grad, torch.bfloat16, "the gradient")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_only_the_factors_of_products_are_rounded(device, autocast):
+    text = "cell C(x: H, a: H) -> h\n param W = identity\n h = a * h[t-1] + (1 - a) * W @ x"
+    rnn = stqla.compile(stqla.parse(text), 4, dtype=None if autocast else torch.bfloat16)
+    x, a = torch.ones(1000, 1, 4, dtype=torch.bfloat16), torch.full((1000, 1, 4), 0.999)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        _, state = rnn.to(device)((x.to(device), a.to(device)))
+    assert_close(
+        state["l0.h"], torch.full((1, 4), 1 - a[0, 0, 0].double() ** 1000), torch.float32, "h"
+    )
+
+
+def test_lengths_out_of_range_that_cannot_be_checked_are_clamped(device, monkeypatch):
+    monkeypatch.setattr("stqla.nn.padding._is_readable", lambda tensor: False)
+    cell = stqla.parse("cell C(x: H) -> h\n h = x + h[t-6]")
+    module, exact = pair(cell, 3, device, bidirectional=True)
+    x, lengths = torch.randn(9, 2, 3), torch.tensor([2**40, -7])
+    got = train(module, x.to(device), lengths=lengths.to(device))
+    assert_all_close(got, train(exact, x.double(), lengths=[9, 0]))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -40,6 +41,56 @@ def test_a_half_precision_sum_does_not_stall():
     y, state = rnn(torch.ones(1024, 1, 2, dtype=torch.bfloat16))
     assert (y[-1] == 1024).all()  # bfloat16 itself cannot count past 256
     assert (state["l0.h"] == 1024).all()
+
+
+AVERAGE = "cell Average(x: H, a: H) -> h\n h = a * h[t-1] + (1 - a) * x"
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_autocast_rounds_no_input_that_meets_no_matrix(backend):
+    rnn = stqla.compile(stqla.parse(AVERAGE), 2, backend=backend)
+    with torch.autocast("cpu"):
+        y, state = rnn((torch.ones(1000, 1, 2), torch.full((1000, 1, 2), 0.999)))
+    torch.testing.assert_close(
+        state["l0.h"], torch.full((1, 2), 1 - 0.999**1000), atol=1e-4, rtol=0
+    )
+    assert torch.equal(y[-1], state["l0.h"].bfloat16())
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_an_input_that_also_meets_a_matrix_is_rounded_only_there(backend):
+    text = "cell Clock(time: H) -> h\n param W = 0 * identity\n h = time - time[t-1] + W @ time"
+    time = 1e6 + torch.arange(5.0).view(5, 1, 1).expand(5, 1, 3)
+    with torch.autocast("cpu"):
+        y, _ = stqla.compile(stqla.parse(text), 3, backend=backend)(time)
+    assert (y[1:] == 1).all()
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("dtypes", [*permutations([torch.bfloat16, torch.float32, torch.half], 2)])
+def test_each_input_keeps_its_own_dtype(backend, dtypes):
+    rnn = stqla.compile(stqla.parse(AVERAGE), 9, backend=backend)
+    given = [torch.randn(40, 2, 9), 1 - torch.rand(40, 2, 9) / 50]
+    x, a = (each.to(dtype).requires_grad_() for each, dtype in zip(given, dtypes, strict=True))
+    y, state = rnn((x, a))
+    h = 0
+    for x_t, a_t in zip(x.double(), a.double(), strict=True):
+        h = a_t * h + (1 - a_t) * x_t
+    assert y.dtype == x.dtype
+    torch.testing.assert_close(state["l0.h"], h.float())
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), (x, a)) for z in (state["l0.h"], h)))
+
+
+def test_a_half_precision_module_takes_float32_gates():
+    rnn = build("several", dtype=torch.bfloat16)
+    x, dt = torch.randn(30, 2, 3).bfloat16(), torch.rand(30, 2, 1)
+    _, expected = copy.deepcopy(rnn).double()((x.double(), dt.double()))
+    assert error(rnn((x, dt))[1], expected) < 1e-6
+
+
+def test_float64_is_not_rounded_unasked():
+    with pytest.raises(ValueError, match=r"input dt to have dtype .*, but got torch\.float64"):
+        build("several", dtype=None)((torch.zeros(4, 2, 3), torch.zeros(4, 2, 1).double()))
 
 
 def test_autocast_leaves_float64_alone():

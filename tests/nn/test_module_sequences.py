@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
+import stqla
 from tests.nn.zoo import NAMES, build, close, cut, gradients, inputs, join, loss
 
 every_cell = pytest.mark.parametrize("name", NAMES)
@@ -140,3 +141,19 @@ def test_empty_input_keeps_the_state_and_has_zero_gradients(name, shape):
     assert tree_leaves(y)[0].shape == (*shape, 5)
     close(state, start)
     assert all((grad == 0).all() for grad in gradients(loss(y), rnn))
+
+
+def test_an_infinity_stays_in_its_row_as_it_would_alone():
+    rnn, x = stqla.compile("qrnn", 128, 128), torch.randn(64, 32, 128)
+    x[10, 0, 0] = -torch.inf
+    with torch.no_grad():
+        y, alone = rnn(x)[0], rnn(x[:, 0])[0]
+    assert not y.isnan().any()
+    torch.testing.assert_close(y[:, 0], alone)
+
+
+def test_a_large_step_does_not_reach_the_next_through_a_zero_matrix():
+    text = "cell Taps(x) -> h\n param W\n param V = 0\n h = V @ x[t-1] + W @ x"
+    rnn, x = stqla.compile(stqla.parse(text), 128, 128), torch.randn(64, 32, 128)
+    x[10] *= 1e6
+    torch.testing.assert_close(rnn(x)[0][11], x[11] @ rnn.l0.W.T)

@@ -55,7 +55,7 @@ class CpuCall(Call):
         self._arranged: dict[tuple[int, int], tuple[bytes, int, int]] = {}
 
     def allocate(self) -> list[Tensor]:
-        return list(starmap(self._empty, self.results))
+        return [*starmap(self._empty, self.results)]
 
     def launch(self, tensors: list[Tensor]) -> None:
         addresses, groups = self.addresses(tensors), 0
