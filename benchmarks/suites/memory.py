@@ -16,6 +16,7 @@ from .tables import Table
 
 M_MMAP_THRESHOLD = -3
 MEASURABLE_MB = 1  # Less than this is lost in what the allocator already holds.
+WARM_UP = 4  # modules
 NOTHING_MB = 0.1  # The same, for the mean over many modules.
 
 
@@ -88,13 +89,14 @@ def kept_megabytes(name, count):
             stqla.compile(name, width, width)(torch.randn(4, 2, width))[0].sum().backward()
         return _resident()
 
-    before = use([30, 31])  # The first ones load libraries.
+    # The first ones load libraries, and are the widest, so that the heap has reached its full size.
+    before = use(range(32 + count, 32 + count + WARM_UP))
     return (use(range(32, 32 + count)) - before) / count
 
 
 def dropped(settings):
     table = Table("Dropped modules", "The memory that stays after a module is collected.")
-    count = 1 if settings.tiny else 12
+    count = 1 if settings.tiny else 24
     kept = in_fresh_process(kept_megabytes, "lstm", count)
     table.rows.append({"Cell": "`lstm`", "Modules dropped": count, "MB kept for each": kept})
     table.at_most("MB kept for each dropped module", NOTHING_MB, kept)

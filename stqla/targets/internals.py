@@ -1,5 +1,4 @@
-"""Every private name of PyTorch's that stqla uses. Each has a stand-in, so that losing it costs
-only speed."""
+"""Private names of PyTorch's. Each has a stand-in, so that losing it costs only speed."""
 
 from collections.abc import Sequence
 from operator import attrgetter
