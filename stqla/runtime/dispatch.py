@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stqla.compiler import Task
 from stqla.runtime import extras, ops
+from stqla.runtime.gradients import is_transformed
 from stqla.runtime.routine import DEVICES, Mode, Routine, described
 from stqla.schedule.signature import Role
 from stqla.targets.binder import Arguments, Layout
@@ -50,7 +51,7 @@ def run_layer(
 
 def _has_kernels(tensors: Arguments) -> bool:
     x = tensors[0]
-    if x.numel() == 0 or x.device.type not in DEVICES or ops.is_transformed(tensors):
+    if x.numel() == 0 or x.device.type not in DEVICES or is_transformed(tensors):
         return False
     # ONNX has no use for a custom op.
     capturing = torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -74,11 +75,8 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
         ages, final_age = extras.ages(layout.enter(tensors[inputs]), lengths, mode.reverse)
         added.append(layout.leave(ages.float()))
 
-    results = list(
-        run_layer(
-            routine, [*tensors[:inputs], *added, *tensors[inputs:given], *entries], mode, whole=True
-        )
-    )
+    tensors = [*tensors[:inputs], *added, *tensors[inputs:given], *entries]
+    results = list(run_layer(routine, tensors, mode, whole=True))
     for i, name in enumerate(routine.entries, -len(entries)):
         if forgets and name in routine.lines:
             final = extras.forget(layout.enter(results[i], Role.STATE), starts[i], final_age)
@@ -98,7 +96,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (routine, variant, mode), wanted = ctx.bound, ctx.needs_input_grad[1:]
-        return None, *ops.gradients(routine, variant, mode, ctx.saved_tensors, grads, wanted)
+        return None, *ops.differentiate(routine, variant, mode, ctx.saved_tensors, grads, wanted)
 
 
 # `_Fused.apply` without its Python prologue, which is for `torch.func`.

@@ -22,13 +22,11 @@ def starts(
     lowering = routine.variant(Mode(), uniform_precision(routine.cell, real)).lowering
     stated = {name: v for name, v in lowering.starts.items() if v.op != "number" or v.number != 0}
     read = reachable(stated.values(), lambda value: value.args)
-    known = {
-        value: expect(
-            tensor, f"{layer}.{value.label.name}", shape_of(value), FLOATS, like.device
-        ).to(real)
-        for value, tensor in zip(lowering.program.parameters, parameters, strict=True)
-        if value in read
-    }
+    known = {}
+    for value, tensor in zip(lowering.program.parameters, parameters, strict=True):
+        if value in read:
+            what = f"{layer}.{value.label.name}"
+            known[value] = expect(tensor, what, shape_of(value), FLOATS, like.device).to(real)
     found = dict(zip(stated, evaluate([*stated.values()], known, like.device), strict=True))
     return [found.get(name) for name in routine.entries]
 
@@ -44,7 +42,10 @@ def masks(routine: Routine, x: Tensor) -> list[Tensor]:
 
 
 def ages(reset: Tensor, lengths: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
-    """The steps since the last of the (time, batch) resets: at each step, and at the end."""
+    """The steps since the last of the (time, batch) resets: at each step, and at the end.
+
+    A delay line is never cleared. A read from further back than the row's age gives the start.
+    """
     time = reset.shape[0]
     steps = torch.arange(time, device=reset.device).unsqueeze(1)
     if lengths is not None:
@@ -59,6 +60,5 @@ def ages(reset: Tensor, lengths: Tensor | None, reverse: bool) -> tuple[Tensor, 
 def forget(entry: Tensor, start: Tensor | None, age: Tensor) -> Tensor:
     """A final (batch, steps, *axes), with its start at the steps before each row's last reset."""
     older = torch.arange(entry.shape[1], 0, -1, device=entry.device) > age.unsqueeze(1)
-    return torch.where(
-        older.view(*older.shape, *[1] * (entry.dim() - 2)), 0 if start is None else start, entry
-    )
+    older = older.view(*older.shape, *[1] * (entry.dim() - 2))
+    return torch.where(older, 0 if start is None else start, entry)

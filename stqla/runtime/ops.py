@@ -1,6 +1,6 @@
-"""The custom ops that graphs record, and the gradients of both those and eager calls."""
+"""The custom ops that graphs record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from stqla import compiler
 from stqla.compiler import Task
-from stqla.runtime.keys import FirstFormat, key_for, read_key, run_key
+from stqla.runtime import gradients
+from stqla.runtime.first_format import FirstFormat
+from stqla.runtime.keys import key_for, read_key, run_key
 from stqla.runtime.routine import DEVICES, Mode, Routine, Variant
-from stqla.schedule.memory import CACHE_LINE
 from stqla.targets.binder import DTYPES, STANDARD, Arguments
-from stqla.targets.internals import has_tangents, modes_may_be_active, transforms_may_be_active
+from stqla.targets.internals import has_tangents, modes_may_be_active
 
 
 def needs_dispatcher(tensors: Arguments) -> bool:
@@ -27,101 +28,44 @@ def needs_dispatcher(tensors: Arguments) -> bool:
     )
 
 
-def is_transformed(tensors: Arguments) -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return transforms_may_be_active() or has_tangents(tensors)
-
-
 def record(
     routine: Routine, variant: Variant, tensors: Arguments, mode: Mode, save: bool
 ) -> list[Tensor]:
     """A call through the op."""
-    signature, layout = variant.signature, mode.layout
     entered = _entered(variant, tensors, mode)
     *results, _ = forward(entered, key_for(routine, mode), mode.reverse, save)
-    return [layout.leave(y, port.role) for port, y in zip(signature.writes, results, strict=True)]
+    return mode.layout.leave_all(variant.signature.writes, results)
 
 
-def gradients(
+def differentiate(
     routine: Routine,
     variant: Variant,
     mode: Mode,
     held: Arguments,
     grads: Arguments,
-    wanted: tuple[bool, ...],
-) -> list[Tensor | None]:
-    """The gradients of a call's tensors from those of its results. `held` adds the saved bytes."""
+    wanted: Sequence[bool],
+) -> gradients.Gradients:
+    """What `gradients.by_kernels` gives, by the quickest path that is right for the call."""
     *tensors, kept = held
-    if _needs_reference(grads):
-        return _differentiated(partial(routine.reference, mode=mode), tensors, grads, wanted)
+    if gradients.need_reference(grads):
+        return gradients.by_autograd(partial(routine.reference, mode=mode), tensors, grads, wanted)
     if not needs_dispatcher([*held, *grads]):
-        return routine.backward(variant, mode, tensors, _aligned(kept), grads, wanted)
+        return gradients.by_kernels(routine, variant, mode, held, grads, wanted)
     signature, layout = variant.signature, mode.layout
-    grads = [
-        None if g is None else layout.enter(g, p.role)
-        for p, g in zip(signature.writes, grads, strict=True)
-    ]
-    arguments = _entered(variant, tensors, mode), kept, grads, key_for(routine, mode), mode.reverse
-    found = iter(backward(*arguments, list(wanted)))
-    return [
-        layout.leave(next(found), p.role) if flag else None
-        for p, flag in zip(signature.reads, wanted, strict=True)
-    ]
+    tensors, grads = _entered(variant, tensors, mode), layout.enter_all(signature.writes, grads)
+    found = iter(backward(tensors, kept, grads, key_for(routine, mode), mode.reverse, [*wanted]))
+    return layout.leave_all(signature.reads, [next(found) if flag else None for flag in wanted])
 
 
 def _entered(variant: Variant, tensors: Arguments, mode: Mode) -> list[Tensor]:
     """The tensors as the ops take them: in the standard layout, and with no state missing."""
-    x, entered = mode.layout.enter(tensors[0]), []
-    for port, tensor in zip(variant.signature.reads, tensors, strict=True):
-        if tensor is None:
-            entered.append(
-                x.new_zeros((), dtype=DTYPES[port.dtype]).expand(x.shape[1], *port.shape)
-            )
-        else:
-            entered.append(mode.layout.enter(tensor, port.role))
-    return entered
-
-
-def _needs_reference(grads: Arguments) -> bool:
-    """Whether the gradients will be differentiated, or have no memory that a kernel could read."""
-    if torch.is_grad_enabled() or is_transformed(grads):
-        return True
-    try:
-        for grad in grads:
-            if type(grad) is Tensor:
-                grad.data_ptr()
-    except RuntimeError:  # It is batched or sparse.
-        return True
-    return False
-
-
-def _differentiated(
-    run: Callable[[Arguments], list[Tensor]],
-    tensors: Arguments,
-    grads: Arguments,
-    wanted: Sequence[bool],
-) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, from a second run in plain operations."""
-    again = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        # An alias has a gradient of its own, though its tensor be passed twice or feed another.
-        tensors = [t.view_as(t) if flag else t for t, flag in zip(tensors, wanted, strict=True)]
-        results = run(tensors)
-    live = [
-        (y, g) for y, g in zip(results, grads, strict=True) if g is not None and y.requires_grad
+    ports = variant.signature.reads
+    entered = mode.layout.enter_all(ports, tensors)
+    x = entered[0]
+    return [
+        x.new_zeros((), dtype=DTYPES[p.dtype]).expand(x.shape[1], *p.shape) if t is None else t
+        for p, t in zip(ports, entered, strict=True)
     ]
-    if not live:
-        return [None] * len(wanted)
-    sources = [t for t, flag in zip(tensors, wanted, strict=True) if flag]
-    ys, gs = zip(*live, strict=True)
-    found = iter(torch.autograd.grad(ys, sources, gs, create_graph=again, allow_unused=True))
-    return [next(found) if flag else None for flag in wanted]
-
-
-def _aligned(kept: Tensor) -> Tensor:
-    """A hook on saved tensors may have moved the bytes."""
-    aligned = kept.is_contiguous() and kept.data_ptr() % CACHE_LINE == 0
-    return kept if aligned else kept.clone(memory_format=torch.contiguous_format)
 
 
 def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
@@ -180,7 +124,7 @@ def backward(
     # The dispatcher writes out lazy tensors, but not those in a list that may hold None.
     grads = [g.resolve_neg() if g is not None and g.data_ptr() else None for g in grads]
     if x.numel():
-        found = routine.backward(variant, mode, tensors, _aligned(saved), grads, tuple(wanted))
+        found = gradients.by_kernels(routine, variant, mode, [*tensors, saved], grads, wanted)
     else:  # With no step, only the states have a gradient: that of the finals.
         finals = [None if g is None else g.clone() for g in grads[len(variant.program.outputs) :]]
         found = [None] * (len(tensors) - len(finals)) + finals
@@ -202,17 +146,18 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*tensors, output[-1] if save else None)
 
 
-def _differentiate(ctx: Any, grads: Arguments) -> tuple[Any, ...]:
+def _autograd(ctx: Any, grads: Arguments) -> tuple[Any, ...]:
     (*tensors, kept), wanted = ctx.saved_tensors, tuple(ctx.needs_input_grad[0])
     routine, mode = read_key(ctx.key, ctx.reverse)
     if isinstance(routine, FirstFormat):
         run = partial(routine.translated, Routine.reference, mode=mode)
-        return _differentiated(run, tensors, grads[:-1], wanted), None, None, None
+        return gradients.by_autograd(run, tensors, grads[:-1], wanted), None, None, None
     if kept is None:  # An exported graph saves nothing, so its forward pass runs again.
         with torch.no_grad():
             kept = forward(tensors, ctx.key, ctx.reverse, True)[-1]
     variant = routine.check(tensors, mode)
-    return gradients(routine, variant, mode, [*tensors, kept], grads[:-1], wanted), None, None, None
+    found = differentiate(routine, variant, mode, [*tensors, kept], grads[:-1], wanted)
+    return found, None, None, None
 
 
-forward.register_autograd(_differentiate, setup_context=_setup)
+forward.register_autograd(_autograd, setup_context=_setup)

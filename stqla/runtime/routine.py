@@ -1,7 +1,6 @@
 """A routine: one layer's programs and kernels, each made when a call first needs it."""
 
 import json
-from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,10 +15,10 @@ from stqla.compiler import Task
 from stqla.ir.cell import Binding, Cell
 from stqla.runtime import reference
 from stqla.runtime.precision import checked_precision
-from stqla.schedule.signature import Port, Role, Signature, signature_of
+from stqla.schedule.signature import Role, Signature, signature_of
 from stqla.step.lower import CHAIN, Lowering, Options, Precision
 from stqla.step.program import Program
-from stqla.targets.binder import DTYPES, FLOATS, STANDARD, Arguments, Call, Layout, check
+from stqla.targets.binder import STANDARD, Arguments, Call, Layout
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cpu.launcher import CpuCode
 from stqla.targets.cuda import target as cuda
@@ -73,9 +72,7 @@ class Routine:
 
         self.has_dropout = any(node.op == "dropout" for node in cell.reads)
         lowering, program, signature = self.variant(Mode(), Precision())
-        self.entries = {
-            port.name: port.shape for port in signature.reads if port.role is Role.STATE
-        }
+        self.entries = {p.name: p.shape for p in signature.reads if p.role is Role.STATE}
         self.lines = {past.label.name for past in program.states if past.is_line}
         self.has_starts = any(v.op != "number" or v.number != 0 for v in lowering.starts.values())
         self.has_extras = self.has_starts or self.has_dropout or bool(self.lines)
@@ -106,9 +103,8 @@ class Routine:
             target, load = DEVICES[device.type]
             shared = variant.program.identity, task, device, target.identity()
             if (code := _loaded.get(shared)) is None:
-                code = _loaded[shared] = load(
-                    *compiler.build(variant.program, target, task), device
-                )
+                executable = compiler.build(variant.program, target, task)
+                code = _loaded[shared] = load(*executable, device)
             self._code[key] = code
         return self._code[key]
 
@@ -132,60 +128,11 @@ class Routine:
         self._calls[key] = [(call, variant, mode), *self._calls.get(key, ())][:RECENT_CALLS]
         return call
 
-    def backward(
-        self,
-        variant: Variant,
-        mode: Mode,
-        tensors: Arguments,
-        kept: Tensor,
-        grads: Arguments,
-        wanted: tuple[bool, ...],
-    ) -> list[Tensor | None]:
-        """The wanted gradients of the tensors, from those of the results. None stands for zeros."""
-        (_, program, signature), x = variant, tensors[0]
-        names, states = program.differentiable
-        ports = [port for port, flag in zip(signature.reads, wanted, strict=True) if flag]
-        task = Task(
-            wanted=tuple(p.name for p in ports if p.role is not Role.STATE and p.name in names),
-            wanted_states=tuple(p.name for p in ports if p.role is Role.STATE),
-        )
-        if task == Task():
-            return [None] * len(wanted)
-        adjoint = self.code(variant, task, x.device).signature
-        inputs, outputs = len(program.inputs), len(program.outputs)
-        seeds = [
-            x.new_zeros(()).expand(*x.shape[:-1], *port.shape) if g is None else g
-            for port, g in zip(signature.writes, grads[:outputs], strict=False)
-        ]
-        finals = dict(zip(states, grads[outputs:], strict=True))
-        carried = [finals[port.name] for port in adjoint.reads if port.role is Role.STATE]
-        parameters = tensors[inputs : inputs + len(program.parameters)]
-        arguments = [*tensors[:inputs], *seeds, *parameters, *carried, kept]
-
-        key = mode, program, task
-        if bound := self.recent(key, arguments):
-            call = bound[0]
-        else:  # Checked again, since `module.half()` may have changed the weights meanwhile.
-            check(adjoint, arguments, mode.layout, _convertible)
-            call = self.bind(key, variant, task, arguments, mode)
-        found = {port[:2]: g for port, g in zip(adjoint.writes, call(arguments), strict=True)}
-        return [
-            found.get(port[:2]) if flag else None
-            for port, flag in zip(signature.reads, wanted, strict=True)
-        ]
-
     def reference(self, tensors: Arguments, mode: Mode) -> list[Tensor]:
         """The results of a call, from plain PyTorch operations."""
         (_, program, signature), layout = self.check(tensors, mode), mode.layout
-        pairs = zip(signature.reads, tensors, strict=True)
-        entered = [None if t is None else layout.enter(t, port.role) for port, t in pairs]
-        results = zip(signature.writes, reference.run(program, entered, mode.reverse), strict=True)
-        return [layout.leave(result, port.role) for port, result in results]
-
-
-def _convertible(port: Port) -> Sequence[torch.dtype]:
-    exact = port.role is Role.WEIGHT or not DTYPES[port.dtype].is_floating_point
-    return (DTYPES[port.dtype],) if exact else FLOATS
+        entered = layout.enter_all(signature.reads, tensors)
+        return layout.leave_all(signature.writes, reference.run(program, entered, mode.reverse))
 
 
 def describe(cell: Cell, binding: Binding, chain: int = CHAIN) -> str:

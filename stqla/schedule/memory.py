@@ -8,7 +8,7 @@ from stqla.schedule.signature import BYTES, KEPT, WORKING, Role
 from stqla.step.program import Program
 from stqla.step.value import DType, Shape, Value, count
 
-CACHE_LINE = 64  # bytes
+CACHE_LINE = 64  # bytes, which is also the widest vector
 CONFLICTING = 1024  # Rows that lie a multiple of this many bytes apart share a few cache sets.
 
 

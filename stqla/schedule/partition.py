@@ -5,12 +5,12 @@ on a loop. States, products and sums have one home. Any other value is computed 
 needed, which costs less than a trip through memory.
 """
 
-from collections.abc import Container, Set
+from collections.abc import Container, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
-from stqla.analysis.classify import separate
+from stqla.analysis.classify import Feedback, separate
 from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
 from stqla.schedule.plan import Hardware
@@ -25,9 +25,8 @@ LONGEST_RECOMPUTED = 32  # operations in a chain, after which a value gets a hom
 
 def rank_axes(program: Program) -> Shape:
     """The axes in order of their fitness to lie along the lanes of a vector."""
-    stored = [v for v in program.values if v.op in ("input", "matmul")] + [
-        *program.outputs.values()
-    ]
+    stored = [v for v in program.values if v.op in ("input", "matmul")]
+    stored += program.outputs.values()
     strided = {axis for value in stored for axis in value.axes[:-1]}
     summed = {axis for value in program.values if value.varies for axis in value.over}
     looped = {axis for loop in program.separation.loops for v in loop.nodes for axis in v.over}
@@ -128,9 +127,8 @@ def _find_units(
         if values[1:] and any(value.op == "matmul" for value in values):
             kind = "dense"
         axes = {axis for value in values for axis in value.axes + value.over}
-        units.append(
-            _Unit(values, kind, lane_of(axes, ranking) if kind == "sweep" else None, level)
-        )
+        lane = lane_of(axes, ranking) if kind == "sweep" else None
+        units.append(_Unit(values, kind, lane, level))
         return units[-1]
 
     def unit_of(value: Value) -> _Unit:
@@ -142,10 +140,6 @@ def _find_units(
     def vector_lane(axes: Shape) -> Axis | None:
         return lane_of(axes, ranking) if count(axes) >= FEW_LANES else None
 
-    def has_one_home(value: Value) -> bool:
-        own_state = value.op == "past" and value not in program.replayed
-        return own_state or value.op in WHOLE + REDUCTIONS
-
     def comes_from_elsewhere(value: Value, reader: Value, unit: _Unit) -> bool:
         if value in home or (reader.op in WHOLE and reader.op != "total"):
             return True
@@ -154,19 +148,8 @@ def _find_units(
         # Work across the lanes would be done one coordinate at a time.
         return vector_lane(value.axes) not in (None, unit.lane)
 
-    loop_of = {value: loop.nodes[::-1] for loop in loops for value in loop.nodes[:1]}
-    looped = {value for loop in loops for value in loop.nodes}
-    chain: dict[Value, int] = {}  # the longest that recomputing a value would take
-    for value in levels:
-        if value not in ready and (value in loop_of or value not in looped):
-            values = loop_of.get(value, [value])
-            length = 1 + max((chain.get(arg, 0) for arg in value.args), default=0)
-            if any(map(has_one_home, values)) or (
-                length > LONGEST_RECOMPUTED and value not in looped
-            ):
-                home.update(dict.fromkeys(values, new_unit(values)))
-            else:
-                chain[value] = length
+    for values in _homes(program, [v for v in levels if v not in ready], loops):
+        home.update(dict.fromkeys(values, new_unit(values)))
     for root in roots:
         unit_of(root)
 
@@ -187,6 +170,29 @@ def _find_units(
         unit.states = [value for value in cone if value.op == "past"]
         needs[unit] = [unit_of(value) for value in unit.needs]
     return needs
+
+
+def _homes(
+    program: Program, values: list[Value], loops: list[Feedback[Value]]
+) -> Iterator[list[Value]]:
+    """The loops and single values that are computed once, and not again by each reader."""
+
+    def has_one_home(value: Value) -> bool:
+        own_state = value.op == "past" and value not in program.replayed
+        return own_state or value.op in WHOLE + REDUCTIONS
+
+    loop_of = {value: loop for loop in loops for value in loop.nodes}
+    chain: dict[Value, int] = {}  # the longest that recomputing a value would take
+    for value in values:
+        loop = loop_of.get(value)
+        if loop and value is not loop.nodes[0]:
+            continue
+        together = loop.nodes[::-1] if loop else [value]
+        length = 1 + max((chain.get(arg, 0) for arg in value.args), default=0)
+        if any(map(has_one_home, together)) or (length > LONGEST_RECOMPUTED and not loop):
+            yield together
+        else:
+            chain[value] = length
 
 
 def _traits(unit: _Unit, bits: Bits[Value]) -> _Traits:

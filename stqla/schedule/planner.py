@@ -83,9 +83,8 @@ class _Planner:
             pasts = self.program.entries[port.name] if port.role is Role.STATE else []
             for past in pasts:
                 offset = (pasts[0].label.lag - past.label.lag) * count(past.axes)
-                refs[past] = replace(
-                    self.argument(slot, past), offset=offset, length=past.label.length
-                )
+                whole = self.argument(slot, past)
+                refs[past] = replace(whole, offset=offset, length=past.label.length)
         return refs
 
     def line(self, past: Value) -> Ref:
@@ -114,17 +113,19 @@ class _Planner:
         ]
         after = self.passes([v for v in gradients if v.op not in TOTALS], dict(memory.places))
 
-        signature = self.signature._replace(
-            footprint=Footprint(memory.row_bytes, self.hardware.interval)
-        )
+        footprint = Footprint(memory.row_bytes, self.hardware.interval)
+        signature = self.signature._replace(footprint=footprint)
         return Plan(self.hardware, signature, before, passes, drains, self.sums, after, self.saved)
 
-    def deliver(self, value: Value, ref: Ref, readers: int = 0) -> Value:
-        """Has a value written to `ref`. What no sweep computes has one home, so it is copied
-        unless that can be `ref`: it has no other place, and only that many readers."""
+    def deliver(self, value: Value, ref: Ref) -> Value:
+        """Has a value written to `ref`, in its own home if nothing else reads it there."""
+        return self.write(value, ref, in_place=not self.readers[value])
+
+    def write(self, value: Value, ref: Ref, in_place: bool) -> Value:
+        """What no sweep computes has one home. Unless that can be `ref`, a sweep copies it."""
         if value.op in WHOLE:
             placed = value in self.memory.pending or value in self.memory.places
-            if placed or value.op == "view" or self.readers[value] != readers:
+            if placed or value.op == "view" or not in_place:
                 value = m.copy(value)
         self.memory.pending[value].append(ref)
         return value
@@ -205,11 +206,10 @@ class _Planner:
         roots = list(region.results)
         for value, ring in rings.items():
             new = m.cast(nexts[pasts[value]], value.dtype)
-            # A product can write a plain ring itself, unless some of its terms are hoisted.
-            direct = (
-                value.op == "past" and not value.is_line and loads.keys().isdisjoint(new.args[1::2])
-            )
-            roots.append(self.deliver(new, replace(ring, ahead=True), readers=1 if direct else -1))
+            # A product that only the state reads can write the ring, unless terms are hoisted.
+            plain = value.op == "past" and not value.is_line
+            in_place = plain and self.readers[new] == 1 and loads.keys().isdisjoint(new.args[1::2])
+            roots.append(self.write(new, replace(ring, ahead=True), in_place))
         for value in region.results:
             if value in loaded:
                 memory.settle(value)

@@ -63,6 +63,14 @@ class Layout(NamedTuple):
             tensor = tensor.squeeze(0) if self.time is None else tensor.transpose(0, 1)
         return tensor
 
+    def enter_all(self, ports: Sequence[Port], tensors: Arguments) -> list[Any]:
+        pairs = zip(ports, tensors, strict=True)
+        return [None if t is None else self.enter(t, port.role) for port, t in pairs]
+
+    def leave_all(self, ports: Sequence[Port], tensors: Arguments) -> list[Any]:
+        pairs = zip(ports, tensors, strict=True)
+        return [None if t is None else self.leave(t, port.role) for port, t in pairs]
+
 
 STANDARD = Layout(time=0, batch=1)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stqla.cli import main
-from stqla.runtime.routine import Routine
+from stqla.runtime import gradients
 
 QUICK = ["--shape", "5", "2", "8", "--seconds", "0"]
 AWKWARD = """
@@ -51,13 +51,13 @@ def test_takes_scalars_several_inputs_matrix_states_and_dropout(capsys, tmp_path
 
 
 def test_fails_on_a_slightly_wrong_gradient(capsys, monkeypatch):
-    backward = Routine.backward
+    backward = gradients.by_kernels
 
     def wrong(*args, **kwargs):
         first, *rest = backward(*args, **kwargs)
         return [first * 1.001, *rest]
 
-    monkeypatch.setattr(Routine, "backward", wrong)
+    monkeypatch.setattr(gradients, "by_kernels", wrong)
     code, out, _ = bench(capsys, "trnn")
     assert code == 1
     assert re.search(r"values.*ok", out) and re.search(r"gradients.*TOO LARGE", out)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stqla.codegen.kernel import Kernel, Reg
+from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import BYTES
-from stqla.targets.cpu.processor import CACHE_LINE
 
 HEIGHT = 6  # rows of a full tile
 ZIPS = ("zip_low", "zip_high")

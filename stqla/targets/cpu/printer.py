@@ -14,10 +14,11 @@ from stqla.codegen.kernel import (
     Statement,
 )
 from stqla.codegen.maths import FORMATS
+from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu import halves
 from stqla.targets.cpu.assembly import Assembly, bare, number, suffix, type_of, vector_of
-from stqla.targets.cpu.processor import CACHE_LINE, Processor
+from stqla.targets.cpu.processor import Processor
 
 REALS = {"f32": "float", "f64": "double"}
 IN_MEMORY = {**REALS, "f16": "i16", "bf16": "i16", "bool": "i8", "i64": "i64"}

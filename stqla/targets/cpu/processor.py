@@ -5,8 +5,6 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-CACHE_LINE = 64  # bytes, which is also the widest vector
-
 
 @dataclass(frozen=True)
 class Processor:
