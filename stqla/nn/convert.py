@@ -68,9 +68,8 @@ class Converted(Recurrent):
         super()._restore(cell, fields)
         # The keys that `h` stacks, then those that `c` does.
         names = "hc" if "l0.c" in self._keys else "h"
-        self._groups = [
-            [f"{layer}.{name}" for row in self._stack for layer in row] for name in names
-        ]
+        layers = [layer for row in self._stack for layer in row]
+        self._groups = [[f"{layer}.{name}" for layer in layers] for name in names]
 
     def _split(self, hx: Any) -> dict[str, Tensor] | None:
         if hx is None:
@@ -87,11 +86,7 @@ class Converted(Recurrent):
         return state
 
     def _join(self, state: dict[str, Tensor]) -> Any:
-        if len(self._groups[0]) == 1 and not torch.compiler.is_compiling():
-            # The entries are fresh, so they can change shape in place and need no copy.
-            parts = [state[key].unsqueeze_(0) for (key,) in self._groups]
-        else:
-            parts = [torch.stack([state[key] for key in keys]) for keys in self._groups]
+        parts = [torch.stack([state[key] for key in keys]) for keys in self._groups]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
 

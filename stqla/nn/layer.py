@@ -23,10 +23,8 @@ Request = tuple[bool, bool, bool, torch.dtype | None, bool, Layout]  # as `Mode`
 class Layer(Stored):
     """Holds the parameters under their written names, so its own names start with an underscore."""
 
-    _derived = (
-        *("_cell", "_binding", "_name", "_reverse", "_routine", "_keys", "_pick"),
-        *("_routines", "_expected", "_entries", "_has_kernels"),
-    )
+    _derived = ("_cell", "_binding", "_name", "_reverse", "_routine", "_keys", "_pick")
+    _obsolete = ("_routines", "_expected", "_entries", "_has_kernels")
 
     def __init__(
         self,
@@ -52,9 +50,8 @@ class Layer(Stored):
     ) -> list[Tensor]:
         """The outputs and then the final state. `inputs` end with any resets and lengths."""
         tensors = [*inputs, *self._tensors(), *map(state.get, self._keys)]
-        return run_layer(
-            self._routine, tensors, (self.training, self._reverse, self._name, *request)
-        )
+        mode = (self.training, self._reverse, self._name, *request)
+        return run_layer(self._routine, tensors, mode)
 
     def reset_parameters(self) -> None:
         tensors = self._tensors()
@@ -84,10 +81,8 @@ class Layer(Stored):
 
     def _initial_state(self, rows: tuple[int, ...], like: Tensor) -> State:
         starts = extras.starts(self._routine, self._tensors(), like, self._name)
-        state = {}
-        for key, shape, start in zip(
-            self._keys, self._routine.entries.values(), starts, strict=True
-        ):
+        state, shapes = {}, self._routine.entries.values()
+        for key, shape, start in zip(self._keys, shapes, starts, strict=True):
             zeros = like.new_zeros((*rows, *shape), dtype=state_dtype(like.dtype))
             state[key] = zeros if start is None else zeros + start
         return state

@@ -18,7 +18,7 @@ from stqla.nn.stack import bind_stack, width_of
 from stqla.nn.stored import Stored
 from stqla.report import check
 from stqla.runtime.routine import DEVICES
-from stqla.targets.binder import FLOATS, STANDARD, Layout, expect
+from stqla.targets.binder import FLOATS, STANDARD, Layout, expect, expect_dense
 
 # A call's layout, by whether it is a step, whether the batch comes first, and the input's rank.
 _LAYOUTS = {
@@ -39,15 +39,8 @@ class Recurrent(Stored):
     `backend="reference"` runs plain PyTorch operations in place of the kernels.
     """
 
-    _derived: ClassVar[tuple[str, ...]] = (
-        "cell",
-        "_stack",
-        "_entries",
-        "_keys",
-        "_shortcut",
-        "_widths",
-        "_shapes",
-    )
+    _derived: ClassVar[tuple[str, ...]] = ("cell", "_stack", "_entries", "_keys")
+    _obsolete = ("_shortcut", "_widths", "_shapes")
 
     def __init__(
         self,
@@ -77,9 +70,8 @@ class Recurrent(Stored):
         self.backend = backend
         self._restore(cell, {})
 
-        bindings = bind_stack(
-            cell, input_size, hidden_size, sizes, consts, num_layers, bidirectional
-        )
+        shape = input_size, hidden_size, sizes, consts
+        bindings = bind_stack(cell, *shape, num_layers, bidirectional)
         for names, binding in zip(self._stack, bindings, strict=True):
             for name, reverse in zip(names, (False, True), strict=False):
                 self.add_module(name, Layer(cell, binding, name, reverse, device, dtype))
@@ -100,7 +92,6 @@ class Recurrent(Stored):
         state: Mapping[str, Tensor] | None = None,
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
-        *,
         _mode: Literal["sequence", "step", "trace"] = "sequence",
     ) -> tuple[Any, State]:
         """Runs whole sequences, and returns the output and the final state.
@@ -116,23 +107,24 @@ class Recurrent(Stored):
             raise TypeError(f"expected one tensor for each input ({names}), but got {got}")
         if state is not None and type(state) is not dict and not isinstance(state, Mapping):
             raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
-        # The layers check the entries themselves, and take None for one that is missing.
+        # The layers check the tensors, but take None for a missing one and cannot take nested ones.
         for key, entry in state.items() if state else ():
             if key not in self._keys:
                 raise ValueError(f"unknown state {key!r}: expected {sorted(self._keys)}")
-            if entry is None:
-                raise TypeError(f"expected state {key!r} to be a tensor, but got None")
+            if getattr(entry, "is_nested", True):
+                expect_dense(entry, f"state {key!r}")
 
         packing = None
         if isinstance(xs[0], Tensor):
+            for each in xs:
+                if getattr(each, "is_nested", False):
+                    expect_dense(each, "the input")
             layout = self._layout(xs[0], _mode == "step")
             if lengths is not None:
                 lengths = checked_lengths(lengths, xs[0], layout)
         else:
-            packing, layout = (
-                self._packing(xs[0], lengths, _mode),
-                _LAYOUTS[False, bool(self.batch_first), 3],
-            )
+            packing = self._packing(xs[0], lengths, _mode)
+            layout = _LAYOUTS[False, bool(self.batch_first), 3]
             xs, lengths = [layout.leave(packing.pad(each)) for each in xs], packing.lengths
             reset = reset if isinstance(reset, Tensor | None) else layout.leave(packing.pad(reset))
         if reset is not None:
@@ -211,11 +203,11 @@ class Recurrent(Stored):
         self._keys = {key for entries in self._entries.values() for _, key in entries}
 
     def _layout(self, x: Tensor, step: bool) -> Layout:
-        if (layout := _LAYOUTS.get((step, bool(self.batch_first), x.dim()))) and not x.is_nested:
+        if layout := _LAYOUTS.get((step, bool(self.batch_first), x.dim())):
             return layout
         lead = "batch" if step else "batch, time" if self.batch_first else "time, batch"
         raise ValueError(
-            f"expected a dense input of shape ({lead}, features), with or without the batch, "
+            f"expected an input of shape ({lead}, features), with or without the batch, "
             f"but got {x.dim()} dimensions"
         )
 
@@ -252,10 +244,8 @@ class Recurrent(Stored):
         for names in self._stack:
             if ys:
                 dropped = self.training and self.dropout
-                inputs = [
-                    nn.functional.dropout(ys[0], self.dropout) if dropped else ys[0],
-                    *inputs[1:],
-                ]
+                below = nn.functional.dropout(ys[0], self.dropout) if dropped else ys[0]
+                inputs = [below, *inputs[1:]]
             ys, given = (), [*inputs, *flags]
             for name in names:
                 if ys and reset is not None:  # This is the reverse direction.
@@ -267,11 +257,9 @@ class Recurrent(Stored):
                     traced += results
                     named = dict(zip(self.cell.equations, results, strict=True))
                     results = [named[output] for output in self.cell.outputs]
-                ys = (
-                    [torch.cat(both, -1) for both in zip(ys, results, strict=True)]
-                    if ys
-                    else results
-                )
+                if ys:
+                    results = [torch.cat(both, -1) for both in zip(ys, results, strict=True)]
+                ys = results
         return traced if trace else ys, finals
 
 

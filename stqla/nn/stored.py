@@ -16,7 +16,8 @@ _KINDS: dict[str, type["Stored"]] = {}
 
 
 class Stored(nn.Module):
-    _derived: ClassVar[tuple[str, ...]]  # the attributes that `_restore` sets, or once did
+    _derived: ClassVar[tuple[str, ...]]  # the attributes that `_restore` sets
+    _obsolete: ClassVar[tuple[str, ...]]  # those that only format 1 has
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -30,24 +31,19 @@ class Stored(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         cell, fields = self._fields(vars(self))
         source = {"text": cell.text, "name": cell.name, "file": cell.file}
-        return self._plain(super().__getstate__()) | {
-            "stqla": {"format": FORMAT, "cell": source, **fields}
-        }
+        own = _without(super().__getstate__(), *self._derived)
+        return own | {"stqla": {"format": FORMAT, "cell": source, **fields}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (fields := state.get("stqla")) is None:
             cell, fields = self._fields(state)
-        elif fields["format"] == FORMAT:
+            state = _without(state, *self._obsolete)
+        elif (version := fields["format"]) == FORMAT:
             cell = read(**fields["cell"])
         else:
-            raise ValueError(
-                f"this module has format {fields['format']}, so it needs a later stqla"
-            )
-        super().__setstate__(self._plain(state))
+            raise ValueError(f"this module has format {version}, so it needs a later stqla")
+        super().__setstate__(_without(state, "stqla", *self._derived))
         self._restore(cell, fields)
-
-    def _plain(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in state.items() if key not in ("stqla", *self._derived)}
 
     def _fields(self, attributes: dict[str, Any]) -> tuple[Cell, dict[str, Any]]:
         """What `_restore` takes, from the attributes of this release or the first."""
@@ -55,6 +51,10 @@ class Stored(nn.Module):
 
     def _restore(self, cell: Cell, fields: dict[str, Any]) -> None:
         raise NotImplementedError
+
+
+def _without(state: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in keys}
 
 
 def unpickle(kind: "str | type[Stored]") -> Stored:

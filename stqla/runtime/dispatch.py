@@ -13,34 +13,35 @@ from torch import Tensor
 from stqla.compiler import Task
 from stqla.runtime import extras, ops
 from stqla.runtime.gradients import is_transformed
+from stqla.runtime.precision import checked_precision
 from stqla.runtime.routine import DEVICES, Mode, Routine, described
 from stqla.schedule.signature import Role
 from stqla.targets.binder import Arguments, Layout
-from stqla.targets.internals import has_tangents
+from stqla.targets.internals import has_tangents, modes_may_be_active
 
 
 def run_layer(
-    routine: Routine, tensors: list[Any], mode: tuple, whole: bool = False
+    routine: Routine, tensors: list[Any], mode: tuple, extras_added: bool = False
 ) -> list[Tensor]:
     """The outputs and the final state, from the inputs, any resets and lengths, the parameters,
     and the state's entries. An entry that is None starts from the cell's `init`.
 
     `mode` has the fields of a `Mode`, which is made only if the call is not like a recent one.
-    `whole` says that the extras are among the tensors already.
     """
     if torch.compiler.is_dynamo_compiling():
-        return torch.ops.stqla.forward.layer(tensors, routine.description, *mode[:-1], *mode[-1])
-    if routine.has_extras and not whole:
+        return _record_layer(routine, tensors, Mode(*mode))
+    if routine.has_extras and not extras_added:
         return _run_with_extras(routine, tensors, Mode._make(mode))
     key = mode, torch.is_grad_enabled()
-    if (bound := routine.recent(key, tensors)) and not has_tangents(tensors):
+    plain = not (modes_may_be_active() or has_tangents(tensors))
+    if plain and (bound := routine.recent(key, tensors)):
         call, variant, mode = bound
     else:
         mode = Mode._make(mode)
         if not (mode.kernels and _has_kernels(tensors)):
             return routine.reference(tensors, mode)
         variant = routine.check(tensors, mode)
-        save = key[1] and any(t is not None and t.requires_grad for t in tensors)
+        save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
         if ops.needs_dispatcher(tensors):
             # An exported graph serves inference. If it is trained after all, backward recomputes.
             save = save and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
@@ -63,7 +64,7 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
     inputs, given = len(cell.inputs), len(tensors) - len(routine.entries)
     entries, forgets = tensors[given:], mode.reset and routine.lines
     starts: list[Any] = [None] * len(entries)
-    if routine.has_starts and (forgets or any(entry is None for entry in entries)):
+    if routine.started and (forgets or any(entry is None for entry in entries)):
         starts = extras.starts(routine, tensors[given - len(cell.params) : given], x, mode.layer)
         rows = () if layout.batch is None else (x.shape[layout.batch],)
         for i, shape in enumerate(routine.entries.values()):
@@ -76,7 +77,7 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
         added.append(layout.leave(ages.float()))
 
     tensors = [*tensors[:inputs], *added, *tensors[inputs:given], *entries]
-    results = list(run_layer(routine, tensors, mode, whole=True))
+    results = list(run_layer(routine, tensors, mode, extras_added=True))
     for i, name in enumerate(routine.entries, -len(entries)):
         if forgets and name in routine.lines:
             final = extras.forget(layout.enter(results[i], Role.STATE), starts[i], final_age)
@@ -103,16 +104,31 @@ class _Fused(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Fused).apply
 
 
-# Dynamo cannot trace the compiler, so it records this. The stages after it see through it.
+def _record_layer(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:
+    """Dynamo cannot trace the compiler, so it records one op, which later stages see through."""
+    # An error from within the op would come wrapped in one of Dynamo's.
+    inputs = len(routine.cell.inputs)
+    unflagged = tensors[:inputs] + tensors[inputs + mode.reset + mode.lengths :]
+    rules = mode.layout, mode.autocast, mode.layer
+    checked_precision(routine.cell, routine.signature, unflagged, *rules)
+
+    *options, kernels, layout = mode
+    kernels = kernels and not is_transformed(tensors)  # Only Dynamo knows of its tangents.
+    names = routine.description, routine.build
+    return torch.ops.stqla.forward.layer(tensors, *names, *options, kernels, *layout)
+
+
 torch.library.define(
     "stqla::forward.layer",
-    "(Tensor?[] tensors, str description, bool training, bool reverse, str layer, bool lengths, "
-    "bool reset, bool trace, ScalarType? autocast, bool kernels, int? time, int? batch)"
-    " -> Tensor[]",
+    "(Tensor?[] tensors, str description, str build, bool training, bool reverse, str layer, "
+    "bool lengths, bool reset, bool trace, ScalarType? autocast, bool kernels, int? time, "
+    "int? batch) -> Tensor[]",
 )
 
 
-@torch.library.impl("stqla::forward.layer", "CompositeImplicitAutograd")
-def _layer(tensors: list[Any], description: str, *fields: Any) -> list[Tensor]:
-    mode = (*fields[:-2], Layout(*fields[-2:]))
-    return list(run_layer(described(description), tensors, mode))
+@torch.library.impl(
+    "stqla::forward.layer", ["CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"]
+)
+def _layer(tensors: list[Any], description: str, build: str, *fields: Any) -> list[Tensor]:
+    *options, time, batch = fields
+    return list(run_layer(described(description), tensors, (*options, Layout(time, batch))))

@@ -20,7 +20,7 @@ def starts(
     """Each state's value before the first step, or None if that is zero."""
     real = state_dtype(like.dtype)
     lowering = routine.variant(Mode(), uniform_precision(routine.cell, real)).lowering
-    stated = {name: v for name, v in lowering.starts.items() if v.op != "number" or v.number != 0}
+    stated = {name: lowering.starts[name] for name in routine.started}
     read = reachable(stated.values(), lambda value: value.args)
     known = {}
     for value, tensor in zip(lowering.program.parameters, parameters, strict=True):
@@ -36,8 +36,8 @@ def masks(routine: Routine, x: Tensor) -> list[Tensor]:
     rates = routine.variant(Mode(training=True), Precision("f64", "f64", "f64")).lowering.rates
     real, drawn = state_dtype(x.dtype), []
     for mask, p in zip(rates, evaluate([*rates.values()], {}, torch.device("cpu")), strict=True):
-        kept = torch.rand((*x.shape[:-1], count(mask.axes)), dtype=real, device=x.device) >= p
-        drawn.append(kept.to(real) * torch.where(p < 1, 1 / (1 - p), 0))
+        spared = torch.rand((*x.shape[:-1], count(mask.axes)), dtype=real, device=x.device) >= p
+        drawn.append(spared.to(real) * torch.where(p < 1, 1 / (1 - p), 0))
     return drawn
 
 

@@ -9,7 +9,6 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from stqla.cache import source_digest
 from stqla.catalog import read
 from stqla.runtime.first_format import FirstFormat, Run
 from stqla.runtime.precision import NAMES
@@ -23,9 +22,8 @@ _OPTIONS = ("lengths", "reset", "training", "trace")
 def key_for(routine: Routine, mode: Mode) -> str:
     options = {name: getattr(mode, name) for name in _OPTIONS}
     fields = {"format": FORMAT, "layer": routine.description, "options": options}
-    # The size of the saved bytes may change with the source, which PyTorch's caches cannot know.
-    fields["build"] = source_digest()
-    return json.dumps(fields | {"autocast": mode.autocast and NAMES[mode.autocast]})
+    autocast = mode.autocast and NAMES[mode.autocast]
+    return json.dumps(fields | {"autocast": autocast, "build": routine.build})
 
 
 def read_key(key: str, reverse: bool) -> tuple[Routine, Mode]:

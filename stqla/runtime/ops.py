@@ -14,12 +14,13 @@ from stqla.runtime.first_format import FirstFormat
 from stqla.runtime.keys import key_for, read_key, run_key
 from stqla.runtime.routine import DEVICES, Mode, Routine, Variant
 from stqla.targets.binder import DTYPES, STANDARD, Arguments
-from stqla.targets.internals import has_tangents, modes_may_be_active
+from stqla.targets.internals import early_modes_may_be_active, has_tangents, modes_may_be_active
 
 
 def needs_dispatcher(tensors: Arguments) -> bool:
     """Whether a tracer, a mode or a tensor's own kind needs a call to go through an op."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or modes_may_be_active():
+    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if tracing or modes_may_be_active() or early_modes_may_be_active():
         return True
     # The memory of a lazily negated or lazily zero tensor does not hold its values.
     plain = (Tensor, torch.nn.Parameter)
@@ -79,7 +80,8 @@ def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[T
         raise ValueError(f"there are no kernels for {tensors[0].device}")
     if tensors[0].numel():
         return routine.bind(key, variant, Task(save), tensors, mode)(tensors)
-    return routine.reference(tensors, mode) + _shapes(save, routine, tensors, mode)[-1:] * save
+    results = routine.reference(tensors, mode)
+    return [*results, _shapes(save, routine, tensors, mode)[-1]] if save else results
 
 
 def _shapes(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:

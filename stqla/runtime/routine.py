@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stqla import compiler
+from stqla.cache import source_digest
 from stqla.catalog import read
 from stqla.compiler import Task
 from stqla.ir.cell import Binding, Cell
@@ -66,16 +67,20 @@ class Routine:
     def __init__(self, cell: Cell, binding: Binding, chain: int = CHAIN) -> None:
         self.cell, self.binding, self.chain = cell, binding, chain
         self.description = describe(cell, binding, chain)
+        # Graphs carry it, as the size of the saved bytes may change with the source, which
+        # PyTorch's caches cannot know.
+        self.build = source_digest()
         self._variants: dict[tuple, Variant] = {}
         self._code: dict[tuple, Any] = {}
         self._calls: dict[tuple, list[tuple[Call, Variant, Mode]]] = {}
 
         self.has_dropout = any(node.op == "dropout" for node in cell.reads)
-        lowering, program, signature = self.variant(Mode(), Precision())
-        self.entries = {p.name: p.shape for p in signature.reads if p.role is Role.STATE}
+        lowering, program, self.signature = self.variant(Mode(), Precision())
+        self.entries = {p.name: p.shape for p in self.signature.reads if p.role is Role.STATE}
         self.lines = {past.label.name for past in program.states if past.is_line}
-        self.has_starts = any(v.op != "number" or v.number != 0 for v in lowering.starts.values())
-        self.has_extras = self.has_starts or self.has_dropout or bool(self.lines)
+        starts = lowering.starts.items()
+        self.started = [name for name, v in starts if v.op != "number" or v.number != 0]  # not at 0
+        self.has_extras = bool(self.started or self.has_dropout or self.lines)
 
     def __deepcopy__(self, memo: dict) -> "Routine":
         return self

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from stqla.schedule.partition import WHOLE, lane_of
 from stqla.schedule.plan import Ref
-from stqla.schedule.signature import BYTES, KEPT, WORKING, Role
+from stqla.schedule.signature import BYTES, KEPT_PARTS, WORKING, Role
 from stqla.step.program import Program
 from stqla.step.value import DType, Shape, Value, count
 
@@ -15,7 +15,7 @@ CONFLICTING = 1024  # Rows that lie a multiple of this many bytes apart share a 
 class Memory:
     def __init__(self, program: Program, ranking: Shape) -> None:
         self.ranking = ranking
-        self.row_bytes = dict.fromkeys(KEPT + WORKING, 0)
+        self.row_bytes = dict.fromkeys(KEPT_PARTS + WORKING, 0)
         self.places: dict[Value, Ref] = {}  # where a value can be read
         self.pending: dict[Value, list[Ref]] = defaultdict(list)  # where it is yet to be written
         whole = [value for value in program.values if value.op in WHOLE]

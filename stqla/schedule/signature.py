@@ -31,7 +31,7 @@ class Role(IntEnum):
     SEGMENT = auto()  # a row for each segment of a sweep that is split in time, and batch entry
 
 
-KEPT = (Role.SAVED, Role.CHECKPOINT)
+KEPT_PARTS = (Role.SAVED, Role.CHECKPOINT)
 WORKING = (Role.SCRATCH, Role.RING, Role.LINE, Role.TOTAL, Role.ONCE)
 # What a kernel is told of each of the caller's tensors, besides its address: strides in elements,
 # and whether a state is given. One that is not reads as zeros.
@@ -63,7 +63,7 @@ class Footprint(NamedTuple):
         return sum(self.row_bytes[role] * self.rows(role, steps, batch, chunk) for role in roles)
 
     def kept_bytes(self, steps: Any, batch: Any) -> Any:
-        return self.extent(KEPT, steps, batch) + NOTE_BYTES
+        return self.extent(KEPT_PARTS, steps, batch) + NOTE_BYTES
 
 
 class Port(NamedTuple):

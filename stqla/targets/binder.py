@@ -108,10 +108,7 @@ def expect(
     device: torch.device,
 ) -> Tensor:
     """`tensor`, which must be dense, of this shape, in one of `dtypes` and on this device."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {what} to be a tensor, but got {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise ValueError(f"expected {what} to be a dense tensor, not a sparse or nested one")
+    tensor = expect_dense(tensor, what)
     if tensor.shape != shape:
         raise ValueError(f"expected {what} to have shape {shape}, but got {tuple(tensor.shape)}")
     if tensor.dtype not in dtypes:
@@ -119,6 +116,14 @@ def expect(
         raise ValueError(f"expected {what} to have dtype {names}, but got {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"expected {what} to be on {device}, but got {tensor.device}")
+    return tensor
+
+
+def expect_dense(tensor: object, what: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {what} to be a tensor, but got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(f"expected {what} to be a dense tensor, not a sparse or nested one")
     return tensor
 
 
@@ -135,14 +140,12 @@ class Call(ABC):
         self.steps, self.batch = layout.extents(tensors[0])
         self.device, ports = tensors[0].device, self.signature.ports
         self.saves = ports[-1].role is Role.KEPT
-        self.results = [self.dense(port) for port in self.signature.writes]
+        self.results = [self.fresh(port) for port in self.signature.writes]
         given = [slot for slot, tensor in enumerate(tensors) if tensor is not None]
-        self._reversed = [
-            i for i, port in enumerate(ports) if reverse and port.role is Role.SEQUENCE
-        ]
+        self._reversed = [i for i, p in enumerate(ports) if reverse and p.role is Role.SEQUENCE]
         self._count = len(tensors)
         self._guard = guard_for([tensors[slot] for slot in given])
-        self._unfit = [slot for slot in given if not self.can_read(slot, tensors[slot])]
+        self._unreadable = [slot for slot in given if not self.can_read(slot, tensors[slot])]
         # A missing state is never read, but needs an address: it takes that of its final state.
         missing = [slot for slot, tensor in enumerate(tensors) if tensor is None]
         self.missing = {slot: ports.index(ports[slot], len(tensors)) for slot in missing}
@@ -160,7 +163,7 @@ class Call(ABC):
         """A fresh tensor for each port that the program writes."""
         results = self.allocate()
         tensors = [*tensors, *results]
-        for slot in self._unfit:
+        for slot in self._unreadable:
             tensors[slot] = self.readable(slot, tensors[slot])
         for slot, final in self.missing.items():
             tensors[slot] = tensors[final]
@@ -223,7 +226,7 @@ class Call(ABC):
         }
         return sum(dim is not None for dim in dims.get(port.role, ()))
 
-    def dense(self, port: Port) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    def fresh(self, port: Port) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
         """The shape, strides and dtype of a fresh tensor. Time comes first in its memory."""
         shape = self.layout.shape(port, self.signature, self.steps, self.batch)
         strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]

@@ -25,11 +25,18 @@ empty_strided_cpu = _find("_dynamo.guards._empty_strided_cpu", _empty_strided)
 transforms_may_be_active = _find("_are_functorch_transforms_active", lambda: True)
 modes_may_be_active = _find("_len_torch_dispatch_stack", lambda: True)
 _TensorGuards = _find("_dynamo.guards.TensorGuards", None)
+_is_included = _find("_dispatch_tls_is_dispatch_key_included", lambda key: True)
+
+
+def early_modes_may_be_active() -> bool:
+    """Modes that act before autograd are on no stack. A guard does see these."""
+    return _is_included("PreDispatch")
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Any:
     """A quick test, or None, that as many other tensors have these types, shapes, strides, dtypes
-    and devices. It also fails under other modes, transforms or tracers than there are now."""
+    and devices. It also fails under other transforms or tracers than there are now, but does not
+    see dispatch modes. A nested tensor must never reach it: that aborts the process."""
     try:
         return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except TypeError:

@@ -1,17 +1,20 @@
 """torch.compile, torch.export, ONNX, and the custom ops that the first two record."""
 
+import io
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import stqla
 from stqla.runtime import ops
 from stqla.runtime.keys import key_for
+from stqla.runtime.routine import Mode
 from tests.kernels.harness import Subject, leaves
 from tests.nn.zoo import build, cell, close, gradients, inputs, loss
 
@@ -47,9 +50,57 @@ def test_inductor_trains_through_the_ops():
 
 
 def test_a_change_to_the_source_renames_the_cached_graphs(monkeypatch):
-    before, _ = op_call()
-    monkeypatch.setattr("stqla.runtime.keys.source_digest", lambda: "another")
-    assert op_call()[0] != before
+    rnn, graphs = build("tlstm"), []
+    routine, x = rnn.l0._routine, inputs(rnn, 3, 2)
+    key = key_for(routine, Mode())
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    for source in (routine.build, routine.build, "another"):
+        torch.compiler.reset()
+        monkeypatch.setattr(routine, "build", source)
+        torch.compile(rnn, fullgraph=True, backend=backend)(x)
+    assert graphs[0] == graphs[1] != graphs[2]
+    assert key_for(routine, Mode()) != key
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_compiled_function_keeps_its_tangents(frozen):
+    rnn = build("tlstm").requires_grad_(not frozen)
+    x = inputs(rnn, 3, 2)
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(rnn(forward_ad.make_dual(x, x))[0]).tangent
+
+    differences = (rnn(x * (1 + 1e-6))[0] - rnn(x * (1 - 1e-6))[0]) / 2e-6
+    found = torch.compile(tangent, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(found, differences, atol=1e-8, rtol=0)
+
+
+def test_a_vmap_compiles():
+    rnn = build("tlstm")
+    x = inputs(rnn, 3, 2)
+    mapped = torch.vmap(lambda row: rnn(row)[0], in_dims=1, out_dims=1)
+    close(torch.compile(mapped, fullgraph=True, backend="aot_eager")(x), rnn(x)[0])
+
+
+def test_a_compiled_module_names_a_wrong_shape():
+    rnn = build("tlstm")
+    with pytest.raises(ValueError, match=r"^expected input x to have shape"):
+        torch.compile(rnn, backend="aot_eager")(inputs(rnn, 3, 2)[..., 1:])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_tracing_exporter_writes_onnx():
+    runtime = pytest.importorskip("onnxruntime")
+    rnn, file = build("tlstm", dtype=None), io.BytesIO()
+    torch.onnx.export(rnn, (inputs(rnn, 3, 2),), file, dynamo=False, input_names=["x"])
+    x = inputs(rnn, 3, 2)
+    found = runtime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found[0]), rnn(x)[0])
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

@@ -217,3 +217,13 @@ def test_random_weights_are_refused():
     with pytest.raises(ValueError, match="weight_hh_l0 at random"):
         stqla.from_torch(theirs)
     assert torch.equal(stqla.from_torch(theirs.eval()).l0.Whr, theirs.weight_hh_l0[:5])
+
+
+def test_hooks_on_a_layer_see_results_that_stay_as_they_are():
+    lstm, x, seen = nn.LSTM(4, 6), torch.randn(5, 3, 4, requires_grad=True), []
+    converted = stqla.from_torch(lstm)
+    converted.l0.register_forward_hook(lambda module, given, results: seen.extend(results))
+    converted.l0.register_full_backward_hook(lambda *gradients: None)
+    _, (h, c) = converted(x)
+    assert [each.shape for each in seen] == [(5, 3, 6), (3, 6), (3, 6)]
+    torch.testing.assert_close((h.detach_(), c.detach_()), lstm(x)[1])

@@ -34,7 +34,11 @@ torch.testing.assert_close(*results)
     "names",
     [
         ["_C._dynamo.guards.TensorGuards", "_C._dynamo.guards._empty_strided_cpu"],
-        ["_C._len_torch_dispatch_stack", "_C._are_functorch_transforms_active"],
+        [
+            "_C._len_torch_dispatch_stack",
+            "_C._are_functorch_transforms_active",
+            "_C._dispatch_tls_is_dispatch_key_included",
+        ],
     ],
     ids=["guards", "modes"],
 )

@@ -6,9 +6,10 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_map
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import stqla
 from stqla.runtime.routine import Routine
@@ -157,3 +158,32 @@ def test_a_module_that_has_stepped_can_be_copied():
     copies = [copy.deepcopy(rnn), pickle.loads(pickle.dumps(rnn))]
     rnn.reset_parameters()
     close([each.step(x, state) for each in copies], [expected] * 2)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_repeated_call_is_seen_by_a_tracing_mode(early):
+    rnn, x, state = warmed()
+    graph = make_fx(lambda x: rnn.step(x, state)[0], pre_dispatch=early)(x)
+    close(graph(2 * x), rnn.step(2 * x, state)[0])
+
+
+def test_a_repeated_call_is_seen_by_a_selective_checkpoint():
+    first, second = (stqla.compile("tlstm", 4, 4).double() for _ in range(2))
+    x = torch.randn(5, 3, 4, dtype=torch.float64, requires_grad=True)
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.stqla.forward.default])
+
+    y, _ = checkpoint(first, x, use_reentrant=False, context_fn=contexts)
+    found, expected = loss(second(y)), loss(second(first(x)[0]))
+    close(gradients(found, first, x), gradients(expected, first, x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_repeated_call_refuses_nested_tensors():
+    rnn, xs, state = warmed("several")
+    key = next(iter(state))
+    with pytest.raises(ValueError, match=f"state '{key}' to be a dense tensor"):
+        rnn.step(xs, state | {key: torch.nested.nested_tensor([*state[key]])})
+    with pytest.raises(ValueError, match="input to be a dense tensor"):
+        rnn.step((*xs[:-1], torch.nested.nested_tensor([*xs[-1]])), state)

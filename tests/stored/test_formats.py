@@ -53,3 +53,10 @@ def test_the_op_takes_the_parameters_as_declared_and_the_state_as_it_is_keyed():
         [x, *rnn.parameters(), *state.values()], key, False, False
     )
     torch.testing.assert_close((y, dict(zip(state, finals, strict=True))), rnn(x, state))
+
+
+def test_a_copy_keeps_attributes_with_the_names_that_format_1_used():
+    rnn = stqla.compile("tlstm", 3, 4)
+    rnn._widths, rnn.l0._entries = [3, 4], "mine"
+    copied = pickle.loads(pickle.dumps(rnn))
+    assert (copied._widths, copied.l0._entries) == ([3, 4], "mine")

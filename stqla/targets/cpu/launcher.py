@@ -51,7 +51,7 @@ class CpuCall(Call):
         large = any(prod(shape) * dtype.itemsize >= HUGE_PAGE for shape, _, dtype in self.results)
         self._empty = _empty_on_huge_pages if large else empty_strided_cpu
         # The groups decide the layout of the kept bytes, so the forward run notes their number.
-        self._notes = self.batch > 1 and (self.saves or self.signature.backwards)
+        self._notes_groups = self.batch > 1 and (self.saves or self.signature.backwards)
         self._arranged: dict[tuple[int, int], tuple[bytes, int, int]] = {}
 
     def allocate(self) -> list[Tensor]:
@@ -59,13 +59,13 @@ class CpuCall(Call):
 
     def launch(self, tensors: list[Tensor]) -> None:
         addresses, groups = self.addresses(tensors), 0
-        if self._notes:
+        if self._notes_groups:
             slot = -1 if self.saves else len(self.signature.reads) - 1
             note = ctypes.c_int64.from_address(addresses[slot] + len(tensors[slot]) - NOTE_BYTES)
             groups = 0 if self.saves else min(max(note.value, 1), self.batch)
         choice = torch.get_num_threads(), groups
         fields, size, groups = self._arranged.get(choice) or self._arrange(tensors, *choice)
-        if self._notes and self.saves:
+        if self._notes_groups and self.saves:
             note.value = groups
         _, work, held = memory = _retained.memory
         if size > held:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window, port_fields
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.schedule.plan import Plan, Ref
-from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT, WORKING, Role, Signature
+from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role, Signature
 
 CHUNK, GROUPS, WORKERS, LOOP_WORKERS = map(Field, ("chunk", "groups", "workers", "loop_workers"))
 WORK_AT = Field("work")  # the address of the working memory
@@ -110,9 +110,9 @@ class Share(Frame):
         """Buffers lie one after another, role by role, in the kept or the working memory."""
         roles: tuple[Role, ...] = WORKING
         signature, start = self.plan.signature, WORK_AT
-        if ref.role in KEPT:
+        if ref.role in KEPT_PARTS:
             slot = len(signature.reads if signature.backwards else signature.ports) - 1
-            roles, start = KEPT, Field("at", slot)
+            roles, start = KEPT_PARTS, Field("at", slot)
         extents = self[STEPS], self[BATCH], self[CHUNK]
         earlier = signature.footprint.extent(roles[: roles.index(ref.role)], *extents)
         return self[start] + earlier + ref.slot * self._rows(ref.role, self[BATCH])

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.schedule.plan import Hardware, Plan, Ref
-from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT, WORKING, Role
+from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role
 
 WARP = 32
-TABLES = (*KEPT, *WORKING, Role.SEGMENT)
+TABLES = (*KEPT_PARTS, *WORKING, Role.SEGMENT)
 TIMED = (Role.SAVED, Role.SCRATCH)  # These follow the caller's order of steps, as products do.
 
 # The steps of this launch, and of each of its segments.

@@ -103,7 +103,7 @@ class CudaCall(Call):
         Chunk(self, self._spaces[key], window, tensors, fields).run()
 
     def _copy(self, slot: int, tensor: Tensor) -> Tensor:
-        return self._empty(*self.dense(self.signature.reads[slot])).copy_(tensor)
+        return self._empty(*self.fresh(self.signature.reads[slot])).copy_(tensor)
 
     def _empty(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
