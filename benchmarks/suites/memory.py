@@ -87,6 +87,7 @@ def kept_megabytes(name, count):
     def use(widths):
         for width in widths:
             stqla.compile(name, width, width)(torch.randn(4, 2, width))[0].sum().backward()
+            gc.collect()  # Garbage that waits would grow Python's heap once, by about 4 MB.
         return _resident()
 
     # The first ones load libraries, and are the widest, so that the heap has reached its full size.

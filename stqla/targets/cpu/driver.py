@@ -24,6 +24,7 @@ from stqla.targets.cpu.threads import repays_threads
 # LLVM's time grows faster than a function's length. So in a plan with more operations than this,
 # each nest of loops is a function of its own, at the price of a call.
 LARGE = 500
+ELEMENTARY = 4  # the operations that a function such as `tanh` counts for
 
 Writer = Callable[[Share], None]
 
@@ -37,7 +38,7 @@ class ThreadDriver:
         self.products = products = ProductWriter(tiles)
         self.kernels: list[Kernel] = []
         sweeps = (each for each in unlooped(plan.passes) if isinstance(each, Sweep))
-        self.is_large = sum(len(sweep.values) + len(sweep.stores) for sweep in sweeps) > LARGE
+        self.is_large = sum(map(_operations, sweeps)) > LARGE
         walk = self._function("walk", self._walk)
 
         k = self._kernel(name)
@@ -162,3 +163,7 @@ def _stored(k: Kernel, values: Sequence[Operand]) -> Reg:
 def _parallel_for(k: Kernel, count: Operand, function: str, argument: Reg) -> None:
     address = k.emit("function", [], "int", False, function=function)
     k.call("torch_parallel_for", 0, count, 1, address, argument)
+
+
+def _operations(sweep: Sweep) -> int:
+    return sum(ELEMENTARY if value.op in MATHS else 1 for value in sweep.values) + len(sweep.stores)
