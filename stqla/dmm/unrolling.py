@@ -94,10 +94,10 @@ def from_cell(module: Recurrent) -> Unrolled:
 def _check_delays(layer: Layer) -> None:
     """Each step of a delay takes at least one neuron, so refuse before building any of them."""
     for delay in (node for node in layer._cell.reads if node.op == "delay"):
-        steps = layer._binding.consts[delay.steps] if isinstance(delay.steps, str) else delay.steps
+        steps = layer._binding.lag(delay.steps)
         if steps > Limits.neurons:
             raise GrowthError(
-                f"the delay of {int(steps):,} steps in `{delay}` needs more than the "
+                f"the delay of {steps:,} steps in `{delay}` needs more than the "
                 f"{Limits.neurons:,} neurons that a machine made from a cell may have"
             )
 

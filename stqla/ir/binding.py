@@ -30,6 +30,10 @@ class Binding:
     sizes: dict[str, int]
     consts: dict[str, Real]
 
+    def lag(self, steps: int | str) -> int:
+        """The steps of a delay, which a constant may give."""
+        return int(self.consts[steps]) if isinstance(steps, str) else steps
+
 
 def bind(
     cell: TypedCell,

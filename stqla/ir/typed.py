@@ -101,6 +101,16 @@ class TypedCell:
         """Each node's place in `reads`. It is the same in every process, unlike a hash."""
         return {node: place for place, node in enumerate(self.reads)}
 
+    @cached_property
+    def delays(self) -> dict[str, list[int | str]]:
+        """Each name with state, in the order of the state's entries, and its distinct delays."""
+        found: dict[str, list[int | str]] = {name: [] for name in (*self.inputs, *self.order)}
+        for equation in self.equations.values():
+            for node in postorder(equation.expr):
+                if isinstance(node, Delay) and node.steps not in found[node.name]:
+                    found[node.name].append(node.steps)
+        return {name: steps for name, steps in found.items() if steps}
+
     def reads_among(self, nodes: Iterable[Typed]) -> dict[Typed, list[Typed]]:
         """The part of `reads` that joins these nodes to one another."""
         among = dict.fromkeys(nodes)

@@ -195,9 +195,7 @@ class Recurrent(Stored):
         suffixes = ["", "_reverse"] if self.bidirectional else [""]
         self._stack = [[f"l{i}{suffix}" for suffix in suffixes] for i in range(self.num_layers)]
         # Each layer's keys in the state, and their positions from the end of its results.
-        delayed = cell.states(cell.reads)
-        names = [name for name in (*cell.inputs, *cell.order) if name in delayed]
-        states = [*enumerate(names, -len(names))]
+        states = [*enumerate(cell.delays, -len(cell.delays))]
         layers = [layer for row in self._stack for layer in row]
         self._entries = {layer: [(i, f"{layer}.{name}") for i, name in states] for layer in layers}
         self._keys = {key for entries in self._entries.values() for _, key in entries}

@@ -12,6 +12,11 @@ CACHE_LINE = 64  # bytes, which is also the widest vector
 CONFLICTING = 1024  # Rows that lie a multiple of this many bytes apart share a few cache sets.
 
 
+def aligned(size: int) -> int:
+    """Rounds bytes up to whole cache lines."""
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
 class Memory:
     def __init__(self, program: Program, ranking: Shape) -> None:
         self.ranking = ranking
@@ -24,7 +29,7 @@ class Memory:
     def buffer(self, role: Role, axes: Shape, dtype: DType, copies: int = 1) -> Ref:
         """A new buffer, with that many copies of a value in each row."""
         size = copies * count(axes) * BYTES[dtype]
-        padded = -(-size // CACHE_LINE) * CACHE_LINE
+        padded = aligned(size)
         padded += CACHE_LINE if padded % CONFLICTING == 0 else 0
         pitch = (padded if size > CACHE_LINE else size) // BYTES[dtype]
         ref = Ref(role, axes, dtype, self.row_bytes[role], pitch)

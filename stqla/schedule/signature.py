@@ -88,6 +88,15 @@ class Signature(NamedTuple):
     def ports(self) -> tuple[Port, ...]:
         return self.reads + self.writes
 
+    @property
+    def kept_slot(self) -> int:
+        """The position among the ports of the kept bytes, if there are any."""
+        return len(self.reads if self.backwards else self.ports) - 1
+
+    def final_slot(self, state: Port) -> int:
+        """The position among the ports at which a state is written."""
+        return self.ports.index(state, len(self.reads))
+
 
 def signature_of(program: Program) -> Signature:
     """The signature with no kept bytes. An input that stands for a saved value has no port."""

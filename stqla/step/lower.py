@@ -92,20 +92,11 @@ class Lowering:
         axes = map(Axis, (BLOCKS, ROWS, COLUMNS)[-len(sizes) :], sizes)
         return self._leaf("param", param.name, tuple(axes))
 
-    def _lag(self, delay: nodes.Delay) -> int:
-        steps = delay.steps
-        return int(self.binding.consts[steps]) if isinstance(steps, str) else steps
-
     def _find_states(self) -> dict[str, dict[int, Value]]:
         """The states of each name by their lags, newest first. Each feeds the next."""
-        lags: dict[str, set[int]] = {name: {0} for name in (*self.cell.inputs, *self.cell.order)}
-        for equation in self.cell.equations.values():
-            for node in nodes.postorder(equation.expr):
-                if isinstance(node, nodes.Delay):
-                    lags[node.name].add(self._lag(node))
         pasts: dict[str, dict[int, Value]] = defaultdict(dict)
-        for name in lags:
-            for newer, older in pairwise(sorted(lags[name])):
+        for name, delays in self.cell.delays.items():
+            for newer, older in pairwise(sorted({0, *map(self.binding.lag, delays)})):
                 length = 1 if older - newer <= self.options.chain else older - newer
                 for lag in range(newer + length, older + 1):
                     label = Label("named", name, lag, length)
@@ -135,7 +126,7 @@ class Lowering:
             case nodes.Parameter():
                 return self._parameter(self.cell.params[name])
             case nodes.Delay():
-                return self._pasts[name][self._lag(node)]
+                return self._pasts[name][self.binding.lag(node.steps)]
             case nodes.MatMul():
                 return self._product(self.cell.params[name], node.transposed, args[0])
         if name != "dropout":

@@ -148,7 +148,7 @@ class Call(ABC):
         self._unreadable = [slot for slot in given if not self.can_read(slot, tensors[slot])]
         # A missing state is never read, but needs an address: it takes that of its final state.
         missing = [slot for slot, tensor in enumerate(tensors) if tensor is None]
-        self.missing = {slot: ports.index(ports[slot], len(tensors)) for slot in missing}
+        self.missing = {slot: self.signature.final_slot(ports[slot]) for slot in missing}
 
     def fits(self, tensors: Arguments) -> bool:
         if len(tensors) != self._count:

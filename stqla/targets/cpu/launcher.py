@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from stqla.cache import cached
+from stqla.schedule.memory import aligned
 from stqla.schedule.signature import NOTE_BYTES, WORKING, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
 from stqla.targets.cpu.matmul import ROUTINES, library
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.printer import aligned
 from stqla.targets.cpu.symbols import outside_symbols
 from stqla.targets.cpu.target import ENTRY, ObjectCode
 from stqla.targets.cpu.threads import choose_schedule
@@ -60,7 +60,7 @@ class CpuCall(Call):
     def launch(self, tensors: list[Tensor]) -> None:
         addresses, groups = self.addresses(tensors), 0
         if self._notes_groups:
-            slot = -1 if self.saves else len(self.signature.reads) - 1
+            slot = self.signature.kept_slot
             note = ctypes.c_int64.from_address(addresses[slot] + len(tensors[slot]) - NOTE_BYTES)
             groups = 0 if self.saves else min(max(note.value, 1), self.batch)
         choice = torch.get_num_threads(), groups

@@ -14,7 +14,7 @@ from stqla.codegen.kernel import (
     Statement,
 )
 from stqla.codegen.maths import FORMATS
-from stqla.schedule.memory import CACHE_LINE
+from stqla.schedule.memory import aligned
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu import halves
 from stqla.targets.cpu.assembly import Assembly, bare, number, suffix, type_of, vector_of
@@ -39,11 +39,6 @@ def print_modules(kernels: Iterable[Kernel], processor: Processor, apart: bool) 
         lines += [text for name, text in declarations.items() if name not in defined]
         modules.append("\n\n".join(lines) + "\n")
     return modules
-
-
-def aligned(size: int) -> int:
-    """Rounds bytes up to whole cache lines."""
-    return -(-size // CACHE_LINE) * CACHE_LINE
 
 
 def heap_layout(kernel: Kernel) -> tuple[dict[Array, int], int]:

@@ -2,6 +2,7 @@
 
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
+from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Gradients, Product, Products, Ref
 from stqla.step.value import count
 from stqla.targets.cpu.matmul import DEPTH_BLOCK
@@ -89,7 +90,7 @@ class ProductWriter:
         return share.working(PACKED) + self.packed[p.matrix, p.transposed][1]
 
     def _copy_size(self, p: Product) -> int:
-        return -(-p.blocks * p.height * p.width * self.size // 64) * 64
+        return aligned(p.blocks * p.height * p.width * self.size)
 
     def _copies_at(self, share: Share, p: Product) -> Reg:
         return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)

@@ -111,8 +111,7 @@ class Share(Frame):
         roles: tuple[Role, ...] = WORKING
         signature, start = self.plan.signature, WORK_AT
         if ref.role in KEPT_PARTS:
-            slot = len(signature.reads if signature.backwards else signature.ports) - 1
-            roles, start = KEPT_PARTS, Field("at", slot)
+            roles, start = KEPT_PARTS, Field("at", signature.kept_slot)
         extents = self[STEPS], self[BATCH], self[CHUNK]
         earlier = signature.footprint.extent(roles[: roles.index(ref.role)], *extents)
         return self[start] + earlier + ref.slot * self._rows(ref.role, self[BATCH])

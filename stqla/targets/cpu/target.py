@@ -16,10 +16,8 @@ from stqla.targets.cpu.threads import Workload, measure
 
 ENTRY = "run"
 TASK_VECTORS, MATRIX_TASK_VECTORS = 48, 4
-INTERVAL, MATRIX_INTERVAL = (
-    16,
-    32,
-)  # A matrix state is costly to write, so its checkpoints are rarer.
+# A matrix state is costly to write, so its checkpoints are rarer.
+INTERVAL, MATRIX_INTERVAL = 16, 32
 
 
 class ObjectCode(NamedTuple):

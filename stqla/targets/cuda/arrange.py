@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count
 
-from stqla.schedule.memory import CACHE_LINE
+from stqla.schedule.memory import CACHE_LINE, aligned
 from stqla.schedule.plan import Carried, Gradients, Loop, Pass, Plan, Product, Products, Ref, Sweep
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Value
@@ -40,7 +40,7 @@ def arrange(plan: Plan) -> Plan:
         for ref in row:
             slots[ref] = row_bytes[role]
             row_bytes[role] += ref.row_bytes
-        row_bytes[role] += -row_bytes[role] % CACHE_LINE
+        row_bytes[role] = aligned(row_bytes[role])
     assert row_bytes[Role.SAVED] <= footprint.row_bytes[Role.SAVED]  # which the caller allocates
 
     def move(ref: Ref) -> Ref:

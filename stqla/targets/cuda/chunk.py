@@ -77,7 +77,7 @@ class Chunk:
         self.first = steps - window.stop if reverse else window.start  # in the tensors
         self.stream = self.code.device.stream()
         self.work = torch.empty(space.size, dtype=torch.uint8, device=call.device)
-        self.kept = tensors[len(call.signature.reads) - 1 if self.backwards else -1]
+        self.kept = tensors[call.signature.kept_slot]
 
         work, kept = self.work.data_ptr(), self.kept.data_ptr()
         at = {field: work + start for field, start in space.starts.items()}

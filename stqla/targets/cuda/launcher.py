@@ -90,7 +90,7 @@ class CudaCall(Call):
                 missing = []
                 for slot, port in enumerate(self.signature.reads):
                     if port.role is Role.STATE:
-                        tensors[slot] = tensors[ports.index(port, reads)].clone()
+                        tensors[slot] = tensors[self.signature.final_slot(port)].clone()
             for gradient, total in zip(gradients, sums, strict=True):
                 gradient.copy_(total)
 

@@ -35,8 +35,8 @@ extern "C" __global__ void store_fields(const Fields<{MAX_FIELDS}> fields) {{
 """
 
 
-def print_module(kernels: Iterable[WarpKernel]) -> str:
-    return "\n".join([PRELUDE, *(CudaFunction(kernel).text() for kernel in kernels)])
+def print_module(functions: Iterable["CudaFunction"]) -> str:
+    return "\n".join([PRELUDE, *(function.text() for function in functions)])
 
 
 class CudaFunction:

@@ -10,7 +10,7 @@ from stqla.step.value import Value, m
 from stqla.targets.cuda.driver import Job, Launches, WarpDriver
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.cuda.merge import Merged
-from stqla.targets.cuda.printer import PRELUDE, CudaFunction, print_module
+from stqla.targets.cuda.printer import CudaFunction, print_module
 
 # The backward sweep holds an interval's loads and states in registers. So the interval is the long
 # one only if a step has few of those, or if a thread holds little of a matrix state.
@@ -77,12 +77,9 @@ def generate(plan: Plan) -> CudaSource:
     products = [job.product for job in jobs if isinstance(job, Merged)]
     ends = [ref for p in products for ref in (p.operand, p.result) if ref.role is Role.SEQUENCE]
 
-    def text(names: list[str]) -> str:
-        return "\n".join([PRELUDE, *(functions[name].text() for name in names)])
-
     return CudaSource(
-        text([each.main for each in launches]),
-        text([name for each in launches for name in each.splitting]),
+        print_module(functions[each.main] for each in launches),
+        print_module(functions[name] for each in launches for name in each.splitting),
         driver.jobs,
         driver.plan.sums,
         driver.after,
@@ -95,4 +92,5 @@ def generate(plan: Plan) -> CudaSource:
 
 
 def source(plans: dict[str, Plan]) -> str:
-    return print_module(k for name, plan in plans.items() for k in WarpDriver(plan, name).kernels)
+    drivers = [WarpDriver(plan, name) for name, plan in plans.items()]
+    return print_module(CudaFunction(kernel) for driver in drivers for kernel in driver.kernels)

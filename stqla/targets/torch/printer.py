@@ -11,7 +11,6 @@ from string import Template
 from typing import Any
 
 from stqla.graphs import components, reachable
-from stqla.ir import nodes
 from stqla.ir.binding import Key, defaults_of, numbers_in
 from stqla.ir.cell import Cell
 from stqla.targets.torch.expressions import Printer
@@ -67,16 +66,6 @@ def _dict(items: dict[str, str]) -> str:
     return "{" + ", ".join(f'"{name}": {text}' for name, text in items.items()) + "}"
 
 
-def _delays(cell: Cell) -> dict[str, list[int | str]]:
-    """Each name with state, and the delays that it is read with."""
-    found: dict[str, list[int | str]] = {name: [] for name in (*cell.inputs, *cell.order)}
-    for equation in cell.equations.values():
-        for node in nodes.postorder(equation.expr):
-            if isinstance(node, nodes.Delay) and node.steps not in found[node.name]:
-                found[node.name].append(node.steps)
-    return {name: steps for name, steps in found.items() if steps}
-
-
 def _weights(m: Printer) -> list[str]:
     lines = []
     for name, param in m.cell.params.items():
@@ -99,14 +88,14 @@ def _equations(m: Printer) -> list[str]:
         if code.varies:
             m.varying.add(name)
         lines += m.statement(f"{m.name('value', name)} = {code.text}")
-    kept = {name: m.name("value", name) for name in [*_delays(cell), *cell.outputs]}
+    kept = {name: m.name("value", name) for name in [*cell.delays, *cell.outputs]}
     if any("number(" in line or "dtype" in line for line in lines):
         lines.insert(0, f"number, dtype = {first}.new_tensor, {first}.dtype")
     return [*lines, f"return {_dict(kept)}"]
 
 
 def _starts(m: Printer) -> list[str]:
-    starts = dict.fromkeys(_delays(m.cell), "number(0)")
+    starts = dict.fromkeys(m.cell.delays, "number(0)")
     for name, init in m.cell.inits.items():
         starts[name] = m.align(m.tensor(m.expression(init.expr)), init.axes).text
     return m.statement(f"return {_dict(starts)}")
@@ -130,7 +119,7 @@ def _initialise(m: Printer) -> list[str]:
 
 def _declarations(m: Printer) -> list[str]:
     cell, states = m.cell, {}
-    for name, delays in _delays(cell).items():
+    for name, delays in cell.delays.items():
         steps = [str(k) if isinstance(k, int) else m.name("const", k) for k in delays]
         longest = steps[0] if len(steps) == 1 else f"max({', '.join(steps)})"
         states[name] = f"({longest}, {_tuple(m.sizes(cell.values[name].axes))})"
@@ -155,7 +144,7 @@ def _numbers(m: Printer, chosen: set[str]) -> list[str]:
     free = [axis for axis in first if not cell.sizes[axis] and axis not in {"H", *chosen}]
     fitted = first[0] if len(first) == 1 else free[0] if len(free) == 1 else None
     others = tuple(axis for axis in first if axis != fitted)
-    delays = {steps for each in _delays(cell).values() for steps in each}
+    delays = {steps for each in cell.delays.values() for steps in each}
     defaults = defaults_of(cell)
 
     def reads(key: Key) -> list[Key]:
