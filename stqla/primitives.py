@@ -52,9 +52,9 @@ class Primitive:
     # PyTorch's spelling, as a dotted name. None for a function that `define` gives.
     torch: str | None = None
     # (m, g, y, *args) -> each argument's gradient, or None, given the gradient g of the result y.
+    # One that mixes coordinates also receives `over`, the axes that it mixes.
     grads: Rule | None = None
-    # (m, *args) -> the result from other primitives; the rest then follows. One that mixes
-    # coordinates also receives `over`, the axes that it mixes.
+    # (m, *args) -> the result from other primitives; the rest then follows. Likewise with `over`.
     define: Rule | None = None
     # (m, *args) -> the result in a kernel. None when the back ends have it built in.
     kernel: Rule | None = None
@@ -66,6 +66,11 @@ class Primitive:
     mixes: Literal["", "reduces", "keeps"] = ""  # whether it mixes coordinates; their axes' fate
     symbol: str = ""  # an operator's spelling
     public: bool = True  # whether a cell may call it by name
+    # The names of further arguments, made of numbers and constants. `define` has their defaults.
+    optional: tuple[str, ...] = ()
+    ordered: bool = False  # whether it walks the axes that it mixes one coordinate at a time
+    # What it gives for complex arguments, or "" if it takes none. "makes" is complex from real.
+    complex: Literal["", "complex", "real", "makes"] = ""
 
 
 def _unary(name: str, torch: str, grad: Rule, **rest: Any) -> Primitive:
@@ -99,23 +104,37 @@ def _logaddexp(m: Any, a: Any, b: Any) -> Any:
     return m.max(a, b) + m.log1p(m.exp(m.where(m.eq(a, b), 0, -m.abs(a - b))))
 
 
-def _softmax(m: Any, x: Any, over: Any) -> Any:
+def _softmax(m: Any, x: Any, *, over: Any) -> Any:
     e = m.exp(x - m.amax(x, over=over))
     return e / m.sum(e, over=over)
 
 
-def _rmsnorm(m: Any, x: Any, over: Any) -> Any:
-    return x * (1 / m.sqrt(m.mean(x * x, over=over) + NORM_EPSILON))
+def _rmsnorm(m: Any, x: Any, eps: Any = NORM_EPSILON, *, over: Any) -> Any:
+    return x * (1 / m.sqrt(m.mean(x * x, over=over) + eps))
+
+
+def _layernorm(m: Any, x: Any, eps: Any = NORM_EPSILON, *, over: Any) -> Any:
+    return m.rmsnorm(x - m.mean(x, over=over), eps, over=over)
+
+
+def _solve_grads(m: Any, g: Any, y: Any, matrix: Any, b: Any, over: Any) -> tuple[Any, Any]:
+    back = m.solve(matrix, g, over=over[::-1])
+    return -back * y, back
 
 
 # fmt: off
 _RECORDS = [
-    _operator("add", "+", "same", lambda m, g, y, a, b: (g, g), linear=((0, 1),)),
-    _operator("sub", "-", "same", lambda m, g, y, a, b: (g, -g), linear=((0, 1),)),
-    _operator("mul", "*", "gate", lambda m, g, y, a, b: (g * b, g * a), linear=((0,), (1,))),
-    _operator("div", "/", "gate", lambda m, g, y, a, b: (g / b, -g * (y / b)), linear=((0,),)),
-    _operator("pow", "**", "gate", _pow_grads),
-    _unary("neg", "torch.neg", lambda m, g, y, x: -g, symbol="-", public=False, linear=((0,),)),
+    _operator("add", "+", "same", lambda m, g, y, a, b: (g, g), linear=((0, 1),),
+              complex="complex"),
+    _operator("sub", "-", "same", lambda m, g, y, a, b: (g, -g), linear=((0, 1),),
+              complex="complex"),
+    _operator("mul", "*", "gate", lambda m, g, y, a, b: (g * b, g * a), linear=((0,), (1,)),
+              complex="complex"),
+    _operator("div", "/", "gate", lambda m, g, y, a, b: (g / b, -g * (y / b)), linear=((0,),),
+              complex="complex"),
+    _operator("pow", "**", "gate", _pow_grads, complex="complex"),
+    _unary("neg", "torch.neg", lambda m, g, y, x: -g, symbol="-", public=False, linear=((0,),),
+           complex="complex"),
     _comparison("lt", "<"), _comparison("le", "<="), _comparison("eq", "=="),
     _comparison("gt", ">"), _comparison("ge", ">="), _comparison("ne", "!="),
 
@@ -138,17 +157,19 @@ _RECORDS = [
            bounds=(-0.17, inf), slope=(-0.13, 1.13), kernel=lambda m, x: x * _normal_cdf(m, x)),
     _unary("erfc", "torch.erfc", lambda m, g, y, x: g * m.exp(-x * x) * (-2 / sqrt(pi)),
            bounds=(0, 2), public=False),
-    _unary("exp", "torch.exp", lambda m, g, y, x: g * y, bounds=(0, inf), rising=exp),
-    _unary("expm1", "torch.expm1", lambda m, g, y, x: g * (y + 1), bounds=(-1, inf), rising=expm1),
+    _unary("exp", "torch.exp", lambda m, g, y, x: g * y, bounds=(0, inf), rising=exp,
+           complex="complex"),
+    _unary("expm1", "torch.expm1", lambda m, g, y, x: g * (y + 1), bounds=(-1, inf), rising=expm1,
+           complex="complex"),
     _unary("log", "torch.log", lambda m, g, y, x: g / x, rising=log),
     _unary("log1p", "torch.log1p", lambda m, g, y, x: g / (x + 1), rising=log1p),
     _unary("sqrt", "torch.sqrt", lambda m, g, y, x: g / (2 * y), bounds=(0, inf), rising=sqrt),
     _unary("abs", "torch.abs", lambda m, g, y, x: g * (m.gt(x, 0) - m.lt(x, 0)), bounds=(0, inf),
-           slope=(-1, 1)),
+           slope=(-1, 1), complex="real"),
     _unary("sin", "torch.sin", lambda m, g, y, x: g * m.cos(x), bounds=(-1, 1)),
     _unary("cos", "torch.cos", lambda m, g, y, x: -g * m.sin(x), bounds=(-1, 1)),
     _unary("stopgrad", "torch.detach", lambda m, g, y, x: None, kernel=lambda m, x: x,
-           rising=lambda x: x),
+           rising=lambda x: x, complex="complex"),
 
     # The kernels' max and min pass a NaN on from either side, as PyTorch's do.
     Primitive("max", 2, "same", "torch.maximum",
@@ -166,25 +187,47 @@ _RECORDS = [
               slope=(0, 1), kernel=_logaddexp),
     Primitive("where", 3, "where", "torch.where",
               lambda m, g, y, c, a, b: (None, m.where(c, g, 0), m.where(c, 0, g)),
-              linear=((1, 2),)),
-    Primitive("outer", 2, "free", define=lambda m, a, b: a * b, linear=((0,), (1,))),
+              linear=((1, 2),), complex="complex"),
+    Primitive("outer", 2, "free", define=lambda m, a, b: a * b, linear=((0,), (1,)),
+              complex="complex"),
     # Lowering turns this into a product with a random mask, or drops it outside training.
-    Primitive("dropout", 2, "keep", linear=((0,),)),
+    Primitive("dropout", 2, "keep", linear=((0,),),
+              complex="complex"),
+    Primitive("locked_dropout", 2, "keep", linear=((0,),), complex="complex"),
+
+    # Lowering takes complex values apart, so no step program holds these.
+    Primitive("complex", 2, "same", "torch.complex", linear=((0, 1),), complex="makes"),
+    Primitive("real", 1, "keep", "torch.real", linear=((0,),), complex="real"),
+    Primitive("imag", 1, "keep", "torch.imag", linear=((0,),), complex="real"),
+    Primitive("conj", 1, "keep", "torch.conj", linear=((0,),), complex="complex"),
 
     # The adjoint broadcasts a gradient back over the axes that were summed.
-    Primitive("sum", 1, "free", "torch.sum", lambda m, g, y, x: (g,), mixes="reduces"),
+    Primitive("sum", 1, "free", "torch.sum", lambda m, g, y, x, over: (g,), mixes="reduces",
+              linear=((0,),), complex="complex"),
     # The sum of a product, which step programs keep as one operation.
-    Primitive("dot", 2, "free", grads=lambda m, g, y, a, b: (g * b, g * a), mixes="reduces",
-              public=False),
+    Primitive("dot", 2, "free", grads=lambda m, g, y, a, b, over: (g * b, g * a), mixes="reduces",
+              linear=((0,), (1,)), complex="complex"),
     # Only softmax uses this, for a shift that cancels, so it carries no gradient.
-    Primitive("amax", 1, "free", "torch.amax", lambda m, g, y, x: (None,), mixes="reduces",
+    Primitive("amax", 1, "free", "torch.amax", lambda m, g, y, x, over: (None,), mixes="reduces",
               public=False),
-    Primitive("mean", 1, "free", mixes="reduces",
+    Primitive("mean", 1, "free", mixes="reduces", linear=((0,),), complex="complex",
               define=lambda m, x, over: m.sum(x, over=over) / m.count(over)),
     Primitive("softmax", 1, "keep", define=_softmax, mixes="keeps", bounds=(0, 1)),
-    Primitive("rmsnorm", 1, "keep", define=_rmsnorm, mixes="keeps"),
-    Primitive("layernorm", 1, "keep", mixes="keeps",
-              define=lambda m, x, over: m.rmsnorm(x - m.mean(x, over=over), over=over)),
+    Primitive("rmsnorm", 1, "keep", define=_rmsnorm, mixes="keeps", optional=("eps",)),
+    Primitive("layernorm", 1, "keep", define=_layernorm, mixes="keeps", optional=("eps",)),
+
+    Primitive("cumsum", 1, "keep", grads=lambda m, g, y, x, over: (m.cumsum_back(g, over=over),),
+              mixes="keeps", ordered=True, linear=((0,),), complex="complex"),
+    # The sum of each entry and those after it.
+    Primitive("cumsum_back", 1, "keep", grads=lambda m, g, y, x, over: (m.cumsum(g, over=over),),
+              mixes="keeps", ordered=True, linear=((0,),), complex="complex", public=False),
+    # With `over` as (N, M), the result has M where the second argument has N.
+    Primitive("solve", 2, "free", grads=_solve_grads, mixes="reduces", ordered=True,
+              linear=((1,),)),
+    Primitive("logdet", 1, "free", grads=lambda m, g, y, x, over: (g * m.inverse(x, over=over),),
+              mixes="reduces", ordered=True),
+    # The transpose of the inverse, under the argument's own axes.
+    Primitive("inverse", 1, "free", mixes="keeps", ordered=True, public=False),
 ]
 # fmt: on
 

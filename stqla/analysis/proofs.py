@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from stqla.ir.nodes import Axes, Typed
-from stqla.ir.scope import spell
+from stqla.ir.nodes import Axes, Typed, spell
 
 Gates = dict[Typed, int]
 """For some products of two vectors, which operand is the gate: 0 or 1."""

@@ -8,7 +8,7 @@ from stqla.analysis.classify import Feedback
 from stqla.catalog import read
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
-from stqla.ir.nodes import Delay, MatMul, Typed, fold
+from stqla.ir.nodes import Delay, MatMul, Typed, Weights, fold
 
 Delays = dict[Typed, int | str]
 """Some values, and how many steps back each one reads."""
@@ -44,7 +44,8 @@ def _rewire(cell: Cell, changed: Delays) -> Cell:
         params[name] = replace(
             params[name], source=axes, axes=product.axes, per=(), symmetric=False
         )
-        rewired[product] = MatMul(name, product.axes, (Delay(first, axes, (), steps),), False)
+        operand, weights = Delay(first, axes, (), steps), Weights(name, detail=False)
+        rewired[product] = MatMul(name, product.axes, (operand,), weights)
 
     def rebuild(node: Typed, operands: Sequence[Typed]) -> Typed:
         return rewired.get(node) or node.func(*operands)

@@ -8,8 +8,7 @@ from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Chain
 from stqla.display.explanation import pieces, shown_type
 from stqla.display.words import written
-from stqla.ir.nodes import Typed
-from stqla.ir.scope import spell
+from stqla.ir.nodes import Typed, spell
 
 LONGEST_TEXT = 100  # characters in a box
 

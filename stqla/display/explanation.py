@@ -13,9 +13,8 @@ from stqla.display.verdict import headline, signatures
 from stqla.display.words import MOST_LISTED, listed, mixer, named, table, written
 from stqla.graphs import postorder
 from stqla.ir.cell import Cell
-from stqla.ir.nodes import Typed
+from stqla.ir.nodes import Typed, spell
 from stqla.ir.printer import shape
-from stqla.ir.scope import spell
 
 MOST_SLOTS = 6  # of a state whose matrix is written out
 MOST_STOPS = 14  # that are shown of a route

@@ -11,8 +11,9 @@ from typing import Any
 from stqla.diagnostics import CellError, suggest
 from stqla.graphs import components
 from stqla.ir import nodes
+from stqla.ir.nodes import spell
 from stqla.ir.numbers import Real, calculate, exact
-from stqla.ir.scope import GIVEN_CONSTS, spell
+from stqla.ir.scope import GIVEN_CONSTS
 from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.limits import MAX_DELAY
@@ -30,9 +31,23 @@ class Binding:
     sizes: dict[str, int]
     consts: dict[str, Real]
 
-    def lag(self, steps: int | str) -> int:
-        """The steps of a delay, which a constant may give."""
+    def lag(self, steps: nodes.Steps) -> int:
+        """The steps of a delay. A window of one entry still keeps a step, so its key stays."""
+        if isinstance(steps, nodes.Reach):
+            return max(self.lag(steps.steps) + self.sizes[steps.axis] - 1, 1)
         return int(self.consts[steps]) if isinstance(steps, str) else steps
+
+    def number(self, expr: nodes.Typed) -> Real:
+        """The value of an expression of numbers, constants and sizes."""
+
+        def visit(node: nodes.Typed, args: Sequence[Real]) -> Real:
+            if node.op == "size":
+                return Fraction(self.sizes[node.name])
+            if node.op == "const":
+                return self.consts[node.name]
+            return calculate(node.op, *args) if args else node.value
+
+        return nodes.fold(expr, visit)
 
 
 def bind(

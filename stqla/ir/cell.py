@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from stqla.ir import binding, latex, printer
+from stqla.ir import binding, derivative, latex, printer
 from stqla.ir.binding import Binding
 from stqla.ir.typed import Definition, Param, TypedCell
 
@@ -24,6 +24,15 @@ class Cell(TypedCell):
     ) -> Binding:
         """Every size and constant of one layer. A size that is None is not given."""
         return binding.bind(self, input_size, hidden_size, sizes or {}, consts or {}, layer, layers)
+
+    @property
+    def core(self) -> "Cell":
+        """The same cell with each `grad` written out, in equations with hidden names."""
+        return self._differentiated or self
+
+    @cached_property
+    def _differentiated(self) -> "Cell | None":
+        return derivative.write_out(self)
 
     @cached_property
     def _printed(self) -> str:

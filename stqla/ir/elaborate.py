@@ -5,10 +5,10 @@ from stqla.graphs import reachable
 from stqla.ir import nodes
 from stqla.ir.binding import check_defaults
 from stqla.ir.cell import Cell, Definition, Param
-from stqla.ir.nodes import Axes
+from stqla.ir.nodes import Axes, spell
 from stqla.ir.recovery import sound_part, without_echoes
 from stqla.ir.resolve import LEAVES, Code, Op, Resolver, run
-from stqla.ir.scope import WEIGHTS, Scope, spell
+from stqla.ir.scope import WEIGHTS, Scope
 from stqla.ir.spaces import Spaces
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.tree import CellTree, Statement
@@ -157,10 +157,12 @@ class _Typer:
             return self.named[op.name], self.named[op.name].axes, op.span
         spaces, detail = self.spaces, op.detail
         axes = spaces.flow(op, [axes for _, axes, _ in operands])
+        detail = False if op.kind is nodes.Weights else detail
         if op.kind is nodes.Weights and spaces.signatures[op.name] != spaces.signatures[self.owner]:
             self.scope.report(f"`{op.name}` and `{self.owner}` differ in shape", op.span)
         elif op.kind is nodes.MatMul:
             self._check_product(op, operands[0])
+            detail = nodes.Weights(op.name, detail=op.detail)
         elif operands:
             axes = spaces.ordered(axes)
             if op.kind is nodes.Apply and PRIMITIVES[op.name].mixes:

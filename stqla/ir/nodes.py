@@ -4,11 +4,11 @@ SymPy's own operators simplify as they are built, which erases what typing needs
 These nodes simplify nothing. Each knows where it was written, so an expression that is written
 twice is two nodes. An input, a parameter and an equation are one node each, wherever they are read.
 
-An equation or an `init` is made of Number, Const, Size, Input, Parameter, Variable, Delay, MatMul
-and Apply.
+Functions, instances and `iterate` are written out before any node is made. `Cell.core` also writes
+out each Grad, and only it has Spread.
 
 A parameter's initial value is made of Number, Const, Size, Parameter, Apply (`outer` and the
-coordinatewise primitives, without `dropout`), Index, Draw and, for a matrix, Weights. It is
+coordinatewise primitives, without dropout), Index, Identity, Draw and, for a matrix, Weights. It is
 computed for each entry of the parameter, and an operand is broadcast by name over the axes that
 it lacks. For a matrix those are per + axes + source, and a name on both sides means the output.
 """
@@ -16,8 +16,9 @@ it lacks. For a matrix those are per + axes + source, and a name on both sides m
 from collections.abc import Callable, Sequence
 from decimal import Context
 from fractions import Fraction
+from functools import cached_property
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from sympy import Expr
@@ -36,10 +37,28 @@ Printed = tuple[str, int]
 """Some text, and how tightly it binds."""
 
 UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
-_LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT}
+_LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT, "remainder": PRODUCT}
 _PLAIN_EXPONENTS = range(-4, 16)  # of the numbers that are printed with no `e`, as in Python
 _DETAIL: Any = property(attrgetter("detail"))
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
+
+
+class Reach(NamedTuple):
+    """How far back a window's oldest entry lies: `steps` more than the axis's size less one."""
+
+    axis: str
+    steps: int | str  # of the newest entry, which may be 0
+
+    def __str__(self) -> str:
+        return f"{self.axis}+1" + f"-{self.steps}" * bool(self.steps)
+
+
+Steps = int | str | Reach
+"""The length of a delay. A string names a constant."""
+
+
+def _field(position: int) -> Any:
+    return property(lambda node: node.detail[position])
 
 
 class _NodeBuilder(Namespace):
@@ -69,6 +88,8 @@ class Typed(Arithmetic, Expr):
     detail: Any  # each class that has one gives it a name
     span: Span
     owner: str  # the name whose statement holds this node
+    complex: bool
+    attached: tuple["Typed", ...] = ()  # expressions within it that are not operands
 
     def __new__(
         cls,
@@ -78,20 +99,21 @@ class Typed(Arithmetic, Expr):
         detail: Any = None,
         span: Span = UNWRITTEN,
         owner: str = "",
+        complex: bool = False,
     ) -> "Typed":
         node = Expr.__new__(cls, *operands)
         node.name, node.axes, node.operands = name, axes, operands
-        node.detail, node.span, node.owner = detail, span, owner
+        node.detail, node.span, node.owner, node.complex = detail, span, owner, complex
         node.op = name if cls is Apply else cls.op
-        return _INTERNED.setdefault((cls, name, axes, operands, detail, span, owner), node)
+        return _INTERNED.setdefault((cls, *node.__getnewargs__()), node)
 
     __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.name, self.axes, self.operands, self.detail, self.span, self.owner
+        return self.name, self.axes, self.operands, self.detail, self.span, self.owner, self.complex
 
     def func(self, *operands: "Typed") -> "Typed":
-        return type(self)(self.name, self.axes, operands, self.detail, self.span, self.owner)
+        return type(self)(self.name, self.axes, operands, *self.__getnewargs__()[3:])
 
     def _sympystr(self, printer: Any) -> str:
         return str(self)
@@ -141,25 +163,102 @@ class Delay(Typed):
     """The input or equation `name`, some steps back."""
 
     op = "delay"
-    steps = _DETAIL  # a whole number, or the name of a constant
+    steps = _DETAIL  # as `Steps`
 
 
 class MatMul(Typed):
-    """The matrix `name`, or its transpose, applied to one operand."""
+    """A matrix applied to one operand. It is shared over the axes that its source lacks.
+
+    `weights` is a coordinatewise expression of Weights and scalars, which has no axes of its own.
+    `name` and `transposed` are those of its first matrix, whose ends the others share.
+    """
 
     op = "matmul"
-    transposed = _DETAIL
+    weights = _DETAIL
+    attached: Any = property(lambda node: (node.weights,))
+
+    @cached_property
+    def matrices(self) -> list["Weights"]:
+        return [node for node in postorder(self.weights) if isinstance(node, Weights)]
+
+    @property
+    def transposed(self) -> bool:
+        return self.matrices[0].transposed
 
     @property
     def matrix(self) -> str:
         """What stands left of `@`."""
-        return self.name + ".T" * self.transposed
+        return bracketed(ATOM, fold(self.weights, _source))
 
 
 class Apply(Typed):
-    """The primitive `name`."""
+    """The primitive `name`. Its optional operands are there only if they were written."""
 
-    over = _DETAIL  # the axes whose coordinates it mixes
+    over = _DETAIL  # the axes whose coordinates it mixes; `solve` has them as in `N -> M`
+
+
+class Reshape(Typed):
+    """The operand with its axes `source` replaced by `target`, both read in row-major order."""
+
+    op = "reshape"
+    source, target = _field(0), _field(1)
+
+
+class Join(Typed):
+    """The operands end to end, along its axes read in row-major order."""
+
+    op = "join"
+    parts = _DETAIL  # the axes of each operand, in the order in which it is flattened
+
+
+class Piece(Typed):
+    """One of the results of `split`. The operand's axes are flattened in the order of `source`."""
+
+    op = "piece"
+    source, parts, place = _field(0), _field(1), _field(2)  # Its own axes are `parts[place]`.
+
+
+class At(Typed):
+    """The entry along the axis `name` at `index`, an expression of numbers, constants and sizes."""
+
+    op = "at"
+    index = _DETAIL
+    attached: Any = property(lambda node: (node.index,))
+
+
+class Window(Typed):
+    """The last values of the input or equation `name` along `axis`, oldest first.
+
+    Its operands are the newest of them, and a Delay with a `Reach` that stands for the others.
+    """
+
+    op = "window"
+    axis = _DETAIL
+
+
+class Noise(Typed):
+    """`normal(mean, std)`, `uniform(low, high)` or `bernoulli(p)`, drawn for each of its `axes`."""
+
+    op = "noise"
+
+
+class Identity(Typed):
+    """1 where the coordinates along its two axes are equal, and 0 elsewhere."""
+
+    op = "identity"
+
+
+class Grad(Typed):
+    """The gradient of the sum of its first operand in its second: an Input, Variable or Delay."""
+
+    op = "grad"
+
+
+class Spread(Typed):
+    """The operand, broadcast to `axes`."""
+
+    op = "spread"
+    like = _DETAIL  # where it is a Grad written out, the value whose type it has; otherwise None
 
 
 class Index(Typed):
@@ -180,9 +279,10 @@ class Draw(Typed):
 
 
 class Weights(Typed):
-    """In a matrix's initial value, the entries of the earlier matrix `name`, of its shape."""
+    """The entries of the matrix `name`: left of `@`, or in the initial value of a later one."""
 
     op = "weights"
+    transposed = _DETAIL
 
 
 def literal(value: Fraction | float) -> Typed:
@@ -205,9 +305,37 @@ def _source(node: Typed, operands: Sequence[Printed]) -> Printed:
             return f"{node.matrix} @ {bracketed(FACTOR, operands[0])}", FACTOR
         case Apply() if PRIMITIVES[node.name].symbol:
             return infix(node.name, operands)
-        case Apply() if len(node.operands[0].axes) > 1:
-            arguments += node.over
+        case Weights():
+            return node.name + ".T" * node.transposed, ATOM
+        case Apply() if PRIMITIVES[node.name].mixes:
+            arguments = _with_axes(node, arguments)
+        case Reshape():
+            return f"reshape({arguments[0]}, {spell(node.source)} -> {spell(node.target)})", ATOM
+        case Join():
+            return f"[{', '.join(arguments)}]", ATOM
+        case Piece():
+            return f"split({arguments[0]}, {', '.join(map(spell, node.parts))})[{node.place}]", ATOM
+        case At():
+            return f"at({arguments[0]}, {node.name}, {node.index})", ATOM
+        case Window():
+            return f"window({arguments[0]}, {node.axis})", ATOM
+        case Spread():
+            return operands[0]
     return f"{node.name}({', '.join(arguments)})" if arguments else node.name, ATOM
+
+
+def _with_axes(node: Typed, arguments: list[str]) -> list[str]:
+    """The arguments of a function that mixes coordinates. A lone axis goes without saying."""
+    record = PRIMITIVES[node.name]
+    over = list(node.over) if len({a for each in node.operands for a in each.axes}) > 1 else []
+    over = [" -> ".join(over)] if node.name == "solve" else over
+    options = zip(record.optional, arguments[record.arity :], strict=False)
+    return [*arguments[: record.arity], *over, *(f"{name}={text}" for name, text in options)]
+
+
+def spell(axes: Axes) -> str:
+    """Axes as an annotation has them."""
+    return f"({', '.join(axes)})" if len(axes) > 1 else axes[0] if axes else "scalar"
 
 
 def infix(op: str, operands: Sequence[Printed]) -> Printed:

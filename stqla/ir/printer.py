@@ -2,8 +2,7 @@
 
 from itertools import groupby
 
-from stqla.ir.nodes import Axes
-from stqla.ir.scope import spell
+from stqla.ir.nodes import Axes, spell
 from stqla.ir.typed import Param, TypedCell
 
 

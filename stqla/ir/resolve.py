@@ -109,7 +109,7 @@ class Resolver:
         raise fault("expected one value, found several", term.span)
 
     def _transposed(self, term: Expression, place: Place) -> Op:
-        raise fault(f"`{term.text}.T` can only stand left of `@`", term.span)
+        raise fault(f"`{term.args[0].text}.T` can only stand left of `@`", term.span)
 
     def _name(self, term: Expression, place: Place) -> Op:
         if not self.scope.kind(term.text):
@@ -165,6 +165,9 @@ class Resolver:
             arity = len(term.args)
             return Op(nodes.Apply, OPERATORS[term.text, arity], term.span, arity, ())
         matrix = term.args[0]
+        matrix = (
+            matrix._replace(text=matrix.args[0].text) if matrix.form == "transposed" else matrix
+        )
         try:
             self._check_matrix(matrix, place)
         except CellError as error:

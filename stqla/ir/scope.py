@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span, suggest
-from stqla.ir.nodes import Axes
+from stqla.ir.nodes import Axes, spell
 from stqla.syntax.tree import CellTree, Expression, Statement
 
 GIVEN_CONSTS = ("layer", "layers")
@@ -172,8 +172,3 @@ class Scope:
 
 def _is_scalar(names: tuple[Expression, ...]) -> bool:
     return [name.text for name in names] == ["scalar"]
-
-
-def spell(axes: Axes) -> str:
-    """Axes as an annotation has them."""
-    return f"({', '.join(axes)})" if len(axes) > 1 else axes[0] if axes else "scalar"

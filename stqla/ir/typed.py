@@ -7,7 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, Span
-from stqla.ir.nodes import Axes, Delay, Typed, Variable, postorder
+from stqla.ir.nodes import Axes, Delay, Steps, Typed, Variable, postorder
+from stqla.primitives import PRIMITIVES
+from stqla.syntax.tree import is_hidden
 
 
 class Definition(NamedTuple):
@@ -16,6 +18,18 @@ class Definition(NamedTuple):
     expr: Typed
     axes: Axes  # of the name that it defines; `expr` is broadcast to them
     stated: bool  # whether the axes were annotated
+
+
+class Assumption(NamedTuple):
+    """That `name relation bound` holds for every entry, as in `g <= 0`."""
+
+    name: str  # an input, a parameter or a constant; an instance's input is an equation
+    relation: str  # lt, le, gt or ge
+    bound: Typed  # of numbers, constants and sizes
+    span: Span
+
+    def __str__(self) -> str:
+        return f"{self.name} {PRIMITIVES[self.relation].symbol} {self.bound}"
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Param:
     symmetric: bool = False
     learned: bool = True
     initial: Typed | None = None  # stqla.ir.nodes lists what it can be made of
+    complex: bool = False
 
     @property
     def spaces(self) -> Axes:
@@ -49,7 +64,14 @@ class Param:
         return (self.per, self.axes, self.source) if self.per else (self.axes, self.source)
 
     def shape(self, sizes: dict[str, int]) -> tuple[int, ...]:
-        return tuple(prod(sizes[axis] for axis in spaces) for spaces in self.dimensions)
+        """A complex one has a last dimension of 2."""
+        lengths = tuple(prod(sizes[axis] for axis in spaces) for spaces in self.dimensions)
+        return lengths + (2,) * self.complex
+
+    def ends(self, transposed: bool) -> tuple[Axes, Axes]:
+        """The axes that a matrix takes, and those that it gives."""
+        source, target = self.per + (self.source or ()), self.per + self.axes
+        return (target, source) if transposed else (source, target)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,6 +93,8 @@ class TypedCell:
     span: Span  # of the cell's name
     file: str
     warnings: tuple[Diagnostic, ...]
+    statics: tuple[str, ...] = ()  # the inputs that have no time axis
+    assumptions: tuple[Assumption, ...] = ()
 
     @cached_property
     def reads(self) -> dict[Typed, tuple[Typed, ...]]:
@@ -93,6 +117,26 @@ class TypedCell:
         return {node: reads(node) for node in found}
 
     @cached_property
+    def nodes(self) -> list[Typed]:
+        """Those of `reads`, after those of the matrices and indices that are attached to them."""
+        attached = (each for node in self.reads for each in node.attached)
+        return [*(node for each in attached for node in postorder(each)), *self.reads]
+
+    @cached_property
+    def traced(self) -> tuple[str, ...]:
+        """The equations that the user has named."""
+        return tuple(name for name in self.equations if not is_hidden(name))
+
+    @cached_property
+    def locked(self) -> dict[Typed, str]:
+        """Each `locked_dropout`, and the name under which the state holds its mask."""
+        found: dict[Typed, str] = {}
+        for name, equation in self.equations.items():
+            own = [node for node in postorder(equation.expr) if node.op == "locked_dropout"]
+            found |= {node: f"{name}._mask{i + 1 if i else ''}" for i, node in enumerate(own)}
+        return found
+
+    @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
 
@@ -102,9 +146,9 @@ class TypedCell:
         return {node: place for place, node in enumerate(self.reads)}
 
     @cached_property
-    def delays(self) -> dict[str, list[int | str]]:
+    def delays(self) -> dict[str, list[Steps]]:
         """Each name with state, in the order of the state's entries, and its distinct delays."""
-        found: dict[str, list[int | str]] = {name: [] for name in (*self.inputs, *self.order)}
+        found: dict[str, list[Steps]] = {name: [] for name in (*self.inputs, *self.order)}
         for equation in self.equations.values():
             for node in postorder(equation.expr):
                 if isinstance(node, Delay) and node.steps not in found[node.name]:

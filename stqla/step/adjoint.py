@@ -142,6 +142,7 @@ class _GradientFlow:
         elif value.op in ("spread", "cast"):
             self.send(g, value, first)
         elif rule := PRIMITIVES[value.op].grads:
-            grads = rule(m, g, known[value], *(known[arg] for arg in value.args))
+            over = {"over": value.along or value.over} if PRIMITIVES[value.op].mixes else {}
+            grads = rule(m, g, known[value], *(known[arg] for arg in value.args), **over)
             for arg, grad in zip(value.args, grads, strict=True):
                 self.send(grad, value, arg)

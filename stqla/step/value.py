@@ -34,13 +34,22 @@ def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+class Part(NamedTuple):
+    """Where a state lies within each step of its name's tensor, in elements."""
+
+    shape: tuple[int, ...]  # of one whole step
+    offset: int
+    strides: tuple[int, ...]  # for each of the state's axes
+
+
 class Label(NamedTuple):
     """Says what an `input`, a `param` or a `past` is."""
 
-    role: Literal["named", "mask", "reset", "age", "live", "gradient", "stand-in"]
+    role: Literal["named", "mask", "noise", "reset", "age", "live", "gradient", "stand-in"]
     name: str = ""
     lag: int = 0  # for a `past`, how many steps ago the cell's name had this value
     length: int = 1  # and how many of those steps it waited in this state
+    part: Part | None = None  # None if it is the whole step, in the shape of its own axes
 
 
 _UNLABELLED = Label("stand-in")
@@ -76,13 +85,18 @@ class Value(Arithmetic):
     past          a state: what `Program.states` gave for it `label.length` steps ago
     spread        its argument, broadcast or reordered to `axes`
     view          its argument's entries in row-major order, under other axes
+    slice         its argument's entries from `offset` on the axis `along`, under the axes that take
+                  that axis's place: several in row-major order, one, or none for a single entry
+    join          its arguments end to end on the axis `along`: each is a slice of the result
+    index         0, 1, 2, ... on its one axis
     cast          its argument, held in `dtype`
     sum, amax     its argument, reduced over the axes that are missing from `axes`
     dot           the product of its two arguments, summed likewise
-    matmul        W₁ @ v₁ + W₂ @ v₂ + ... for the arguments W₁, v₁, W₂, v₂, ...
+    matmul        W₁ @ v₁ + W₂ @ v₂ + ... for the arguments W₁, v₁, W₂, v₂, ... Each matrix takes
+                  the last entries of its operand, and is shared over any leading axes
     total         its argument, summed over all steps and rows
     outer_total   the matrix u₁ ⊗ v₁ + u₂ ⊗ v₂ + ..., summed likewise
-    else          the coordinatewise primitive of that name
+    else          the primitive of that name: coordinatewise, or ordered on the axes `along`
 
     Arithmetic is in float32, or float64 if an argument is. Only the two products are narrower.
     """
@@ -94,6 +108,8 @@ class Value(Arithmetic):
     number: float = 0.0
     label: Label = _UNLABELLED
     transposed: tuple[bool, ...] = ()  # for each matrix of a `matmul`
+    along: Shape = ()
+    offset: int = 0
     phase: Phase = field(init=False)
     digest: int = field(init=False)  # of all that it is computed from, within the step
 
@@ -101,7 +117,8 @@ class Value(Arithmetic):
         phase = max([arg.phase for arg in self.args], default=Phase.BEFORE)
         phase = Phase.STEP if self.op in ("input", "past") else phase
         object.__setattr__(self, "phase", Phase.AFTER if self.op in TOTALS else phase)
-        detail = ([a.digest for a in self.args], self.transposed) if self.args else self.label
+        attributes = self.transposed, self.along, self.offset
+        detail = ([a.digest for a in self.args], attributes) if self.args else self.label
         text = repr((self.op, [*map(tuple, self.axes)], self.dtype, self.number, detail)).encode()
         object.__setattr__(self, "digest", int.from_bytes(blake2b(text, digest_size=16).digest()))
 
@@ -169,6 +186,17 @@ class Operations(Namespace):
     def view(self, value: Value, axes: Shape) -> Value:
         return value if value.axes == axes else Value("view", (value,), axes, value.dtype)
 
+    def slice(self, value: Value, axis: Axis, offset: int, axes: Shape) -> Value:
+        at = value.axes.index(axis)
+        axes = value.axes[:at] + axes + value.axes[at + 1 :]
+        return Value("slice", (value,), axes, value.dtype, along=(axis,), offset=offset)
+
+    def join(self, parts: Sequence[Value], axes: Shape, axis: Axis) -> Value:
+        return Value("join", tuple(parts), axes, parts[0].dtype, along=(axis,))
+
+    def index(self, axis: Axis, dtype: DType) -> Value:
+        return Value("index", (), (axis,), dtype)
+
     def cast(self, value: Value, dtype: DType) -> Value:
         """A second cast replaces the first, so nothing is rounded twice."""
         value = value.args[0] if value.op == "cast" else value
@@ -213,8 +241,11 @@ class Operations(Namespace):
         primitive, dtype = PRIMITIVES[op], arithmetic_dtype(operands)
         args = tuple(x if isinstance(x, Value) else self.number(x, dtype) for x in operands)
         if primitive.define:
-            return primitive.define(self, *args, *([over] if primitive.mixes else []))
+            return primitive.define(self, *args, **({"over": over} if primitive.mixes else {}))
         axes = union(args)
+        if primitive.ordered:
+            gone = {"solve": over[:1], "logdet": over}.get(op, ())
+            return Value(op, args, tuple(a for a in axes if a not in gone), dtype, along=over)
         if primitive.mixes:
             kept = tuple(axis for axis in axes if axis not in over)
             if kept == axes:

@@ -157,7 +157,7 @@ class TreeBuilder(Transformer):
         raise fault("a step is written `[t]` or `[t-k]`", step.span, advice)
 
     def transposed(self, name: Token, _: Token, last: Token) -> Expression:
-        return Expression("transposed", span_of(name).to(span_of(last)), identifier(name))
+        return Expression("transposed", span_of(name).to(span_of(last)), "", (self.name(name),))
 
     def call(self, name: Token, *rest: Any) -> Expression:
         span = span_of(name).to(span_of(rest[-1]))

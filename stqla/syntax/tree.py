@@ -1,6 +1,8 @@
 """The syntax tree: what was written and where, with no name looked up yet."""
 
+from collections.abc import Mapping
 from fractions import Fraction
+from types import MappingProxyType
 from typing import NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span
@@ -13,10 +15,19 @@ class Expression(NamedTuple):
     number
     name        the name
     timed       the name        k in `v[t-k]`, and none in `v[t]`
-    transposed  the name
+    transposed                  the matrix
     call        the function    its arguments
     operator    its symbol      one or two operands
     tuple                       its items
+    join                        its parts
+    arrow                       both sides of `A -> B`, as an argument
+    keyword     the keyword     its value, as an argument
+
+    Expansion adds three forms, each the whole right side of an equation.
+
+    piece                       a name, and the spaces that `split` cuts it into; `number` picks one
+    enter       an instance     an argument, which becomes the input that this equation defines
+    leave       an instance     the name of one of its outputs
     """
 
     form: str
@@ -32,12 +43,15 @@ class Annotation(NamedTuple):
     axes: tuple[Expression, ...]
     source: tuple[Expression, ...] | None = None
     per: tuple[Expression, ...] = ()
+    complex: bool = False
+    static: bool = False
 
 
 class Statement(NamedTuple):
     """What the source says about one name. `param a, b` gives two of these.
 
-    The kinds are input, output, param, buffer, const, size, init and equation.
+    The kinds are input, output, param, buffer, const, size, init, assume and equation. The value of
+    an `assume` is one comparison, with the name on its left.
     """
 
     kind: str
@@ -47,9 +61,25 @@ class Statement(NamedTuple):
     value: Expression | None = None
 
 
+class Instance(NamedTuple):
+    """A call of another cell, whose statements have been copied in under names such as `u.W`."""
+
+    cell: str
+    call: Span
+    definition: Span
+    chosen: frozenset[str]  # its spaces that keywords size, which no argument sizes again
+    aliases: dict[str, str]  # its spaces that stand for one of the caller's, as `u.H` may for `H`
+
+
 class CellTree(NamedTuple):
     name: str
     span: Span  # of the name
     statements: list[Statement]  # the header's inputs and outputs come first
     faults: list[Diagnostic]  # of the statements that did not parse, which are left out
     unclear: set[str]  # the names that those may have been about
+    instances: Mapping[str, Instance] = MappingProxyType({})
+
+
+def is_hidden(name: str) -> bool:
+    """Whether the compiler made the name up, as it does for an argument: `q._unit.v`."""
+    return "._" in name

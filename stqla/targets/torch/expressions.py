@@ -142,7 +142,7 @@ class Printer(Namespace):
         """Adds a helper for a primitive that mixes coordinates, from its definition."""
         assert record.define
         pending, self._lines = self._lines, []
-        body = self.statement(f"return {record.define(self, Code(self, 'x'), 'over').text}")
+        body = self.statement(f"return {record.define(self, Code(self, 'x'), over='over').text}")
         self.helpers[record.name] = "\n    ".join([f"def {record.name}(x, over):", *body])
         self._lines = pending
 

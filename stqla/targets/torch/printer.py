@@ -120,7 +120,7 @@ def _initialise(m: Printer) -> list[str]:
 def _declarations(m: Printer) -> list[str]:
     cell, states = m.cell, {}
     for name, delays in cell.delays.items():
-        steps = [str(k) if isinstance(k, int) else m.name("const", k) for k in delays]
+        steps = [str(k) if isinstance(k, int) else m.name("const", str(k)) for k in delays]
         longest = steps[0] if len(steps) == 1 else f"max({', '.join(steps)})"
         states[name] = f"({longest}, {_tuple(m.sizes(cell.values[name].axes))})"
     outputs = {name: _tuple(m.sizes(axes)) for name, axes in cell.outputs.items()}
