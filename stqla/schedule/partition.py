@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from stqla.analysis.classify import Feedback, separate
 from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
-from stqla.schedule.plan import Hardware
+from stqla.schedule.plan import Hardware, covered, walked
 from stqla.step.program import Program
 from stqla.step.value import BLOCKS, REDUCTIONS, ROWS, Axis, Shape, Value, count
 
@@ -29,7 +29,9 @@ def rank_axes(program: Program) -> Shape:
     stored += program.outputs.values()
     strided = {axis for value in stored for axis in value.axes[:-1]}
     summed = {axis for value in program.values if value.varies for axis in value.over}
-    looped = {axis for loop in program.separation.loops for v in loop.nodes for axis in v.over}
+    summed.update(axis for value in program.values for axis in walked(value))
+    on_loops = [value for loop in program.separation.loops for value in loop.nodes]
+    looped = {axis for value in on_loops for axis in value.over + walked(value)}
 
     def faults(axis: Axis) -> tuple:
         outer = axis in strided or axis.name in (BLOCKS, ROWS)
@@ -126,7 +128,8 @@ def _find_units(
             kind = first.op  # type: ignore[assignment]
         if values[1:] and any(value.op == "matmul" for value in values):
             kind = "dense"
-        axes = {axis for value in values for axis in value.axes + value.over}
+        axes = {axis for value in values for axis in covered(value)}
+        axes.difference_update(*map(walked, values))
         lane = lane_of(axes, ranking) if kind == "sweep" else None
         units.append(_Unit(values, kind, lane, level))
         return units[-1]
@@ -179,7 +182,7 @@ def _homes(
 
     def has_one_home(value: Value) -> bool:
         own_state = value.op == "past" and value not in program.replayed
-        return own_state or value.op in WHOLE + REDUCTIONS
+        return own_state or value.op in WHOLE + REDUCTIONS or bool(walked(value))
 
     loop_of = {value: loop for loop in loops for value in loop.nodes}
     chain: dict[Value, int] = {}  # the longest that recomputing a value would take

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stqla.schedule.memory import Memory
 from stqla.schedule.partition import lane_of
-from stqla.schedule.plan import Hardware, Ref, Sweep, block_axis
+from stqla.schedule.plan import Hardware, Ref, Sweep, block_axis, covered, walked
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis, Value, stand_in
 
@@ -44,15 +44,16 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
     used.update(value for value, _ in sweep.totals)
     carried = [*sweep.states, *sweep.lines]
     recurs = bool(carried or sweep.replays)
+    whole = {axis for value in sweep.values for axis in walked(value)}
 
     def divides(axis: Axis) -> bool:
         # A sum that spans tasks costs another pass, which only a recurrence's length repays.
         sums = [value for value in sweep.values if axis in value.over]
         deferrable = all(recurs and lane in value.over and value not in used for value in sums)
-        return deferrable and all(axis in past.axes for past in carried)
+        return deferrable and axis not in whole and all(axis in past.axes for past in carried)
 
     everything = [*sweep.values, *carried, *sweep.replays, *(v for v, _ in sweep.stores)]
-    shapes = [value.axes + value.over for value in everything]
+    shapes = list(map(covered, everything))
     wide = [axes for axes in shapes if lane in axes] or [(lane,)]
     shared = [axis for axis in wide[0] if all(axis in axes for axes in wide)]
     blocks = {axis: 1 for axis in shared if axis != lane and divides(axis)}

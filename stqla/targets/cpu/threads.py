@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from stqla.schedule.plan import Loop, Pass, Plan, Sweep
+from stqla.schedule.plan import Loop, Pass, Plan, Sweep, covered, passes_over
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
 
@@ -78,5 +78,5 @@ def _cost(each: Pass) -> int:
     if isinstance(each, Loop):
         return sum(map(_cost, each.body))
     if isinstance(each, Sweep):
-        return sum(OPERATION_COST * count(value.axes + value.over) for value in each.values)
+        return OPERATION_COST * sum(count(covered(v)) * passes_over(v) for v in each.values)
     return sum(p.blocks * p.height * p.width for p in each.each)

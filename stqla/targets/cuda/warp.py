@@ -8,7 +8,7 @@ from stqla.codegen.frame import Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Local, Place, copy, fill
-from stqla.schedule.plan import Ref, Sweep
+from stqla.schedule.plan import Ref, Sweep, covered, passes_over
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Shape, Value
 from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame
@@ -42,7 +42,7 @@ class WarpSweep(SweepWriter):
         # A batch of steps loads before it stores, so it must be no longer than a delay line.
         while any(most > past.label.length for past in sweep.lines):
             most //= 2
-        work = sum(self.registers(value.axes + value.over) for value in sweep.values)
+        work = sum(self.registers(covered(value)) * passes_over(value) for value in sweep.values)
         loads = sum(self.registers(value.axes) for value in self.streams)
         tape = sum(self.registers(past.axes) for past in sweep.replays)
         # A tape stays in registers only if a whole interval is unrolled.
