@@ -10,6 +10,7 @@ from pathlib import Path
 from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, Span, suggest
 from stqla.ir.cell import Cell
 from stqla.ir.elaborate import elaborate
+from stqla.ir.expand import expand
 from stqla.storage import data_folder
 from stqla.syntax.limits import MAX_CHARACTERS
 from stqla.syntax.parser import clean, parse_file
@@ -41,7 +42,7 @@ def load_all(cell: CellLike, stored: bool = False) -> list[Cell]:
     if isinstance(cell, Cell):
         return [cell]
     text, file = _open(cell)
-    return list(map(_warn, _elaborate(parse_file(text, file).values(), text, file, stored)))
+    return list(map(_warn, _elaborate(parse_file(text, file).cells.values(), text, file, stored)))
 
 
 def read(text: str, name: str | None = None, file: str = UNNAMED, stored: bool = True) -> Cell:
@@ -49,7 +50,7 @@ def read(text: str, name: str | None = None, file: str = UNNAMED, stored: bool =
     if not isinstance(text, str):
         raise TypeError(f"expected the text of a cell, not {type(text).__name__}")
     text = clean(text)
-    trees = parse_file(text, file)
+    trees = parse_file(text, file).cells
     if name is None and len(trees) == 1:
         [name] = trees
     # Bad syntax anywhere in the file is an error.
@@ -73,7 +74,7 @@ def _elaborate(trees: Iterable[CellTree], text: str, file: str, stored: bool) ->
     cells, faults = [], list[Diagnostic]()
     for tree in trees:
         try:
-            cells.append(elaborate(tree, text, file, stored))
+            cells.append(elaborate(expand(tree), text, file, stored))
         except CellError as error:
             faults += error.faults
     if faults:

@@ -17,7 +17,7 @@ def without_echoes(tree: CellTree, faults: list[Diagnostic]) -> list[Diagnostic]
 
 def sound_part(tree: CellTree, faults: list[Diagnostic]) -> CellTree:
     """The cell without its faulty statements, and without all that depends on them."""
-    statements = tree.statements
+    statements = sorted(tree.statements, key=lambda statement: statement.span)
     starts = [statement.span[:2] for statement in statements]
     blamed = {_written(statements[bisect_right(starts, f.span[:2]) - 1]) for f in faults if f.span}
     readers = defaultdict(list)
@@ -26,7 +26,7 @@ def sound_part(tree: CellTree, faults: list[Diagnostic]) -> CellTree:
             readers[name].append(statement.name)
     faulty = [statement.name for statement in statements if _written(statement) in blamed]
     unsound = reachable([*tree.unclear, *faulty], readers.__getitem__)
-    return tree._replace(statements=[s for s in statements if s.name not in unsound])
+    return tree._replace(statements=[s for s in tree.statements if s.name not in unsound])
 
 
 def _written(statement: Statement) -> int:
@@ -35,7 +35,7 @@ def _written(statement: Statement) -> int:
 
 
 def _mentions(statement: Statement) -> Iterator[str]:
-    pending = [axis for axes in statement.shape or () for axis in axes or ()]
+    pending = [axis for axes in (statement.shape or ())[:3] for axis in axes or ()]
     pending += [statement.value] if statement.value else []
     while pending:
         term = pending.pop()

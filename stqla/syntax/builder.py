@@ -3,6 +3,7 @@
 import unicodedata
 from decimal import Decimal
 from fractions import Fraction
+from itertools import takewhile
 from math import isinf
 from typing import Any
 
@@ -13,6 +14,7 @@ from stqla.syntax.limits import MAX_DIGITS
 from stqla.syntax.tree import Annotation, CellTree, Expression, Statement
 
 _SPELLINGS = {"−": "-", "⊙": "*", "∘": "*", "≤": "<=", "≥": ">=", "≠": "!="}
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _MEANT = {
     **dict.fromkeys("^" + _SUPERSCRIPTS, "write a power with `**`"),
@@ -22,6 +24,7 @@ _MEANT = {
     **dict.fromkeys("{}", "write `h[t-1]` for the previous step, and group with `(` and `)`"),
     ";": "give each statement its own line",
     "\\": "a statement continues by itself after an operator, or inside brackets",
+    '"': 'quotes go around a path, as in `use "blocks.cell"`',
     "∞": "write `inf`",
     "⊗": "write `outer(a, b)`",
 }
@@ -45,13 +48,31 @@ def identifier(token: Any) -> str:
     for at, character in enumerate(token):
         # NFKC would turn `x²` into the name `x2`, and Python lets `a·b` be one name.
         letter = unicodedata.normalize("NFKC", character)
-        if character in _MEANT or not ("_" + letter if at else letter).isidentifier():
+        inside = at > 0 and token[at - 1] != "."
+        if character != "." and (character in _MEANT or not ("_" * inside + letter).isidentifier()):
             raise stray(character, token.line, token.column + at)
     return unicodedata.normalize("NFKC", token)
 
 
+def _word(token: Token, what: str) -> str:
+    """A name that is not one of an instance's."""
+    if "." in token:
+        raise fault(f"the name of {what} cannot have a dot", span_of(token))
+    return identifier(token)
+
+
 def _is_now(term: Expression) -> bool:
     return term.form == "name" and term.text == "t"
+
+
+def is_current(term: Expression) -> bool:
+    """Whether it is `v` or `v[t]`."""
+    return term.form in ("name", "timed") and not term.args
+
+
+def mirror(comparison: Expression) -> Expression:
+    """The same bound, read from its other side."""
+    return comparison._replace(text=MIRRORED[comparison.text], args=comparison.args[::-1])
 
 
 def _inner_terms(children: tuple[Any, ...]) -> tuple[Expression, ...]:
@@ -67,15 +88,22 @@ def _about(
 @v_args(inline=True)
 class TreeBuilder(Transformer):
     def header(self, name: Token, inputs: list[Statement], outputs: list[Statement]) -> CellTree:
+        for port in outputs:
+            if port.shape and port.shape.static:
+                raise fault("only an input can be static", port.span)
         outputs = [port._replace(kind="output") for port in outputs]
-        return CellTree(identifier(name), span_of(name), inputs + outputs, [], set())
+        return CellTree(_word(name, "a cell"), span_of(name), inputs + outputs, [], set())
 
     def ports(self, first: list[Statement], more: tuple[Statement, ...] = ()) -> list[Statement]:
         first.extend(more)
         return first
 
-    def port(self, name: Token, axes: tuple[Expression, ...] | None) -> list[Statement]:
-        return _about("input", name, Annotation(axes) if axes else None, None)
+    def port(self, name: Token, complex: Any, axes: Any, static: Any) -> list[Statement]:
+        if complex:
+            advice = "pass the two parts, and join them with `complex(re, im)`"
+            raise fault("inputs and outputs are real", span_of(complex), advice)
+        shape = Annotation(axes, static=bool(static)) if axes else None
+        return [Statement("input", _word(name, "an input or output"), span_of(name), shape)]
 
     def weights(
         self,
@@ -94,12 +122,13 @@ class TreeBuilder(Transformer):
         return [Statement(kind, name.text, name.span, shape, value) for name in names]
 
     def names(self, *names: Token) -> tuple[Expression, ...]:
-        return tuple(map(self.name, names))
+        return tuple(map(self.whole, names))
 
     axes = names
 
-    def shape(self, first: Any, target: Any, per: Any) -> Annotation:
-        return Annotation(target, first, per or ()) if target else Annotation(first)
+    def shape(self, complex: Any, first: Any, target: Any, per: Any) -> Annotation:
+        shape = Annotation(target, first, per or ()) if target else Annotation(first)
+        return shape._replace(complex=bool(complex))
 
     def const(self, name: Token, value: Expression) -> list[Statement]:
         return _about("const", name, None, value)
@@ -110,15 +139,53 @@ class TreeBuilder(Transformer):
     def init(self, name: Token, value: Expression) -> list[Statement]:
         return _about("init", name, None, value)
 
-    def equation(
-        self, left: Expression, axes: tuple[Expression, ...] | None, value: Expression
-    ) -> list[Statement]:
+    def assume(self, *chain: Any) -> list[Statement]:
+        terms, symbols = chain[::2], chain[1::2]
+        links = list(map(self.binary, terms, symbols, terms[1:]))
+        advice = "write, for example, `assume g <= 0` or `assume 0 <= beta <= 2`"
+        for link, symbol in zip(links, symbols, strict=True):
+            if link.text not in MIRRORED:
+                raise fault("an assumption is a bound: < <= > or >=", span_of(symbol), advice)
+            if link.text[0] != links[0].text[0]:
+                raise fault("a chain of bounds goes one way", span_of(symbol), advice)
+        if len(links) > 2:
+            raise fault("an assumption has at most two bounds", span_of(symbols[2]), advice)
+        if len(links) == 2 or not is_current(terms[0]):
+            links[0] = mirror(links[0])
+        subject = links[0].args[0]
+        if not is_current(subject):
+            raise fault("an assumption is about one name", terms[0].span.to(terms[-1].span), advice)
+        name = subject._replace(form="name")
+        links = [link._replace(args=(name, link.args[1])) for link in links]
+        return [Statement("assume", name.text, name.span, None, link) for link in links]
+
+    def equation(self, *children: Any) -> list[Statement]:
+        *targets, value = children
+        parts = tuple(targets) if len(targets) > 1 else ()
+        return [targets[0]._replace(value=value, parts=parts)]
+
+    def target(self, left: Expression, complex: Any, axes: Any) -> Statement:
         if left.args:
             advice = f"write `{left.text}[t] = ...`; `init {left.text} = ...` gives earlier steps"
             raise fault("an equation defines the current step", left.span, advice)
-        return [
-            Statement("equation", left.text, left.span, Annotation(axes) if axes else None, value)
-        ]
+        shape = Annotation(axes, complex=bool(complex)) if axes else None
+        return Statement("equation", left.text, left.span, shape)
+
+    def function(self, name: Token, *children: Any) -> list[Statement]:
+        *tokens, body = children
+        formals: dict[str, Statement] = {}
+        for token in tokens:
+            formal = Statement("argument", _word(token, "an argument"), span_of(token))
+            if formals.setdefault(formal.name, formal) is not formal:
+                raise fault(f"two arguments are named `{formal.name}`", formal.span)
+        named = Statement("def", _word(name, "a function"), span_of(name))
+        return [named._replace(value=body, parts=tuple(formals.values()))]
+
+    def use(self, what: Token) -> list[Statement]:
+        if what.type == "NAME" and "." in what:
+            raise fault("a path goes in quotes", span_of(what), f'write `use "{what}"`')
+        name = identifier(what) if what.type == "NAME" else what.value
+        return [Statement("use", name, span_of(what))]
 
     def binary(self, left: Expression, symbol: Token, right: Expression) -> Expression:
         text = _SPELLINGS.get(symbol.value, symbol.value)
@@ -130,8 +197,19 @@ class TreeBuilder(Transformer):
             return operand._replace(span=span)
         return Expression("operator", span, "-", (operand,))
 
-    def name(self, name: Token) -> Expression:
+    def whole(self, name: Token) -> Expression:
         return Expression("name", span_of(name), identifier(name))
+
+    def name(self, name: Token) -> Expression:
+        first, *rest = identifier(name).split(".")
+        turns = len(list(takewhile("T".__eq__, reversed(rest))))
+        span = span_of(name)
+        span = span._replace(end_column=span.end_column - len(".T") * turns)
+        term = Expression("name", span, ".".join([first, *rest[: len(rest) - turns]]))
+        for _ in range(turns):
+            span = span._replace(end_column=span.end_column + len(".T"))
+            term = Expression("transposed", span, "", (term,))
+        return term
 
     def number(self, token: Token) -> Expression:
         text, span = token.replace("−", "-"), span_of(token)
@@ -153,15 +231,38 @@ class TreeBuilder(Transformer):
             if step.text == "+":
                 advice = f"a cell reads `{name}[t]` and earlier steps, such as `{name}[t-1]`"
                 raise fault(f"`{name}` is read at a future step", step.span, advice)
-        advice = "k is a whole number or a constant, and coordinates cannot be indexed"
+        advice = "k is a whole number or a constant; `at(v, K, i)` takes one coordinate"
         raise fault("a step is written `[t]` or `[t-k]`", step.span, advice)
 
-    def transposed(self, name: Token, _: Token, last: Token) -> Expression:
-        return Expression("transposed", span_of(name).to(span_of(last)), "", (self.name(name),))
+    def transposed(self, matrix: Expression, _: Token, last: Token) -> Expression:
+        return Expression("transposed", matrix.span.to(span_of(last)), "", (matrix,))
 
     def call(self, name: Token, *rest: Any) -> Expression:
-        span = span_of(name).to(span_of(rest[-1]))
-        return Expression("call", span, identifier(name), _inner_terms(rest))
+        if "." in name:
+            last = name.rpartition(".")[2]
+            span = span_of(name)._replace(column=span_of(name).end_column - len(last))
+            raise fault("functions have no prefix", span, f"write `{last}(...)`")
+        span, args = span_of(name).to(span_of(rest[-1])), _inner_terms(rest)
+        keywords = set()
+        for arg in args:
+            if arg.form != "keyword":
+                if keywords:
+                    raise fault("arguments with a keyword come last", arg.span)
+            elif arg.text in keywords:
+                raise fault(f"`{arg.text}` is given twice", arg.span)
+            else:
+                keywords.add(arg.text)
+        return Expression("call", span, identifier(name), args)
+
+    def arrow(self, source: Expression, target: Expression) -> Expression:
+        return Expression("arrow", source.span.to(target.span), "", (source, target))
+
+    def keyword(self, name: Token, value: Expression) -> Expression:
+        return Expression("keyword", span_of(name).to(value.span), identifier(name), (value,))
+
+    def join(self, *children: Any) -> Expression:
+        span = span_of(children[0]).to(span_of(children[-1]))
+        return Expression("join", span, "", _inner_terms(children))
 
     def group(self, *children: Any) -> Expression:
         span, items = span_of(children[0]).to(span_of(children[-1])), _inner_terms(children)

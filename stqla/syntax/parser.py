@@ -1,9 +1,8 @@
-"""Splits a file into statements, parses each with Lark, and explains those that fail."""
+"""Parses each statement of a file with Lark, and explains those that fail."""
 
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
 from functools import cache
 from io import BytesIO
 
@@ -15,23 +14,21 @@ from stqla.diagnostics import CellError, Diagnostic, Span, fault, suggest
 from stqla.storage import data_folder
 from stqla.syntax.builder import TreeBuilder, identifier, span_of, stray
 from stqla.syntax.limits import MAX_CHARACTERS, MAX_NESTING, MAX_STATEMENTS
-from stqla.syntax.tree import CellTree, Statement
+from stqla.syntax.statements import CONTINUES, KEYWORDS, statements
+from stqla.syntax.tree import CellTree, FileTree, Statement
 
-KEYWORDS = ("cell", "param", "buffer", "const", "size", "init")
 MAX_FAULTS = 100  # past this, the file is probably not a cell at all
 
-_KEYWORD = re.compile(rf"\s*({'|'.join(KEYWORDS)})\s+[^\W\d]")
-_ASSIGNMENT = re.compile(r"(?<![<>=!])=(?!=)")
-_LIKE_A_HEADER = re.compile(r"\s*(cell\b|\w+\s+\w+\s*\()")
-_CONTINUES = tuple("+-−*⊙∘/@<>≤≥≠=→,:")
+_LIKE_A_HEADER = re.compile(r"\s*(cell\b|(?!(def|assume)\b)\w+\s+\w+\s*\()")
 _HEADER = "a cell starts with a line such as `cell Name(x: X) -> h: H`"
 _HABITS = {
-    r"\b(torch|F|np|jnp|math)\.\w\w": "functions have no prefix: write `tanh(...)`",
-    r",\s*(axis|dim)\s*=": "an axis is given by its name alone, as in `sum(e, K)`",
+    r"^\s*(import|from|include)\s+[\w\"]": 'write `use gru` or `use "blocks.cell"`',
+    r"^\s*def\s[^=]*\)\s*(:|->)|^\s*return\b": "a function is one expression: `def f(a) = 2 * a`",
     r"//": "write `/` to divide, and `#` for a comment",
     r"[-+*/]=": "a name has one equation, as in `h[t] = h[t-1] + ...`",
     r"\w\(t(-\d+)?\)": "a step goes in square brackets, as in `h[t-1]`",
-    r"@\s*\[": "in place of joining vectors, give each a matrix: `W @ x + V @ h[t-1]`",
+    r"\[[^\[\]]*;": "join vectors with commas, as in `[h[t-1], x]`",
+    r"\w\[[^\[\]]*:": "`a, b = split(z, H, H)` cuts a vector, and `at(v, K, i)` takes one entry",
     r"(:|->)\s*\(?\d": "a shape names spaces: declare `size N = 64`, and write `N`",
 }
 _EXPECTED = {
@@ -44,6 +41,7 @@ _EXPECTED = {
     "COMMA": "`,`",
     "_ARROW": "`->`",
     "T": "`T`",
+    "PATH": "a path in quotes",
     "AT": "an operator",
     "$END": "the end of the statement",
 }
@@ -54,14 +52,16 @@ def clean(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_file(text: str, file: str) -> dict[str, CellTree]:
-    """The cells in clean text, by name, each with its faults. Raises if they cannot be found."""
+def parse_file(text: str, file: str) -> FileTree:
+    """What clean text defines. Each cell has its own faults, and any others are raised."""
     if len(text) > MAX_CHARACTERS:
         message = f"a file may have at most {MAX_CHARACTERS:,} characters"
         raise CellError(Diagnostic(message, Span(1, 1, 1, 1)), text=text, file=file)
     cells: list[CellTree] = []
+    uses: list[Statement] = []
+    functions: list[Statement] = []
     faults: list[Diagnostic] = []
-    for line, source in _statements(text):
+    for line, source in statements(text):
         try:
             parsed = _parse_statement(source, line)
         except CellError as error:
@@ -74,8 +74,12 @@ def parse_file(text: str, file: str) -> dict[str, CellTree]:
             continue
         if isinstance(parsed, CellTree):
             cells.append(parsed)
+        elif parsed[0].kind == "use":
+            uses += parsed
         elif cells:
             cells[-1].statements.extend(parsed)
+        elif parsed[0].kind == "def":
+            functions += parsed
         elif not faults:
             faults.append(Diagnostic("this statement is in no cell", parsed[0].span, _HEADER))
         if cells and len(cells[-1].statements) > MAX_STATEMENTS:
@@ -90,7 +94,7 @@ def parse_file(text: str, file: str) -> dict[str, CellTree]:
     if not cells or len(faults) > sum(len(cell.faults) for cell in cells):
         faults = faults or [Diagnostic("there is no cell here", Span(1, 1, 1, 1), _HEADER)]
         raise CellError(*faults, text=text, file=file)
-    return named
+    return FileTree(uses, functions, named)
 
 
 def _with_habit(found: Diagnostic, source: str) -> Diagnostic:
@@ -104,30 +108,7 @@ def _subjects(source: str, cell: CellTree) -> list[str]:
     left_sides = unicodedata.normalize("NFKC", re.sub("=[^,;]*", " ", source))
     names = re.findall(r"[\w\u0300-\u036f]+", left_sides)
     # A line that starts with an operator was meant to continue the statement before.
-    return [*names, cell.statements[-1].name] if source.lstrip().startswith(_CONTINUES) else names
-
-
-def _statements(text: str) -> Iterator[tuple[int, str]]:
-    """Each statement's first line number, and its text."""
-    lines = [line.partition("#")[0].rstrip() for line in text.split("\n")]
-    start, depth, assigned = None, 0, False
-    for number, line in enumerate(lines):
-        if not line:
-            continue
-        assigns = bool(_ASSIGNMENT.search(line))
-        # A statement left unfinished must not swallow the sound ones after it.
-        if start is not None and ((assigned and assigns) or _KEYWORD.match(line)):
-            yield start + 1, "\n".join(lines[start:number])
-            start = None
-        if start is None:
-            start, depth, assigned = number, 0, False
-        assigned |= assigns
-        depth += line.count("(") + line.count("[") - line.count(")") - line.count("]")
-        if depth <= 0 and not line.endswith(_CONTINUES):
-            yield start + 1, "\n".join(lines[start : number + 1])
-            start = None
-    if start is not None:
-        yield start + 1, "\n".join(lines[start:])
+    return [*names, cell.statements[-1].name] if source.lstrip().startswith(CONTINUES) else names
 
 
 @cache
@@ -176,7 +157,7 @@ def _unexpected(token: Token, before: list[Token], expected: set[str]) -> CellEr
         identifier(token)  # a symbol that the language lacks looks like a name to the lexer
     if not before:
         advice = "to continue a statement, put the operator at the end of the line before"
-        advice = advice if token.endswith(_CONTINUES) else ""
+        advice = advice if token.endswith(CONTINUES) else ""
         return fault(f"a statement cannot start with `{token}`", span_of(token), advice)
     last = before[-1]
     if len(before) == 1 and last.type == token.type == "NAME":
@@ -191,7 +172,9 @@ def _unexpected(token: Token, before: list[Token], expected: set[str]) -> CellEr
     advice = _HEADER if before[0].type == "_CELL" else ""
     if "NUMBER" in expected:
         wanted = "an expression"
-    elif assigned:
+    elif before[0].type == "_ASSUME" and not any(t.type == "COMPARISON" for t in before):
+        wanted, advice = "a comparison", "write, for example, `assume g <= 0`"
+    elif assigned or before[0].type == "_ASSUME":
         wanted = "an operator"
         if token.type in ("NAME", "NUMBER", "LPAR"):
             advice = "write `*` for a coordinatewise product, and `@` to apply a matrix"

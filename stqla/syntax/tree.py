@@ -52,6 +52,9 @@ class Statement(NamedTuple):
 
     The kinds are input, output, param, buffer, const, size, init, assume and equation. The value of
     an `assume` is one comparison, with the name on its left.
+
+    Expansion removes the rest: a `def`, whose `parts` are its arguments; a `use`, whose name is in
+    quotes if it is a path; and an equation with several targets, which are its `parts`.
     """
 
     kind: str
@@ -59,6 +62,7 @@ class Statement(NamedTuple):
     span: Span  # of the name
     shape: Annotation | None = None
     value: Expression | None = None
+    parts: tuple["Statement", ...] = ()
 
 
 class Instance(NamedTuple):
@@ -78,6 +82,12 @@ class CellTree(NamedTuple):
     faults: list[Diagnostic]  # of the statements that did not parse, which are left out
     unclear: set[str]  # the names that those may have been about
     instances: Mapping[str, Instance] = MappingProxyType({})
+
+
+class FileTree(NamedTuple):
+    uses: list[Statement]
+    functions: list[Statement]  # those before the first header
+    cells: dict[str, CellTree]
 
 
 def is_hidden(name: str) -> bool:
