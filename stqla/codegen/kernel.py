@@ -17,7 +17,7 @@ COMPARISONS = ("lt", "le", "eq", "ne", "ge", "gt")
 # The result of each of these depends on its arguments alone, lane by lane.
 ARITHMETIC = frozenset(
     [name for name, primitive in PRIMITIVES.items() if primitive.grads and not primitive.mixes]
-    + ["mod", "fma", "raise_bits", "exponent"]
+    + ["mod", "fmod", "copysign", "fma", "raise_bits", "exponent"]
 )
 
 
@@ -45,7 +45,9 @@ Operand = Reg | int | float
 class Instruction:
     """One of the primitives that have no kernel rule, or else one of these.
 
-    mod(a, b), fma(a, b, c), and min and max of integers
+    mod(a, b), min(a, b), max(a, b)     of integers
+    fmod(a, b), copysign(a, b)          as in C
+    fma(a, b, c)                        a * b + c, which a processor may round once or twice
     raise_bits(x)                       the number whose exponent is the lowest bits of x
     exponent(x)                         of a normal number
     load(base, index[, count])          with `dtype` and `stride`

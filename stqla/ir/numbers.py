@@ -30,7 +30,15 @@ def _exp(x: Real) -> float:
     return math.exp(x) if x < _EXP_OVERFLOWS else math.inf
 
 
+def _whole(rounding: Callable[[Real], int], x: Real) -> Real:
+    return x if abs(x) == math.inf else rounding(x)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
+    "floor": partial(_whole, math.floor),
+    "ceil": partial(_whole, math.ceil),
+    "round": partial(_whole, round),
+    "remainder": operator.mod,
     "div": operator.truediv,
     "pow": _pow,
     "exp": _exp,
@@ -42,10 +50,12 @@ class _Numbers:
     """The namespace `m` of the primitives' rules, for plain numbers."""
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
+        if op in _RULES:
+            return _RULES[op]
         record = PRIMITIVES[op]
         if rule := record.define or record.kernel:
             return partial(rule, self)
-        return _RULES.get(op) or getattr(operator, op, None) or getattr(math, op)
+        return getattr(operator, op, None) or getattr(math, op)
 
 
 def exact(number: Any) -> Real:

@@ -20,6 +20,7 @@ OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"},
     **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"},
 }
+RENAMED = {"abs": "fabs", "round": "rint"}  # C's `round` takes halves away from 0.
 UNROLLED = 10_000  # instructions, at most, in a loop that is spelled out
 # The driver reserves a thread's own memory for every thread that the device could hold. So an
 # array of more bytes than this is kept in the call's heap, as is all that exceeds the second limit.
@@ -202,7 +203,7 @@ class CudaFunction:
                 return "{0} {2} {1} ? {0} : {1}".format(*args, "<" if op == "min" else ">")
         if op in OPERATORS:
             return f" {OPERATORS[op]} ".join(args)
-        return f"{'fabs' if op == 'abs' else op}{'f' * (self.real == 'f32')}({', '.join(args)})"
+        return f"{RENAMED.get(op, op)}{'f' * (self.real == 'f32')}({', '.join(args)})"
 
     def position(self, j: int) -> str:
         """Of the thread's jth element, within a vector."""
