@@ -1,14 +1,14 @@
 """One direction of one layer: its parameters, and the call that feeds them to a routine."""
 
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stqla.ir.cell import Binding, Cell
 from stqla.nn.initial import initial_values
+from stqla.nn.instances import ParameterReader, register
 from stqla.nn.stored import Stored
 from stqla.runtime import extras
 from stqla.runtime.dispatch import run_layer
@@ -23,7 +23,7 @@ Request = tuple[bool, bool, bool, torch.dtype | None, bool, Layout]  # as `Mode`
 class Layer(Stored):
     """Holds the parameters under their written names, so its own names start with an underscore."""
 
-    _derived = ("_cell", "_binding", "_name", "_reverse", "_routine", "_keys", "_pick")
+    _derived = ("_cell", "_binding", "_name", "_reverse", "_routine", "_keys", "_reader")
     _obsolete = ("_routines", "_expected", "_entries", "_has_kernels")
 
     def __init__(
@@ -38,18 +38,15 @@ class Layer(Stored):
         super().__init__()
         self._restore(cell, {**vars(binding), "name": name, "reverse": reverse})
         for param in cell.params.values():
-            empty = torch.empty(param.shape(binding.sizes), device=device, dtype=dtype)
-            if param.learned:
-                self.register_parameter(param.name, nn.Parameter(empty))
-            else:
-                self.register_buffer(param.name, empty)
+            shape = param.shape(binding.sizes)
+            register(self, param, torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()
 
     def forward(
         self, inputs: Sequence[Tensor], state: Mapping[str, Tensor], request: Request
     ) -> list[Tensor]:
         """The outputs and then the final state. `inputs` end with any resets and lengths."""
-        tensors = [*inputs, *self._tensors(), *map(state.get, self._keys)]
+        tensors = [*inputs, *self._reader.read(self), *map(state.get, self._keys)]
         mode = (self.training, self._reverse, self._name, *request)
         return run_layer(self._routine, tensors, mode)
 
@@ -67,17 +64,12 @@ class Layer(Stored):
                 tensor.copy_(value)
 
     def extra_repr(self) -> str:
-        params, sizes = self._cell.params, self._binding.sizes
-        return ", ".join(f"{name}: {param.shape(sizes)}" for name, param in params.items())
+        own = {name: param for name, param in self._cell.params.items() if "." not in name}
+        sizes = self._binding.sizes
+        return ", ".join(f"{name}: {param.shape(sizes)}" for name, param in own.items())
 
     def _tensors(self) -> Sequence[Any]:
-        """Reads the parameters afresh, as much of PyTorch works by swapping them."""
-        if self._pick and not torch.compiler.is_dynamo_compiling():
-            try:  # A module's own table is ten times as fast to read as its attributes.
-                return self._pick(self._parameters)
-            except (AttributeError, KeyError):  # One is a buffer, or is computed from others.
-                pass
-        return [getattr(self, name) for name in self._cell.params]
+        return self._reader.read(self)
 
     def _initial_state(self, rows: tuple[int, ...], like: Tensor) -> State:
         starts = extras.starts(self._routine, self._tensors(), like, self._name)
@@ -95,5 +87,5 @@ class Layer(Stored):
         self._cell, self._binding = cell, Binding(fields["sizes"], fields["consts"])
         self._name, self._reverse = fields["name"], fields["reverse"]
         self._routine = routine_for(cell, self._binding)
-        self._pick: Any = itemgetter(*cell.params) if len(cell.params) > 1 else None
+        self._reader = ParameterReader([*cell.params.values()])
         self._keys = [f"{self._name}.{name}" for name in self._routine.entries]

@@ -14,20 +14,14 @@ from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.nn.layer import Layer, State
 from stqla.nn.padding import Lengths, Packing, checked_lengths, reversed_resets
+from stqla.nn.ports import LAYOUTS, flattened, layout_of, listed, shapes_of, unflattened
 from stqla.nn.stack import bind_stack, width_of
 from stqla.nn.stored import Stored
 from stqla.report import check
 from stqla.runtime.routine import DEVICES
-from stqla.targets.binder import FLOATS, STANDARD, Layout, expect, expect_dense
+from stqla.targets.binder import FLOATS, Layout, expect, expect_dense
 
-# A call's layout, by whether it is a step, whether the batch comes first, and the input's rank.
-_LAYOUTS = {
-    (False, False, 3): STANDARD,
-    (False, True, 3): Layout(time=1, batch=0),
-    **{(False, first, 2): Layout(time=0, batch=None) for first in (False, True)},
-    **{(True, first, 2): Layout(time=None, batch=0) for first in (False, True)},
-    **{(True, first, 1): Layout(time=None, batch=None) for first in (False, True)},
-}
+_FEATURES = ("features",)
 
 
 class Recurrent(Stored):
@@ -35,12 +29,21 @@ class Recurrent(Stored):
 
     `cell` is a `Cell`, a catalog name or a path. `input_size` sizes its first input's space,
     `hidden_size` sizes `H` and `sizes` the others; `consts` overrides its constants. The options
-    shared with `nn.LSTM` mean what they mean there. `strict` refuses a weak cell, and
-    `backend="reference"` runs plain PyTorch operations in place of the kernels.
+    shared with `nn.LSTM` mean what they mean there. With `flatten=False`, inputs and outputs keep
+    the header's axes. `strict` refuses a weak cell, and `backend="reference"` runs plain PyTorch
+    operations in place of the kernels.
     """
 
-    _derived: ClassVar[tuple[str, ...]] = ("cell", "_stack", "_entries", "_keys")
+    _derived: ClassVar[tuple[str, ...]] = (
+        "cell",
+        "_stack",
+        "_entries",
+        "_keys",
+        "_given",
+        "_traced",
+    )
     _obsolete = ("_shortcut", "_widths", "_shapes")
+    flatten = True  # for modules that were pickled before there was a choice
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Recurrent(Stored):
         bidirectional: bool = False,
         sizes: dict[str, int] | None = None,
         consts: dict[str, float] | None = None,
+        flatten: bool = True,
         strict: bool = False,
         backend: Literal["auto", "reference"] = "auto",
         device: torch.device | str | None = None,
@@ -67,14 +71,14 @@ class Recurrent(Stored):
             raise cell.error(f"strict=True refuses the weak cell {cell.name}", help=str(report))
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        self.backend = backend
-        self._restore(cell, {})
+        self.flatten, self.backend = flatten, backend
 
         shape = input_size, hidden_size, sizes, consts
         bindings = bind_stack(cell, *shape, num_layers, bidirectional)
-        for names, binding in zip(self._stack, bindings, strict=True):
+        for names, binding in zip(self._layer_names(), bindings, strict=True):
             for name, reverse in zip(names, (False, True), strict=False):
                 self.add_module(name, Layer(cell, binding, name, reverse, device, dtype))
+        self._restore(cell, {})
         if not cell.params:  # something has to follow `.to`, for `initial_state` and `path`
             self.register_buffer("_placed", torch.empty(0, device=device, dtype=dtype), False)
         width = width_of(next(iter(cell.outputs.values())), bindings[-1])
@@ -96,15 +100,15 @@ class Recurrent(Stored):
     ) -> tuple[Any, State]:
         """Runs whole sequences, and returns the output and the final state.
 
-        `x` is (time, batch, features), (time, features) or a `PackedSequence`, or a tuple of these
-        if the cell has several inputs. `lengths` ends each row, and `reset` marks the steps that
-        start a new sequence. `step` and `trace` come through here, so that hooks see every call.
+        `x` is (time, batch, features), (time, features) or a `PackedSequence`. Several inputs come
+        as a tuple or by name, and a static one has no time axis. `lengths` ends each row, and
+        `reset` marks the steps that start a new sequence. `step` and `trace` come through here, so
+        that hooks see every call.
         """
+        cell = self.cell
         xs: Any = [x] if isinstance(x, (Tensor, PackedSequence)) else x
-        if not isinstance(xs, (tuple, list)) or len(xs) != len(self.cell.inputs):
-            got = len(xs) if isinstance(xs, (tuple, list)) else type(x).__name__
-            names = ", ".join(self.cell.inputs)
-            raise TypeError(f"expected one tensor for each input ({names}), but got {got}")
+        if not isinstance(xs, (tuple, list)) or len(xs) != len(cell.inputs):
+            xs = listed(xs, cell)
         if state is not None and type(state) is not dict and not isinstance(state, Mapping):
             raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
         # The layers check the tensors, but take None for a missing one and cannot take nested ones.
@@ -115,27 +119,34 @@ class Recurrent(Stored):
                 expect_dense(entry, f"state {key!r}")
 
         packing = None
+        axes = _FEATURES if self.flatten else next(iter(cell.inputs.values()))
         if isinstance(xs[0], Tensor):
             for each in xs:
                 if getattr(each, "is_nested", False):
                     expect_dense(each, "the input")
-            layout = self._layout(xs[0], _mode == "step")
+            layout = layout_of(xs[0], _mode == "step", self.batch_first, axes)
             if lengths is not None:
                 lengths = checked_lengths(lengths, xs[0], layout)
         else:
-            packing = self._packing(xs[0], lengths, _mode)
-            layout = _LAYOUTS[False, bool(self.batch_first), 3]
-            xs, lengths = [layout.leave(packing.pad(each)) for each in xs], packing.lengths
+            packing = _packing(xs[0], lengths, _mode == "step", axes)
+            layout, lengths = LAYOUTS[False, bool(self.batch_first), 2], packing.lengths
+            xs = [
+                each if name in cell.statics else layout.leave(packing.pad(each))
+                for name, each in zip(cell.inputs, xs, strict=True)
+            ]
             reset = reset if isinstance(reset, Tensor | None) else layout.leave(packing.pad(reset))
+        if not self.flatten:
+            xs = flattened(xs, self._given, cell, layout)
         if reset is not None:
             expect(reset, "reset", tuple(xs[0].shape[:-1]), (torch.bool,), xs[0].device)
 
         ys, finals = self._run(xs, state or {}, reset, lengths, layout, _mode == "trace")
+        if not self.flatten:
+            ys = self._unflattened(ys, _mode == "trace")
         if packing is not None:
             ys = [packing.pack(layout.enter(y)) for y in ys]
         if _mode == "trace":
-            layers = (name for names in self._stack for name in names)
-            keys = [f"{layer}.{name}" for layer in layers for name in self.cell.equations]
+            keys = [f"{layer}.{name}" for layer, names in self._traced.items() for name in names]
             return dict(zip(keys, ys, strict=True)), finals
         return ys[0] if len(ys) == 1 else tuple(ys), finals
 
@@ -154,7 +165,7 @@ class Recurrent(Stored):
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
     ) -> dict[str, Tensor]:
-        """Every equation's values, keyed like `l0.f` and laid out like the output."""
+        """Every named equation's values, keyed like `l0.f` and laid out like the output."""
         return self(x, state, lengths, reset, _mode="trace")[0]
 
     def initial_state(self, batch: int | None = None) -> State:
@@ -177,8 +188,13 @@ class Recurrent(Stored):
             verdict = "undecided"
         words = [f"{self.cell.name} ({verdict})", str(self.input_size), str(self.hidden_size)]
         defaults = {"num_layers": 1, "batch_first": False, "dropout": 0, "bidirectional": False}
+        defaults["flatten"] = True
         words += [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
         return ", ".join([*words, f"path={self.path!r}"])
+
+    def _layer_names(self) -> list[list[str]]:
+        suffixes = ["", "_reverse"] if self.bidirectional else [""]
+        return [[f"l{i}{suffix}" for suffix in suffixes] for i in range(self.num_layers)]
 
     def _layers(self) -> list[Layer]:
         return [getattr(self, name) for names in self._stack for name in names]
@@ -191,34 +207,26 @@ class Recurrent(Stored):
         return attributes["cell"], {}
 
     def _restore(self, cell: Cell, fields: dict[str, Any]) -> None:
-        self.cell = cell
-        suffixes = ["", "_reverse"] if self.bidirectional else [""]
-        self._stack = [[f"l{i}{suffix}" for suffix in suffixes] for i in range(self.num_layers)]
+        self.cell, self._stack = cell, self._layer_names()
+        layers = {name: getattr(self, name) for names in self._stack for name in names}
         # Each layer's keys in the state, and their positions from the end of its results.
-        states = [*enumerate(cell.delays, -len(cell.delays))]
-        layers = [layer for row in self._stack for layer in row]
-        self._entries = {layer: [(i, f"{layer}.{name}") for i, name in states] for layer in layers}
-        self._keys = {key for entries in self._entries.values() for _, key in entries}
+        self._entries = {
+            n: [*enumerate(each._keys, -len(each._keys))] for n, each in layers.items()
+        }
+        self._keys = {key for layer in layers.values() for key in layer._keys}
+        self._given = shapes_of([*cell.inputs], cell, layers["l0"]._binding)
+        self._traced = {
+            name: shapes_of(layer._routine.cell.traced, cell, layer._binding)
+            for name, layer in layers.items()
+        }
 
-    def _layout(self, x: Tensor, step: bool) -> Layout:
-        if layout := _LAYOUTS.get((step, bool(self.batch_first), x.dim())):
-            return layout
-        lead = "batch" if step else "batch, time" if self.batch_first else "time, batch"
-        raise ValueError(
-            f"expected an input of shape ({lead}, features), with or without the batch, "
-            f"but got {x.dim()} dimensions"
-        )
-
-    def _packing(self, x: Any, lengths: Lengths | None, mode: str) -> Packing:
-        if not isinstance(x, PackedSequence):
-            raise TypeError(f"expected the input to be a tensor, but got {type(x).__name__}")
-        if lengths is not None or mode == "step":
-            raise ValueError("a PackedSequence has its own lengths, and is not a single step")
-        if x.data.dim() != 2:
-            raise ValueError(
-                f"expected packed (steps, features), but got {x.data.dim()} dimensions"
-            )
-        return Packing(x)
+    def _unflattened(self, ys: Sequence[Tensor], trace: bool) -> list[Tensor]:
+        top, directions = self._traced[self._stack[-1][0]], 1 if trace else len(self._stack[-1])
+        if trace:
+            shapes = [shape for layer in self._traced.values() for shape in layer.values()]
+        else:
+            shapes = [top[name] for name in self.cell.outputs]
+        return [unflattened(y, shape, directions) for y, shape in zip(ys, shapes, strict=True)]
 
     def _run(
         self,
@@ -253,7 +261,7 @@ class Recurrent(Stored):
                     finals[key] = results.pop(position)
                 if trace:
                     traced += results
-                    named = dict(zip(self.cell.equations, results, strict=True))
+                    named = dict(zip(self._traced[name], results, strict=True))
                     results = [named[output] for output in self.cell.outputs]
                 if ys:
                     results = [torch.cat(both, -1) for both in zip(ys, results, strict=True)]
@@ -262,6 +270,17 @@ class Recurrent(Stored):
 
 
 compile = Recurrent
+
+
+def _packing(x: Any, lengths: Lengths | None, step: bool, axes: Sequence[str]) -> Packing:
+    if not isinstance(x, PackedSequence):
+        raise TypeError(f"expected the input to be a tensor, but got {type(x).__name__}")
+    if lengths is not None or step:
+        raise ValueError("a PackedSequence has its own lengths, and is not a single step")
+    if x.data.dim() != 1 + len(axes):
+        shape = ", ".join(["steps", *axes])
+        raise ValueError(f"expected packed ({shape}), but got {x.data.dim()} dimensions")
+    return Packing(x)
 
 
 def _autocast(x: Tensor) -> torch.dtype | None:

@@ -12,12 +12,11 @@ from stqla.catalog import read
 from stqla.ir.cell import Cell
 
 FORMAT = 2
-_KINDS: dict[str, type["Stored"]] = {}
+_KINDS: dict[str, type["Named"]] = {}
 
 
-class Stored(nn.Module):
-    _derived: ClassVar[tuple[str, ...]]  # the attributes that `_restore` sets
-    _obsolete: ClassVar[tuple[str, ...]]  # those that only format 1 has
+class Named(nn.Module):
+    """A module that is pickled under the name of its class, wherever that class may move."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -27,6 +26,13 @@ class Stored(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         kind = type(self)
         return unpickle, (kind.__name__ if kind in _KINDS.values() else kind,), self.__getstate__()
+
+
+class Stored(Named):
+    """A module that is made from a cell."""
+
+    _derived: ClassVar[tuple[str, ...]]  # the attributes that `_restore` sets
+    _obsolete: ClassVar[tuple[str, ...]]  # those that only format 1 has
 
     def __getstate__(self) -> dict[str, Any]:
         cell, fields = self._fields(vars(self))
@@ -57,7 +63,7 @@ def _without(state: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key not in keys}
 
 
-def unpickle(kind: "str | type[Stored]") -> Stored:
+def unpickle(kind: str | type[Named]) -> Named:
     """An empty module, of one of stqla's kinds or of a subclass, for pickle to fill."""
     cls = _KINDS[kind] if isinstance(kind, str) else kind
     return cls.__new__(cls)

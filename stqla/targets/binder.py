@@ -108,14 +108,19 @@ def expect(
     device: torch.device,
 ) -> Tensor:
     """`tensor`, which must be dense, of this shape, in one of `dtypes` and on this device."""
-    tensor = expect_dense(tensor, what)
-    if tensor.shape != shape:
-        raise ValueError(f"expected {what} to have shape {shape}, but got {tuple(tensor.shape)}")
+    tensor = expect_shape(tensor, what, shape)
     if tensor.dtype not in dtypes:
         names = " or ".join(dict.fromkeys(map(str, dtypes)))
         raise ValueError(f"expected {what} to have dtype {names}, but got {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"expected {what} to be on {device}, but got {tensor.device}")
+    return tensor
+
+
+def expect_shape(tensor: object, what: str, shape: tuple[int, ...]) -> Tensor:
+    tensor = expect_dense(tensor, what)
+    if tensor.shape != shape:
+        raise ValueError(f"expected {what} to have shape {shape}, but got {tuple(tensor.shape)}")
     return tensor
 
 
