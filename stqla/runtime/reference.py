@@ -6,7 +6,7 @@ A value's tensor ends in the value's axes. One that varies has (time, batch) bef
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from math import inf
+from math import inf, prod
 from operator import attrgetter
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from stqla.graphs import postorder
 from stqla.primitives import PRIMITIVES
+from stqla.runtime import functions
 from stqla.step.passes import LIVE
 from stqla.step.program import Program
-from stqla.step.value import Term, Value, arithmetic_dtype, count, union
+from stqla.step.value import INDEXING, Term, Value, arithmetic_dtype, count, union
 from stqla.targets.binder import DTYPES, Arguments
 
 Known = dict[Value, Tensor]
@@ -60,6 +61,8 @@ def number(value: float, dtype: torch.dtype, device: torch.device | None) -> Ten
 def coordinatewise(op: str, args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if op == "where":
         return torch.where(args[0] != 0, args[1], args[2])
+    if op == "surrogate":
+        return functions.Surrogate.apply(*torch.broadcast_tensors(*(_to(a, dtype) for a in args)))
     return _to(_FUNCTIONS[op](*args), dtype)  # A comparison gives booleans.
 
 
@@ -79,6 +82,8 @@ def _compute(value: Value, known: Known, device: torch.device | None) -> Tensor:
     op, dtype = value.op, DTYPES[value.dtype]
     if op == "number":
         return number(value.number, dtype, device)
+    if op == "index":
+        return torch.arange(value.axes[0].size, dtype=dtype, device=device)
     if op == "matmul":  # Its terms add up in full precision.
         real = DTYPES[arithmetic_dtype([value])]
         first, *rest = (_to(_product(term, value, known), real) for term in value.terms)
@@ -86,11 +91,13 @@ def _compute(value: Value, known: Known, device: torch.device | None) -> Tensor:
     args = [known[arg] for arg in value.args]
     if op == "cast":
         return _to(args[0], dtype)
-    if op in ("view", "spread"):
-        lead = args[0].shape[: args[0].dim() - len(value.args[0].axes)]
-        if op == "view":
-            return args[0].reshape((*lead, *shape_of(value)))
-        return align(args[0], value.args[0].axes, value.axes).expand((*lead, *shape_of(value)))
+    if op == "spread":
+        shape = *_lead(args[0], value.args[0]), *shape_of(value)
+        return align(args[0], value.args[0].axes, value.axes).expand(shape)
+    if op in INDEXING:
+        return _moved(value, args)
+    if value.along:
+        return _ordered(value, [_to(arg, dtype) for arg in args])
     over = value.over
     axes = union(value.args) if over else value.axes
     args = [align(tensor, arg.axes, axes) for tensor, arg in zip(args, value.args, strict=True)]
@@ -98,15 +105,55 @@ def _compute(value: Value, known: Known, device: torch.device | None) -> Tensor:
         return coordinatewise(op, args, dtype)
     dims = [axes.index(axis) - len(axes) for axis in over]
     if op == "amax":
-        return args[0].amax(dims).detach()
+        return args[0].amax(dims)
     return (args[0] * args[1] if op == "dot" else args[0]).sum(dims)
+
+
+def _lead(tensor: Tensor, value: Value) -> tuple[int, ...]:
+    """The dimensions before the value's axes."""
+    return tensor.shape[: tensor.dim() - len(value.axes)]
+
+
+def _moved(value: Value, args: Sequence[Tensor]) -> Tensor:
+    """A view, a slice or a join."""
+    lead = max(map(_lead, args, value.args), key=len)
+    if value.op == "view":
+        return args[0].reshape((*lead, *shape_of(value)))
+    whole = value if value.op == "join" else value.args[0]
+    at, shape = whole.axes.index(value.along[0]), shape_of(whole)
+    sizes = [count(own) for _, own in value.spans]
+    if value.op == "slice":
+        piece = args[0].narrow(len(lead) + at, value.offset, sizes[0])
+        return piece.reshape((*lead, *shape_of(value)))
+    parts = [
+        tensor.expand((*lead, *shape_of(part))).reshape(*lead, *shape[:at], size, *shape[at + 1 :])
+        for tensor, part, size in zip(args, value.args, sizes, strict=True)
+    ]
+    return torch.cat(parts, len(lead) + at)
+
+
+def _ordered(value: Value, args: Sequence[Tensor]) -> Tensor:
+    along, first = value.along, value.args[0]
+    batch = tuple(axis for axis in first.axes if axis not in along)
+    x, axes = align(args[0], first.axes, batch + along), batch + along
+    if value.op == "logdet":
+        y, axes = functions.logdet(x), batch
+    elif value.op == "solve":
+        further = tuple(axis for axis in value.axes if axis not in first.axes)
+        b = align(args[1], value.args[1].axes, (*batch, along[0], *further))
+        y, axes = functions.solve(x, b, len(further)), (*batch, along[1], *further)
+    else:
+        y = functions.cumsum(x, len(along), back=value.op == "cumsum_back")
+    return align(y, axes, value.axes)
 
 
 def _product(term: Term, result: Value, known: Known) -> Tensor:
     matrix, operand = (_to(known[factor], DTYPES[result.dtype]) for factor in term[:2])
-    lead = operand.shape[: operand.dim() - len(term.operand.axes)]
+    lead = _lead(operand, term.operand)
     matrix = matrix.mT if term.transposed else matrix
-    operand = operand.reshape(*lead, *matrix.shape[:-2], matrix.shape[-1])
+    source = *matrix.shape[:-2], matrix.shape[-1]
+    shared = count(term.operand.axes) // prod(source)
+    operand = operand.reshape(*lead, *[shared] * (shared > 1), *source)
     if matrix.dim() == 3:
         product = torch.einsum("...gi,goi->...go", operand, matrix)
     else:
@@ -140,10 +187,9 @@ def run(program: Program, tensors: Arguments, reverse: bool) -> list[Tensor]:
     # What each state holds, as (length, batch, *axes) with the oldest step first.
     held: Known = {}
     for pasts, entry in zip(program.entries.values(), tensors[len(leaves) :], strict=True):
-        shape = (batch, pasts[0].label.lag, *shape_of(pasts[0]))
+        shape = (batch, pasts[0].label.lag, *pasts[0].part.shape)
         entry = number(0, real, device).expand(shape) if entry is None else entry.reshape(shape)
-        parts = _to(entry, real).transpose(0, 1).split([past.label.length for past in pasts])
-        held.update(zip(pasts, parts, strict=True))
+        held.update(zip(pasts, _taken_apart(_to(entry, real), pasts), strict=True))
 
     def shift(past: Value) -> Tensor:
         """Passes the whole sequence through a state, and returns what comes out."""
@@ -173,9 +219,37 @@ def run(program: Program, tensors: Arguments, reverse: bool) -> list[Tensor]:
             _fresh(in_order(y.reshape(time, batch, count(value.axes))), DTYPES[value.dtype])
         )
     for pasts in program.entries.values():
-        entry = torch.cat([held[past] for past in pasts]).transpose(0, 1)
+        entry = _put_together([held[past] for past in pasts], pasts)
         results.append(_fresh(entry if pasts[0].label.lag > 1 else entry.squeeze(1), real))
     return results
+
+
+def _places(pasts: Sequence[Value], device: torch.device) -> list[Tensor]:
+    """For each of a name's states, where its (length, *axes) lie in a row of the name's tensor."""
+    found = []
+    for past in pasts:
+        shape, offset, strides = past.part
+        first = pasts[0].label.lag - past.label.lag
+        places = torch.arange(first, first + past.label.length, device=device) * prod(shape)
+        for axis, stride in zip(past.axes, strides, strict=True):
+            places = places.unsqueeze(-1) + torch.arange(axis.size, device=device) * stride
+        found.append(places + offset)
+    return found
+
+
+def _taken_apart(entry: Tensor, pasts: Sequence[Value]) -> Sequence[Tensor]:
+    """Each state as (length, batch, *axes), from its name's (batch, steps, ...)."""
+    if not any(past.label.part for past in pasts):
+        return entry.transpose(0, 1).split([past.label.length for past in pasts])
+    return [entry.flatten(1)[:, at].transpose(0, 1) for at in _places(pasts, entry.device)]
+
+
+def _put_together(held: list[Tensor], pasts: Sequence[Value]) -> Tensor:
+    if not any(past.label.part for past in pasts):
+        return torch.cat(held).transpose(0, 1)
+    order = torch.cat([at.flatten() for at in _places(pasts, held[0].device)]).argsort()
+    entry = torch.cat([each.transpose(0, 1).flatten(1) for each in held], 1)[:, order]
+    return entry.unflatten(1, (pasts[0].label.lag, *pasts[0].part.shape))
 
 
 def _loop(program: Program, loop: Iterable[Value], known: Known, held: Known, time: int) -> None:

@@ -1,15 +1,26 @@
 """Derives a program's backward pass, which is another program."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
+from stqla.analysis.classify import mixes
 from stqla.graphs import reachable
 from stqla.primitives import PRIMITIVES
-from stqla.step.program import Program, rebuild
-from stqla.step.value import REDUCTIONS, Label, Term, Value, m, stand_in
+from stqla.step.program import Program, is_dense, rebuild
+from stqla.step.value import (
+    Axis,
+    Label,
+    Term,
+    Value,
+    count,
+    m,
+    replaced,
+    stand_in,
+    stretch,
+)
 
 
 class Adjoint(NamedTuple):
@@ -78,14 +89,14 @@ def differentiate(
 
 
 def _worth_saving(program: Program) -> list[Value]:
-    """Products and reductions, and the states that only a product or a long wait gives back."""
+    """What mixes coordinates, and the states that no sweep can replay."""
     loops = [loop.nodes for loop in program.separation.loops]
-    dense = {value for loop in loops if any(v.op == "matmul" for v in loop) for value in loop}
+    dense = {value for loop in loops if is_dense(loop) for value in loop}
 
     def costly(value: Value) -> bool:
         if value.op == "past":
             return value.is_line or value in dense
-        return value.varies and value.op in ("matmul", *REDUCTIONS)
+        return value.varies and mixes(value)
 
     return list(filter(costly, program.values))
 
@@ -104,6 +115,7 @@ class _GradientFlow:
         self.parts: dict[Value, list[Value]] = defaultdict(list)
         self.terms: dict[Value, list[Term]] = defaultdict(list)
         self.factors: dict[Value, list[Value]] = defaultdict(list)
+        self.slices: dict[Value, dict[Value, Value]] = defaultdict(dict)  # and their gradients
 
     def received(self, value: Value) -> Value:
         products = []
@@ -111,13 +123,16 @@ class _GradientFlow:
             products.append(m.matmul(terms, value.axes, value.dtype))
         if factors := self.factors.get(value):
             products.append(m.outer_total(factors, value))
-        return reduce(m.add, products + self.parts[value] or [self.zero])
+        joins = [*_joined(value, self.slices.get(value, {}), self.zero)]
+        return reduce(m.add, products + joins + self.parts[value] or [self.zero])
 
     def send(self, g: Value | None, reader: Value, to: Value) -> None:
         """Passes a gradient to an operand. A gradient is constant along axes that it lacks."""
         if g is None or to not in self.active:
             return
-        extra = tuple(axis for axis in reader.axes + reader.over if axis not in to.axes)
+        # The rule of an ordered primitive has dealt with the axes that it walks.
+        own = to.axes + reader.along
+        extra = tuple(axis for axis in reader.axes + reader.over if axis not in own)
         if constant := tuple(axis for axis in extra if axis not in g.axes):
             g = g * m.count(constant)
         if reader.varies and not to.varies:  # Its other axes are summed once, after the last step.
@@ -126,7 +141,8 @@ class _GradientFlow:
 
     def pull_back(self, value: Value) -> None:
         """Passes a value's whole gradient on to its arguments."""
-        if not (value.args and (self.parts[value] or value in self.terms or value in self.factors)):
+        sent = self.parts, self.terms, self.factors, self.slices
+        if not (value.args and any(each.get(value) for each in sent)):
             return
         g, known, first = self.received(value), self.known, value.args[0]
         if value.op == "matmul":
@@ -139,10 +155,46 @@ class _GradientFlow:
         elif value.op == "view":
             if first in self.active:
                 self.parts[first].append(m.view(m.spread(g, value.axes), first.axes))
+        elif value.op == "slice":
+            if first in self.active:
+                self.slices[first][value] = m.spread(g, value.axes)
+        elif value.op == "join":
+            g = m.spread(g, value.axes)
+            for part, span in zip(value.args, value.spans, strict=True):
+                piece = m.slice(g, value.along[0], *span)
+                self.send(piece, m.copy(piece), part)  # Its reader has its axes, and no others.
         elif value.op in ("spread", "cast"):
             self.send(g, value, first)
         elif rule := PRIMITIVES[value.op].grads:
+            if walked := [axis for axis in value.along if axis in value.axes]:
+                g = m.spread(g, tuple(dict.fromkeys([*g.axes, *walked])))
             over = {"over": value.along or value.over} if PRIMITIVES[value.op].mixes else {}
             grads = rule(m, g, known[value], *(known[arg] for arg in value.args), **over)
             for arg, grad in zip(value.args, grads, strict=True):
                 self.send(grad, value, arg)
+
+
+def _joined(whole: Value, slices: dict[Value, Value], zero: Value) -> Iterator[Value]:
+    """The gradients of a value's slices, as one join for each layer of them that do not overlap."""
+    spans: dict[Axis, dict[tuple[int, int], Value]] = defaultdict(dict)
+    for piece, g in slices.items():
+        ((offset, own),), found = piece.spans, spans[piece.along[0]]
+        same = found.get((offset, count(own)))
+        found[offset, count(own)] = same + m.view(g, same.axes) if same else g
+
+    def gap(axis: Axis, size: int) -> list[Value]:
+        axes = replaced(whole.axes, axis, stretch(size, whole.axes))
+        return [m.spread(zero, axes)] if size else []
+
+    for axis, found in spans.items():
+        layers: list[list[Value]] = []
+        ends: list[int] = []
+        for offset, size in sorted(found):
+            at = next((i for i, end in enumerate(ends) if end <= offset), len(ends))
+            if at == len(ends):
+                layers.append([])
+                ends.append(0)
+            layers[at] += *gap(axis, offset - ends[at]), found[offset, size]
+            ends[at] = offset + size
+        for parts, end in zip(layers, ends, strict=True):
+            yield m.join(parts + gap(axis, axis.size - end), whole.axes, axis)

@@ -34,6 +34,18 @@ class Precision(NamedTuple):
     narrow: tuple[tuple[str, DType], ...] = ()
 
 
+class Draw(NamedTuple):
+    """What the caller draws for a mask or for noise.
+
+    A mask is 0 as often as its rate p says, and otherwise 1 / (1 - p). Noise is standard normal,
+    or uniform on [0, 1).
+    """
+
+    kind: str  # "dropout", "locked_dropout", "normal" or "uniform"
+    rate: Value | None = None  # of a mask: it is made of numbers
+    key: str = ""  # of a locked mask: its name in the state
+
+
 class Lowering:
     """A layer's `program` with no lengths or resets, and the values that its caller needs."""
 
@@ -64,6 +76,7 @@ class Lowering:
             self.made += newest, self.starts[name]
         # Each mask, and its rate p: it is 0 that often, and otherwise 1 / (1 - p).
         self.rates = {k: p for name in cell.equations for k, p in self._masks[name].items()}
+        self.draws = {mask: Draw("dropout", p) for mask, p in self.rates.items()}
         names = cell.equations if options.trace else cell.outputs
         outputs = {name: self._stored(name, dtypes.output) for name in names}
         self.made += outputs.values()

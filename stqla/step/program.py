@@ -3,14 +3,14 @@
 Every target runs this form, and its adjoint is another of the same form.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 
 from stqla.analysis.classify import Separation, separate
 from stqla.graphs import postorder
-from stqla.step.value import DType, Phase, Value, m
+from stqla.step.value import INDEXING, DType, Phase, Value, m
 
 Visit = Callable[[Value, tuple[Value, ...]], Value]
 """Gives what takes a value's place, from the value and what took the places of its arguments."""
@@ -100,6 +100,12 @@ class Program:
         def line(value: Value) -> str:
             leaf = value.number if value.op == "number" else value.label.name or value.label.role
             operands = " ".join(names[arg] for arg in value.args) or leaf
+            if value.op == "index":
+                operands = value.axes[0].name
+            if value.along:
+                operands += " along " + ",".join(axis.name for axis in value.along)
+            if value.op == "slice" or value.label.part:
+                operands += f" from {value.part.offset + value.offset}"
             axes = ",".join(axis.name for axis in value.axes)
             return f"{names[value]}: {value.dtype}[{axes}] = {value.op} {operands}"
 
@@ -109,7 +115,18 @@ class Program:
         return "\n".join(lines + [f"output {name} = {names[value]}" for name, value in results])
 
 
+def is_dense(loop: Iterable[Value]) -> bool:
+    """Whether no one sweep can run a loop. Each step then goes through memory, and is saved."""
+    return any(value.op == "matmul" or value.op in INDEXING for value in loop)
+
+
 def rebuild(value: Value, args: tuple[Value, ...]) -> Value:
     """The same instruction on other arguments."""
+    if value.op in INDEXING and args != value.args:
+        if value.op == "slice":
+            return m.slice(args[0], value.along[0], *value.spans[0])
+        if value.op == "join":
+            return m.join(args, value.axes, value.along[0])
+        return m.view(args[0], value.axes)
     new = value if args == value.args else replace(value, args=args)
     return m.matmul(new.terms, new.axes, new.dtype) if new.op == "matmul" else new

@@ -28,14 +28,43 @@ Shape = tuple[Axis, ...]
 
 # A matrix has these axes, as it is stored. No name in a cell starts with "#".
 BLOCKS, ROWS, COLUMNS = "#blocks", "#rows", "#columns"
+PAIR = Axis("#pair", 2)  # the last axis of a complex value that is stored
 
 
 def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def strides_of(axes: Shape, last: int = 1) -> tuple[int, ...]:
+    """Those of row-major order."""
+    return tuple(last * count(axes[at + 1 :]) for at in range(len(axes)))
+
+
+def apart(axes: Shape, taken: Iterable[Axis]) -> Shape:
+    """The axes, with primes on any name that is taken."""
+    names, found = {axis.name for axis in taken}, []
+    for name, size in axes:
+        while name in names:
+            name += "'"
+        names.add(name)
+        found.append(Axis(name, size))
+    return tuple(found)
+
+
+def replaced(axes: Shape, axis: Axis, by: Shape) -> Shape:
+    return tuple(new for old in axes for new in (by if old == axis else (old,)))
+
+
+def stretch(size: int, beside: Iterable[Axis]) -> Shape:
+    """Axes for some consecutive entries that the cell has no name for."""
+    return apart((Axis(f"#{size}", size),), beside) if size > 1 else ()
+
+
 class Part(NamedTuple):
-    """Where a state lies within each step of its name's tensor, in elements."""
+    """Where a state lies within each step of its name's tensor, in elements.
+
+    A long window's state has an axis that strides from its oldest step over the later ones.
+    """
 
     shape: tuple[int, ...]  # of one whole step
     offset: int
@@ -73,6 +102,7 @@ class Term(NamedTuple):
 
 REDUCTIONS = ("sum", "amax", "dot")
 TOTALS = ("total", "outer_total")
+INDEXING = ("view", "slice", "join")  # These move entries to other coordinates.
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -141,6 +171,23 @@ class Value(Arithmetic):
         return self.label.length > 1
 
     @property
+    def part(self) -> Part:
+        """Where a state lies, be it a part or the whole."""
+        sizes = tuple(axis.size for axis in self.axes)
+        return self.label.part or Part(sizes, 0, strides_of(self.axes))
+
+    @property
+    def spans(self) -> list[tuple[int, Shape]]:
+        """For a slice, or each part of a join: its offset, and its axes in place of `along`."""
+        whole, parts = (self, self.args) if self.op == "join" else (self.args[0], (self,))
+        at, offset, spans = whole.axes.index(self.along[0]), self.offset, []
+        for part in parts:
+            own = part.axes[at : at + len(part.axes) - len(whole.axes) + 1]
+            spans.append((offset, own))
+            offset += count(own)
+        return spans
+
+    @property
     def terms(self) -> list[Term]:
         return list(map(Term, self.args[::2], self.args[1::2], self.transposed))
 
@@ -184,15 +231,31 @@ class Operations(Namespace):
         return Value("spread", (value,), value.axes, value.dtype)
 
     def view(self, value: Value, axes: Shape) -> Value:
+        value = value.args[0] if value.op == "view" else value
+        if value.op == "spread" and not value.args[0].axes:
+            value = value.args[0]
+        if not value.axes:
+            return self.spread(value, axes)
         return value if value.axes == axes else Value("view", (value,), axes, value.dtype)
 
     def slice(self, value: Value, axis: Axis, offset: int, axes: Shape) -> Value:
-        at = value.axes.index(axis)
-        axes = value.axes[:at] + axes + value.axes[at + 1 :]
-        return Value("slice", (value,), axes, value.dtype, along=(axis,), offset=offset)
+        result = replaced(value.axes, axis, axes)
+        while value.op in ("slice", "join"):  # It is taken from where its entries come from.
+            if not (found := _origin(value, axis, offset, count(axes))):
+                break
+            value, axis, offset = found
+        if count(axes) == axis.size:
+            return self.view(value, result)
+        if value.op == "spread" and axis not in value.args[0].axes:
+            return self.spread(value.args[0], result)
+        return Value("slice", (value,), result, value.dtype, along=(axis,), offset=offset)
 
     def join(self, parts: Sequence[Value], axes: Shape, axis: Axis) -> Value:
-        return Value("join", tuple(parts), axes, parts[0].dtype, along=(axis,))
+        if len(parts) == 1:
+            return self.view(parts[0], axes)
+        alike = all(part.dtype == parts[0].dtype for part in parts)
+        dtype = parts[0].dtype if alike else arithmetic_dtype(parts)
+        return Value("join", tuple(self.cast(p, dtype) for p in parts), axes, dtype, along=(axis,))
 
     def index(self, axis: Axis, dtype: DType) -> Value:
         return Value("index", (), (axis,), dtype)
@@ -218,13 +281,22 @@ class Operations(Namespace):
         # A single row would not repay a library's product.
         *blocks, rows, columns = term.matrix.axes
         source, target = (rows, columns) if term.transposed else (columns, rows)
-        operand = self.view(term.operand, (*blocks, source))
+        shared = stretch(count(term.operand.axes) // count((*blocks, source)), ())
+        operand = self.view(term.operand, (*shared, *blocks, source))
         result = self.sum(term.matrix * operand, over=(source,))
-        return self.view(self.spread(result, (*blocks, target)), axes)
+        return self.view(self.spread(result, (*shared, *blocks, target)), axes)
 
     def matmul(self, terms: Sequence[Term], axes: Shape, dtype: DType) -> Value:
         args = self._factors([factor for term in terms for factor in term[:2]], dtype)
         return Value("matmul", args, axes, dtype, transposed=tuple(t.transposed for t in terms))
+
+    def inverse(self, matrix: Value, over: Shape) -> Value:
+        """The transpose of the inverse: the solutions for each column of the identity."""
+        rows, dtype = over[0], arithmetic_dtype([matrix])
+        (primed,) = apart((rows,), matrix.axes)
+        identity = self.eq(self.index(rows, dtype), self.index(primed, dtype))
+        solved = self.solve(matrix, identity, over=over)
+        return self.view(self.spread(solved, replaced(matrix.axes, rows, (primed,))), matrix.axes)
 
     def total(self, value: Value) -> Value:
         return Value("total", (value,), value.axes, arithmetic_dtype([value]))
@@ -243,6 +315,8 @@ class Operations(Namespace):
         if primitive.define:
             return primitive.define(self, *args, **({"over": over} if primitive.mixes else {}))
         axes = union(args)
+        if op == "inverse":
+            return self.inverse(args[0], over)
         if primitive.ordered:
             gone = {"solve": over[:1], "logdet": over}.get(op, ())
             return Value(op, args, tuple(a for a in axes if a not in gone), dtype, along=over)
@@ -270,6 +344,19 @@ _POWERS: dict[Any, Callable[[Value], Value]] = {
     4: lambda x: (x * x) * (x * x),
     0.5: m.sqrt,
 }
+
+
+def _origin(value: Value, axis: Axis, offset: int, size: int) -> tuple[Value, Axis, int] | None:
+    """Where some entries of a slice or a join lie in one of its arguments, if along one axis."""
+    if value.op == "slice":
+        ((start, own),) = value.spans
+        return (value.args[0], value.along[0], start + offset) if own == (axis,) else None
+    for part, (start, own) in zip(value.args, value.spans, strict=True):
+        if value.along == (axis,) and start <= offset and offset + size <= start + count(own):
+            if size == count(own):
+                return part, Axis("", size), 0
+            return (part, own[0], offset - start) if len(own) == 1 else None
+    return None
 
 
 def _simplify(op: str, args: Sequence[Value], dtype: DType) -> Value | None:

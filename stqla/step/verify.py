@@ -1,10 +1,11 @@
 """Checks that a step program is well formed. Every pass must keep it so."""
 
 from collections.abc import Iterator
+from math import prod
 
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program
-from stqla.step.value import REDUCTIONS, Phase, Value, count, union
+from stqla.step.value import REDUCTIONS, Phase, Value, count, replaced, union
 
 
 class MalformedProgram(Exception):
@@ -18,6 +19,9 @@ def verify(program: Program) -> Program:
         for holds, rule in _rules(program, value, declared):
             if not holds:
                 faults.append(f"v{index} {value!r}: {rule}")
+    for name, pasts in program.entries.items():
+        if not _fills(pasts):
+            faults.append(f"{name}: its states fill its tensor, oldest first")
     if faults:
         raise MalformedProgram("\n".join([*faults, str(program)]))
     return program
@@ -37,6 +41,12 @@ def _rules(program: Program, value: Value, declared: set[Value]) -> Iterator[tup
         yield axes >= set(args[0].axes), "a spread drops no axis"
     elif op == "view":
         yield count(axes) == count(args[0].axes), "a view keeps the number of entries"
+        yield value.dtype == args[0].dtype, "a view keeps the dtype"
+    elif op in ("slice", "join"):
+        yield all(arg.dtype == value.dtype for arg in args), "the parts have the dtype of the whole"
+        yield _has_parts(value), "a part has the axes of the whole, and lies within it"
+    elif op == "index":
+        yield len(axes) == 1, "an index has one axis"
     elif op in ("cast", "total"):
         yield value.axes == args[0].axes, "it keeps its argument's axes"
     elif op in ("matmul", "outer_total"):
@@ -49,8 +59,44 @@ def _rules(program: Program, value: Value, declared: set[Value]) -> Iterator[tup
         yield value.dtype == program.real, "arithmetic is in the program's dtype"
         if op in REDUCTIONS:
             yield axes < set(union(args)), "a reduction removes axes, and adds none"
+        elif primitive and primitive.ordered:
+            yield _walks(value), "its arguments have the axes that it walks"
         else:
             yield axes == set(union(args)), "it has the axes of its arguments"
+
+
+def _fills(pasts: list[Value]) -> bool:
+    shape, lags = pasts[0].part.shape, [past.label.lag for past in pasts]
+    alike = all(p.part.shape == shape and len(p.part.strides) == len(p.axes) for p in pasts)
+    held = sum(past.label.length * count(past.axes) for past in pasts)
+    # An adjoint carries only the gradients that lead to something wanted.
+    whole = held == lags[0] * prod(shape) or pasts[0].label.role == "gradient"
+    return alike and whole and lags[0] == max(lags)
+
+
+def _has_parts(value: Value) -> bool:
+    whole, parts = (value, value.args) if value.op == "join" else (value.args[0], (value,))
+    if len(value.along) != 1 or (axis := value.along[0]) not in whole.axes:
+        return False
+    spans = value.spans
+    pairs = zip(parts, spans, strict=True)
+    fit = all(part.axes == replaced(whole.axes, axis, own) for part, (_, own) in pairs)
+    start, end = spans[0][0], spans[-1][0] + count(spans[-1][1])
+    return fit and (end == axis.size if value.op == "join" else start >= 0 and end <= axis.size)
+
+
+def _walks(value: Value) -> bool:
+    along, axes = value.along, set(union(value.args))
+    if not along or not set(along) <= set(value.args[0].axes):
+        return False
+    if value.op not in ("solve", "logdet"):
+        return set(value.axes) == axes
+    if len(along) != 2 or along[0].size != along[1].size:
+        return False
+    if value.op == "logdet":
+        return set(value.axes) == axes - set(along)
+    given = value.args[1].axes
+    return along[0] in given and along[1] not in given and set(value.axes) == axes - {along[0]}
 
 
 def _products(value: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -65,7 +111,5 @@ def _fits(matrix: Value, left: Value, right: Value) -> bool:
     if matrix.varies or len(matrix.axes) not in (2, 3):
         return False
     *blocks, rows, columns = matrix.axes
-    return (count(left.axes), count(right.axes)) == (
-        count([*blocks, rows]),
-        count([*blocks, columns]),
-    )
+    shared, rest = divmod(count(left.axes), count([*blocks, rows]))
+    return not rest and count(right.axes) == shared * count([*blocks, columns])

@@ -1,0 +1,60 @@
+"""The primitives that no one PyTorch function spells. None raises, whatever the numbers."""
+
+from math import inf, nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Surrogate(torch.autograd.Function):
+    """The value of `hard`, even where `soft` is infinite, with the gradient of `soft`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(hard: Tensor, soft: Tensor) -> Tensor:
+        return hard.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, grads[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return tangents[1].clone()
+
+
+def cumsum(x: Tensor, axes: int, back: bool) -> Tensor:
+    """Along that many last dimensions, in row-major order."""
+    flat = x.flatten(-axes)
+    return (flat.flip(-1).cumsum(-1).flip(-1) if back else flat.cumsum(-1)).reshape(x.shape)
+
+
+def logdet(matrix: Tensor) -> Tensor:
+    regular, singular = _regular(matrix)
+    return torch.where(singular[..., 0, 0], -inf, torch.linalg.slogdet(regular).logabsdet)
+
+
+def solve(matrix: Tensor, b: Tensor, further: int) -> Tensor:
+    """`b` has that many further dimensions after the one that is solved for."""
+    columns = b.shape[b.dim() - further :]
+    b = b.flatten(-further) if further else b.unsqueeze(-1)
+    regular, singular = _regular(matrix)
+    batch = torch.broadcast_shapes(matrix.shape[:-2], b.shape[:-2])
+    x = torch.linalg.solve_ex(regular.expand(*batch, -1, -1), b.expand(*batch, -1, -1)).result
+    return (x * torch.where(singular, nan, 1).to(x.dtype)).reshape(*x.shape[:-1], *columns)
+
+
+def _regular(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrices with the identity in place of each singular one, and which those are.
+
+    PyTorch's second derivatives would raise an error for the whole batch.
+    """
+    singular = (torch.linalg.lu_factor_ex(matrix.detach()).info != 0)[..., None, None]
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    return torch.where(singular, identity, matrix), singular
