@@ -1,6 +1,7 @@
 """A cell as its users hold it: the typed IR, which can also be bound to sizes and printed."""
 
 from functools import cached_property
+from typing import Protocol
 
 from stqla.ir import binding, derivative, latex, printer
 from stqla.ir.binding import Binding
@@ -9,8 +10,18 @@ from stqla.ir.typed import Definition, Param, TypedCell
 __all__ = ["Binding", "Cell", "Definition", "Param"]
 
 
+class Origin(Protocol):
+    """What a cell was written as, before its functions, instances and splits were written out."""
+
+    def source(self, cell: "Cell") -> str: ...
+    def unrolled(self, binding: Binding) -> "Cell": ...
+
+
 class Cell(TypedCell):
     """A recurrent cell. Two are equal if they print alike, whatever their comments and layout."""
+
+    # It is no field, so a copy that `dataclasses.replace` has changed does not claim it.
+    origin: Origin | None = None
 
     def bind(
         self,
@@ -25,6 +36,10 @@ class Cell(TypedCell):
         """Every size and constant of one layer. A size that is None is not given."""
         return binding.bind(self, input_size, hidden_size, sizes or {}, consts or {}, layer, layers)
 
+    def unrolled(self, binding: Binding) -> "Cell":
+        """The cell with each `iterate` at a layer's own count: itself, if none differs."""
+        return self.origin.unrolled(binding) if self.origin else self
+
     @property
     def core(self) -> "Cell":
         """The same cell with each `grad` written out, in equations with hidden names."""
@@ -36,13 +51,13 @@ class Cell(TypedCell):
 
     @cached_property
     def _printed(self) -> str:
-        return printer.source(self)
+        return self.origin.source(self) if self.origin else printer.source(self)
 
     def __str__(self) -> str:
         return self._printed
 
     def __repr__(self) -> str:
-        return f"<{self._printed.splitlines()[0]}>"
+        return f"<{printer.header(self)}>"
 
     def _repr_latex_(self) -> str:
         """The equations, for a notebook."""

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from stqla.ir.nodes import Axes, spell
+from stqla.ir.nodes import Axes, Piece, spell
 from stqla.ir.typed import Param, TypedCell
 
 
@@ -22,28 +22,42 @@ def source(cell: TypedCell) -> str:
     for (keyword, rest), params in groupby(cell.params.values(), _declaration):
         declarations.append(f"{keyword} {', '.join(param.name for param in params)}: {rest}")
     declarations += [f"init {name} = {init.expr}" for name, init in cell.inits.items()]
-    equations = []
-    for name, equation in cell.equations.items():
-        stated = equation.stated and name not in cell.outputs
-        left = f"{name}: {spell(equation.axes)}" if stated else name
-        equations.append(f"{left} = {equation.expr}")
+    declarations += [f"assume {assumption}" for assumption in cell.assumptions]
+    equations = [_equation(cell, name) for name in cell.equations]
     body = [*declarations, *[""] * bool(declarations), *equations]
-    header = f"cell {cell.name}({_ports(cell.inputs)}) -> {_ports(cell.outputs)}"
-    return "\n".join([header, *(f"  {line}".rstrip() for line in body)]) + "\n"
+    return "\n".join([header(cell), *(f"  {line}".rstrip() for line in body)]) + "\n"
+
+
+def header(cell: TypedCell) -> str:
+    inputs = _ports(cell.inputs, cell.statics)
+    return f"cell {cell.name}({inputs}) -> {_ports(cell.outputs)}"
 
 
 def shape(param: Param) -> str:
     """A parameter's annotation."""
+    kind = "complex " * param.complex
     if param.symmetric:
-        return "symmetric"
+        return f"{kind}symmetric"
     if param.source is None:
-        return spell(param.axes)
+        return kind + spell(param.axes)
     per = f" per {spell(param.per)}" if param.per else ""
-    return f"{spell(param.source)} -> {spell(param.axes)}{per}"
+    return f"{kind}{spell(param.source)} -> {spell(param.axes)}{per}"
 
 
-def _ports(ports: dict[str, Axes]) -> str:
-    return ", ".join(f"{name}: {spell(axes)}" for name, axes in ports.items())
+def _ports(ports: dict[str, Axes], statics: tuple[str, ...] = ()) -> str:
+    return ", ".join(f"{n}: {spell(axes)}{' static' * (n in statics)}" for n, axes in ports.items())
+
+
+def _equation(cell: TypedCell, name: str) -> str:
+    expr, axes, stated = cell.equations[name][:3]
+    left = name
+    if stated and name not in cell.outputs:
+        left += f": {'complex ' * cell.values[name].complex}{spell(axes)}"
+    if isinstance(expr, Piece):
+        targets = (left if place == expr.place else "_" for place in range(len(expr.parts)))
+        arguments = [str(expr.operands[0]), *map(spell, expr.parts)]
+        return f"{', '.join(targets)} = split({', '.join(arguments)})"
+    return f"{left} = {expr}"
 
 
 def _declaration(param: Param) -> tuple[str, str]:
