@@ -56,7 +56,9 @@ class Instruction:
     address()                           of `array`
     prefetch(address[, level])          into that level of the cache
     valid(count)                        true in the first `count` lanes
+    count_from(n)                       the integer n as a real; in a vector, n, n + 1, n + 2, ...
     reduce_add(x), reduce_max(x)        across the lanes
+    anywhere(condition)                 whether it holds in any lane
     zip_low(a, b), zip_high(a, b)       that half of a's and b's lanes, interleaved
     call(*integers)                     calls `function`
     function()                          the address of `function`
@@ -138,7 +140,7 @@ class Kernel:
     arithmetic = ARITHMETIC
     other_operations = frozenset(
         ["load", "store", "get", "set", "address", "prefetch", "valid", "call", "function"]
-    ) | {"reduce_add", "reduce_max", "zip_low", "zip_high"}
+    ) | {"count_from", "anywhere", "reduce_add", "reduce_max", "zip_low", "zip_high"}
 
     def __init__(
         self, name: str, real: str, lanes: int, maths: dict[str, Rule] | None = None
@@ -291,6 +293,14 @@ class Kernel:
 
     def reduce(self, op: str, value: Reg) -> Reg:
         return self.emit(f"reduce_{op}", [value], "real", False)
+
+    def anywhere(self, condition: Reg) -> Reg:
+        return self.emit("anywhere", [condition], "bool", False) if condition.vector else condition
+
+    def count_from(self, n: Reg, vector: bool = False) -> Reg:
+        if n.known is not None and not vector:
+            return self.cast(n, "real")
+        return self.emit("count_from", [n], "real", vector)
 
     def valid(self, count: Operand) -> Reg:
         return self.emit("valid", [self.integer(count)], "bool", True)

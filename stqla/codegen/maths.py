@@ -2,62 +2,13 @@
 
 from collections.abc import Sequence
 from math import factorial, inf, log, nan, pi, sqrt
-from typing import NamedTuple
 
+from stqla.codegen.formats import FORMATS, WAVE_LIMIT
 from stqla.codegen.kernel import Kernel, Reg
 from stqla.primitives import Rule
 
-
-class FloatFormat(NamedTuple):
-    """A format of numbers, with polynomials just long enough that rounding causes most error.
-
-    Coefficients start with the constant term. They interpolate at the interval's Chebyshev points.
-    """
-
-    digits: int  # bits in the significand
-    max_exponent: int
-    exp: tuple[float, ...]  # (exp(r) - 1 - r) / r², for |r| ≤ 0.35
-    atanh: tuple[float, ...]  # (2 atanh(s) - 2s) / s³, in powers of s² ≤ 1/9
-    erfc: tuple[float, ...]  # erfc(a) exp(a²) / t, in powers of 2t - 1, where t = 3 / (3 + a)
-    sine_terms: int  # of Taylor's series
-    pi: tuple[float, ...]  # add up to π; all but the last times a number below WAVE_LIMIT are exact
-
-
-# fmt: off
-FORMATS = {
-    "f32": FloatFormat(
-        digits=24, max_exponent=127, sine_terms=7,
-        exp=(0.5, 0.16666573, 0.04166655, 0.008363767, 0.0013926919),
-        atanh=(0.6666664, 0.4000756, 0.2823662, 0.268515),
-        erfc=(0.3580023, 0.29446483, 0.1967428, 0.10348886, 0.039842397, 0.00894561,
-              -0.00040566796, -0.0010261385, -0.00016622363, 0.00011122897),
-        pi=(3.140625, 0.0009675025939941406, 1.5099067240953445e-07, 5.126688136514179e-12),
-    ),
-    "f64": FloatFormat(
-        digits=53, max_exponent=1023, sine_terms=11,
-        exp=(0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333325551,
-             0.0013888888888883332, 0.00019841269876840357, 2.480158732699005e-05,
-             2.755725286336732e-06, 2.755727183153613e-07, 2.5106262550879078e-08,
-             2.0915433598076003e-09),
-        atanh=(0.6666666666666666, 0.40000000000014585, 0.2857142856710876, 0.22222222717427864,
-               0.18181789436132859, 0.15385570064958623, 0.13314144209654935, 0.12001072809590713,
-               0.08800738486144674, 0.1616404561194353),
-        erfc=(0.3580023023627799, 0.2944648177232946, 0.19674278570136686, 0.10348908730018448,
-              0.039842587095792185, 0.008942411541644699, -0.00040413887649000765,
-              -0.0010113540026204428, -0.00018276988733941933, 9.225929950388351e-05,
-              3.5853754509811966e-05, -1.0132799102928797e-05, -5.8231814963345765e-06,
-              1.5832734089296217e-06, 9.208145210346849e-07, -3.3320284489998456e-07,
-              -1.3420258188975082e-07, 7.778633266530949e-08, 1.3386088229753093e-08,
-              -1.6319358995134392e-08, 8.311610296974906e-10, 2.1449476477690627e-09,
-              -5.437010203188364e-10),
-        pi=(3.1415926535883045, 1.4887094960977053e-12, -3.806977924036909e-25,
-            -1.7444111154568233e-37),
-    ),
-}
-# fmt: on
 NEGLIGIBLE = 60  # Beyond ±60, either 1 or exp(x) is lost in the sum of the two.
-WAVE_LIMIT = 2**13  # Larger arguments of sin and cos go to the C library.
-POWER_LIMIT = 4  # So do those of a ** b with a larger |b log a|, whose error grows with its size.
+OUT_OF_RANGE = 1000  # Beyond ±1000, exp(x) is 0 or infinite in any format.
 # log 2 in two parts. The first is short, so that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058277e-4
 
@@ -67,6 +18,11 @@ def _polynomial(k: Kernel, x: Reg, coefficients: Sequence[float]) -> Reg:
     for coefficient in reversed(coefficients[:-1]):
         result = k.fma(result, x, coefficient)
     return result
+
+
+def _odd_series(k: Kernel, x: Reg, coefficients: Sequence[float]) -> Reg:
+    """x, plus x³ times a polynomial in x²."""
+    return k.fma(_polynomial(k, x * x, coefficients) * (x * x), x, x)
 
 
 def _clamp(k: Kernel, x: Reg, low: float, high: float) -> Reg:
@@ -135,11 +91,16 @@ def _small_log1p(k: Kernel, f: Reg) -> Reg:
     return k.fma(s, k.fma(_polynomial(k, s * s, series), s * s, -f), f)
 
 
-def _log(k: Kernel, x: Reg) -> Reg:
+def _split_log(k: Kernel, x: Reg) -> tuple[Reg, Reg]:
+    """A whole n and a small f such that x = 2ⁿ (1 + f)."""
     n = k.where(k.lt(x, 1), k.exponent(x * 2.0**64) - 64, k.exponent(x))  # x may be subnormal
     m = _ldexp(k, x, -n)
     high = k.gt(m, sqrt(2))
-    n, f = k.where(high, n + 1, n), k.where(high, m * 0.5, m) - 1
+    return k.where(high, n + 1, n), k.where(high, m * 0.5, m) - 1
+
+
+def _log(k: Kernel, x: Reg) -> Reg:
+    n, f = _split_log(k, x)
     result = k.fma(n, LN2_HIGH, k.fma(n, LN2_LOW, _small_log1p(k, f)))
     return k.where(k.gt(x, 0), k.where(k.eq(x, inf), inf, result), k.where(k.eq(x, 0), -inf, nan))
 
@@ -164,32 +125,129 @@ def _erfc(k: Kernel, x: Reg) -> Reg:
     return k.where(k.lt(x, 0), 2 - tail, tail)
 
 
-def _or_libm(k: Kernel, quick: Reg, holds: Reg, op: str, *args: Reg) -> Reg:
-    """The quick result where it holds. If any lane needs libm, it is called for every lane."""
+def _erf(k: Kernel, x: Reg) -> Reg:
+    near = k.fma(_polynomial(k, x * x, FORMATS[k.real].erf), x, x)
+    return k.where(k.lt(k.abs(x), 1), near, k.copysign(1 - k.erfc(k.abs(x)), x))
+
+
+def _atan(k: Kernel, x: Reg) -> Reg:
+    a = k.abs(x)
+    steep = k.gt(a, 1)
+    t = k.where(steep, 1 / a, a)
+    angle = _odd_series(k, t, FORMATS[k.real].atan)
+    return k.copysign(k.where(steep, pi / 2 - angle, angle), x)
+
+
+def _or_libm(k: Kernel, quick: Reg, fails: Reg, op: str, *args: Reg) -> Reg:
+    """The quick result unless it fails. If any lane needs libm, it is called for every lane."""
     result = k.array(1, vector=quick.vector)
     result[0] = quick
-    fails = k.where(holds, 0.0, 1.0)
-    with k.when(k.reduce("add", fails) if fails.vector else fails):
-        result[0] = k.where(holds, quick, k.emit(op, list(args), "real", quick.vector))
+    with k.when(k.anywhere(fails)):
+        result[0] = k.where(fails, k.emit(op, list(args), "real", quick.vector), quick)
     return result[0]
+
+
+def _less_half_turns(k: Kernel, x: Reg, n: Reg) -> Reg:
+    """x - nπ, where 2n is whole."""
+    for piece in FORMATS[k.real].pi:
+        x = k.fma(n, -piece, x)
+    return x
+
+
+def _small_sin(k: Kernel, x: Reg) -> Reg:
+    terms = range(1, FORMATS[k.real].sine_terms)
+    return _odd_series(k, x, [(-1) ** i / factorial(2 * i + 1) for i in terms])
 
 
 def _wave(k: Kernel, x: Reg, op: str, phase: float) -> Reg:
     """sin(x + π phase) = ±sin(x - π (n - phase)), and the sign is that of (-1)ⁿ."""
-    form = FORMATS[k.real]
     n = _nearest(k, k.fma(x, 1 / pi, phase))
-    r = x
-    for piece in form.pi:
-        r = k.fma(n - phase, -piece, r)
+    r = _less_half_turns(k, x, n - phase)
     r = k.where(k.eq(_nearest(k, n * 0.5) * 2, n), r, -r)
-    series = [(-1) ** i / factorial(2 * i + 1) for i in range(1, form.sine_terms)]
-    quick = k.fma(_polynomial(k, r * r, series) * (r * r), r, r)
-    return _or_libm(k, quick, k.lt(k.abs(x), WAVE_LIMIT), op, x)
+    return _or_libm(k, _small_sin(k, r), k.ge(k.abs(x), WAVE_LIMIT), op, x)
+
+
+def _tan(k: Kernel, x: Reg) -> Reg:
+    """A quarter turn away, the tangent is minus the cotangent."""
+    n = _nearest(k, x * (2 / pi)) * 0.5
+    r = _less_half_turns(k, x, n)
+    terms = range(FORMATS[k.real].sine_terms - 1)
+    sin, cos = (
+        _small_sin(k, r),
+        _polynomial(k, r * r, [(-1) ** i / factorial(2 * i) for i in terms]),
+    )
+    even = k.eq(_nearest(k, n), n)
+    quick = k.where(k.eq(x, 0), x, k.where(even, sin, -cos) / k.where(even, cos, sin))
+    return _or_libm(k, quick, k.ge(k.abs(x), WAVE_LIMIT), "tan", x)
+
+
+def _round(k: Kernel, x: Reg) -> Reg:
+    """LLVM's own rounding would call libm on a processor with only SSE2."""
+    a, whole = k.abs(x), 2.0 ** (FORMATS[k.real].digits - 1)  # From here on, every number is whole.
+    return k.copysign(k.where(k.lt(a, whole), (a + whole) - whole, a), x)
+
+
+def _floor(k: Kernel, x: Reg) -> Reg:
+    n = k.round(x)
+    return k.where(k.gt(n, x), n - 1, n)
+
+
+def _halves(k: Kernel, x: Reg) -> tuple[Reg, Reg]:
+    """Two parts of x, each with half its digits, so that a product of two such parts is exact.
+
+    This is Veltkamp's splitting. It stands in for a fused `fma`, which some processors lack.
+    """
+    scaled = x * (2.0 ** -(-FORMATS[k.real].digits // 2) + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _fmod(k: Kernel, a: Reg, b: Reg) -> Reg:
+    """It is exact: what rounding takes from the product n b is subtracted too."""
+    digits, top, *_ = FORMATS[k.real]
+    size, unit = k.abs(a), k.abs(b)
+    n = _nearest(k, size / unit)
+    product = n * unit
+    lost = -product
+    for part_of_n in _halves(k, n):
+        for part_of_unit in _halves(k, unit):
+            lost = k.fma(part_of_n, part_of_unit, lost)
+    r = (size - product) - lost
+    quick = k.copysign(k.where(k.lt(r, 0), r + unit, r), a)
+    # A divisor of 0, as in the lanes beyond an axis, has given NaN already.
+    many = k.gt(k.where(k.eq(b, 0), 0, size), unit * 2.0 ** (digits - 3))
+    fails = k.gt(k.where(many, inf, size + unit), 2.0 ** (top - digits))
+    return _or_libm(k, quick, fails, "fmod", a, b)
+
+
+def _long_log(k: Kernel, x: Reg) -> tuple[Reg, Reg]:
+    """The logarithm of a positive, finite x in two parts, of which the first is short."""
+    n, f = _split_log(k, x)
+    s = f / (f + 2)
+    (head, _), (f_high, f_low) = _halves(k, s), _halves(k, f)
+    # What `head` lacks of the exact quotient, where 1 - s is 2 / (f + 2).
+    twice_tail = k.fma(-head, f_low, k.fma(-head, f_high, f - 2 * head)) * (1 - s)
+    series = [2 / (2 * i + 1) for i in range(1, FORMATS[k.real].log_terms)]
+    rest = k.fma(n, LN2_LOW, k.fma(_polynomial(k, s * s, series) * (s * s), s, twice_tail))
+    high, _ = _halves(k, k.fma(n, LN2_HIGH, 2 * head) + rest)
+    return high, (k.fma(n, LN2_HIGH, -high) + 2 * head) + rest
 
 
 def _pow(k: Kernel, a: Reg, b: Reg) -> Reg:
-    power = b * k.log(a)
-    return _or_libm(k, k.exp(power), k.lt(k.abs(power), POWER_LIMIT), "pow", a, b)
+    """exp(b log |a|). Each unit of error in that power is one in the result, so it is kept long."""
+    size, huge = k.abs(a), 2.0 ** (FORMATS[k.real].digits + 12)
+    b = _clamp(k, b, -huge, huge)  # Beyond this, every result is 0, 1 or infinite.
+    (high, low), (b_high, b_low) = _long_log(k, size), _halves(k, b)
+    exact, rest = b_high * high, k.fma(b_low, high, b * low)
+    power = exact + rest
+    lost = k.where(k.lt(k.abs(power), OUT_OF_RANGE), (exact - power) + rest, 0)
+    power = k.where(k.gt(size, 0), k.where(k.eq(size, inf), b * inf, power), b * (size - 1) * inf)
+    result = k.exp(power) * (1 + lost)
+    # A negative base keeps its sign in an odd power, and has no power that is not whole.
+    signed = k.where(k.eq(k.round(b * 0.5) * 2, b), result, k.copysign(result, a))
+    unsigned = k.where(k.lt(k.where(k.eq(a, -inf), 0, a), 0), nan, result)
+    result = k.where(k.eq(k.round(b), b), signed, unsigned)
+    return k.where(k.eq(b, 0), 1, k.where(k.eq(a, 1), 1, result))
 
 
 MATHS: dict[str, Rule] = {
@@ -197,11 +255,20 @@ MATHS: dict[str, Rule] = {
     "expm1": _expm1,
     "sigmoid": _sigmoid,
     "softplus": _softplus,
+    "logsigmoid": lambda k, x: k.min(x, 0) - _small_log1p(k, k.exp(-k.abs(x))),
+    "unit_elu": lambda k, x: k.where(k.gt(x, 0), x, k.copysign(_moderate_expm1(k, x), x)),
     "tanh": _tanh,
     "log": _log,
     "log1p": _log1p,
+    "erf": _erf,
     "erfc": _erfc,
     "sin": lambda k, x: _wave(k, x, "sin", 0.0),
     "cos": lambda k, x: _wave(k, x, "cos", 0.5),
+    "tan": _tan,
+    "atan": _atan,
     "pow": _pow,
+    "round": _round,
+    "floor": _floor,
+    "ceil": lambda k, x: -k.floor(-x),
+    "fmod": _fmod,
 }

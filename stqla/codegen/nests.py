@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Reg
+from stqla.codegen.ordered import WALKS
 from stqla.codegen.tiles import NEST_OPERATIONS, Local, Place, Point, Tile
 from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
@@ -39,7 +40,7 @@ class _NestTraits(NamedTuple):
 
 def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> None:
     """Computes what the writes need from the values in `places`, and then does them."""
-    cone = postorder([w.value for w in writes], lambda v: () if v in places else v.args)
+    cone = postorder([w.value for w in writes], lambda v: () if v in places else _operands(v))
     values = [value for value in cone if value not in places and value.op != "number"]
 
     everything: list[Job] = [*values, *writes]
@@ -56,6 +57,8 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
         if isinstance(job, Write):
             needs[job] = [*operands, *(r for r in readers.get(job.replaces, ()) if r is not job)]
             traits[job] = _NestTraits(tile.local(job.value.axes), 0, reads)
+        elif job.op in WALKS:  # It has loops of its own, which nothing else can join.
+            needs[job], traits[job] = [*operands], _NestTraits((), 0, reads, NEST_OPERATIONS)
         else:
             needs[job], sums = [*operands], bits.of([job] if job.over else [])
             traits[job] = _NestTraits(tile.local(job.axes + job.over), sums, reads)
@@ -68,7 +71,12 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
         inside, own = set(jobs), [job for job in jobs if isinstance(job, Value)]
         kept = {v: tile.array(v.axes) for v in own if not inside.issuperset(readers[v])}
         with tile.k.piece():
-            _Nest(tile, places, own, kept, [j for j in jobs if isinstance(j, Write)]).write(shape)
+            if own and (walk := WALKS.get(own[0].op)):
+                args = [places.get(arg) or _constant(tile, arg) for arg in own[0].args]
+                walk(tile, own[0], args, kept[own[0]])
+            else:
+                its_writes = [job for job in jobs if isinstance(job, Write)]
+                _Nest(tile, places, own, kept, its_writes).write(shape)
         places |= kept
 
 
@@ -81,7 +89,15 @@ def _join(a: _NestTraits, b: _NestTraits) -> _NestTraits | None:
 
 
 def _operands(job: Job) -> tuple[Value, ...]:
-    return (job.value,) if isinstance(job, Write) else job.args
+    if isinstance(job, Write):
+        return (job.value,)
+    return job.args[:1] if job.op == "surrogate" else job.args  # Only gradients need the other.
+
+
+def _constant(tile: Tile, number: Value) -> Local:
+    place = tile.array(())
+    place.store({}, number.number)
+    return place
 
 
 @dataclass
@@ -160,7 +176,7 @@ class _Nest:
             return [k.cast(v.number, "real") if v.op == "number" else regs[v] for v in operands]
 
         for value in self.values:
-            args = read(value.args)
+            args = read(_operands(value))
             if value.over:
                 op, neutral = REDUCERS[value.op]
                 total = self.lanewise.get(value) or self.totals[value]
@@ -171,10 +187,19 @@ class _Nest:
                     op = "fma"
                 total.store(at, k.apply(op, *args, total.load(at)))
                 continue
-            # Registers hold every value in full precision. A cast takes effect when it is stored.
-            regs[value] = args[0] if value.op in ("spread", "cast") else k.apply(value.op, *args)
+            regs[value] = self.coordinatewise(value, at, args)
             if value in self.kept:
                 self.kept[value].store(at, regs[value])
         for write in self.writes:
             (result,) = read([write.value])
             write.place.store(at, write.place.load(at) + result if write.adds else result)
+
+    def coordinatewise(self, value: Value, at: Point, args: list[Reg]) -> Reg:
+        tile = self.tile
+        if value.op == "index":
+            (axis,) = value.axes
+            return tile.k.count_from(tile.coordinate(axis, at), vector=axis == tile.lane)
+        # Registers hold every value in full precision. A cast takes effect when it is stored.
+        if value.op in ("spread", "cast", "surrogate"):
+            return args[0]
+        return tile.k.apply(value.op, *args)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import stqla
-from stqla.codegen.maths import FORMATS
+from stqla.codegen.formats import FORMATS
 from tests.kernels.harness import Subject
 
 # A function, in PyTorch and in mpmath, and the error allowed in units of the last place.
@@ -21,7 +21,13 @@ FUNCTIONS = {
     "log1p(x)": (torch.log1p, mpmath.log1p, 2),
     "sin(x)": (torch.sin, mpmath.sin, 3),
     "cos(x)": (torch.cos, mpmath.cos, 3),
-    "x ** 1.75": (lambda x: x**1.75, lambda x: x**1.75, 10),
+    "tan(x)": (torch.tan, mpmath.tan, 4),
+    "atan(x)": (torch.atan, mpmath.atan, 2),
+    "erf(x)": (torch.erf, mpmath.erf, 2),
+    "rsqrt(x)": (torch.rsqrt, lambda x: 1 / mpmath.sqrt(x), 2),
+    "elu(x)": (F.elu, lambda x: x if x > 0 else mpmath.expm1(x), 2),
+    "logsigmoid(x)": (F.logsigmoid, lambda x: -mpmath.log1p(mpmath.exp(-x)), 4),
+    "x ** 1.75": (lambda x: x**1.75, lambda x: x**1.75, 3),
     "softplus(x)": (F.softplus, lambda x: x if x > 20 else mpmath.log1p(mpmath.exp(x)), 4),
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, inf, -inf, nan, 1e-42, 1e-310, 88.7, 89, -104, 709.7, 710, 1e30]

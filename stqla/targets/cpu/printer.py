@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from stqla.codegen.formats import FORMATS
 from stqla.codegen.kernel import (
     COMPARISONS,
     Array,
@@ -13,7 +14,6 @@ from stqla.codegen.kernel import (
     Reg,
     Statement,
 )
-from stqla.codegen.maths import FORMATS
 from stqla.schedule.memory import aligned
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu import halves
@@ -23,7 +23,7 @@ from stqla.targets.cpu.processor import Processor
 REALS = {"f32": "float", "f64": "double"}
 IN_MEMORY = {**REALS, "f16": "i16", "bf16": "i16", "bool": "i8", "i64": "i64"}
 INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "mod": "srem"}
-INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd"}
+INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd", "copysign": "copysign"}
 STACK_BYTES = 1 << 15  # of a kernel's arrays of reals, at most, since a thread's stack may be small
 
 
@@ -174,6 +174,16 @@ class _LlvmPrinter(Assembly):
                 return self.call("void", "llvm.prefetch.p0", pointer, "i32 0", locality, "i32 1")
             case "valid":
                 return self.mask(args[0])
+            case "count_from" if instruction.result:
+                whole = self.operand(args[0])
+                if instruction.result.vector:
+                    first = self.repeat(self.convert("trunc", whole, "i32"), True)
+                    whole = self.binary("add", first, vector_of("i32", range(self.lanes)))
+                return self.convert("sitofp", whole, self.real)
+            case "anywhere":
+                return self.call(
+                    "i1", f"llvm.vector.reduce.or.v{self.lanes}i1", self.operand(args[0])
+                )
             case "reduce_add" | "reduce_max":
                 return self.reduce(op, self.operand(args[0], True))
             case "zip_low" | "zip_high":

@@ -6,8 +6,10 @@ from functools import cache
 
 import torch
 
-# Kernels call the first six for arguments beyond their own polynomials. LLVM may add the others.
-C_LIBRARY = ("sin", "sinf", "cos", "cosf", "pow", "powf", "memcpy", "memmove", "memset")
+C_LIBRARY = (
+    *("sin", "sinf", "cos", "cosf", "tan", "tanf", "fmod", "fmodf"),  # for huge arguments
+    *("memcpy", "memmove", "memset"),  # LLVM may add calls to these.
+)
 
 
 @cache

@@ -191,6 +191,12 @@ class CudaFunction:
                 return self.element(instruction, j)
             case "valid":
                 return f"{self.position(j)} < {args[0]}"
+            case "count_from" if instruction.result:
+                offset = self.position(j) if instruction.result.vector else 0
+                return f"({self.real})((int){args[0]} + {offset})"
+            case "anywhere":
+                parts = " || ".join(self.name(instruction.args[0], i) for i in range(self.width))
+                return f"warp_add<int>({parts}) > 0"
             case "reduce_add" | "reduce_max":
                 function = "add" if op == "reduce_add" else "larger"
                 parts = ", ".join(self.name(instruction.args[0], i) for i in range(self.width))
