@@ -15,6 +15,7 @@ class Role(IntEnum):
 
     # The caller's tensors.
     SEQUENCE = auto()  # a row for each step and batch entry
+    STATIC = auto()  # a row for each batch entry, at every step. No plan has one.
     STATE = auto()  # a row for each batch entry
     LENGTHS = auto()  # a whole number for each batch entry
     WEIGHT = auto()  # a parameter, or its gradient
