@@ -16,8 +16,8 @@ it lacks. For a matrix those are per + axes + source, and a name on both sides m
 from collections.abc import Callable, Sequence
 from decimal import Context
 from fractions import Fraction
-from functools import cached_property
-from operator import attrgetter
+from functools import cached_property, reduce
+from operator import attrgetter, mul
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -40,6 +40,8 @@ UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
 _LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT, "remainder": PRODUCT}
 _PLAIN_EXPONENTS = range(-4, 16)  # of the numbers that are printed with no `e`, as in Python
 _DETAIL: Any = property(attrgetter("detail"))
+_FIELD_NAMES = ("name", "axes", "operands", "detail", "span", "owner", "complex", "repeat")
+_FIELDS = attrgetter(*_FIELD_NAMES)
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
 
 
@@ -62,12 +64,24 @@ def _field(position: int) -> Any:
 
 
 class _NodeBuilder(Namespace):
-    """The namespace `m` of the primitives' rules, for coordinatewise work on typed nodes."""
+    """The namespace `m` of the primitives' rules, for typed nodes."""
 
-    def apply(self, op: str, *args: Any) -> "Typed":
+    def count(self, axes: Axes) -> "Typed":
+        return reduce(mul, map(Size, axes)) if axes else literal(1)
+
+    def apply(self, op: str, *args: Any, over: Axes = ()) -> "Typed":
         operands = tuple(arg if isinstance(arg, Typed) else literal(arg) for arg in args)
         axes = tuple(dict.fromkeys(axis for operand in operands for axis in operand.axes))
-        return Apply(op, axes, operands, ())
+        if PRIMITIVES[op].mixes == "reduces":
+            axes = tuple(axis for axis in axes if axis not in (over[:1] if op == "solve" else over))
+        complex = gives_complex(op, any(operand.complex for operand in operands))
+        return Apply(op, axes, operands, over, complex=complex)
+
+
+def gives_complex(op: str, takes_complex: bool) -> bool:
+    """Whether a primitive's result is complex, given whether any argument is."""
+    rule = PRIMITIVES[op].complex
+    return rule == "makes" or (rule == "complex" and takes_complex)
 
 
 class Typed(Arithmetic, Expr):
@@ -89,6 +103,7 @@ class Typed(Arithmetic, Expr):
     span: Span
     owner: str  # the name whose statement holds this node
     complex: bool
+    repeat: int  # tells apart the nodes that several calls of a function make from one span
     attached: tuple["Typed", ...] = ()  # expressions within it that are not operands
 
     def __new__(
@@ -100,20 +115,26 @@ class Typed(Arithmetic, Expr):
         span: Span = UNWRITTEN,
         owner: str = "",
         complex: bool = False,
+        repeat: int = 0,
     ) -> "Typed":
         node = Expr.__new__(cls, *operands)
         node.name, node.axes, node.operands = name, axes, operands
-        node.detail, node.span, node.owner, node.complex = detail, span, owner, complex
+        node.detail, node.complex = detail, complex
+        node.span, node.owner, node.repeat = span, owner, repeat
         node.op = name if cls is Apply else cls.op
-        return _INTERNED.setdefault((cls, *node.__getnewargs__()), node)
+        return _INTERNED.setdefault((cls, *_FIELDS(node)), node)
 
     __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.name, self.axes, self.operands, self.detail, self.span, self.owner, self.complex
+        return _FIELDS(self)
+
+    def but(self, **changes: Any) -> "Typed":
+        """The same node, with some fields changed."""
+        return type(self)(**dict(zip(_FIELD_NAMES, _FIELDS(self), strict=True)) | changes)
 
     def func(self, *operands: "Typed") -> "Typed":
-        return type(self)(self.name, self.axes, operands, *self.__getnewargs__()[3:])
+        return self.but(operands=operands)
 
     def _sympystr(self, printer: Any) -> str:
         return str(self)

@@ -1,7 +1,7 @@
 """What each name in a cell is declared to be."""
 
 import keyword
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span, suggest
@@ -51,17 +51,23 @@ class Scope:
         self.declared: dict[str, Statement] = {}
         self.outputs: dict[str, Statement] = {}
         self.inits: dict[str, Statement] = {}
+        self.assumptions = [each for each in tree.statements if each.kind == "assume"]
+        self.instances = tree.instances
+        self.statics: list[str] = []
+        self.complex: set[str] = set()  # the names that are stated to be
         self.stated: dict[str, Axes] = {}  # the annotated values, and vector or scalar parameters
         self.signatures: dict[str, MatrixShape] = {}
         self.symmetric: set[str] = set()
         self.matrices: set[str] = set()  # The resolver adds each name that stands left of `@`.
         for statement in tree.statements:
-            self._declare(statement)
+            if statement.kind != "assume":
+                self._declare(statement)
         # Each space and where it first appears, in the order that inferred axes take.
         self.spaces = self._find_spaces(tree)
         for statement in (*self.outputs.values(), *self.declared.values()):
             self._annotate(statement)
         self._check_targets()
+        self._check_assumptions()
 
     def report(self, message: str, span: Span, help: str = "", *labels: tuple[Span, str]) -> None:
         self.faults.append(Diagnostic(message, span, help, labels))
@@ -76,7 +82,11 @@ class Scope:
         return "size" if name in self.spaces else "const" if name in GIVEN_CONSTS else ""
 
     def describe(self, name: str) -> str:
-        return f"`{name}` is {_KINDS[self.kind(name)]}"
+        return f"`{name}` is {'a static input' if name in self.statics else _KINDS[self.kind(name)]}"
+
+    def instance_of(self, name: str) -> str:
+        """The prefix of the innermost instance that holds a name, such as `u.`, or else nothing."""
+        return next((f"{each}." for each in _prefixes(name) if each in self.instances), "")
 
     def suggest(self, name: str, known: Iterable[str]) -> str:
         return suggest(name, known) if len(self.faults) < _MOST_SUGGESTIONS else ""
@@ -112,12 +122,13 @@ class Scope:
         table[name] = statement
         if table is not self.declared:
             return
-        private = kind in WEIGHTS and name.startswith("_")
-        if keyword.iskeyword(name) or name in MODULE_ATTRIBUTES or private:
-            owner = "Python" if keyword.iskeyword(name) else "torch.nn.Module"
-            message = f"PyTorch cannot register the name `{name}`, which {owner} reserves"
-            self.report(message, span, "choose another name")
-        elif kind == "size" and name in ("scalar", "symmetric"):
+        for part in name.split(".") if kind in WEIGHTS else [name]:
+            private = kind in WEIGHTS and part.startswith("_")
+            if keyword.iskeyword(part) or part in MODULE_ATTRIBUTES or private:
+                owner = "Python" if keyword.iskeyword(part) else "torch.nn.Module"
+                message = f"PyTorch cannot register the name `{part}`, which {owner} reserves"
+                self.report(message, span, "choose another name")
+        if kind == "size" and name in ("scalar", "symmetric"):
             self.report(f"`{name}` is a shape, so it cannot name a space", span)
 
     def _find_spaces(self, tree: CellTree) -> dict[str, Span]:
@@ -132,7 +143,14 @@ class Scope:
 
     def _annotate(self, statement: Statement) -> None:
         kind, name, span, shape = statement[:4]
-        if shape is None:
+        if shape and shape.static:
+            self._make_static(statement)
+        # On its own, `complex` is a space if there is one of that name.
+        lone = shape and not shape.source and [axis.text for axis in shape.axes] == ["complex"]
+        if shape and (shape.complex or (lone and "complex" not in self.spaces)):
+            self.complex.add(name)
+            shape = shape if shape.complex else None
+        if shape is None or not shape.axes:
             if kind in ("input", "output"):
                 self.stated[name] = ("X",) if kind == "input" else ("H",)
         elif shape.source is not None:
@@ -152,8 +170,34 @@ class Scope:
                 self.report(message, span, "", (self.outputs[name].span, there))
             self.stated[name] = axes
 
+    def _make_static(self, port: Statement) -> None:
+        if port.kind != "input":
+            self.report("only an input can be static", port.span)
+        elif port.name == next(iter(self.declared)):
+            advice = "put an input that changes with time before it"
+            self.report("the first input cannot be static, as it gives the length", port.span, advice)
+        else:
+            self.statics.append(port.name)
+
+    def _check_assumptions(self) -> None:
+        for _, name, span, *_ in self.assumptions:
+            if not self.kind(name):
+                self.report(f"`{name}` is not declared", span, self.suggest(name, self.declared))
+                continue
+            value = self.declared[name].value if name in self.declared else None
+            is_port = value is not None and value.form == "enter"
+            if self.kind(name) in ("equation", "size") and not is_port:
+                message = "`assume` is for an input, a parameter or a constant"
+                self.report(f"{message}, but {self.describe(name)}", span)
+            elif name in self.complex:
+                self.report(f"`{name}` is complex, so it cannot be compared", span)
+
     def _check_targets(self) -> None:
         """Each output needs an equation, and each `init` something that can have a past."""
+        for name, weight in self.of_kind(*WEIGHTS).items():
+            for holder in (each for each in _prefixes(name) if self.kind(each) in WEIGHTS):
+                message = f"`{name}` cannot lie within `{holder}`, since {self.describe(holder)}"
+                self.report(message, weight.span, "choose another name")
         for name, output in self.outputs.items():
             if name not in self.declared:
                 advice = self.suggest(name, self.of_kind("equation"))
@@ -165,9 +209,15 @@ class Scope:
             if name not in self.declared:
                 advice = self.suggest(name, self.of_kind("input", "equation"))
                 self.report(f"`{name}` is not declared", init.span, advice)
-            elif self.kind(name) not in ("input", "equation"):
+            elif self.kind(name) not in ("input", "equation") or name in self.statics:
                 message = f"`init` is for an input or an equation, but {self.describe(name)}"
                 self.report(message, init.span)
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    """`a.b` and `a`, for `a.b.c`."""
+    while name := name.rpartition(".")[0]:
+        yield name
 
 
 def _is_scalar(names: tuple[Expression, ...]) -> bool:

@@ -1,5 +1,6 @@
 """A cell after elaboration: every name resolved, and every space and shape known."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -131,9 +132,12 @@ class TypedCell:
     def locked(self) -> dict[Typed, str]:
         """Each `locked_dropout`, and the name under which the state holds its mask."""
         found: dict[Typed, str] = {}
-        for name, equation in self.equations.items():
-            own = [node for node in postorder(equation.expr) if node.op == "locked_dropout"]
-            found |= {node: f"{name}._mask{i + 1 if i else ''}" for i, node in enumerate(own)}
+        seen: Counter[str] = Counter()
+        nodes = (node for each in self.equations.values() for node in postorder(each.expr))
+        for node in nodes:
+            if node.op == "locked_dropout":
+                seen[node.owner] += 1
+                found[node] = f"{node.owner}._mask{seen[node.owner] if seen[node.owner] > 1 else ''}"
         return found
 
     @cached_property
