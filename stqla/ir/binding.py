@@ -3,22 +3,25 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import isnan, nan, prod
+from math import inf, isnan, nan, prod
 from numbers import Integral
 from numbers import Real as AnyReal
 from typing import Any
 
-from stqla.diagnostics import CellError, suggest
+from stqla.diagnostics import CellError, Label, suggest
 from stqla.graphs import components
 from stqla.ir import nodes
+from stqla.ir.calls import COMPLEX_PARTS
 from stqla.ir.nodes import spell
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS
+from stqla.ir.sizes import balances, spell_total
 from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.limits import MAX_DELAY
 
 MAX_SIZE = 2**31 - 1
+MAX_SYSTEM = 64  # equations in a `solve` or a `logdet`
 
 Key = tuple[str, str]
 """("size", name) or ("const", name). A constant may share its name with a space such as H."""
@@ -68,6 +71,7 @@ def bind(
         _fit_input(cell, int(input_size), known)
     _check_complete(cell, known)
     _check_uses(cell, known)
+    _check_sizes(cell, known)
     found = {name: int(known["size", name]) for name in cell.sizes if ("size", name) in known}
     return Binding(found, _consts(known))
 
@@ -77,6 +81,7 @@ def check_defaults(cell: TypedCell, given: Mapping[Key, Real] | None = None) -> 
     known = dict(given or {})
     _apply_defaults(cell, known)
     _check_uses(cell, known)
+    _check_sizes(cell, known)
     return _consts(known)
 
 
@@ -161,7 +166,7 @@ def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
     """Adds to `known` each default that reads only what is known."""
     defaults = {key: default for key, default in defaults_of(cell).items() if key not in known}
     reads = {key: numbers_in(default) for key, default in defaults.items()}
-    for [key] in components(defaults, lambda key: [k for k in reads[key] if k in defaults]):
+    for key, *_ in components(defaults, lambda key: [k for k in reads[key] if k in defaults]):
         if all(other in known for other in reads[key]):
             value = known[key] = _evaluate(cell, defaults[key], known)
             if key[0] == "size" and not (1 <= value <= MAX_SIZE and value == int(value)):
@@ -171,7 +176,8 @@ def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
                 )
                 message += f", where {inputs}" if inputs else ""
                 advice = "a size is a positive integer below 2**31"
-                raise cell.error(message, defaults[key].span, advice)
+                labels = _declarations(cell, [name for _, name in reads[key]], known)
+                raise cell.error(message, defaults[key].span, advice, *labels)
 
 
 def _evaluate(cell: TypedCell, default: nodes.Typed, known: dict[Key, Real]) -> Real:
@@ -213,18 +219,22 @@ def _fit_input(cell: TypedCell, width: int, known: dict[Key, Real]) -> None:
 def _check_complete(cell: TypedCell, known: dict[Key, Real]) -> None:
     """Every size that the cell uses has a number. The others may be left out."""
     used: list[Key] = []
-    for node in cell.reads:
+    for node in cell.nodes:
         used += [("size", axis) for axis in node.axes]
         if node.op in ("const", "size"):
             used.append((node.op, node.name))
         elif node.op == "delay" and isinstance(node.steps, str):
             used.append(("const", node.steps))
+        elif node.op == "piece":
+            used += [("size", axis) for axes in node.parts for axis in axes]
     for param in cell.params.values():
         used += [("size", axis) for axis in param.spaces]
         used += numbers_in(param.initial) if param.initial is not None else []
     defaults = defaults_of(cell)
     for key in used:
-        while key not in known and key in defaults:
+        seen = set()  # Sizes that must agree may each be the other's default.
+        while key not in known and key in defaults and key not in seen:
+            seen.add(key)
             key = next(other for other in numbers_in(defaults[key]) if other not in known)
         if key not in known:
             space = key[1]
@@ -235,9 +245,9 @@ def _check_complete(cell: TypedCell, known: dict[Key, Real]) -> None:
 
 
 def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
-    """Checks delays, dropout rates and arithmetic on numbers, as far as they are known."""
+    """Checks delays, rates, indices and arithmetic on numbers, as far as they are known."""
     values: dict[nodes.Typed, Real] = {}
-    for node in cell.reads:
+    for node in cell.nodes:
         if node.op == "number":
             values[node] = node.value
         elif node.op in ("const", "size"):
@@ -250,14 +260,56 @@ def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
                 raise cell.error(
                     message, node.span, f"a delay is a whole number from 1 to {MAX_DELAY:,}"
                 )
-        elif node.op == "dropout":
+        elif node.op == "at":
+            index, size = values.get(node.index, 0), known.get(("size", node.name), inf)
+            if not (0 <= index < size and index == int(index)):
+                message = f"there is no entry {_show(index)} along {node.name}"
+                advice = f"an index is a whole number from 0 to {node.name} - 1"
+                labels = _declarations(cell, [node.name], known)
+                raise cell.error(message, node.index.span, advice, *labels)
+        elif node.op == "pow" and node.operands[0].complex:
+            if not (abs(power := values.get(node.operands[1], 0)) < inf and power == int(power)):
+                message = f"the power of a complex value is a whole number, not {_show(power)}"
+                raise cell.error(message, node.span)
+        elif node.op in ("dropout", "locked_dropout"):
             rate = values.get(node.operands[1], 0)
             if not 0 <= rate <= 1:
                 raise cell.error(f"a dropout rate is from 0 to 1, not {_show(rate)}", node.span)
         elif node.op in PRIMITIVES and all(arg in values for arg in node.operands):
-            if PRIMITIVES[node.op].mixes:
+            if PRIMITIVES[node.op].mixes or node.op in COMPLEX_PARTS:
                 continue
             values[node] = _calculate(cell, node, [values[arg] for arg in node.operands])
+
+
+def _check_sizes(cell: TypedCell, known: dict[Key, Real]) -> None:
+    """Checks that sizes add up and keep to their limits, as far as they are known."""
+    sizes = {name: int(size) for (kind, name), size in known.items() if kind == "size"}
+    for *sides, span in balances(cell.reads):
+        spaces = [axis for side in sides for axes in side for axis in axes]
+        if sizes.keys() >= set(spaces):
+            counts = [sum(prod(map(sizes.__getitem__, axes)) for axes in side) for side in sides]
+            if counts[0] != counts[1]:
+                left, right = (
+                    f"{spell_total(s)} has {n}" for s, n in zip(sides, counts, strict=True)
+                )
+                message = f"the sizes do not add up: {left} entries, but {right}"
+                raise cell.error(message, span, "", *_declarations(cell, spaces, known))
+    for node in cell.reads:
+        if node.op in ("solve", "logdet") and sizes.get(axis := node.over[0], 0) > MAX_SYSTEM:
+            message = f"`{node.op}` takes sizes up to {MAX_SYSTEM}, not {sizes[axis]}"
+            raise cell.error(message, node.span, "", *_declarations(cell, [axis], known))
+        if node.op == "window":
+            axis, steps = node.operands[1].steps
+            newest = known.get(("const", steps), 1) if isinstance(steps, str) else steps
+            if newest + sizes.get(axis, 1) - 1 > MAX_DELAY:
+                message = f"a window reaches back at most {MAX_DELAY:,} steps"
+                raise cell.error(message, node.span, "", *_declarations(cell, [axis], known))
+
+
+def _declarations(cell: TypedCell, names: list[str], known: dict[Key, Real]) -> list[Label]:
+    """Where each of some sizes is declared, and what it comes to."""
+    sizes = (name for name in dict.fromkeys(names) if ("size", name) in known)
+    return [(cell.spans[name], f"{name} is {_show(known['size', name])}") for name in sizes]
 
 
 def _show(value: Real) -> str:

@@ -13,6 +13,7 @@ from stqla.ir.nodes import ATOM, FACTOR, PRODUCT, SUM, Printed
 from stqla.ir.typed import TypedCell
 
 COMPARISONS = {"lt": "<", "le": r"\le", "eq": "=", "gt": ">", "ge": r"\ge", "ne": r"\ne"}
+DISTRIBUTIONS = {"normal": r"\mathcal{N}", "uniform": r"\mathcal{U}", "bernoulli": r"\mathcal{B}"}
 MOST_PLACES, LARGEST_DECIMAL = 8, 10**6  # past either, a number is shown as a fraction
 
 
@@ -42,9 +43,11 @@ def _print(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
     if isinstance(node, nodes.Delay):
         return tex_delayed(name, str(node.steps)), ATOM
     if isinstance(node, nodes.MatMul):
-        return rf"{tex_name(node.matrix)}\,{_at(ATOM, operands[0])}", FACTOR
+        return rf"{_at(ATOM, nodes.fold(node.weights, _print))}\,{_at(ATOM, operands[0])}", FACTOR
+    if not operands:
+        return _leaf(node), ATOM
     if not isinstance(node, nodes.Apply):
-        return tex_name(name, "t" * isinstance(node, nodes.Input | nodes.Variable)), ATOM
+        return _rearranged(node, operands)
     a, b = operands[0], operands[-1]
     if name in ("add", "sub"):
         return f"{_at(SUM, a)} {'+' if name == 'add' else '-'} {_at(PRODUCT, b)}", SUM
@@ -59,10 +62,60 @@ def _print(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
         "div": (rf"\frac{{{a[0]}}}{{{b[0]}}}", FACTOR),
         "pow": (f"{{{_at(ATOM, a)}}}^{{{b[0]}}}", FACTOR),
         "sqrt": (rf"\sqrt{{{a[0]}}}", ATOM),
+        "remainder": (rf"{_at(PRODUCT, a)} \bmod {_at(FACTOR, b)}", PRODUCT),
+        "floor": (rf"\left\lfloor {a[0]} \right\rfloor", ATOM),
+        "ceil": (rf"\left\lceil {a[0]} \right\rceil", ATOM),
+        "complex": (rf"{_at(SUM, a)} + \mathrm{{i}}\,{_at(FACTOR, b)}", SUM),
+        "conj": (rf"\overline{{{a[0]}}}", ATOM),
+        "solve": (rf"{{{_at(ATOM, a)}}}^{{-1}}\,{_at(ATOM, b)}", FACTOR),
+        "dot": (rf"\left\langle {a[0]}, {b[0]} \right\rangle_{{{_axes(node.over)}}}", ATOM),
     }
-    over = f"_{{{','.join(map(tex_name, node.over))}}}" * bool(node.over)
+    return special.get(name) or _call(tex_function(name), _axes(node.over), operands)
+
+
+def _leaf(node: nodes.Typed) -> str:
+    match node:
+        case nodes.Weights():
+            return tex_name(node.name + ".T" * node.transposed)
+        case nodes.Identity():
+            return "I"
+        case nodes.Index():
+            return rf"\left(0, \dots, {tex_name(node.name)} - 1\right)"
+    return tex_name(node.name, "t" * isinstance(node, nodes.Input | nodes.Variable))
+
+
+def _rearranged(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
+    """The nodes with operands that are not primitives."""
+    first = _at(ATOM, operands[0])
+    match node:
+        case nodes.Reshape() if len(node.source) == 2 and node.source == node.target[::-1]:
+            return rf"{{{first}}}^{{\top}}", FACTOR
+        case nodes.Reshape():
+            change = rf"{_axes(node.source) or 1} \to {_axes(node.target) or 1}"
+            return _call(tex_function("reshape"), change, operands)
+        case nodes.Join():
+            return rf"\left[{'; '.join(text for text, _ in operands)}\right]", ATOM
+        case nodes.Piece():
+            return rf"{{{first}}}^{{({node.place + 1})}}", FACTOR
+        case nodes.At():
+            index = nodes.fold(node.index, _print)[0]
+            return rf"\left[{operands[0][0]}\right]_{{{tex_name(node.name)} = {index}}}", ATOM
+        case nodes.Window():
+            return _call(tex_function("window"), tex_name(node.axis), operands[:1])
+        case nodes.Grad():
+            return rf"\nabla_{{{operands[1][0]}}}\,{first}", FACTOR
+        case nodes.Noise():
+            return _call(DISTRIBUTIONS[node.name], "", operands)
+    return operands[0]
+
+
+def _call(function: str, below: str, operands: Sequence[Printed]) -> Printed:
     arguments = ", ".join(text for text, _ in operands)
-    return special.get(name, (rf"{tex_function(name)}{over}\left({arguments}\right)", ATOM))
+    return rf"{function}{f'_{{{below}}}' * bool(below)}\left({arguments}\right)", ATOM
+
+
+def _axes(axes: nodes.Axes) -> str:
+    return ",".join(map(tex_name, axes))
 
 
 def decimals(expr: Expr) -> Expr:
@@ -72,14 +125,18 @@ def decimals(expr: Expr) -> Expr:
 
 
 def tex_name(name: str, index: str = "") -> str:
-    """A name as a paper has it: `Wz` is W with a subscript z, and `index` joins the subscript."""
-    name, transposed, _ = unicodedata.normalize("NFKC", name).partition(".T")
+    """A name as a paper has it: `Wz` is W with a subscript z, and `index` joins the subscript.
+    What holds it, as the instance `u` holds `u.W`, goes above."""
+    name = unicodedata.normalize("NFKC", name)
+    transposed, name = name.endswith(".T"), name.removesuffix(".T")
+    holder, _, name = name.replace("._", ".").rpartition(".")
+    above = f"({_letters(holder)})" * bool(holder) + r"\top" * transposed
     head, tail = re.findall(r"^(.[^_\d]*)_?(.*)$", name)[0]
     if re.fullmatch(r"[A-Z][a-z]{1,3}|b[a-z]{1,2}", head):
         head, tail = head[0], name[1:]
     letters = rf"\{head}" if head in greek_letters_set - {"omicron"} else _letters(head)
     below = ",".join(filter(None, [_letters(tail), index]))
-    return letters + f"_{{{below}}}" * bool(below) + r"^{\top}" * bool(transposed)
+    return letters + f"_{{{below}}}" * bool(below) + f"^{{{above}}}" * bool(above)
 
 
 def tex_delayed(name: str, steps: str) -> str:
@@ -105,4 +162,5 @@ def _letters(text: str) -> str:
 
 def tex_function(name: str) -> str:
     stem, prime, _ = name.partition("'")
-    return (r"\sigma" if stem == "sigmoid" else rf"\operatorname{{{stem}}}") + prime
+    spelled = stem.replace("_", r"\_")
+    return (r"\sigma" if stem == "sigmoid" else rf"\operatorname{{{spelled}}}") + prime

@@ -28,7 +28,11 @@ from stqla.syntax.tree import Expression, Statement
 _MOST_SHOWN = 10  # names of a cycle
 NUMBERS = {"inf": inf, "pi": Fraction(pi)}
 OPERATORS = {(r.symbol, r.arity): name for name, r in PRIMITIVES.items() if r.symbol}
-_PLACES = {"equation": STEP, "init": START, **dict.fromkeys(("const", "size"), numeric("a default"))}
+_PLACES = {
+    "equation": STEP,
+    "init": START,
+    **dict.fromkeys(("const", "size"), numeric("a default")),
+}
 _NO_MATRIX = "`*` is the coordinatewise product, and `dot(a, b, K)` contracts two values"
 
 
@@ -154,7 +158,9 @@ class Resolver(Calls):
 
     def _operator(self, term: Expression, place: Place) -> Resolved:
         if term.text != "@":
-            op = Op(nodes.Apply, OPERATORS[term.text, len(term.args)], term.span, len(term.args), ())
+            op = Op(
+                nodes.Apply, OPERATORS[term.text, len(term.args)], term.span, len(term.args), ()
+            )
             return op, [(arg, place) for arg in term.args]
         left, operand = term.args
         faults, matrix = len(self.scope.faults), Code()
@@ -257,4 +263,3 @@ class Resolver(Calls):
         else:
             message, advice = f"`{name}` is defined by itself, in the cycle {chain}", ""
         self.scope.report(message, labels[0][0], advice, *labels)
-

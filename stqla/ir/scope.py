@@ -82,7 +82,9 @@ class Scope:
         return "size" if name in self.spaces else "const" if name in GIVEN_CONSTS else ""
 
     def describe(self, name: str) -> str:
-        return f"`{name}` is {'a static input' if name in self.statics else _KINDS[self.kind(name)]}"
+        return (
+            f"`{name}` is {'a static input' if name in self.statics else _KINDS[self.kind(name)]}"
+        )
 
     def instance_of(self, name: str) -> str:
         """The prefix of the innermost instance that holds a name, such as `u.`, or else nothing."""
@@ -175,7 +177,9 @@ class Scope:
             self.report("only an input can be static", port.span)
         elif port.name == next(iter(self.declared)):
             advice = "put an input that changes with time before it"
-            self.report("the first input cannot be static, as it gives the length", port.span, advice)
+            self.report(
+                "the first input cannot be static, as it gives the length", port.span, advice
+            )
         else:
             self.statics.append(port.name)
 

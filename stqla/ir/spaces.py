@@ -2,22 +2,31 @@
 
 Axes flow forwards: a value has those of its widest operand, `outer` joins them and a reduction
 removes them. A parameter with no stated shape has one unknown axis (a matrix has one at each end),
-which takes the name of whatever it must equal. What stays unknown is H.
+which takes the name of whatever it must equal. So has a join. What stays unknown is H, unless it is
+joined or split: then it becomes a new space of the total size.
 
 This module only solves. Elaboration then checks each operation, with every axis known.
 """
 
 from collections import deque
+from itertools import count
 
+from stqla.diagnostics import Span
 from stqla.ir import nodes
+from stqla.ir.code import Code, Op, run
 from stqla.ir.nodes import Axes
-from stqla.ir.resolve import Code, Op, Resolver, run
+from stqla.ir.ports import Ports
+from stqla.ir.resolve import Resolver
 from stqla.ir.scope import WEIGHTS, MatrixShape
 from stqla.primitives import PRIMITIVES
 
 
 def _is_unknown(axis: str) -> bool:
     return axis[0] == "?"  # No name in a cell starts with "?".
+
+
+def _matrices(product: Op) -> list[Op]:
+    return [op for op in product.attached or () if op.kind is nodes.Weights]
 
 
 class Spaces:
@@ -31,6 +40,12 @@ class Spaces:
         self._learning = False  # whether `flow` also equates the axes that meet
         self._several = False  # whether any value that met another has several axes
         self._ambiguous: dict[str, Op] = {}  # unknown axes that met a partner with several
+        self._own: dict[tuple[Op, int], str] = {}  # the unknown axes that operations bring in
+        self._homes: dict[str, str] = {}  # the name whose statement brought each of those in
+        self._totals: dict[str, Span] = {}  # unknown axes that are joined or split, and where
+        self.made: dict[str, Span] = {}  # the new spaces that those have become
+        self.filled: dict[Op, Axes] = {}  # draws and identities whose context gives their axes
+        self.shapeless: set[str] = set()  # matrices that met several axes, and none for certain
         for name in scope.of_kind(*WEIGHTS):
             if name not in scope.matrices:
                 self.axes.setdefault(name, (f"?{name}",))
@@ -42,6 +57,9 @@ class Spaces:
         self._uses = [(name, resolved.values[name]) for name in resolved.order]
         self._uses += resolved.inits.items()
         self._inferred = [name for name in scope.of_kind("equation") if name not in scope.stated]
+        # The argument at each input of an instance is inferred as if it were an equation.
+        self.ports = Ports(scope, self.axes, resolved.values)
+        self._uses += self.ports.arguments.items()
         self._solve()
 
     def ordered(self, axes: Axes) -> Axes:
@@ -50,8 +68,11 @@ class Spaces:
 
     def ends(self, product: Op) -> tuple[Axes, Axes]:
         """The axes of a product's operand and of its result."""
-        source, target, per = self.signatures[product.name]
-        return (per + target, per + source) if product.detail else (per + source, per + target)
+        return self.ends_of(_matrices(product)[0])
+
+    def ends_of(self, matrix: Op) -> tuple[Axes, Axes]:
+        source, target, per = self.signatures[matrix.name]
+        return (per + target, per + source) if matrix.detail else (per + source, per + target)
 
     def _solve(self) -> None:
         while True:
@@ -62,28 +83,37 @@ class Spaces:
             if len(self._equals) == known or not self._several:
                 break
         self._report_ambiguous()
-        self.axes = {name: self._settle(axes) for name, axes in self.axes.items()}
+        self._name_totals()
+        for axis in self._own.values():
+            self._settle((axis,))
+        self.axes.update({name: self._settle(axes) for name, axes in self.axes.items()})
         for name, signature in self.signatures.items():
             self.signatures[name] = MatrixShape(*map(self._settle, signature))
         if self._several:
             self._propagate()
         for name in self._inferred:
             self.axes[name] = self.ordered(self._settle(self.axes[name]))
+        self.find_arguments()
+
+    def find_arguments(self) -> None:
+        """An argument's axes keep their order, in which it is flattened."""
+        for name, code in self.ports.arguments.items():
+            self.axes[name] = self._settle(run(code, self.flow))
 
     def _propagate(self) -> None:
         """Every equation starts as a scalar, and widens as vectors reach it."""
-        self.axes.update(dict.fromkeys(self._inferred, ()))
-        inferred = set(self._inferred)
+        inferred = dict.fromkeys([*self._inferred, *self.ports.arguments], ())
+        self.axes.update(inferred)
         uses = [use for use in self._uses if use[0] in inferred]
         readers: dict[str, list[int]] = {name: [] for name in inferred}
         for at, (_, code) in enumerate(uses):
-            for name in inferred.intersection([op.name for op in code]):
+            for name in {name for op in code for name in self.ports.read_by(op)} & readers.keys():
                 readers[name].append(at)
         pending, waiting = deque(range(len(uses))), set(range(len(uses)))
         while pending:
             waiting.remove(at := pending.popleft())
             name, code = uses[at]
-            axes = run(code, self.flow)
+            axes = self._run(name, code)
             if len(axes) > len(self.axes[name]):
                 self.axes[name] = axes
                 woken = [reader for reader in readers[name] if reader not in waiting]
@@ -94,12 +124,18 @@ class Spaces:
         """Equates the axes that must be equal. Each value must have all its axes by now."""
         self._learning, self._several = True, False
         for name, code in self._uses:
-            axes = run(code, self.flow)
+            axes = self._run(name, code)
             if name in self.axes:
                 self._include(axes, self._current(self.axes[name]), code[-1])
             elif name in self.signatures:
                 self._learn_matrix(self.signatures[name], code)
+        for first, other, op in self.ports.alike():
+            self._include(self._current(other), self._current(first), op)
         self._learning = False
+
+    def _run(self, owner: str, code: Code) -> Axes:
+        self._owner = owner
+        return run(code, self.flow)
 
     def _learn_matrix(self, signature: MatrixShape, code: Code) -> None:
         """A matrix has the shape of each matrix that its initial value reads."""
@@ -110,36 +146,77 @@ class Spaces:
 
     def flow(self, op: Op, operands: list[Axes]) -> Axes:
         """The axes of an operation's result, given those of its operands."""
-        if op.kind is nodes.MatMul:
-            source, target = self.ends(op)
-            if self._learning:
-                self._include(self._current(source), self._current(operands[0]), op)
-            return self._current(target)
-        if not operands:
-            if op.kind in (nodes.Input, nodes.Variable, nodes.Parameter, nodes.Delay):
+        match op.kind:
+            case nodes.Input | nodes.Variable | nodes.Parameter | nodes.Delay:
                 return self._current(self.axes[op.name])
-            return (op.name,) if op.kind is nodes.Index else ()
+            case nodes.Index:
+                return (op.name,)
+            case nodes.MatMul:
+                return self._product(op, operands[0])
+            case nodes.Reshape if op.name:
+                return self._current(self.ports.target(op))
+            case nodes.Reshape:
+                return self._current(self._without(operands[0], op.detail[0], op) + op.detail[1])
+            case nodes.At:
+                return self._without(operands[0], (op.name,), op)
+            case nodes.Window:
+                return self._current((*operands[0], op.detail))
+            case nodes.Join:
+                self._totals.setdefault(self._unknown(op), op.span)
+                return self._current((self._unknown(op),))
+            case nodes.Piece:
+                if self._learning and len(operands[0]) == 1:
+                    self._totals.setdefault(operands[0][0], op.span)
+                return op.detail[0][op.detail[1]]
+            case nodes.Grad:
+                return operands[1]
+        return self.filled.get(op) or (self._function(op, operands) if operands else ())
+
+    def _function(self, op: Op, operands: list[Axes]) -> Axes:
+        over = op.detail or ()
         if op.name == "outer":
             return self._current(operands[0] + operands[1])
+        if op.name == "solve":
+            matrix, right = operands
+            rest = self._without(matrix, over, op) + self._without(right, over[:1], op)
+            return self._current(rest + over[1:])
+        if op.name == "dot" and over:
+            return self._current(sum((self._without(axes, over, op) for axes in operands), ()))
         widest = max(operands, key=len)
         if self._learning:
-            for axes in (*operands, op.detail or ()):
+            for axes in (*operands, over):
                 self._include(axes, widest, op)
         if op.kind is nodes.Apply and PRIMITIVES[op.name].mixes == "reduces":
-            return self._reduce(self._current(widest), op)
+            return self._without(widest, over, op) if over else ()
         return widest
 
-    def _reduce(self, axes: Axes, op: Op) -> Axes:
-        if not op.detail:
-            return ()
-        kept = [axis for axis in axes if axis not in op.detail]
-        if len(axes) - len(kept) == len(op.detail):
+    def _product(self, op: Op, operand: Axes) -> Axes:
+        source, target = map(self._current, self.ends(op))
+        for other in _matrices(op)[1:] if self._learning else ():
+            for ours, theirs in zip((source, target), self.ends_of(other), strict=True):
+                self._include(self._current(theirs), ours, op)
+        further = self._without(operand, source, op)
+        return self._current(further + target) if len(operand) > len(source) else target
+
+    def _without(self, axes: Axes, removed: Axes, op: Op) -> Axes:
+        """What is left of some axes, which must include those removed."""
+        if self._learning:
+            self._include(self._current(removed), self._current(axes), op)
+        axes, removed = self._current(axes), self._current(removed)
+        kept, missing = [a for a in axes if a not in removed], [a for a in removed if a not in axes]
+        if not missing:
             return tuple(kept)
-        # Some unknown axes are the ones reduced. Those that remain are not known to be any of them.
+        if any(map(_is_unknown, missing)):
+            return ()
+        # Some unknown axes are the ones removed. Those that remain are not known to be any of them.
         unknown = [axis for axis in kept if _is_unknown(axis)]
-        remaining = range(len(unknown) - sum(axis not in axes for axis in op.detail))
-        fresh = [f"?{op.span}{at}" for at in remaining]
+        fresh = [self._unknown(op, at) for at in range(len(unknown) - len(missing))]
         return self._current((*(axis for axis in kept if axis not in unknown), *fresh))
+
+    def _unknown(self, op: Op, at: int = 0) -> str:
+        axis = self._own.setdefault((op, at), f"?{len(self._own)}")
+        self._homes.setdefault(axis, self._owner)
+        return axis
 
     def _include(self, part: Axes, whole: Axes, op: Op) -> None:
         """Learns what follows for certain from `part` being among `whole`."""
@@ -174,12 +251,30 @@ class Spaces:
         return tuple(dict.fromkeys(map(self._find, axes)))
 
     def _settle(self, axes: Axes) -> Axes:
-        return tuple(dict.fromkeys("H" if _is_unknown(a) else a for a in self._current(axes)))
+        """Within an instance, H is the instance's own."""
+        for axis in filter(_is_unknown, self._current(axes)):
+            self._equals[axis] = self._prefix(axis) + "H"
+        return self._current(axes)
+
+    def _prefix(self, unknown: str) -> str:
+        return self.scope.instance_of(self._homes.get(unknown, unknown[1:]))
+
+    def _name_totals(self) -> None:
+        numbers: dict[str, count[int]] = {}
+        for axis, span in self._totals.items():
+            if _is_unknown(axis := self._find(axis)):
+                stem = self._prefix(axis) + "Z"
+                names = (f"{stem}{n if n > 1 else ''}" for n in numbers.setdefault(stem, count(1)))
+                name = self._equals[axis] = next(n for n in names if not self.scope.kind(n))
+                self.made[name], self._rank[name] = span, len(self._rank)
 
     def _report_ambiguous(self) -> None:
         """An unknown axis defaults to H, but not that of a vector which meets several axes."""
         ends = {self._find(a) for ends in self.signatures.values() for end in ends for a in end}
         met = {self._find(axis): op for axis, op in self._ambiguous.items()}
+        for name, signature in self.signatures.items():
+            if any(_is_unknown(a) and a in met for end in signature for a in self._current(end)):
+                self.shapeless.add(name)
         for name, weight in self.scope.of_kind(*WEIGHTS).items():
             axis = self._find(f"?{name}")
             if _is_unknown(axis) and axis in met and axis not in ends:

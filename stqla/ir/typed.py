@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from stqla.diagnostics import CellError, Diagnostic, Span
+from stqla.diagnostics import CellError, Diagnostic, Label, Span
 from stqla.ir.nodes import Axes, Delay, Steps, Typed, Variable, postorder
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.tree import is_hidden
@@ -137,7 +137,9 @@ class TypedCell:
         for node in nodes:
             if node.op == "locked_dropout":
                 seen[node.owner] += 1
-                found[node] = f"{node.owner}._mask{seen[node.owner] if seen[node.owner] > 1 else ''}"
+                found[node] = (
+                    f"{node.owner}._mask{seen[node.owner] if seen[node.owner] > 1 else ''}"
+                )
         return found
 
     @cached_property
@@ -176,7 +178,9 @@ class TypedCell:
         delayed = {node.name for node in among if isinstance(node, Delay)}
         return sorted(delayed, key=lambda name: self.values[name].span)
 
-    def error(self, message: str, span: Span | None = None, help: str = "") -> CellError:
+    def error(
+        self, message: str, span: Span | None = None, help: str = "", *labels: Label
+    ) -> CellError:
         """A fault in this cell, shown at its name unless there is a better place."""
-        fault = Diagnostic(message, span or self.span, help)
+        fault = Diagnostic(message, span or self.span, help, labels)
         return CellError(fault, text=self.text, file=self.file)

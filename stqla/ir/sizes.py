@@ -1,0 +1,75 @@
+"""The sizes that must agree where values are reshaped, joined or split, and what they settle."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from stqla.diagnostics import Span
+from stqla.graphs import reachable
+from stqla.ir import nodes
+from stqla.ir.nodes import Axes, Typed, spell
+from stqla.ir.typed import Definition
+
+Total = tuple[Axes, ...]
+"""The number of entries in some values together, each given by its axes."""
+
+
+class Balance(NamedTuple):
+    """Two totals that must be equal."""
+
+    left: Total
+    right: Total
+    span: Span
+
+
+def balances(among: Iterable[Typed]) -> list[Balance]:
+    """The side that the other is likelier to settle comes first."""
+    found = []
+    for node in among:
+        if isinstance(node, nodes.Reshape):
+            found.append(Balance((node.target,), (node.source,), node.span))
+        elif isinstance(node, nodes.Join):
+            found.append(Balance((node.axes,), node.parts, node.span))
+        elif isinstance(node, nodes.Piece):
+            found.append(Balance((node.source,), node.parts, node.span))
+        elif node.op in ("solve", "logdet"):
+            found.append(Balance((node.over[1:],), (node.over[:1],), node.span))
+    return list(dict.fromkeys(found))
+
+
+def spell_total(total: Total) -> str:
+    return " + ".join(" * ".join(axes) or "1" for axes in total) if total[1:] else spell(total[0])
+
+
+def settle(sizes: dict[str, Definition | None], balance: Balance, given: Iterable[str]) -> None:
+    """Gives a default to a space that has none, if the balance determines it.
+
+    The spaces that are `given` by `input_size` get none. Nor does H, unless it is a whole side.
+    """
+    for side, other in (balance[:2], balance[1::-1]):
+        [axes, *more] = side
+        free = [a for a in axes if not sizes[a] and a not in given and (a != "H" or not axes[1:])]
+        if more or len(free) != 1:
+            continue
+        size = _count(other)
+        if rest := tuple(axis for axis in axes if axis != free[0]):
+            size /= _count((rest,))
+        if not _depends_on(size, free[0], sizes):
+            sizes[free[0]] = Definition(size.but(span=balance.span), (), False)
+            return
+
+
+def _depends_on(size: Typed, space: str, sizes: Mapping[str, Definition | None]) -> bool:
+    def read_by(name: str) -> list[str]:
+        return _spaces_in(found.expr) if (found := sizes[name]) else []
+
+    return space in reachable(_spaces_in(size), read_by)
+
+
+def _spaces_in(size: Typed) -> list[str]:
+    return [node.name for node in nodes.postorder(size) if isinstance(node, nodes.Size)]
+
+
+def _count(total: Total) -> Typed:
+    return reduce(add, map(Typed.m.count, total))
