@@ -35,7 +35,7 @@ class FirstFormat(Routine):
             label, dtype = Label("named", f"#{i}"), narrow.get(f"#{i}", real)
             weights[value] = Value("param", (), value.axes, dtype, label=label)
         program = program.rewritten(lambda value, args: weights.get(value) or rebuild(value, args))
-        masks, first = sorted(lowering.rates, key=reached.__getitem__), len(self.cell.inputs)
+        masks, first = sorted(lowering.draws, key=reached.__getitem__), len(self.cell.inputs)
         inputs = (*program.inputs[:first], *masks, *program.inputs[first + len(masks) :])
         outputs = {name: m.cast(value, precision.output) for name, value in program.outputs.items()}
         program = replace(

@@ -50,10 +50,12 @@ def differentiate(
         Value("input", (), value.axes, value.dtype, label=Label("gradient", name))
         for name, value in forward.outputs.items()
     ]
+    # A name's tensor has one gradient, so all of its states are carried or none is.
+    moving = {past.label.name for past in forward.states if past in flow.active}
     carried = {
         past: replace(past, label=past.label._replace(role="gradient"))
         for past in forward.states
-        if past in flow.active
+        if past.label.name in moving
     }
     for seed, output in zip(seeds, forward.outputs.values(), strict=True):
         flow.send(seed, seed, output)

@@ -1,18 +1,34 @@
 """Turns a cell's equations into a step program, in which delays have become states."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from stqla.ir import nodes
 from stqla.ir.cell import Binding, Cell, Param
+from stqla.step import shapes
+from stqla.step.complex import Complex, apply
+from stqla.step.history import CHAIN, History
 from stqla.step.program import Program
-from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, DType, Label, Shape, Term, Value, m
+from stqla.step.value import (
+    BLOCKS,
+    COLUMNS,
+    PAIR,
+    ROWS,
+    Axis,
+    DType,
+    Label,
+    Part,
+    Shape,
+    Term,
+    Value,
+    m,
+    strides_of,
+)
 
-# Up to this many steps between two delays of a name are a state each, held in registers. More than
-# that are one delay line, held in memory.
-CHAIN = 4
+Lowered = Value | Complex
 
 
 class Options(NamedTuple):
@@ -21,7 +37,7 @@ class Options(NamedTuple):
     lengths: bool = False
     reset: bool = False
     training: bool = False  # adds an input for the mask of each `dropout`, in the order written
-    trace: bool = False  # outputs every equation
+    trace: bool = False  # outputs every equation that the user has named
     chain: int = CHAIN
 
 
@@ -50,38 +66,39 @@ class Lowering:
     """A layer's `program` with no lengths or resets, and the values that its caller needs."""
 
     def __init__(self, cell: Cell, binding: Binding, options: Options, dtypes: Precision) -> None:
-        self.cell, self.binding, self.options, self.dtypes = cell, binding, options, dtypes
+        self.cell = cell = cell.unrolled(binding).core
+        self.binding, self.options, self.dtypes = binding, options, dtypes
         self._narrow = dict(dtypes.narrow)
-        self._named = {name: self._leaf("input", name, self._axes(name)) for name in cell.inputs}
-        inputs = tuple(self._named.values())
-        self._pasts = self._find_states()
-        self._masks: dict[str, dict[Value, Value]] = defaultdict(dict)
+        inputs = [self._leaf("input", name, self._axes(name)) for name in cell.inputs]
+        self._named: dict[str, Lowered] = dict(zip(cell.inputs, inputs, strict=True))
+        self._histories = {name: self._history(name) for name in cell.delays}
+        self._drawn: dict[nodes.Typed, Value] = {}
+        self._draws: dict[str, dict[Value, Draw]] = defaultdict(dict)  # of each equation
         self.made: list[Value] = []  # a value for each operation, in the order of evaluation
 
         for name in cell.order:
-            self._named[name] = self._expression(name, cell.equations[name].expr)
-            if set(self._named[name].axes) != set(self._axes(name)):
-                self._named[name] = m.spread(self._named[name], self._axes(name))
-            self.made.append(self._named[name])
+            value = self._expression(name, cell.equations[name].expr)
+            self._named[name] = _each(partial(_widened, axes=self._axes(name)), value)
+            self.made += _parts(self._named[name])
         inits = {name: self._expression(name, init.expr) for name, init in cell.inits.items()}
 
         # For each name with state, its value before the first step.
         self.starts: dict[str, Value] = {}
         states: dict[Value, Value] = {}
-        for name, pasts in self._pasts.items():
+        for name, histories in self._histories.items():
             start = inits.get(name) or m.number(0, dtypes.real)
-            self.starts[name] = start if start.op == "number" else m.spread(start, self._axes(name))
-            newest = self._stored(name, dtypes.real)
-            states |= dict(pairwise([*reversed(pasts.values()), newest]))
-            self.made += newest, self.starts[name]
-        # Each mask, and its rate p: it is 0 that often, and otherwise 1 / (1 - p).
-        self.rates = {k: p for name in cell.equations for k, p in self._masks[name].items()}
-        self.draws = {mask: Draw("dropout", p) for mask, p in self.rates.items()}
-        names = cell.equations if options.trace else cell.outputs
-        outputs = {name: self._stored(name, dtypes.output) for name in names}
+            self.starts[name] = self._start(name, start)
+            newest = self._settled(name, self._named[name], dtypes.real)
+            own = [pair for each in map(History.states, histories, newest) for pair in each.items()]
+            states |= dict(sorted(own, key=lambda pair: -pair[0].label.lag))
+            self.made += *newest, self.starts[name]
+        self.draws = self._ordered_draws()
+        self.rates = {mask: d.rate for mask, d in self.draws.items() if d.kind == "dropout"}
+        names = cell.traced if options.trace else cell.outputs
+        outputs = {name: self._stored(name, self._named[name], dtypes.output) for name in names}
         self.made += outputs.values()
         parameters = tuple(map(self._parameter, cell.params.values()))
-        self.program = Program(dtypes.real, (*inputs, *self.rates), parameters, outputs, states)
+        self.program = Program(dtypes.real, (*inputs, *self.draws), parameters, outputs, states)
 
     def _shape(self, names: Sequence[str]) -> Shape:
         return tuple([Axis(name, self.binding.sizes[name]) for name in names])
@@ -90,72 +107,179 @@ class Lowering:
         cell = self.cell
         return self._shape(cell.inputs[name] if name in cell.inputs else cell.equations[name].axes)
 
-    def _stored(self, name: str, dtype: DType) -> Value:
-        """The order of a value's axes is settled only where it is stored."""
-        return m.cast(m.spread(self._named[name], self._axes(name)), dtype)
+    def _is_complex(self, name: str) -> bool:
+        return name in self.cell.equations and self.cell.equations[name].expr.complex
+
+    def _settled(self, name: str, value: Lowered, dtype: DType) -> list[Value]:
+        """The parts of a name's value. The order of axes is settled only where they are stored."""
+        value = Complex(value) if isinstance(value, Value) and self._is_complex(name) else value
+        return [m.cast(m.spread(part, self._axes(name)), dtype) for part in _parts(value)]
+
+    def _stored(self, name: str, value: Lowered, dtype: DType) -> Value:
+        parts = self._settled(name, value, dtype)
+        return m.join(parts, (*parts[0].axes, PAIR), PAIR) if parts[1:] else parts[0]
+
+    def _start(self, name: str, start: Lowered) -> Value:
+        if isinstance(start, Value) and not (start.varies or self._is_complex(name)):
+            return start if start.op == "number" else m.spread(start, self._axes(name))
+        return self._stored(name, start, self.dtypes.real)
 
     def _leaf(self, op: str, name: str, axes: Shape) -> Value:
         dtype = self._narrow.get(name, self.dtypes.real)
         return Value(op, (), axes, dtype, label=Label("named", name))
 
     def _parameter(self, param: Param) -> Value:
-        if param.source is None:
-            return self._leaf("param", param.name, self._shape(param.axes))
-        sizes = param.shape(self.binding.sizes)
-        axes = map(Axis, (BLOCKS, ROWS, COLUMNS)[-len(sizes) :], sizes)
-        return self._leaf("param", param.name, tuple(axes))
+        axes = self._shape(param.axes)
+        if param.source is not None:
+            sizes = param.shape(self.binding.sizes)[: len(param.dimensions)]
+            axes = tuple(map(Axis, (BLOCKS, ROWS, COLUMNS)[-len(sizes) :], sizes))
+        return self._leaf("param", param.name, axes + (PAIR,) * param.complex)
 
-    def _find_states(self) -> dict[str, dict[int, Value]]:
-        """The states of each name by their lags, newest first. Each feeds the next."""
-        pasts: dict[str, dict[int, Value]] = defaultdict(dict)
-        for name, delays in self.cell.delays.items():
-            for newer, older in pairwise(sorted({0, *map(self.binding.lag, delays)})):
-                length = 1 if older - newer <= self.options.chain else older - newer
-                for lag in range(newer + length, older + 1):
-                    label = Label("named", name, lag, length)
-                    pasts[name][lag] = Value(
-                        "past", (), self._axes(name), self.dtypes.real, 0, label
-                    )
-        return pasts
+    def _read(self, param: Param) -> Lowered:
+        value: Lowered = self._parameter(param)
+        if param.complex:
+            value = Complex(*(m.slice(self._parameter(param), PAIR, i, ()) for i in (0, 1)))
+        return _each(lambda w: (w + m.transpose(w)) / 2, value) if param.symmetric else value
 
-    def _expression(self, owner: str, expr: nodes.Typed) -> Value:
-        def visit(node: nodes.Typed, args: Sequence[Value]) -> Value:
-            self.made.append(self._operation(owner, node, args))
-            return self.made[-1]
+    def _history(self, name: str) -> list[History]:
+        """One for each part of the name's value."""
+        axes, reads = self._axes(name), []
+        for steps in self.cell.delays[name]:
+            newest = self.binding.lag(steps.steps if isinstance(steps, nodes.Reach) else steps)
+            reads.append(range(newest, self.binding.lag(steps) + 1))
+        likes = [Value("past", (), axes, self.dtypes.real, label=Label("named", name))]
+        if self._is_complex(name):
+            shape, strides = (*likes[0].part.shape, PAIR.size), strides_of(axes, PAIR.size)
+            labels = (Label("named", name, part=Part(shape, i, strides)) for i in (0, 1))
+            likes = [replace(likes[0], label=label) for label in labels]
+        return [History(like, reads, self.options.chain) for like in likes]
+
+    def _expression(self, owner: str, expr: nodes.Typed) -> Lowered:
+        def visit(node: nodes.Typed, args: Sequence[Lowered]) -> Lowered:
+            value = self._operation(owner, node, args)
+            self.made += _parts(value)
+            return value
 
         return nodes.fold(expr, visit)
 
-    def _operation(self, owner: str, node: nodes.Typed, args: Sequence[Value]) -> Value:
+    def _operation(self, owner: str, node: nodes.Typed, args: Sequence[Any]) -> Lowered:
         name, real = node.name, self.dtypes.real
         match node:
-            case nodes.Number():
-                return m.number(node.value, real)
-            case nodes.Const():
-                return m.number(self.binding.consts[name], real)
-            case nodes.Size():
-                return m.number(self.binding.sizes[name], real)
+            case nodes.Number() | nodes.Const() | nodes.Size():
+                return m.number(self.binding.number(node), real)
+            case nodes.Index():
+                return m.index(*self._shape(node.axes), real)
+            case nodes.Identity():
+                return m.eq(*(m.index(axis, real) for axis in self._shape(node.axes)))
             case nodes.Input() | nodes.Variable():
                 return self._named[name]
             case nodes.Parameter():
-                return self._parameter(self.cell.params[name])
+                return self._read(self.cell.params[name])
             case nodes.Delay():
-                return self._pasts[name][self.binding.lag(node.steps)]
+                lag = self.binding.lag(node.steps)
+                return _whole([history.at(lag) for history in self._histories[name]])
+            case nodes.Window():
+                lag = self.binding.lag(node.operands[1].steps.steps)
+                (axis,) = self._shape([node.axis])
+                pairs = zip(self._histories[name], _parts(args[0]), strict=True)
+                return _whole([history.window(newest, lag, axis) for history, newest in pairs])
             case nodes.MatMul():
-                return self._product(self.cell.params[name], node.transposed, args[0])
-        if name != "dropout":
-            return m.apply(name, *args, over=self._shape(node.over))
-        if not self.options.training:
-            return args[0]
-        label = Label("mask", f"{owner} {len(self._masks[owner])}")
-        mask = Value("input", (), self._shape(node.axes), real, label=label)
-        self._masks[owner][mask] = args[1]
-        return args[0] * mask
+                return self._product(owner, node, args[0])
+            case nodes.Noise():
+                return self._noise(owner, node, args)
+            case nodes.Apply() if name in ("dropout", "locked_dropout"):
+                return self._dropout(owner, node, *args)
+            case nodes.Apply() if name == "pow" and node.operands[0].complex:
+                return apply(name, args[0], m.number(self.binding.number(node.operands[1]), real))
+            case nodes.Apply():
+                return apply(name, *args, over=self._shape(node.over))
+        return self._moved(node, args)
 
-    def _product(self, param: Param, transposed: bool, operand: Value) -> Value:
-        matrix = self._parameter(param)
-        if param.symmetric:
-            matrix = (matrix + m.transpose(matrix)) / 2
-        ends = [self._shape(param.per + end) for end in (param.source or (), param.axes)]
-        source, target = reversed(ends) if transposed else ends
-        term = Term(matrix, m.spread(operand, source), transposed)
-        return m.product(term, target, self.dtypes.product)
+    def _moved(self, node: nodes.Typed, args: Sequence[Lowered]) -> Lowered:
+        """An operation that only moves entries, and so treats real and imaginary parts alike."""
+        shape = self._shape
+        move: Callable[[Value], Value]
+        match node:
+            case nodes.Join():
+                if any(isinstance(arg, Complex) for arg in args):
+                    args = [Complex(arg) if isinstance(arg, Value) else arg for arg in args]
+                parts, columns = [*map(shape, node.parts)], zip(*map(_parts, args), strict=True)
+                return _whole([shapes.join(each, parts, shape(node.axes)) for each in columns])
+            case nodes.Reshape():
+                move = partial(shapes.reshape, source=shape(node.source), target=shape(node.target))
+            case nodes.Piece():
+                source, parts = shape(node.source), [*map(shape, node.parts)]
+                move = partial(shapes.piece, source=source, parts=parts, place=node.place)
+            case nodes.At():
+                (axis,) = shape([node.name])
+                offset = int(self.binding.number(node.index)) % axis.size
+                move = partial(m.slice, axis=axis, offset=offset, axes=())
+            case _:
+                move = partial(_widened, axes=shape(node.axes))
+        return _each(move, args[0])
+
+    def _product(self, owner: str, node: nodes.MatMul, operand: Lowered) -> Lowered:
+        def entries(part: nodes.Typed, args: Sequence[Lowered]) -> Lowered:
+            if not isinstance(part, nodes.Weights):
+                return self._operation(owner, part, args)
+            matrix = self._read(self.cell.params[part.name])
+            return matrix if part.transposed == node.transposed else _each(m.transpose, matrix)
+
+        source, target = map(self._shape, self.cell.params[node.name].ends(node.transposed))
+        shared = tuple(axis for axis in _parts(operand)[0].axes if axis not in source)
+
+        def product(matrix: Value, vector: Value) -> Value:
+            term = Term(matrix, m.spread(vector, shared + source), node.transposed)
+            return m.product(term, shared + target, self.dtypes.product)
+
+        weights = nodes.fold(node.weights, entries)
+        if isinstance(weights, Value):
+            return _each(partial(product, weights), operand)
+        if isinstance(operand, Value):
+            return weights.map(partial(product, vector=operand))
+        (a, b), (x, y) = weights.parts, operand.parts
+        return Complex(product(a, x) - product(b, y), product(a, y) + product(b, x))
+
+    def _draw(self, owner: str, node: nodes.Typed, draw: Draw) -> Value:
+        """The input for a node, which is one draw however many equations hold it."""
+        if node not in self._drawn:
+            name = f"{owner} {len(self._draws[owner])}"
+            label = Label("mask", name) if draw.rate else Label("noise", name)
+            value = Value("input", (), self._shape(node.axes), self.dtypes.real, label=label)
+            self._drawn[node], self._draws[owner][value] = value, draw
+        return self._drawn[node]
+
+    def _dropout(self, owner: str, node: nodes.Typed, value: Lowered, rate: Value) -> Lowered:
+        if not self.options.training:
+            return value
+        draw = Draw(node.name, rate, self.cell.locked.get(node, ""))
+        return apply("mul", value, self._draw(owner, node, draw))
+
+    def _noise(self, owner: str, node: nodes.Typed, args: Sequence[Value]) -> Value:
+        noise = self._draw(owner, node, Draw("normal" if node.name == "normal" else "uniform"))
+        if node.name == "bernoulli":
+            return m.lt(noise, args[0])
+        spread = noise * (args[1] if node.name == "normal" else args[1] - args[0])
+        return spread if args[0] == m.number(0, self.dtypes.real) else args[0] + spread
+
+    def _ordered_draws(self) -> dict[Value, Draw]:
+        """Dropout's masks, then locked ones, then noise, each in the order written."""
+        written = [pair for name in self.cell.equations for pair in self._draws[name].items()]
+        rank = {"dropout": 0, "locked_dropout": 1}
+        return dict(sorted(written, key=lambda pair: rank.get(pair[1].kind, len(rank))))
+
+
+def _parts(value: Lowered) -> Sequence[Value]:
+    return value.parts if isinstance(value, Complex) else (value,)
+
+
+def _whole(parts: Sequence[Value]) -> Lowered:
+    return Complex(*parts) if parts[1:] else parts[0]
+
+
+def _each(linear: Callable[[Value], Value], value: Lowered) -> Lowered:
+    return value.map(linear) if isinstance(value, Complex) else linear(value)
+
+
+def _widened(value: Value, axes: Shape) -> Value:
+    return value if set(value.axes) == set(axes) else m.spread(value, axes)

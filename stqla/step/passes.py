@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from stqla.step.program import Program, rebuild
-from stqla.step.value import DType, Label, Term, Value, m
+from stqla.step.value import PAIR, DType, Label, Term, Value, m
 
 LIVE = Value("input", (), (), "bool", label=Label("live"))  # true within a row's length
 RESET = Value("input", (), (), "bool", label=Label("reset"))  # true where a new sequence starts
@@ -60,7 +60,9 @@ def restart(program: Program, starts: Mapping[str, Value]) -> Program:
         if value.op != "past":
             return rebuild(value, args)
         fresh = m.lt(age, value.label.length) if value.is_line else RESET
-        return m.where(fresh, starts[value.label.name], value)
+        start = starts[value.label.name]
+        start = m.slice(start, PAIR, value.part.offset, ()) if PAIR in start.axes else start
+        return m.where(fresh, start, value)
 
     has_lines = any(past.is_line for past in program.states)
     return program.rewritten(visit, *([age, RESET] if has_lines else [RESET]))
@@ -75,9 +77,12 @@ def mask_padding(program: Program) -> Program:
     named = [value for value in program.inputs if value.label.role == "named"]
     shared = {*program.weights, *program.states, *named}
 
+    def is_guard(value: Value) -> bool:
+        return value.op == "where" and value.args[0] == LIVE
+
     def guard(value: Value) -> Value:
         value = value.args[0] if value.op == "cast" else value
-        return value if value.op == "where" and value.args[0] == LIVE else m.where(LIVE, value, 0)
+        return value if is_guard(value) else m.where(LIVE, value, 0)
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
         if not value.varies:
@@ -85,7 +90,10 @@ def mask_padding(program: Program) -> Program:
         if value.op == "matmul":  # Its matrices need no guard, since their other factors have one.
             return guard(rebuild(value, tuple(guard(a) if a.varies else a for a in args)))
         pairs = zip(value.args, args, strict=True)
-        return rebuild(value, tuple(guard(new) if old in shared else new for old, new in pairs))
+        args = tuple(guard(new) if old in shared else new for old, new in pairs)
+        if value.op in ("view", "slice") and is_guard(args[0]):  # Memory is read where it lies.
+            return guard(rebuild(value, (args[0].args[1],)))
+        return rebuild(value, args)
 
     new = program.mapped(visit)
     outputs = {name: m.conform(guard(new[value]), value) for name, value in program.outputs.items()}

@@ -69,9 +69,7 @@ def _fills(pasts: list[Value]) -> bool:
     shape, lags = pasts[0].part.shape, [past.label.lag for past in pasts]
     alike = all(p.part.shape == shape and len(p.part.strides) == len(p.axes) for p in pasts)
     held = sum(past.label.length * count(past.axes) for past in pasts)
-    # An adjoint carries only the gradients that lead to something wanted.
-    whole = held == lags[0] * prod(shape) or pasts[0].label.role == "gradient"
-    return alike and whole and lags[0] == max(lags)
+    return alike and held == lags[0] * prod(shape) and lags[0] == max(lags)
 
 
 def _has_parts(value: Value) -> bool:
