@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Kernel, Operand, Reg
-from stqla.schedule.plan import Plan, Ref
+from stqla.schedule.plan import Plan
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import DESCRIBED_BY, Role, Signature
 
 

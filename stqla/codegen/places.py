@@ -5,7 +5,8 @@ from dataclasses import replace
 from stqla.codegen.frame import REVERSE, STEPS, Field, Frame, Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.tiles import Global, Place, Tile
-from stqla.schedule.plan import Ref, Sweep
+from stqla.schedule.plan import Sweep
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 
 

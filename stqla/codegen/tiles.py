@@ -8,7 +8,8 @@ from math import prod
 from typing import TypeVar
 
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
-from stqla.schedule.plan import Ref, Sweep, block_axis
+from stqla.schedule.plan import Sweep, block_axis
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 from stqla.step.value import Axis, Shape, count
 
@@ -109,18 +110,31 @@ class Global:
     address: Reg
     given: Reg | None = None  # If this is 0, the row reads as zeros whatever it holds.
     soon: Reg | None = None  # a row to prefetch, coordinate by coordinate as this one is used
+    unless: "tuple[Reg, Global] | None" = None  # If this condition is false, that place is read.
 
     @property
     def axes(self) -> Shape:
         return tuple(axis for axis in self.ref.axes if axis not in self._block_axes())
 
     def load(self, at: Point) -> Reg:
-        value = self.tile.k.load(self.address, *self._access(at))
-        return self.tile.k.where(self.given, value, 0.0) if self.given else value
+        k = self.tile.k
+        if self.unless:
+            (condition, other), chosen = (
+                self.unless,
+                self.tile.array((), vector=self.tile.lane in self.axes),
+            )
+            for side, place in enumerate([other, replace(self, unless=None)]):
+                with k.when(k.eq(k.cast(condition, "int"), side)):
+                    chosen.store({}, place.load(at))
+            return chosen.load({})
+        value = k.load(self.address, *self._access(at))
+        return k.where(self.given, value, 0.0) if self.given else value
 
     def otherwise(self, condition: Reg, other: "Global") -> "Global":
-        """This place if the condition holds, and else another that is laid out alike."""
+        """A place to read: this one if the condition holds, and else another."""
         k = self.tile.k
+        if self.ref.strides != other.ref.strides:
+            return replace(self, unless=(condition, other))
         address = k.where(condition, self.address, other.address)
         return replace(
             self, address=address, given=k.where(condition, self.given or 1, other.given or 1)
@@ -139,12 +153,10 @@ class Global:
 
     def _access(self, at: Point) -> tuple[Reg, str, int, Reg | None]:
         tile, blocks = self.tile, self._block_axes()
-        index, stride, lane_stride = tile.k.integer(0), 1, 0
-        for axis in reversed(self.ref.axes):
+        index, lane_stride = tile.k.integer(0), self.ref.stride(tile.lane)
+        for axis, stride in reversed(self.ref.layout):
             where = tile.block[blocks[axis]] if axis in blocks else tile.coordinate(axis, at)
             index += where * stride
-            lane_stride = stride if axis == tile.lane else lane_stride
-            stride *= axis.size
         if self.soon and lane_stride == 1:
             tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype], 2])
         return index, self.ref.dtype, lane_stride, tile.remaining(at) if lane_stride else None

@@ -1,15 +1,25 @@
-"""Decides where each value of a plan lives."""
+"""Decides where each value of a plan lives.
+
+A slice or a view is an *alias*: it is read from its argument's memory. A join is memory too, and
+each of its parts is written straight into it.
+"""
 
 from collections import defaultdict
+from collections.abc import Collection, Container, Iterable
+from dataclasses import replace
+from itertools import count as numbers
 
-from stqla.schedule.partition import WHOLE, lane_of
-from stqla.schedule.plan import Ref
+from stqla.graphs import postorder
+from stqla.schedule.partition import ALIASES, PRODUCTS, lane_of
+from stqla.schedule.products import can_hold
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, KEPT_PARTS, WORKING, Role
 from stqla.step.program import Program
-from stqla.step.value import DType, Shape, Value, count
+from stqla.step.value import DType, Shape, Value, count, m
 
 CACHE_LINE = 64  # bytes, which is also the widest vector
 CONFLICTING = 1024  # Rows that lie a multiple of this many bytes apart share a few cache sets.
+LASTING = (Role.SAVED, Role.SCRATCH, Role.ONCE)  # What is written there, any later pass can read.
 
 
 def aligned(size: int) -> int:
@@ -19,12 +29,19 @@ def aligned(size: int) -> int:
 
 class Memory:
     def __init__(self, program: Program, ranking: Shape) -> None:
-        self.ranking = ranking
+        self.program, self.ranking = program, ranking
         self.row_bytes = dict.fromkeys(KEPT_PARTS + WORKING, 0)
         self.places: dict[Value, Ref] = {}  # where a value can be read
         self.pending: dict[Value, list[Ref]] = defaultdict(list)  # where it is yet to be written
-        whole = [value for value in program.values if value.op in WHOLE]
+        self._serials = numbers(1)
+        whole = [value for value in program.values if value.op in (*PRODUCTS, "total", "view")]
         self._row_major = {end for value in whole for end in (value, *value.args)}
+        for value in program.values:
+            if value.op == "join" and any(part.op in PRODUCTS for part in value.args):
+                self._row_major.add(value)
+        for value in reversed(program.values):
+            if value.op == "slice" and value in self._row_major:
+                self._row_major.add(value.args[0])
 
     def buffer(self, role: Role, axes: Shape, dtype: DType, copies: int = 1) -> Ref:
         """A new buffer, with that many copies of a value in each row."""
@@ -36,19 +53,106 @@ class Memory:
         self.row_bytes[role] += padded
         return ref
 
+    def working(self, value: Value) -> Ref:
+        """A new buffer in row-major order, which lasts as long as the value is of use."""
+        return self.buffer(_role_for(value), value.axes, value.dtype)
+
     def private(self, role: Role, value: Value) -> Ref:
         """A buffer that only sweeps touch, so its axes can be in the order that suits them."""
         lane = lane_of(value.axes, self.ranking)
-        return self.buffer(role, tuple(sorted(value.axes, key=lambda a: a == lane)), value.dtype)
+        order = tuple(sorted(value.axes, key=lambda axis: axis == lane))
+        return self.buffer(role, order, value.dtype).reordered(value.axes)
 
     def settle(self, value: Value) -> Ref:
         """Gives a value a place from which later passes can read it."""
         if value not in self.places:
-            refs, role = self.pending[value], Role.SCRATCH if value.varies else Role.ONCE
-            if not refs or (value.op not in WHOLE and refs[0].role is not Role.SAVED):
-                if value in self._row_major:
-                    refs.insert(0, self.buffer(role, value.axes, value.dtype))
-                else:
-                    refs.insert(0, self.private(role, value))
+            refs = self.pending[value]
+            if value.op not in (*PRODUCTS, "total"):
+                refs = [ref for ref in refs if ref.role in LASTING and ref.is_contiguous]
+            if not refs:
+                plain = value in self._row_major
+                refs = [self.working(value) if plain else self.private(_role_for(value), value)]
+                self.pending[value].insert(0, refs[0])
             self.places[value] = refs[0]
         return self.places[value]
+
+    def write(self, value: Value, ref: Ref, ready: Container[Value] = ()) -> Value:
+        """Has a value written to `ref`, and returns what must be computed for that."""
+        while value.op == "view" and value not in ready:
+            if not (inner := ref.viewed(value.args[0].axes)):
+                break
+            value, ref = value.args[0], inner
+        # What no sweep computes has one home. Unless that can be `ref`, a sweep copies it.
+        homed = value.op in (*PRODUCTS, "total")
+        taken = homed and (self.pending[value] or value in self.places or not can_hold(ref, value))
+        if taken or value.op in ALIASES or (value.args and value in ready):
+            value = self.copy(value)
+        self.pending[value].append(ref)
+        return value
+
+    def copy(self, value: Value) -> Value:
+        """A copy that is like no other, so no other pass takes on its stores."""
+        return replace(m.copy(value), offset=next(self._serials))
+
+    def assemble(
+        self,
+        roots: list[Value],
+        ready: Container[Value],
+        kept: Collection[Value] = (),
+        ends: Container[Value] = (),
+    ) -> dict[Value, list[Value]]:
+        """Passes the places of the joins that the roots need on to their parts. Returns what must
+        be computed for each join. One on a loop waits until that loop is cut at its states.
+        The `kept` values are read afterwards, and the `ends` are computed by other passes."""
+        program, parts = self.program, {}
+
+        def sources(value: Value) -> Iterable[Value]:
+            return () if value in ready or value in ends else program.sources(value)
+
+        needed = [value for value in postorder(roots, sources) if value not in ready]
+        readers = [value for value in needed if value.op not in ("join", *ALIASES)]
+        read = {*kept, *(source for value in readers for source in program.sources(value))}
+        waiting = _on_loops(program, needed)
+        read.update(part for join in waiting for part in join.args)
+        for value in reversed(postorder(needed, lambda v: v.args if sources(v) else ())):
+            if value in ready or value in waiting:
+                continue
+            if value.op in ALIASES and value in read:
+                read.add(value.args[0])
+            elif value.op == "join":
+                if value in read:
+                    self.settle(value)
+                parts[value] = self._write_parts(value, ready)
+                read.update(part.args[0] for part in parts[value] if part.op == "spread")
+        return parts
+
+    def _write_parts(self, join: Value, ready: Container[Value]) -> list[Value]:
+        (axis,), writers = join.along, []
+        for whole in self.pending.pop(join, []):
+            start = 0
+            for part in join.args:
+                apart = part in ready or part.phase is not join.phase
+                place = whole.sliced(axis, start, part.axes)
+                writers.append(self.write(self.copy(part) if apart else part, place, ready))
+                start += count(part.axes) * axis.size // count(join.axes)
+        return list(dict.fromkeys(writers))
+
+
+def alias(value: Value, argument: Ref) -> Ref | None:
+    """The place of a slice or a view, given its argument's, if strides can say where it is."""
+    if argument.role is Role.LINE:  # Its steps lie in two tensors.
+        return None
+    if value.op == "view":
+        return argument.viewed(value.axes)
+    return argument.sliced(value.along[0], value.offset, value.axes)
+
+
+def _role_for(value: Value) -> Role:
+    return Role.SCRATCH if value.varies else Role.ONCE
+
+
+def _on_loops(program: Program, values: list[Value]) -> set[Value]:
+    """Those of the values that lie on a loop which has not been cut."""
+    among = set(values)
+    whole = (loop.nodes for loop in program.separation.loops if among.issuperset(loop.nodes))
+    return {value for nodes in whole for value in nodes}

@@ -5,7 +5,7 @@ on a loop. States, products and sums have one home. Any other value is computed 
 needed, which costs less than a trip through memory.
 """
 
-from collections.abc import Container, Iterator, Set
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Literal, NamedTuple
@@ -17,8 +17,12 @@ from stqla.schedule.plan import Hardware, covered, walked
 from stqla.step.program import Program
 from stqla.step.value import BLOCKS, REDUCTIONS, ROWS, Axis, Shape, Value, count
 
-WHOLE = ("matmul", "outer_total", "total", "view")  # No sweep computes these: it loads them.
-Kind = Literal["sweep", "matmul", "outer_total", "view", "dense"]
+PRODUCTS = ("matmul", "outer_total")
+ALIASES = ("slice", "view")
+ARRANGED = (*ALIASES, "join")  # These are no work, but only a place in memory.
+WHOLE = (*PRODUCTS, "total", *ARRANGED)  # No sweep computes these: it loads them.
+Kind = Literal["sweep", "matmul", "outer_total", "arranged", "dense"]
+Sources = Callable[[Value], Sequence[Value]]
 FEW_LANES = 8  # An axis shorter than this is not worth a vector.
 LONGEST_RECOMPUTED = 32  # operations in a chain, after which a value gets a home
 
@@ -27,6 +31,7 @@ def rank_axes(program: Program) -> Shape:
     """The axes in order of their fitness to lie along the lanes of a vector."""
     stored = [v for v in program.values if v.op in ("input", "matmul")]
     stored += program.outputs.values()
+    stored += (value for value in program.values if value.varies and value.op in ALIASES)
     strided = {axis for value in stored for axis in value.axes[:-1]}
     summed = {axis for value in program.values if value.varies for axis in value.over}
     summed.update(axis for value in program.values for axis in walked(value))
@@ -46,7 +51,8 @@ def lane_of(axes: Container[Axis], ranking: Shape) -> Axis | None:
 
 
 class Region(NamedTuple):
-    """A `sweep` has no products, and a `dense` region is a loop that has some."""
+    """A `sweep` has no products, and a `dense` region is a loop that has some, or that
+    passes through memory."""
 
     kind: Kind
     lane: Axis | None
@@ -81,10 +87,20 @@ class _Traits(NamedTuple):
 
 
 def partition(
-    program: Program, roots: list[Value], ready: Set[Value], ranking: Shape, hardware: Hardware
+    program: Program,
+    roots: list[Value],
+    ready: Set[Value],
+    parts: Mapping[Value, list[Value]],
+    ranking: Shape,
+    hardware: Hardware,
 ) -> list[Region]:
-    """The regions that compute the roots, given that the `ready` values are in memory."""
-    needs = _find_units(program, roots, ready, ranking)
+    """The regions that compute the roots, given that the `ready` values are in memory. `parts`
+    gives the values that are written into each join."""
+
+    def sources(value: Value) -> Sequence[Value]:
+        return () if value in ready else parts.get(value) or program.sources(value)
+
+    needs = _find_units(program, roots, ready, sources, ranking)
 
     # Fuse first where the most would otherwise be written out, or replayed twice.
     links = [
@@ -103,6 +119,9 @@ def partition(
     wanted = {*roots, *(value for unit in needs for value in unit.needs)}
     for group, (kind, lane, *_) in fuse(needs, pairs, traits, partial(_join, hardware), _likeness):
         own = [value for unit in group for value in unit.values]
+        if kind == "arranged":
+            stored.update(own)
+            continue
         cone = postorder(own, lambda v: () if v in stored else program.sources(v))
         cone = postorder(cone, lambda v: () if v in stored else v.args)
         results = [value for value in own if value in wanted]
@@ -113,10 +132,10 @@ def partition(
 
 
 def _find_units(
-    program: Program, roots: list[Value], ready: Set[Value], ranking: Shape
+    program: Program, roots: list[Value], ready: Set[Value], sources: Sources, ranking: Shape
 ) -> dict[_Unit, list[_Unit]]:
     """Each unit, and the units that it needs."""
-    loops, levels = separate(roots, lambda value: () if value in ready else program.sources(value))
+    loops, levels = separate(roots, sources)
     units: list[_Unit] = []
     home: dict[Value, _Unit] = {}
     kept: dict[Value, _Unit] = {}  # values with no home, which something needs in memory
@@ -124,9 +143,9 @@ def _find_units(
     def new_unit(values: list[Value]) -> _Unit:
         first, level = values[0], levels[values[0]]
         kind: Kind = "sweep"
-        if first not in ready and first.op in ("matmul", "outer_total", "view"):
-            kind = first.op  # type: ignore[assignment]
-        if values[1:] and any(value.op == "matmul" for value in values):
+        if first not in ready and first.op in PRODUCTS + ARRANGED:
+            kind = "arranged" if first.op in ARRANGED else first.op  # type: ignore[assignment]
+        if values[1:] and any(value.op in WHOLE for value in values):
             kind = "dense"
         axes = {axis for value in values for axis in covered(value)}
         axes.difference_update(*map(walked, values))
@@ -162,7 +181,7 @@ def _find_units(
         seen = set(own)
         cone = [value for value in unit.values if value not in ready]
         for reader in cone:
-            for value in program.sources(reader):
+            for value in sources(reader):
                 if value in ready or value in own:
                     continue
                 if comes_from_elsewhere(value, reader, unit):
@@ -223,7 +242,7 @@ def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
     )
     if a.kind == "dense":  # It takes in the plain work that follows it.
         return both if b.kind == "sweep" and a.makes & b.needs and b.state_rank < 0 else None
-    if _likeness(a) != _likeness(b):
+    if a.kind == "arranged" or _likeness(a) != _likeness(b):
         return None
     if a.kind != "sweep":
         return None if both.makes & both.needs else both

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from stqla.primitives import PRIMITIVES
-from stqla.schedule.signature import BYTES, Role, Signature
+from stqla.schedule.ref import Ref
+from stqla.schedule.signature import Role, Signature
 from stqla.step.value import Axis, DType, Shape, Value, count
 
 T = TypeVar("T")
@@ -20,32 +21,6 @@ class Hardware(NamedTuple):
     matrix_vectors: int  # the same, for a task that also loops over other axes
     interval: int  # steps between checkpoints
     half: bool = False  # whether the outputs are rounded to half precision
-
-
-@dataclass(frozen=True)
-class Ref:
-    """Where a value lives."""
-
-    role: Role
-    axes: Shape  # their order within a row
-    dtype: DType
-    # For a tensor of the caller's, its position among the signature's ports. For any other buffer,
-    # the bytes that one row of each earlier buffer of its role takes up.
-    slot: int
-    pitch: int = 0  # elements from one row to the next, where the caller does not say
-    offset: int = 0  # elements into the row, for a state that shares its tensor with others
-    ahead: bool = False  # for a ring or a delay line, where its next value goes
-    length: int = 1  # the steps that a delay line holds
-    initial: "Ref | None" = None  # what a delay line holds before the call
-
-    @property
-    def row_bytes(self) -> int:
-        return count(self.axes) * BYTES[self.dtype]
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether all steps and rows find the same value there."""
-        return self.role in (Role.WEIGHT, Role.ONCE)
 
 
 @dataclass(frozen=True)
@@ -83,11 +58,15 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Product:
-    """result (+)= matrix @ operand, for each row and each of the matrix's blocks."""
+    """result (+)= matrix @ operand, for each row, each repeat and each of the matrix's blocks.
+
+    The matrix has the axes (blocks, rows, columns), and the other two (repeats, entries).
+    """
 
     result: Ref
     matrix: Ref
     operand: Ref
+    repeats: int
     blocks: int
     height: int  # of a block's result
     width: int  # of a block's operand

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
+from math import prod
 
-from stqla.schedule.memory import Memory
-from stqla.schedule.partition import WHOLE, Region, lane_of, partition, rank_axes
+from stqla.schedule.memory import Memory, alias
+from stqla.schedule.partition import ALIASES, PRODUCTS, Region, lane_of, partition, rank_axes
 from stqla.schedule.plan import (
     Carried,
     Gradients,
@@ -15,14 +17,15 @@ from stqla.schedule.plan import (
     Plan,
     Product,
     Products,
-    Ref,
     Sweep,
 )
-from stqla.schedule.signature import Footprint, Port, Role, Signature, signature_of
+from stqla.schedule.products import as_matrix, as_rows, extents, outer_terms
+from stqla.schedule.ref import Ref
+from stqla.schedule.signature import Footprint, Port, Role, Signature, part_of, signature_of
 from stqla.schedule.tiling import tile
 from stqla.step.adjoint import Adjoint, differentiate
 from stqla.step.program import Program
-from stqla.step.value import TOTALS, Axis, Term, Value, count, m
+from stqla.step.value import TOTALS, Axis, Term, Value, m
 
 _KEPT_PORT = Port(Role.KEPT, "the saved bytes", (), "u8")
 
@@ -31,9 +34,7 @@ def plan_forward(program: Program, hardware: Hardware, save: bool) -> Plan:
     signature = signature_of(program)
     signature = signature._replace(writes=signature.writes + (_KEPT_PORT,) * save)
     planner = _Planner(program, program, signature, hardware)
-    for value, ref in planner.saved.items():
-        planner.memory.pending[value].append(ref)
-    return planner.plan()
+    return planner.plan([planner.memory.write(*pair) for pair in planner.saved.items()])
 
 
 def plan_backward(forward: Program, adjoint: Adjoint, hardware: Hardware) -> Plan:
@@ -42,7 +43,7 @@ def plan_backward(forward: Program, adjoint: Adjoint, hardware: Hardware) -> Pla
     planner = _Planner(adjoint.program, forward, signature, hardware)
     for value, stand_in in adjoint.saved.items():
         planner.memory.places[stand_in] = planner.saved[value]
-    return planner.plan()
+    return planner.plan([])
 
 
 class _Planner:
@@ -50,10 +51,13 @@ class _Planner:
         self, program: Program, forward: Program, signature: Signature, hardware: Hardware
     ) -> None:
         self.program, self.signature, self.hardware = program, signature, hardware
-        self.ranking = rank_axes(forward)
+        # An adjoint may have axes of its own, for the gaps between slices.
+        own = (axis for value in program.values for axis in value.axes)
+        self.ranking = tuple(dict.fromkeys([*rank_axes(forward), *own]))
         self.memory = memory = Memory(program, self.ranking)
         self.readers = Counter(s for value in program.values for s in program.sources(value))
         self.sums: dict[Ref, Ref] = {}
+        self.planned: list[Pass] = []  # so far, of the passes that run together
         self.begun: dict[Value, set[int]] = {}  # the terms of each product that have been planned
 
         given = [value for value in program.inputs if value.label.role != "stand-in"]
@@ -81,10 +85,12 @@ class _Planner:
         refs = {}
         for slot, port in ports:
             pasts = self.program.entries[port.name] if port.role is Role.STATE else []
+            oldest = max((past.label.lag for past in pasts), default=0)
             for past in pasts:
-                offset = (pasts[0].label.lag - past.label.lag) * count(past.axes)
-                whole = self.argument(slot, past)
-                refs[past] = replace(whole, offset=offset, length=past.label.length)
+                shape, offset, strides = part_of(past)
+                offset += (oldest - past.label.lag) * prod(shape)
+                within = {"offset": offset, "strides": strides, "span": prod(shape)}
+                refs[past] = replace(self.argument(slot, past), **within, length=past.label.length)
         return refs
 
     def line(self, past: Value) -> Ref:
@@ -92,70 +98,99 @@ class _Planner:
         ring = self.memory.buffer(Role.LINE, past.axes, past.dtype, past.label.length + 1)
         return replace(ring, length=past.label.length, initial=self.initial[past])
 
-    def plan(self) -> Plan:
+    def plan(self, saved: list[Value]) -> Plan:
         program, memory = self.program, self.memory
-        stepped = [*memory.pending, *self.initial]
-        weights = [value for value in program.weights if value.args]
-        before = self.passes(weights, dict(memory.places), kept=weights)
+        before = self.weights()
+        ready = dict(memory.places)
 
+        stepped = [*saved, *self.initial]
         for slot, value in enumerate(program.outputs.values(), len(self.signature.reads)):
-            stepped.append(self.deliver(value, self.argument(slot, value)))
+            stepped.append(self.deliver(value, self.argument(slot, value), ready))
         first = len(self.signature.ports) - len(program.gradients)
         gradients = [
-            self.deliver(value, self.argument(slot, value))
+            self.deliver(value, self.argument(slot, value), ready)
             for slot, value in enumerate(program.gradients.values(), first)
         ]
+        gradients = [value for value in gradients if value.op not in TOTALS]
         totals = [value for value in program.values if value.op in TOTALS]
-        passes = self.passes(stepped + totals, dict(memory.places))
+        # The steps write their totals straight into the joins that the gradients are made of.
+        parts = memory.assemble(gradients, ready, ends=set(totals))
+        passes = self.passes(stepped + totals, ready)
         drains = [
             replace(self.copies([(past, line, self.final[past])])[0], drains=line.length)
             for past, line in self.lines.items()
         ]
-        after = self.passes([v for v in gradients if v.op not in TOTALS], dict(memory.places))
+        after = self.passes(gradients, ready | {v: memory.places[v] for v in totals}, parts)
 
         footprint = Footprint(memory.row_bytes, self.hardware.interval)
         signature = self.signature._replace(footprint=footprint)
         return Plan(self.hardware, signature, before, passes, drains, self.sums, after, self.saved)
 
-    def deliver(self, value: Value, ref: Ref) -> Value:
-        """Has a value written to `ref`, in its own home if nothing else reads it there."""
-        return self.write(value, ref, in_place=not self.readers[value])
+    def weights(self) -> list:
+        """The passes that compute what the steps read of the parameters."""
+        program, memory = self.program, self.memory
+        weights, ready = [value for value in program.weights if value.args], dict(memory.places)
+        self.planned = self.passes(weights, ready, kept=weights)
+        memory.places |= {value: self.locate(value, ready) for value in weights}
+        matrices = (term.matrix for value in program.values for term in value.terms)
+        for matrix in dict.fromkeys(matrices):
+            if not as_matrix(memory.places[matrix]):
+                memory.places[matrix] = self.compacted(matrix, memory.places[matrix])
+        return self.planned
 
-    def write(self, value: Value, ref: Ref, in_place: bool) -> Value:
-        """What no sweep computes has one home. Unless that can be `ref`, a sweep copies it."""
-        if value.op in WHOLE:
-            placed = value in self.memory.pending or value in self.memory.places
-            if placed or value.op == "view" or not in_place:
-                value = m.copy(value)
-        self.memory.pending[value].append(ref)
-        return value
+    def deliver(self, value: Value, ref: Ref, ready: Collection[Value]) -> Value:
+        """Has a value written to a tensor of the caller's. That is the home of a product only if
+        nothing else reads it."""
+        if value.op in PRODUCTS + TOTALS and self.readers[value]:
+            value = self.memory.copy(value)
+        return self.memory.write(value, ref, ready)
 
     def passes(
-        self, roots: list[Value], ready: dict[Value, Ref], kept: Collection[Value] = ()
+        self,
+        roots: list[Value],
+        ready: dict[Value, Ref],
+        parts: dict[Value, list[Value]] | None = None,
+        kept: Collection[Value] = (),
     ) -> list:
         """The passes that compute the roots. Those that are `kept` can be read afterwards."""
-        memory = self.memory
-        regions = partition(self.program, roots, ready.keys(), self.ranking, self.hardware)
+        memory, outer, known = self.memory, self.planned, dict(ready)
+        self.planned = []
+        parts = memory.assemble(roots, ready, kept) if parts is None else parts
+        regions = partition(self.program, roots, ready.keys(), parts, self.ranking, self.hardware)
         loaded = {value for region in regions for value in region.loads}.union(kept)
-        passes: list[Pass] = []
+        loaded = {_aliased(value, ready)[-1] for value in loaded}
         for region in regions:
-            loads = {value: ready.get(value) or memory.places[value] for value in region.loads}
-            if region.kind == "view":  # It is its argument's memory.
-                memory.places |= {v: replace(loads[v.args[0]], axes=v.axes) for v in region.values}
-                continue
+            loads = {value: self.locate(value, known) for value in region.loads}
             if region.kind == "dense":
-                passes += self.dense(region, loads, loaded)
+                self.dense(region, loads, loaded)
                 continue
             for value in region.results:
                 if value in loaded and value not in ready:
                     memory.settle(value)
             if region.kind == "sweep":
-                passes += self.sweeps(region, loads)
+                self.planned += self.sweeps(region, loads)
             elif region.kind == "matmul":
-                passes.append(self.products(region.values, loads))
+                self.products(region.values, loads)
             else:
-                passes.append(Gradients([p for v in region.values for p in self.outer(v, loads)]))
+                self.gradients(region.values, loads)
+        passes, self.planned = self.planned, outer
         return passes
+
+    def locate(self, value: Value, known: dict[Value, Ref]) -> Ref:
+        """Where a value can be read. An alias is copied only if strides cannot express it."""
+        *aliases, base = _aliased(value, known)
+        ref = known.get(base) or self.memory.places[base]
+        for each in reversed(aliases):
+            found = alias(each, ref) or alias(each, self.compacted(each.args[0], ref))
+            assert found
+            ref = known[each] = found
+        return ref
+
+    def compacted(self, value: Value, ref: Ref) -> Ref:
+        """Plans a copy of a value in row-major order."""
+        place = self.memory.working(value)
+        self.planned += self.copies([(value, ref, place)])
+        return place
 
     def sweeps(self, region: Region, loads: dict[Value, Ref]) -> list[Sweep]:
         memory, nexts = self.memory, self.program.states
@@ -178,24 +213,46 @@ class _Planner:
                 sweep.states[value] = Carried(nexts[value], self.checkpoints.get(value), *ends)
         return tile(sweep, self.hardware, memory)
 
-    def products(self, values: list[Value], loads: dict[Value, Ref]) -> Products:
-        """Those terms of the values whose operands are at hand, and which are not yet planned."""
-        each = []
+    def products(self, values: list[Value], loads: dict[Value, Ref]) -> None:
+        """Plans those terms of the values whose operands are at hand, if they are not yet."""
+        product, passes = partial(self.product, loads), [Products([])]
         for value in values:
             begun = self.begun.setdefault(value, set())
+            # Threads share a result by its shape, so its terms of each shape get their own pass.
+            shapes: dict[tuple[int, ...], int] = {}
             for i, term in enumerate(value.terms):
                 if term.operand in loads and i not in begun:
-                    refs = self.memory.settle(value), loads[term.matrix], loads[term.operand]
-                    each.append(_product(term, *refs, adds=bool(begun)))
+                    turn = shapes.setdefault(extents(term)[:2], len(shapes))
+                    passes += [Products([])] * (turn == len(passes))
+                    ends = value, self.memory.settle(value), loads[term.matrix]
+                    passes[turn].each.append(product(term, *ends, adds=bool(begun)))
                     begun.add(i)
-        return Products(each)
+        self.planned += [each for each in passes if each.each]
 
-    def outer(self, matrix: Value, loads: dict[Value, Ref]) -> Iterable[Product]:
-        for i, (left, right) in enumerate(zip(matrix.args[::2], matrix.args[1::2], strict=True)):
-            refs = loads[left], self.memory.settle(matrix), loads[right]
-            yield _product(Term(matrix, right, False), *refs, adds=i > 0)
+    def gradients(self, matrices: list[Value], loads: dict[Value, Ref]) -> None:
+        each = [
+            self.product(loads, term, left, loads[left], self.memory.settle(matrix), adds=i > 0)
+            for matrix in matrices
+            for i, (left, term) in enumerate(outer_terms(matrix))
+        ]
+        self.planned.append(Gradients(each))
 
-    def dense(self, region: Region, loads: dict[Value, Ref], loaded: set[Value]) -> list[Pass]:
+    def product(
+        self, loads: dict[Value, Ref], term: Term, result: Value, at: Ref, matrix: Ref, adds: bool
+    ) -> Product:
+        repeats, *sizes = extents(term)
+
+        def rows(value: Value, ref: Ref) -> Ref | None:
+            if not as_rows(ref, repeats):
+                ref = loads[value] = self.compacted(value, ref)
+            return as_rows(ref, repeats)
+
+        left, blocks = rows(result, at), as_matrix(matrix)
+        right = rows(term.operand, loads[term.operand])
+        assert left and blocks and right
+        return Product(left, blocks, right, repeats, *sizes, term.transposed, adds)
+
+    def dense(self, region: Region, loads: dict[Value, Ref], loaded: set[Value]) -> None:
         """Cut at its states, a loop is a program with no loops, and is planned like any other."""
         memory, nexts = self.memory, self.program.states
         pasts = {value: value for value in region.values if value.op == "past"}
@@ -203,26 +260,25 @@ class _Planner:
         casts = (v for v in region.values if v.op == "cast" and not v.args[0].is_line)
         pasts |= {value: value.args[0] for value in casts if value.args[0] in pasts}
         rings = {v: self.lines.get(v) or memory.buffer(Role.RING, v.axes, v.dtype) for v in pasts}
-        roots = list(region.results)
-        for value, ring in rings.items():
-            new = m.cast(nexts[pasts[value]], value.dtype)
-            # A product that only the state reads can write the ring, unless terms are hoisted.
-            plain = value.op == "past" and not value.is_line
-            in_place = plain and self.readers[new] == 1 and loads.keys().isdisjoint(new.args[1::2])
-            roots.append(self.write(new, replace(ring, ahead=True), in_place))
-        for value in region.results:
+        # What later passes read of an alias, they find in its argument's memory.
+        roots = list(dict.fromkeys(_aliased(value, loads)[-1] for value in region.results))
+        for value in roots:
             if value in loaded:
                 memory.settle(value)
+        self.products([value for value in region.values if value.op == "matmul"], loads)
+        ready = loads | rings
+        for value, ring in rings.items():
+            new = m.cast(nexts[pasts[value]], value.dtype)
+            roots.append(memory.write(new, replace(ring, ahead=True), ready))
         roots = [value for value in roots if value not in rings or memory.pending[value]]
 
-        hoisted = self.products([value for value in region.values if value.op == "matmul"], loads)
-        body = self.passes(roots, loads | rings)
+        body = self.passes(roots, ready)
         held = {value: ring for value, ring in rings.items() if not value.is_line}
         enter = self.copies([(v, self.initial[pasts[v]], ring) for v, ring in held.items()])
         ends = [
             (v, replace(r, ahead=True), self.final[v]) for v, r in held.items() if v.op == "past"
         ]
-        return [hoisted] * bool(hoisted.each) + [Loop(enter, body, self.copies(ends))]
+        self.planned.append(Loop(enter, body, self.copies(ends)))
 
     def copies(self, moves: list[tuple[Value, Ref, Ref]]) -> list[Sweep]:
         """Sweeps that take each value from one place to another."""
@@ -235,9 +291,9 @@ class _Planner:
         return [tile(sweep, self.hardware, self.memory)[0] for sweep in sweeps.values()]
 
 
-def _product(term: Term, result: Ref, matrix: Ref, operand: Ref, adds: bool) -> Product:
-    *blocks, rows, columns = term.matrix.axes
-    height, width = (columns, rows) if term.transposed else (rows, columns)
-    return Product(
-        result, matrix, operand, count(blocks), height.size, width.size, term.transposed, adds
-    )
+def _aliased(value: Value, ready: Collection[Value]) -> list[Value]:
+    """A value, what it is an alias of, and so on, as far as one with a place of its own."""
+    chain = [value]
+    while chain[-1].op in ALIASES and chain[-1] not in ready:
+        chain.append(chain[-1].args[0])
+    return chain

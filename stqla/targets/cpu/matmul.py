@@ -18,6 +18,7 @@ DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
+_GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
 ROUTINES = ("pack", "product", "outer", "add")  # those that cells call
 
 Part = tuple[Operand, Reg]  # the start and the end of a range
@@ -30,24 +31,24 @@ def library(tiles: MatmulTiles) -> Iterator[Kernel]:
 
 def _pack(tiles: MatmulTiles) -> Kernel:
     """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
-    k, parameters = tiles.start("pack", "packed matrix height depth transposed first last")
-    packed, matrix, height, depth, transposed, first, last = parameters
+    k, parameters = tiles.start("pack", f"packed matrix height depth transposed first last {_GAPS}")
+    packed, matrix, height, depth, transposed, first, last, stride, pitch = parameters
     panels = (height + (tiles.panel - 1)) // tiles.panel
     with k.loop(first, last) as i:
-        block, column = matrix + i // panels * height * depth * tiles.size, i % panels * tiles.panel
+        block, column = matrix + i // panels * stride * tiles.size, i % panels * tiles.panel
         panel, columns = packed + i * tiles.panel_bytes(depth), k.min(height - column, tiles.panel)
         with k.when(transposed), k.loop(0, depth) as d:
-            tiles.pack_row(k, panel, d, block + (d * height + column) * tiles.size, columns)
+            tiles.pack_row(k, panel, d, block + (d * pitch + column) * tiles.size, columns)
         with k.when(1 - transposed):
-            tiles.pack_columns(k, panel, block + column * depth * tiles.size, depth, columns)
+            tiles.pack_columns(k, panel, block + column * pitch * tiles.size, pitch, depth, columns)
     return k
 
 
 def _product(tiles: MatmulTiles) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
-    k, parameters = tiles.start("product", f"{_PRODUCT} workers blocks height packed")
+    k, parameters = tiles.start("product", f"{_PRODUCT} workers blocks height packed {_GAPS}")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, depth, first, last, adds, workers, blocks, height, packed = rest
+    matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch = rest
 
     def run(t: Part, b: Part, columns: Part) -> None:
         with k.loop(0, blocks) as i:
@@ -58,8 +59,8 @@ def _product(tiles: MatmulTiles) -> Kernel:
                 block = matrix + i * tiles.packed_bytes(height, depth)
                 k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds)
             with k.when(1 - packed):
-                block = matrix + i * height * depth * tiles.size
-                k.call(tiles.name("dot"), *ends, block, depth, *columns, adds)
+                block = matrix + i * stride * tiles.size
+                k.call(tiles.name("dot"), *ends, block, depth, *columns, adds, pitch)
 
     def part(chosen: Reg, extent: Reg, unit: int = 1) -> Part:
         start, stop = part_of(k, extent, first, last, workers, unit)
@@ -103,13 +104,14 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
 
 def _dot(tiles: MatmulTiles) -> Kernel:
     """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
-    k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("dot", _PRODUCT)
-    matrix, depth, first, last, adds = rest
+    k, parameters = tiles.start("dot", f"{_PRODUCT} pitch")
+    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
+    matrix, depth, first, last, adds, pitch = rest
     real, size = tiles.real, tiles.size
     sums = k.array(DOTS_AT_ONCE, vector=True)
     with k.loop(first, last, DOTS_AT_ONCE) as n:
         outputs = [k.min(n + i, last - 1) for i in range(DOTS_AT_ONCE)]
-        lines = [matrix + output * depth * size for output in outputs]
+        lines = [matrix + output * pitch * size for output in outputs]
         cursor = _RowCursor(k, rows)
         with k.loop(0, steps * rows):
             t, b = cursor.next()
@@ -131,9 +133,9 @@ def _outer(tiles: MatmulTiles) -> Kernel:
 
     The caller lends a `panel` of DEPTH_BLOCK rows, which is too large for the stack.
     """
-    k, parameters = tiles.start("outer", f"{_PRODUCT} panel")
+    k, parameters = tiles.start("outer", f"{_PRODUCT} panel pitch")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, width, first, last, adds, panel = rest
+    matrix, width, first, last, adds, panel, pitch = rest
     size = tiles.size
     c_columns, lines = k.array(GRADIENT_ROWS, "int"), k.array(GRADIENT_ROWS, "int")
     a_rows = k.array(DEPTH_BLOCK, "int")
@@ -150,7 +152,7 @@ def _outer(tiles: MatmulTiles) -> Kernel:
     with k.loop(first, last, GRADIENT_ROWS) as done:
         count, cursor = k.min(last - done, GRADIENT_ROWS), _RowCursor(k, rows)
         with k.loop(0, count) as i:
-            c_columns[i], lines[i] = c + (done + i) * size, matrix + (done + i) * width * size
+            c_columns[i], lines[i] = c + (done + i) * size, matrix + (done + i) * pitch * size
         with k.loop(0, steps * rows // run) as r, k.loop(0, run, block) as d:
             depth = k.min(run - d, block)
             with k.loop(0, depth) as i:

@@ -111,13 +111,15 @@ class MatmulTiles:
             vector = k.load(source, j, self.real, 1, columns - j)
             k.store(vector, panel + row * (self.panel * self.size), j, self.real, 1)
 
-    def pack_columns(self, k: Kernel, panel: Reg, source: Reg, depth: Reg, columns: Reg) -> None:
-        """panel[d, j] = source[j, d], where the source's rows are `depth` long."""
+    def pack_columns(
+        self, k: Kernel, panel: Reg, source: Reg, pitch: Reg, depth: Reg, columns: Reg
+    ) -> None:
+        """panel[d, j] = source[j, d], for d below `depth`. The source's rows lie `pitch` apart."""
         lanes = self.lanes
         rows = k.array(lanes, "int")
         with k.loop(0, columns, lanes) as j:
             with k.loop(0, lanes) as lane:
-                rows[lane] = source + k.min(j + lane, columns - 1) * depth * self.size
+                rows[lane] = source + k.min(j + lane, columns - 1) * pitch * self.size
             for d, count in k.vectors(0, depth):
                 square = [k.load(rows[i], d, self.real, 1, count) for i in range(lanes)]
                 for _ in range(lanes.bit_length() - 1):  # That many perfect shuffles transpose it.

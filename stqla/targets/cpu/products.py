@@ -1,9 +1,13 @@
 """Writes a plan's passes of products, as calls to the routines in matmul.py."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.schedule.memory import aligned
-from stqla.schedule.plan import Gradients, Product, Products, Ref
+from stqla.schedule.plan import Gradients, Product, Products
+from stqla.schedule.ref import Ref, row_major
 from stqla.step.value import count
 from stqla.targets.cpu.matmul import DEPTH_BLOCK
 from stqla.targets.cpu.microkernel import MatmulTiles
@@ -23,24 +27,27 @@ class ProductWriter:
 
     def products(self, share: Share, products: Products) -> None:
         for p in products.each:
-            if (p.matrix, p.transposed) not in self.packed:
-                self.packed[p.matrix, p.transposed] = p, self.packed_bytes
+            key = p.matrix, p.transposed
+            if key not in self.packed:
+                self.packed[key] = p, self.packed_bytes
                 self.packed_bytes += p.blocks * self.tiles.packed_bytes(p.height, p.width)
+            if p.repeats > self.packed[key][0].repeats:  # It is packed if any reader needs that.
+                self.packed[key] = p, self.packed[key][1]
             is_packed = self._is_packed(share, p)
             matrix = share.k.where(is_packed, self._packed_at(share, p), share.base(p.matrix))
-            share.k.call(
-                self.tiles.name("product"),
-                *self._ends(share, p, 0),
-                *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
-                *(share.workers, p.blocks, p.height, is_packed),
-            )
+            with self._ends(share, p, 0) as (_, ends):
+                share.k.call(
+                    self.tiles.name("product"),
+                    *(*ends, matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
+                    *(share.workers, p.blocks, p.height, is_packed, *p.matrix.strides[:2]),
+                )
 
     def pack(self, share: Share) -> None:
         for p, _ in self.packed.values():
             places = self._packed_at(share, p), share.base(p.matrix)
             panels = p.blocks * -(-p.height // self.tiles.panel) * self._is_packed(share, p)
-            shape = p.height, p.width, int(p.transposed)
-            share.k.call(self.tiles.name("pack"), *places, *shape, *share.part(panels))
+            shape, gaps = (p.height, p.width, int(p.transposed)), p.matrix.strides[:2]
+            share.k.call(self.tiles.name("pack"), *places, *shape, *share.part(panels), *gaps)
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
         k = share.k
@@ -51,21 +58,32 @@ class ProductWriter:
                 self.copy_bytes += self._copy_size(p)
             copy = self._copies_at(share, p) + (share.group - 1) * self._copy_size(p)
             matrix = k.where(share.group, copy, share.base(p.matrix))
+            stride, pitch, _ = (  # A copy has no gaps.
+                own if own == compact else k.where(share.group, compact, own)
+                for own, compact in zip(p.matrix.strides, row_major(p.matrix.axes), strict=True)
+            )
             adds = k.where(share.opens(share.window), int(p.adds), 1)
-            with k.loop(0, p.blocks) as i:
+            with k.loop(0, p.blocks) as i, self._ends(share, p, i) as (earlier, ends):
                 k.call(
                     self.tiles.name("outer"),
-                    *self._ends(share, p, i),
-                    matrix + i * (p.height * p.width * self.size),
-                    *(p.width, *share.part(p.height), adds, panel),
+                    *(*ends, matrix + i * (stride * self.size), p.width),
+                    *(*share.part(p.height), adds + earlier, panel, pitch),
                 )
 
     def add_copies(self, share: Share) -> None:
         """Adds the later groups' gradients to the first one's."""
+        k, add = share.k, self.tiles.name("add")
         for p, _ in self.copies.values():
-            copies = self._copies_at(share, p), self._copy_size(p), share[GROUPS] - 1
-            mine = share.part(p.blocks * p.height * p.width, self.tiles.lanes)
-            share.k.call(self.tiles.name("add"), share.base(p.matrix), *copies, *mine, 1)
+            total, first = share.base(p.matrix), self._copies_at(share, p)
+            copies = self._copy_size(p), share[GROUPS] - 1
+            if p.matrix.is_contiguous:
+                mine = share.part(p.blocks * p.height * p.width, self.tiles.lanes)
+                k.call(add, total, first, *copies, *mine, 1)
+                continue
+            stride, pitch, _ = p.matrix.strides
+            with k.loop(*share.part(p.blocks * p.height)) as i:
+                line = total + (i // p.height * stride + i % p.height * pitch) * self.size
+                k.call(add, line, first + i * (p.width * self.size), *copies, 0, p.width, 1)
 
     def add_rows(self, sums: dict[Ref, Ref], share: Share) -> None:
         """Adds up each total over the rows of the batch."""
@@ -74,17 +92,38 @@ class ProductWriter:
             mine = share.part(count(rows.axes), self.tiles.lanes)
             share.k.call(self.tiles.name("add"), share.base(total), *parts, *mine, 0)
 
-    def _ends(self, share: Share, p: Product, block: Operand) -> list[Reg]:
-        """The operand and the result, each with its strides, and then the extents."""
-        ends = []
-        for ref, width in ((p.operand, p.width), (p.result, p.height)):
-            corner = share.row(ref, share.window, share.window.start, 0)
-            ends += [corner + block * (width * self.size), *share.strides(ref)]
-        return [*ends, share.window.stop - share.window.start, share.rows]
+    @contextmanager
+    def _ends(
+        self, share: Share, p: Product, block: Operand
+    ) -> Iterator[tuple[Reg, list[Operand]]]:
+        """Gives the operand and the result, each with two strides, and then the two extents.
+
+        A routine takes two of the steps, the rows and the repeats. The fewer of the steps and the
+        repeats are looped over here, so the number of earlier turns comes first.
+        """
+        k, steps = share.k, share.window.stop - share.window.start
+
+        def choose(step: Operand, repeat: Operand) -> tuple[Operand, Operand]:
+            """The one that is looped over here, and the other."""
+            if p.repeats == 1:
+                return repeat, step
+            few = k.lt(steps, p.repeats)
+            return k.where(few, step, repeat), k.where(few, repeat, step)
+
+        turns, others = choose(steps, p.repeats)
+        with k.loop(0, turns) as turn:
+            ends: list[Operand] = []
+            for ref, width in ((p.operand, p.width), (p.result, p.height)):
+                corner = share.row(ref, share.window, share.window.start, 0)
+                step, row = share.strides(ref)
+                outer, inner = choose(step, ref.strides[0])
+                corner += block * (width * self.size) + turn * outer * self.size
+                ends += [corner, inner, row]
+            yield turn, [*ends, others, share.rows]
 
     def _is_packed(self, share: Share, p: Product) -> Reg:
-        k = share.k
-        return k.cast(1 if p.transposed else k.gt(share[STEPS] * share[BATCH], FEW_ROWS), "int")
+        k, rows = share.k, share[STEPS] * share[BATCH] * p.repeats
+        return k.cast(1 if p.transposed else k.gt(rows, FEW_ROWS), "int")
 
     def _packed_at(self, share: Share, p: Product) -> Reg:
         return share.working(PACKED) + self.packed[p.matrix, p.transposed][1]

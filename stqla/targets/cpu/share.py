@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window, port_fields
 from stqla.codegen.kernel import Kernel, Operand, Reg
-from stqla.schedule.plan import Plan, Ref
+from stqla.schedule.plan import Plan
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role, Signature
 
 CHUNK, GROUPS, WORKERS, LOOP_WORKERS = map(Field, ("chunk", "groups", "workers", "loop_workers"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from stqla.codegen.kernel import Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Global, Place, copy_all, side_by_side
-from stqla.schedule.plan import Ref
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.targets.cpu.share import Share
 

@@ -79,4 +79,4 @@ def _cost(each: Pass) -> int:
         return sum(map(_cost, each.body))
     if isinstance(each, Sweep):
         return OPERATION_COST * sum(count(covered(v)) * passes_over(v) for v in each.values)
-    return sum(p.blocks * p.height * p.width for p in each.each)
+    return sum(p.repeats * p.blocks * p.height * p.width for p in each.each)

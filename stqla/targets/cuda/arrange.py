@@ -11,7 +11,8 @@ from dataclasses import replace
 from itertools import count
 
 from stqla.schedule.memory import CACHE_LINE, aligned
-from stqla.schedule.plan import Carried, Gradients, Loop, Pass, Plan, Product, Products, Ref, Sweep
+from stqla.schedule.plan import Carried, Gradients, Loop, Pass, Plan, Product, Products, Sweep
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Value
 
@@ -20,14 +21,14 @@ MOVABLE = (Role.SCRATCH, Role.RING, Role.TOTAL)
 
 def arrange(plan: Plan) -> Plan:
     # Both directions must lay out the saved values alike, so no pass has a say in that.
-    saved = [[ref] for ref in plan.saved.values()]
+    saved = [[ref.buffer] for ref in plan.saved.values()]
     rows = _orders([*_saved_neighbours(plan), *_neighbours(plan.passes), *saved])
     placed = {ref for row in rows for ref in row}
 
     def place_alone(ref: Ref) -> Ref:
-        if ref.role in MOVABLE and _buffer(ref) not in placed:
-            placed.add(_buffer(ref))
-            rows.append([_buffer(ref)])
+        if ref.role in MOVABLE and ref.buffer not in placed:
+            placed.add(ref.buffer)
+            rows.append([ref.buffer])
         return ref
 
     _moved(plan.passes, place_alone)
@@ -47,7 +48,7 @@ def arrange(plan: Plan) -> Plan:
         if ref.role not in row_bytes:
             return ref
         pitch = row_bytes[ref.role] // BYTES[ref.dtype]
-        return replace(ref, slot=slots.get(_buffer(ref), ref.slot), pitch=pitch)
+        return replace(ref, slot=slots.get(ref.buffer, ref.slot), pitch=pitch)
 
     return replace(
         plan,
@@ -61,17 +62,13 @@ def arrange(plan: Plan) -> Plan:
 def siblings(products: list[Product]) -> list[list[list[Product]]]:
     """Tables of products, each with one result for each row and one operand for each column."""
     rows: dict[tuple, list[Product]] = defaultdict(list)
-    repeats: dict[tuple, Iterator[int]] = defaultdict(count)
+    earlier: dict[tuple, Iterator[int]] = defaultdict(count)
     for p in products:
-        rows[p.result, p.transposed, p.blocks, next(repeats[p.result, p.operand])].append(p)
+        rows[p.result, p.transposed, p.blocks, next(earlier[p.result, p.operand])].append(p)
     tables = defaultdict(list)
     for (_, *kind), row in rows.items():
         tables[frozenset(p.operand for p in row), *kind].append(row)
     return list(tables.values())
-
-
-def _buffer(ref: Ref) -> Ref:
-    return replace(ref, ahead=False)
 
 
 def _saved_neighbours(plan: Plan) -> list[list[Ref]]:
@@ -80,7 +77,7 @@ def _saved_neighbours(plan: Plan) -> list[list[Ref]]:
     # Those with most terms come last, where the results of another operand can join them.
     for value in sorted(plan.saved, key=lambda value: len(value.args)):
         for operand in dict.fromkeys(term.operand for term in value.terms):
-            results[operand].append(plan.saved[value])
+            results[operand].append(plan.saved[value].buffer)
     return list(results.values())
 
 
@@ -92,7 +89,7 @@ def _neighbours(passes: list[Pass]) -> Iterator[list[Ref]]:
             for table in siblings(each.each):
                 results = [row[0].result for row in sorted(table, key=lambda row: row[0].adds)]
                 for refs in (results, [p.operand for p in table[0]]):
-                    yield from ([_buffer(r) for r in refs if r.role is role] for role in MOVABLE)
+                    yield from ([r.buffer for r in refs if r.role is role] for role in MOVABLE)
 
 
 def _orders(neighbours: list[list[Ref]]) -> list[list[Ref]]:

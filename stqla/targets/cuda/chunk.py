@@ -4,13 +4,15 @@ import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stqla.codegen.frame import Field
-from stqla.schedule.plan import Loop, Ref, unlooped
+from stqla.schedule.plan import Loop, Product, unlooped
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
 from stqla.targets.binder import DTYPES, Call
@@ -150,12 +152,11 @@ class Chunk:
         def prepare(job: Job) -> Callable[[int], Any]:
             if isinstance(job, Launches):
                 return self.launcher(self.code.functions[job.main], self.space.grids[job])
-            p, beta = job.product, int(job.product.adds)
-            matrix = self.matrix(job) if p.transposed else self.matrix(job).mT
-            results = self.each_step(p.result, p.blocks, p.height)
-            operands = self.each_step(p.operand, p.blocks, p.width)
-            multiply = _multiplier(p.blocks)
-            return lambda i: multiply(results[i], operands[i], matrix, beta=beta)
+            p, matrix = job.product, self.factor(job)
+            results = self.each_step(p, p.result, p.height)
+            operands = self.each_step(p, p.operand, p.width)
+            multiply = _MULTIPLIERS[results[0].dim()]
+            return lambda i: multiply(results[i], operands[i], matrix, beta=int(p.adds))
 
         enter, body, leave = ([*map(prepare, part)] for part in (loop.enter, loop.body, loop.leave))
         order = range(len(self.window))[:: -1 if self.backwards else 1]
@@ -168,49 +169,62 @@ class Chunk:
     # Products
 
     def product(self, job: Merged) -> None:
-        p, matrix = job.product, self.matrix(job)
-        result = self.rows(p.result, p.blocks, p.height)
-        operand = self.rows(p.operand, p.blocks, p.width)
-        if job.gradient:
-            _multiplier(p.blocks)(matrix, result.mT, operand, beta=int(p.adds))
-        else:
-            matrix = matrix if p.transposed else matrix.mT
-            _multiplier(p.blocks)(result, operand, matrix, beta=int(p.adds))
+        p = job.product
+        result, operand = self.rows(p, p.result, p.height), self.rows(p, p.operand, p.width)
+        if not job.gradient:
+            matrix = self.factor(job, len(self.window))
+            _MULTIPLIERS[result.dim()](result, operand, matrix, beta=int(p.adds))
+            return
+        if p.repeats > 1:  # A library sums over one dimension, and a copy is cheap beside that.
+            result, operand = (x.movedim(0, -3).flatten(-3, -2) for x in (result, operand))
+        _MULTIPLIERS[result.dim()](self.matrix(job), result.mT, operand, beta=int(p.adds))
 
     def matrix(self, job: Merged) -> Tensor:
         p = job.product
         rows, columns = (p.width, p.height) if p.transposed else (p.height, p.width)
-        dimensions = [(p.blocks, rows * columns)] * (p.blocks > 1) + [(rows, columns), (columns, 1)]
         if job.packed is None:
-            return self.strided(p.matrix, dimensions)
+            stride, pitch, _ = p.matrix.strides
+            blocks = [(p.blocks, stride)] * (p.blocks > 1)
+            return self.strided(p.matrix, [*blocks, (rows, pitch), (columns, 1)])
         start = self.space.starts[PACKED_AT] + job.packed * BYTES[p.matrix.dtype]
-        return _view(self.work, p.matrix, start, dimensions)
+        return _view(self.work, p.matrix, start, [(rows, columns), (columns, 1)])
 
-    def rows(self, ref: Ref, blocks: int, width: int, steps: int = 0) -> Tensor:
-        """A view of a buffer in the chunk: ([steps], [blocks], rows, width)."""
-        pitch = ref.pitch or blocks * width
-        dimensions = [(steps, self.batch * pitch)] * (steps > 0) + [(blocks, width)] * (blocks > 1)
-        dimensions += (self.batch * (1 if steps else len(self.window)), pitch), (width, 1)
+    def factor(self, job: Merged, steps: int = 1) -> Tensor:
+        """The matrix, to be applied to `rows` from the right."""
+        p = job.product
+        matrix = self.matrix(job) if p.transposed else self.matrix(job).mT
+        if p.repeats == 1:
+            return matrix
+        return matrix.expand(min(p.repeats, steps * self.batch), *matrix.shape)
+
+    def rows(self, p: Product, ref: Ref, width: int, steps: int = 0) -> Tensor:
+        """A view of a buffer in the chunk: ([steps], [repeats], [blocks], rows, width). The rows
+        and the repeats change places if that makes for fewer and larger products."""
+        pitch = ref.pitch or ref.span
+        rows = self.batch * (1 if steps else len(self.window)), pitch
+        *repeats, rows = sorted(
+            [(p.repeats, ref.strides[0])] * (p.repeats > 1) + [rows], key=itemgetter(0)
+        )
+        dimensions = [(steps, self.batch * pitch)] * (steps > 0) + repeats
+        dimensions += [(p.blocks, width)] * (p.blocks > 1) + [rows, (width, 1)]
         whole = ref.role in (Role.SEQUENCE, Role.SAVED)  # The others hold this chunk alone.
         return self.strided(ref, dimensions, self.first * self.batch * pitch * whole)
 
-    def each_step(self, ref: Ref, blocks: int, width: int) -> Sequence[Tensor]:
+    def each_step(self, p: Product, ref: Ref, width: int) -> Sequence[Tensor]:
         if ref.role is Role.RING:
-            halves = self.rows(ref, blocks, width, 2).unbind()
+            halves = self.rows(p, ref, width, 2).unbind()
             return [halves[(step + ref.ahead) % 2] for step in self.window]
-        return self.rows(ref, blocks, width, len(self.window)).unbind()[
-            :: -1 if self.reverse else 1
-        ]
+        return self.rows(p, ref, width, len(self.window)).unbind()[:: -1 if self.reverse else 1]
 
     def strided(self, ref: Ref, dimensions: list[tuple[int, int]], skipped: int = 0) -> Tensor:
-        """A view with these sizes and strides, from that many elements into a buffer."""
+        """A view with these sizes and strides, from that many elements past a place."""
         if ref.role in (Role.SEQUENCE, Role.WEIGHT):
             memory, start = self.tensors[ref.slot], 0
         elif ref.role is Role.SAVED:
             memory, start = self.kept, ref.slot
         else:
             memory, start = self.work, self.space.starts[TABLE_AT[ref.role]] + ref.slot
-        return _view(memory, ref, start + skipped * BYTES[ref.dtype], dimensions)
+        return _view(memory, ref, start + (ref.offset + skipped) * BYTES[ref.dtype], dimensions)
 
 
 def _view(memory: Tensor, like: Ref, start: int, dimensions: list[tuple[int, int]]) -> Tensor:
@@ -221,6 +235,11 @@ def _view(memory: Tensor, like: Ref, start: int, dimensions: list[tuple[int, int
     )
 
 
-def _multiplier(blocks: int) -> Callable[..., Tensor]:
-    """Autocast leaves operations in place alone. With beta = 0 they ignore what was there."""
-    return Tensor.baddbmm_ if blocks > 1 else Tensor.addmm_
+def _multiply_each(results: Tensor, operands: Tensor, matrices: Tensor, beta: int) -> None:
+    for result, operand, matrix in zip(results, operands, matrices, strict=True):
+        result.baddbmm_(operand, matrix, beta=beta)
+
+
+# By the result's dimensions. Autocast leaves operations in place alone, and with beta = 0 they
+# ignore what was there.
+_MULTIPLIERS: dict[int, Callable] = {2: Tensor.addmm_, 3: Tensor.baddbmm_, 4: _multiply_each}

@@ -10,9 +10,10 @@ from stqla.codegen.frame import BATCH, Window, port_fields
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
 from stqla.codegen.tiles import Place, copy, count_tasks
-from stqla.schedule.plan import Loop, Plan, Ref, Sweep
+from stqla.schedule.plan import Loop, Plan, Sweep
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role
-from stqla.step.value import Shape, Value, count, m, stand_in
+from stqla.step.value import Axis, Shape, Value, count, m, stand_in
 from stqla.targets.cuda.arrange import arrange
 from stqla.targets.cuda.frame import HEADER, PACKED_AT, START, STOP, WARP, WarpFrame, WarpKernel
 from stqla.targets.cuda.merge import Block, Merged, Merger
@@ -76,7 +77,7 @@ class WarpDriver:
         for block in blocks:
             row = frame.warp - first
             with k.when(k.ge(row, 0), k.lt(row, block.rows)):
-                own = frame.base(block.matrix), row * block.columns
+                own = frame.base(block.matrix), row * block.matrix.strides[1]
                 packed = frame[PACKED_AT], row * block.pitch + block.start
                 (source, i), (destination, j) = (own, packed) if inwards else (packed, own)
                 with k.loop(0, k.integer(block.columns), PACKED_AT_ONCE) as start:
@@ -212,8 +213,15 @@ class WarpDriver:
         refs = [*sweep.loads.values(), *(ref for _, ref in sweep.stores + sweep.totals)]
         refs += filter(None, [state.initial for state in sweep.states.values()])
         refs += filter(None, [sweep.loads[line].initial for line in sweep.lines])
-        refs = [ref for ref in refs if sweep.lane in ref.axes]
-        if any(ref.slot % (2 * BYTES[ref.dtype]) for ref in refs if ref.role not in DESCRIBED_BY):
+        refs = [ref for ref in refs if ref.stride(sweep.lane) == 1]
+        if not all(_in_pairs(ref, sweep.lane) for ref in refs):
             return WARP
         self.paired.update(ref.slot for ref in refs if ref.role in DESCRIBED_BY)
         return lanes
+
+
+def _in_pairs(ref: Ref, lane: Axis) -> bool:
+    """Whether each even coordinate on the lanes lies at an even place in memory."""
+    start = ref.offset if ref.role in DESCRIBED_BY else ref.start // BYTES[ref.dtype]
+    strides = (ref.stride(axis) for axis in ref.axes if axis != lane)
+    return not any(elements % 2 for elements in (start, ref.span, *strides))

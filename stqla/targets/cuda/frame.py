@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
-from stqla.schedule.plan import Hardware, Plan, Ref
+from stqla.schedule.plan import Hardware, Plan
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role
 
 WARP = 32
@@ -104,7 +105,7 @@ class WarpFrame(Frame):
         """The address of the first row."""
         if ref.role in DESCRIBED_BY:
             return self[Field("at", ref.slot)] + ref.offset * BYTES[ref.dtype]
-        return self[TABLE_AT[ref.role]] + ref.slot
+        return self[TABLE_AT[ref.role]] + ref.start
 
     def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
         # Otherwise the offset of each unrolled step is worked out once, and takes two registers.
@@ -118,4 +119,4 @@ class WarpFrame(Frame):
             stride *= self[DIRECTION]
         elif ref.role in (Role.TOTAL, Role.SEGMENT):
             step = self.segment or step
-        return self[TABLE_AT[ref.role]] + row * size + self.index(ref, step) * stride + ref.slot
+        return self[TABLE_AT[ref.role]] + row * size + self.index(ref, step) * stride + ref.start

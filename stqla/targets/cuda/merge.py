@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Product, Products, Ref, Sweep
+from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Product, Products, Sweep
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
-from stqla.step.value import m
+from stqla.step.value import count, m
 from stqla.targets.cuda.arrange import siblings
 
 PACKED_ALIGNMENT = 128  # elements; the library is fastest on aligned memory
@@ -29,7 +30,7 @@ class Merged:
 
     product: Product
     gradient: bool  # whether it is run the other way, as in `Gradients`
-    packed: int | None  # where its matrix starts in the packed memory, unless it stands alone
+    packed: int | None  # where its matrix starts in the packed memory, unless it is read in place
 
 
 class Merger:
@@ -63,7 +64,7 @@ class Merger:
                 refs = [row[0].result for row in run]
                 if refs[0].role is not Role.RING and not begun.isdisjoint(refs):
                     cleared.update(row[0].result for row in run if not row[0].adds)
-        for ref in sorted(cleared, key=lambda ref: ref.slot):
+        for ref in sorted(cleared, key=lambda ref: ref.start):
             zeros, lane = m.spread(m.number(0, ref.dtype), ref.axes), next(reversed(ref.axes), None)
             blocks = {axis: self.plan.hardware.lanes if axis == lane else 1 for axis in ref.axes}
             self.jobs.append(Sweep([], {}, [(zeros, ref)], lane, blocks=blocks))
@@ -92,36 +93,44 @@ class Merger:
         """Products or rows of them, grouped so that each group's buffers have no gaps."""
         runs: list[list] = []
         end = None
-        for item in sorted(items, key=lambda x: (*_table(ref_of(x)), ref_of(x).slot)):
+        for item in sorted(items, key=lambda x: (*_table(ref_of(x)), ref_of(x).start)):
             ref, product = ref_of(item), item if isinstance(item, Product) else item[0]
-            if end != (_table(ref), ref.slot) or not ref.pitch or product.blocks > 1:
+            plain = product.blocks == product.repeats == 1
+            if end != (_table(ref), ref.start) or not ref.pitch or not plain:
                 runs.append([])
             runs[-1].append(item)
-            end = _table(ref), ref.slot + ref.row_bytes
+            end = (_table(ref), ref.start + count(ref.axes) * BYTES[ref.dtype]) if plain else None
         return runs
 
     def _merge(self, tiles: tuple[list[Product], ...], gradient: bool, adds: bool) -> Merged:
         first = tiles[0][0]
         height, width = sum(row[0].height for row in tiles), sum(p.width for p in tiles[0])
         whole = replace(first, height=height, width=width, adds=adds)
-        if len(tiles) == len(tiles[0]) == 1:
-            return Merged(whole, gradient, None)
-        start, top = self.packed, 0
-        blocks = self.gradients if gradient else self.weights
+        blocks, top = [], 0
         for row in tiles:
             left = 0
             for p in row:
                 if p.transposed:
-                    at = start + left * height + top
-                    blocks.append(Block(p.matrix, p.width, p.height, at, height))
+                    blocks.append(Block(p.matrix, p.width, p.height, left * height + top, height))
                 else:
-                    at = start + top * width + left
-                    blocks.append(Block(p.matrix, p.height, p.width, at, width))
+                    blocks.append(Block(p.matrix, p.height, p.width, top * width + left, width))
                 left += p.width
             top += row[0].height
+        if all(_lies_in_place(block, first.matrix) for block in blocks):
+            return Merged(whole, gradient, None)
+        start = self.packed
+        placed = (replace(block, start=start + block.start) for block in blocks)
+        (self.gradients if gradient else self.weights).extend(placed)
         self.packed += -(-height * width // PACKED_ALIGNMENT) * PACKED_ALIGNMENT
         self.packed_bytes = self.packed * BYTES[first.matrix.dtype]
         return Merged(whole, gradient, start)
+
+
+def _lies_in_place(block: Block, corner: Ref) -> bool:
+    """Whether it is a slice of the corner's matrix, at the very place where it is wanted."""
+    matrix, (top, left) = block.matrix, divmod(block.start, block.pitch)
+    alike = (matrix.buffer, matrix.strides[1]) == (corner.buffer, corner.strides[1])
+    return alike and matrix.offset == corner.offset + top * corner.strides[1] + left
 
 
 def _table(ref: Ref) -> tuple[int, bool]:

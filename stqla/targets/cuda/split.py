@@ -17,7 +17,8 @@ from functools import reduce
 from stqla.analysis.classify import kind_of
 from stqla.graphs import components, postorder
 from stqla.primitives import PRIMITIVES
-from stqla.schedule.plan import Carried, Ref, Sweep
+from stqla.schedule.plan import Carried, Sweep
+from stqla.schedule.ref import Ref
 from stqla.step.value import Shape, Value, m, stand_in
 
 MAX_ROUNDS, MAX_ENTRIES = 3, 40  # beyond which the extra work would eat the gain

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from stqla.schedule.partition import lane_of, rank_axes
-from stqla.schedule.plan import Hardware, Loop, Plan, Ref, unlooped
+from stqla.schedule.plan import Hardware, Loop, Plan, unlooped
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m

@@ -8,7 +8,8 @@ from stqla.codegen.frame import Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Local, Place, copy, fill
-from stqla.schedule.plan import Ref, Sweep, covered, passes_over
+from stqla.schedule.plan import Sweep, covered, passes_over
+from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Shape, Value
 from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame
@@ -167,7 +168,8 @@ class WarpSweep(SweepWriter):
         """Each thread takes one sector of one step, so an instruction covers several steps."""
         assert ref
         k, tile, size = self.k, self.tile, BYTES[ref.dtype]
-        plain = tile.local(ref.axes) == ref.axes[-1:] and ref.axes[-1:] in ((), (tile.lane,))
+        axes = tuple(axis for axis, _ in ref.layout)
+        plain = tile.local(axes) == axes[-1:] and (not axes or ref.stride(tile.lane) == 1)
         if not plain or ref.role in (Role.LENGTHS, Role.LINE):
             return
         thread = k.emit("thread", [], "int", False)
@@ -177,10 +179,9 @@ class WarpSweep(SweepWriter):
             place = self.place(ref, k.max(k.min(step, self.window.stop - 1), self.window.start))
             with tile.every(ref.axes) as at:
                 index = k.integer(0)
-                for axis in ref.axes:
+                for axis, stride in ref.layout:
                     within = thread % sectors * (SECTOR // size) if axis == tile.lane else 0
-                    last = axis.size - 1
-                    index = index * (last + 1) + k.min(tile.coordinate(axis, at) + within, last)
+                    index += k.min(tile.coordinate(axis, at) + within, axis.size - 1) * stride
                 k.do("prefetch", [place.address + index * size])
 
     @contextmanager
