@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import inf, isnan, nan, prod
+from math import fabs, inf, isnan, nan, prod
 from numbers import Integral
 from numbers import Real as AnyReal
 from typing import Any
@@ -19,6 +19,7 @@ from stqla.ir.sizes import balances, spell_total
 from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.limits import MAX_DELAY
+from stqla.syntax.tree import is_hidden
 
 MAX_SIZE = 2**31 - 1
 MAX_SYSTEM = 64  # equations in a `solve` or a `logdet`
@@ -61,7 +62,9 @@ def bind(
     consts: Mapping[str, float],
     layer: int,
     layers: int,
+    check: bool = True,
 ) -> Binding:
+    """Without `check`, it gives what numbers it can, whether or not the equations fit them."""
     known = _given(cell, layer, layers)
     known |= {("const", name): _const(cell, name, value) for name, value in consts.items()}
     chosen = _choose_sizes(cell, input_size, hidden_size, sizes)
@@ -69,9 +72,10 @@ def bind(
     _apply_defaults(cell, known)
     if input_size is not None:
         _fit_input(cell, int(input_size), known)
-    _check_complete(cell, known)
-    _check_uses(cell, known)
-    _check_sizes(cell, known)
+    if check:
+        _check_complete(cell, known)
+        _check_uses(cell, known)
+        _check_sizes(cell, known)
     found = {name: int(known["size", name]) for name in cell.sizes if ("size", name) in known}
     return Binding(found, _consts(known))
 
@@ -104,10 +108,10 @@ def _consts(known: dict[Key, Real]) -> dict[str, Real]:
 
 
 def _const(cell: TypedCell, name: str, value: Any) -> Real:
-    if name not in cell.consts:
-        advice = "the stack sets it" if name in GIVEN_CONSTS else suggest(str(name), cell.consts)
+    if name not in (own := [each for each in cell.consts if not is_hidden(each)]):
+        advice = "the stack sets it" if name in GIVEN_CONSTS else suggest(str(name), own)
         advice = "pass it in `sizes`" if name in cell.sizes else advice
-        advice = advice or f"its constants are: {', '.join(cell.consts) or 'none'}"
+        advice = advice or f"its constants are: {', '.join(own) or 'none'}"
         raise cell.error(f"{cell.name} declares no constant `{name}`", help=advice)
     try:
         if isinstance(value, AnyReal):
@@ -268,7 +272,7 @@ def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
                 labels = _declarations(cell, [node.name], known)
                 raise cell.error(message, node.index.span, advice, *labels)
         elif node.op == "pow" and node.operands[0].complex:
-            if not (abs(power := values.get(node.operands[1], 0)) < inf and power == int(power)):
+            if not (fabs(power := values.get(node.operands[1], 0)) < inf and power == int(power)):
                 message = f"the power of a complex value is a whole number, not {_show(power)}"
                 raise cell.error(message, node.span)
         elif node.op in ("dropout", "locked_dropout"):

@@ -70,7 +70,7 @@ class Calls:
         if record.mixes:
             args, over = args[: record.arity], self._axes(args[record.arity :])
         most = record.arity + len(record.optional)
-        _check_arity(term, len(args), most if len(args) >= most else max(len(args), record.arity))
+        _check_arity(term, len(args), min(max(len(args), record.arity), most))
         options = _options(record, term, args[record.arity :])
         operands: list[Pending] = [(arg, place) for arg in args[: record.arity]]
         operands += [(value, numeric(f"`{name}`")) for name, value in options.items()]

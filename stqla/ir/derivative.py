@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from operator import add
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from stqla.graphs import postorder
 from stqla.ir import nodes
@@ -52,6 +52,8 @@ class _Writer(Generic[C]):
         self.cell, self.budget = cell, MAX_DERIVED
         self.rank = {name: place for place, name in enumerate(cell.order)}
         self.right: dict[str, Typed] = {}  # the right side of each equation so far
+        # The operands of each `grad` stay as equations, so that no state or draw is lost.
+        self.kept: dict[Typed, tuple[Typed, ...]] = {}
         for name in cell.order:
             self.right[name] = nodes.fold(cell.equations[name].expr, self._rewrite)
 
@@ -60,7 +62,8 @@ class _Writer(Generic[C]):
         node, axes = node.func(*operands), node.axes
         if node.op == "grad":
             derived = _GradientFlow(self, *operands).gradient()
-            new = nodes.Spread("", axes, (derived,), operands[1])
+            new = self._stamp(nodes.Spread("", axes, (derived,), operands[1]), node)
+            self.kept[new] = tuple(operands)
         elif node.op in ("dropout", "locked_dropout"):
             ones = nodes.Spread("", axes, (literal(1),), operands[0] if axes else None)
             mask = node.but(operands=(self._stamp(ones, node), operands[1]), complex=False)
@@ -90,8 +93,10 @@ class _Writer(Generic[C]):
     def result(self) -> C:
         cell = self.cell
         roots = [self.right[name] for name in cell.order]
-        everything = postorder(roots, _parts)
+        everything = postorder(roots, lambda node: self.kept.get(node, ()) + _parts(node))
         uses = Counter([*roots, *(part for node in everything for part in _parts(node))])
+        shared = {node for node, count in uses.items() if count > 1 and node.operands}
+        shared.update(node for each in self.kept.values() for node in each if not node.stored)
         equations, values, spans = dict(cell.equations), dict(cell.values), dict(cell.spans)
         order, new, numbers = list[str](), dict[Typed, Typed](), Counter[str]()
         waiting = iter(cell.order)
@@ -100,7 +105,7 @@ class _Writer(Generic[C]):
             new[node] = node.func(*map(new.__getitem__, node.operands))
             if isinstance(node, nodes.Spread) and node.like is not None:
                 new[node] = new[node].but(detail=new[node.like])
-            if uses[node] > 1 and node.operands:
+            if node in shared:
                 numbers[node.owner] += 1
                 hidden = f"{node.owner}._d{numbers[node.owner]}"
                 equations[hidden], spans[hidden] = Definition(new[node], node.axes, True), node.span
@@ -258,13 +263,13 @@ def _simplified(node: Typed) -> Typed:
     if not isinstance(node, nodes.Apply) or node.complex or PRIMITIVES[node.op].mixes:
         return node
     op, args = node.op, node.operands
-    known = [arg.value if isinstance(arg, nodes.Number) else None for arg in args]
+    known: list[Any] = [arg.value if isinstance(arg, nodes.Number) else None for arg in args]
     if None not in known:
         with suppress(ArithmeticError, ValueError, AttributeError):
             return nodes.Number("", detail=calculate(op, *known))
     if op in ("mul", "div", "pow") and known[1] == 1:
         return args[0]
-    if op == "mul" and known[0] == 1:
+    if (op, known[0]) in (("mul", 1), ("add", 0)):
         return args[1]
     if op == "where" and known[0] is not None:
         return _spread(args[1] if known[0] else args[2], node.axes)

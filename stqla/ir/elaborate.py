@@ -89,19 +89,13 @@ def _sizes(typer: Typer) -> dict[str, Definition | None]:
         name: typer.values.get(name) if name in stated else None
         for name in (*scope.spaces, *spaces.made)
     }
+    sizes |= {name: Definition(size, (), False) for name, size in typer.sizes.items()}
     given = next((spaces.axes[name] for name in scope.of_kind("input")), ())
     for name, instance in scope.instances.items():
-        settled = set(instance.chosen)
-        for port, argument in spaces.ports.given(name).items():
-            if len(port) == len(argument):
-                pairs = [((a,), (b,)) for a, b in zip(port, argument, strict=True)]
-            else:
-                pairs = [(port, argument)]
-            for own, callers in pairs:
-                if len(own) == 1 and own[0] not in settled:
-                    settled.update(own)
-                    sizes[own[0]] = None
-                settle(sizes, Balance((own,), (callers,), instance.call), [*given, *callers])
+        for own, callers in spaces.ports.matched(name).items():
+            if len(own) == 1 and own[0] not in instance.chosen:
+                sizes[own[0]] = None
+            settle(sizes, Balance((own,), (callers,), instance.call), [*given, *callers])
     definitions = (*typer.values.values(), *typer.inits.values())
     for balance in balances(node for each in definitions for node in nodes.postorder(each.expr)):
         settle(sizes, balance, given)

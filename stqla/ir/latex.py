@@ -96,7 +96,7 @@ def _rearranged(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
         case nodes.Join():
             return rf"\left[{'; '.join(text for text, _ in operands)}\right]", ATOM
         case nodes.Piece():
-            return rf"{{{first}}}^{{({node.place + 1})}}", FACTOR
+            return _call(tex_function("piece"), str(node.place + 1), operands)
         case nodes.At():
             index = nodes.fold(node.index, _print)[0]
             return rf"\left[{operands[0][0]}\right]_{{{tex_name(node.name)} = {index}}}", ATOM

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from decimal import Context
 from fractions import Fraction
 from functools import cached_property, reduce
+from math import isinf
 from operator import attrgetter, mul
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -40,7 +41,7 @@ UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
 _LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT, "remainder": PRODUCT}
 _PLAIN_EXPONENTS = range(-4, 16)  # of the numbers that are printed with no `e`, as in Python
 _DETAIL: Any = property(attrgetter("detail"))
-_FIELD_NAMES = ("name", "axes", "operands", "detail", "span", "owner", "complex", "repeat")
+_FIELD_NAMES = ("name", "axes", "operands", "detail", "span", "owner", "complex")
 _FIELDS = attrgetter(*_FIELD_NAMES)
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
 
@@ -103,7 +104,6 @@ class Typed(Arithmetic, Expr):
     span: Span
     owner: str  # the name whose statement holds this node
     complex: bool
-    repeat: int  # tells apart the nodes that several calls of a function make from one span
     attached: tuple["Typed", ...] = ()  # expressions within it that are not operands
 
     def __new__(
@@ -115,12 +115,10 @@ class Typed(Arithmetic, Expr):
         span: Span = UNWRITTEN,
         owner: str = "",
         complex: bool = False,
-        repeat: int = 0,
     ) -> "Typed":
         node = Expr.__new__(cls, *operands)
         node.name, node.axes, node.operands = name, axes, operands
-        node.detail, node.complex = detail, complex
-        node.span, node.owner, node.repeat = span, owner, repeat
+        node.detail, node.span, node.owner, node.complex = detail, span, owner, complex
         node.op = name if cls is Apply else cls.op
         return _INTERNED.setdefault((cls, *_FIELDS(node)), node)
 
@@ -307,7 +305,8 @@ class Weights(Typed):
 
 
 def literal(value: Fraction | float) -> Typed:
-    return Number("", detail=Fraction(value))
+    """A float is taken as the decimal that spells it, so that 1e-5 prints as it is written."""
+    return Number("", detail=value if isinf(value) else Fraction(str(value)))
 
 
 def _source(node: Typed, operands: Sequence[Printed]) -> Printed:

@@ -45,6 +45,17 @@ class Ports:
             found.setdefault(self.axes[entry.detail[1]], self.axes[_argument(entry.detail[1])])
         return found
 
+    def matched(self, instance: str) -> dict[Axes, Axes]:
+        """The caller's axes that stand for the instance's: one for one, if they are as many."""
+        found: dict[Axes, Axes] = {}
+        for port, argument in self.given(instance).items():
+            if len(port) == len(argument):
+                for own, callers in zip(port, argument, strict=True):
+                    found.setdefault((own,), (callers,))
+            elif port:
+                found.setdefault(port, argument)
+        return found
+
     def alike(self) -> Iterator[tuple[Axes, Axes, Op]]:
         """Pairs of arguments for inputs in one space."""
         for instance, entries in self.entries.items():
@@ -70,15 +81,9 @@ class Ports:
 
     def _restored(self, instance: str, axes: Axes) -> Axes:
         """The caller's axes in place of the instance's, where no axis then comes twice."""
-        outside: dict[Axes, Axes] = {}
-        for port, argument in self.given(instance).items():
-            if len(port) == len(argument):
-                pairs = [((a,), (b,)) for a, b in zip(port, argument, strict=True)]
-            else:
-                pairs = [(port, argument)] * bool(port)
-            outside = dict(pairs) | outside
-        for own, callers in self.scope.instances[instance].aliases.items():
-            outside.setdefault((own,), (callers,))
+        aliases = self.scope.instances[instance].aliases
+        outside = self.matched(instance)
+        outside |= {(own,): (callers,) for own, callers in aliases.items() if (own,) not in outside}
         found: Axes = ()
         while axes:
             own = next((own for own in outside if axes[: len(own)] == own), axes[:1])

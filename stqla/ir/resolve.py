@@ -31,7 +31,7 @@ OPERATORS = {(r.symbol, r.arity): name for name, r in PRIMITIVES.items() if r.sy
 _PLACES = {
     "equation": STEP,
     "init": START,
-    **dict.fromkeys(("const", "size"), numeric("a default")),
+    **dict.fromkeys(("const", "size", "space"), numeric("a default")),
 }
 _NO_MATRIX = "`*` is the coordinatewise product, and `dot(a, b, K)` contracts two values"
 
@@ -49,6 +49,8 @@ class Resolver(Calls):
                 self.values[name] = self._code(statement)
             self._earlier.add(name)
         self.inits = {name: self._code(statement) for name, statement in scope.inits.items()}
+        shadowed = scope.shadowed.items()
+        self.sizes = {name: self._code(each) for name, each in shadowed if each.value}
         comparisons = [each.value for each in scope.assumptions if each.value]
         self.bounds = [self.expression(each.args[1], numeric("a bound")) for each in comparisons]
         self._check_matrices()
@@ -104,13 +106,19 @@ class Resolver(Calls):
             op.detail = not op.detail if op.kind is nodes.Weights else op.detail
         return code.pop() if code else Op(nodes.Weights, "", term.span), [*code]
 
+    def _given(self, term: Expression, place: Place) -> Resolved:
+        """What a name means where no declaration has taken it."""
+        if (name := term.text) in self.scope.spaces or name in GIVEN_CONSTS:
+            return Op(nodes.Size if name in self.scope.spaces else nodes.Const, name, term.span), []
+        if name in NUMBERS:
+            return Op(nodes.Number, name, term.span, detail=NUMBERS[name]), []
+        return self._fill(term, place)
+
     def _name(self, term: Expression, place: Place) -> Resolved:
         name, scope = term.text, self.scope
         if not scope.kind(name):
-            if name in NUMBERS:
-                return Op(nodes.Number, name, term.span, detail=NUMBERS[name]), []
-            if name in FILLS:
-                return self._fill(term, place)
+            if name in NUMBERS or name in FILLS:
+                return self._given(term, place)
             if name in BUILT_INS:
                 message = f"`{name}` is a function, and no value has that name"
                 raise fault(message, term.span, f"call it, as in `{name}(...)`")
@@ -237,9 +245,14 @@ class Resolver(Calls):
 
     def _sort(self) -> list[str]:
         """The equations and defaults, each after those that it reads without a delay."""
-        now = (nodes.Variable, nodes.Const, nodes.Size)
+        now, declared = (nodes.Variable, nodes.Const, nodes.Size), self.scope.declared
+
+        def is_read(op: Op) -> bool:
+            defined = op.kind in now and op.name in self.values
+            return defined and op.kind is LEAVES[declared[op.name].kind]
+
         reads = {
-            name: {op.name: op.span for op in code if op.kind in now and op.name in self.values}
+            name: {op.name: op.span for op in filter(is_read, code)}
             for name, code in self.values.items()
         }
         groups = components(reads, reads.__getitem__)

@@ -52,6 +52,8 @@ class Scope:
         self.outputs: dict[str, Statement] = {}
         self.inits: dict[str, Statement] = {}
         self.assumptions = [each for each in tree.statements if each.kind == "assume"]
+        # The spaces of an instance that share their names with its parameters or equations.
+        self.shadowed = {each.name: each for each in tree.statements if each.kind == "space"}
         self.instances = tree.instances
         self.statics: list[str] = []
         self.complex: set[str] = set()  # the names that are stated to be
@@ -60,7 +62,7 @@ class Scope:
         self.symmetric: set[str] = set()
         self.matrices: set[str] = set()  # The resolver adds each name that stands left of `@`.
         for statement in tree.statements:
-            if statement.kind != "assume":
+            if statement.kind not in ("assume", "space"):
                 self._declare(statement)
         # Each space and where it first appears, in the order that inferred axes take.
         self.spaces = self._find_spaces(tree)
@@ -135,7 +137,7 @@ class Scope:
 
     def _find_spaces(self, tree: CellTree) -> dict[str, Span]:
         """X and H are always there, and the header brings in any others that it names."""
-        sizes = {name: size.span for name, size in self.of_kind("size").items()}
+        sizes = {each.name: each.span for each in tree.statements if each.kind in ("size", "space")}
         spaces = {"X": tree.span, "H": tree.span}
         for port in (*self.of_kind("input").values(), *self.outputs.values()):
             for axis in port.shape.axes if port.shape else ():

@@ -1,6 +1,7 @@
 """Builds the IR of each statement, and checks that the axes of its operations fit."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span
@@ -26,14 +27,13 @@ class Typer:
 
     def __init__(self, resolved: Resolver, stored: bool) -> None:
         self.scope = scope = resolved.scope
-        self.stored, self.report = stored, scope.report
+        self.stored, self.report, self.owner = stored, scope.report, ""
         self.spaces = Spaces(resolved)
         self.warnings: list[Diagnostic] = []
         if scope.faults:  # Some axes are guesses, so further faults would mislead.
             return
         fill_from_context(resolved, self.spaces)
         self.complex = _complex_names(resolved)
-        self._made: Counter[nodes.Typed] = Counter()
         self.named: dict[str, nodes.Typed] = {}  # the one node of each input, equation and vector
         for name, (kind, _, span, *_) in scope.declared.items():
             if name in self.spaces.axes:
@@ -43,6 +43,7 @@ class Typer:
                 )
         self.values = {n: self._define(scope.declared[n], c) for n, c in resolved.values.items()}
         self.inits = {n: self._define(scope.inits[n], c) for n, c in resolved.inits.items()}
+        self.sizes = {n: run(c, self._build).node for n, c in resolved.sizes.items()}
         self.bounds = [run(code, self._build).node for code in resolved.bounds]
 
     def _define(self, statement: Statement, code: Code) -> Definition:
@@ -75,13 +76,10 @@ class Typer:
         check = getattr(self, f"_{op.kind.__name__.lower()}", None)
         detail = check(op, *operands) if check else op.detail
         inner = tuple([operand.node for operand in operands])
-        complex = _is_complex(op, [node.complex for node in inner], self.complex)
+        complex = _is_complex(self.complex, op, [node.complex for node in inner])
         shown = self.spaces.ordered(axes) if op.kind in (nodes.Apply, nodes.Draw) else axes
         name = "" if op.kind is nodes.Reshape else op.name
         node = op.kind(name, shown, inner, detail, op.span, self.owner, complex)
-        self._made[node] += 1
-        if repeat := self._made[node] - 1:
-            node = node.but(repeat=repeat)
         return Operand(node, axes, op.span)
 
     # Each of these checks one kind of node, and returns its detail.
@@ -243,13 +241,13 @@ def _is_number(expr: nodes.Typed) -> bool:
     return not expr.complex and all(node.op in ("number", "const", "size") for node in leaves)
 
 
-def _is_complex(op: Op, operands: list[bool], names: set[str]) -> bool:
+def _is_complex(names: set[str], op: Op, operands: list[bool]) -> bool:
     if op.kind in NAMED:
         return op.name in names
     if op.kind is nodes.Apply:
         return nodes.gives_complex(op.name, any(operands))
     if op.kind is nodes.MatMul:
-        operands = [*operands, run(op.attached or [], lambda *each: _is_complex(*each, names))]
+        operands = [*operands, run(op.attached or [], partial(_is_complex, names))]
     return any(operands) and op.kind not in (nodes.Grad, nodes.Noise, nodes.Draw)
 
 
@@ -264,7 +262,7 @@ def _complex_names(resolved: Resolver) -> set[str]:
             readers[name].append(use)
     while pending:
         name, code = pending.pop()
-        if name not in found and run(code, lambda *each: _is_complex(*each, found)):
+        if name not in found and run(code, partial(_is_complex, found)):
             found.add(name)
             pending += readers[name]
     return found

@@ -17,7 +17,9 @@ HEAD = "cell C(x) -> h\n"
 
 def structure(cell):
     """The tree of `h`, without the places where its nodes were written."""
-    return nodes.fold(cell.equations["h"].expr, lambda n, args: (n.op, n.name, n.detail, *args))
+    return nodes.fold(
+        cell.equations["h"].expr, lambda n, args: (n.op, n.name, str(n.detail), *args)
+    )
 
 
 @pytest.mark.parametrize(
