@@ -12,8 +12,10 @@ from stqla.schedule.planner import plan_backward, plan_forward
 from stqla.schedule.signature import Signature
 from stqla.step.adjoint import differentiate
 from stqla.step.lower import Lowering
-from stqla.step.passes import gather_products, mask_padding, restart
+from stqla.step.optimise import optimise
+from stqla.step.passes import mask_padding, restart
 from stqla.step.program import Program
+from stqla.step.static import add_up_held, cut
 from stqla.step.verify import verify
 
 
@@ -49,13 +51,25 @@ class Executable(NamedTuple):
 
 
 def step_program(lowering: Lowering) -> Program:
+    """The whole step, in which a static input is like any other."""
+    return _padded(_unpadded(lowering), lowering)
+
+
+def staged_programs(lowering: Lowering) -> tuple[Program, Program]:
+    """The prelude and the main program of a cell that has static inputs."""
+    prelude, main = cut(_unpadded(lowering), lowering.cell.statics)
+    return _padded(verify(prelude), lowering), _padded(verify(main), lowering)
+
+
+def _unpadded(lowering: Lowering) -> Program:
     program = verify(lowering.program)
-    program = verify(gather_products(program))
     if lowering.options.reset:
         program = verify(restart(program, lowering.starts))
-    if lowering.options.lengths:
-        program = verify(mask_padding(program))
-    return program
+    return optimise(program)
+
+
+def _padded(program: Program, lowering: Lowering) -> Program:
+    return verify(mask_padding(program)) if lowering.options.lengths else program
 
 
 def plan(program: Program, target: Target, task: Task) -> Plan:
@@ -63,7 +77,7 @@ def plan(program: Program, target: Target, task: Task) -> Plan:
     if not (task.wanted or task.wanted_states):
         return plan_forward(program, target.hardware(program), task.save)
     adjoint = differentiate(program, task.wanted, task.wanted_states)
-    verify(adjoint.program)
+    adjoint = adjoint._replace(program=verify(add_up_held(adjoint.program)))
     return plan_backward(program, adjoint, target.hardware(program))
 
 
@@ -77,7 +91,11 @@ def build(program: Program, target: Target, task: Task) -> Executable:
     return pickle.loads(cached(f"{target.identity()} {task} {program.identity}", generate))
 
 
-def source(program: Program, target: Target) -> str:
+def source(program: Program, target: Target, prelude: Program | None = None) -> str:
     """The code for training, with every gradient."""
-    tasks = {"forward": Task(save=True), "backward": Task(False, *program.differentiable)}
-    return target.source({name: plan(program, target, task) for name, task in tasks.items()})
+    programs = {"prelude_": prelude, "": program} if prelude and prelude.outputs else {"": program}
+    plans = {}
+    for prefix, each in programs.items():
+        plans[f"{prefix}forward"] = plan(each, target, Task(save=True))
+        plans[f"{prefix}backward"] = plan(each, target, Task(False, *each.differentiable))
+    return target.source(plans)

@@ -54,7 +54,8 @@ class Layer(Stored):
         tensors = self._tensors()
         if all(tensor.is_meta for tensor in tensors):
             return
-        values = initial_values(self._cell, self._binding, state_dtype(tensors[0].dtype))
+        cell = self._cell.unrolled(self._binding)
+        values = initial_values(cell, self._binding, state_dtype(tensors[0].dtype))
         for tensor, value in zip(tensors, values.values(), strict=True):
             if hasattr(tensor, "device_mesh"):  # FSDP has sharded it
                 from torch.distributed.tensor import distribute_tensor
@@ -72,11 +73,13 @@ class Layer(Stored):
         return self._reader.read(self)
 
     def _initial_state(self, rows: tuple[int, ...], like: Tensor) -> State:
-        starts = extras.starts(self._routine, self._tensors(), like, self._name)
-        state, shapes = {}, self._routine.entries.values()
-        for key, shape, start in zip(self._keys, shapes, starts, strict=True):
-            zeros = like.new_zeros((*rows, *shape), dtype=state_dtype(like.dtype))
-            state[key] = zeros if start is None else zeros + start
+        """It lacks the entries that start from static inputs."""
+        routine, named = self._routine, dict(zip(self._cell.params, self._tensors(), strict=True))
+        starts, state = extras.starts(routine, named, rows, like, self._name), {}
+        for key, (name, shape) in zip(self._keys, routine.entries.items(), strict=True):
+            if not routine.started.get(name):
+                zeros = like.new_zeros((*rows, *shape), dtype=state_dtype(like.dtype))
+                state[key] = zeros + starts[name] if name in starts else zeros
         return state
 
     def _fields(self, attributes: dict[str, Any]) -> tuple[Cell, dict[str, Any]]:

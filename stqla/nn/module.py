@@ -169,7 +169,10 @@ class Recurrent(Stored):
         return self(x, state, lengths, reset, _mode="trace")[0]
 
     def initial_state(self, batch: int | None = None) -> State:
-        """The state before the first step: for `batch` rows, or else for unbatched input."""
+        """The state before the first step: for `batch` rows, or else for unbatched input.
+
+        It lacks any key whose `init` reads a static input. A call fills that in.
+        """
         sample, rows = self._sample(), () if batch is None else (batch,)
         states = [layer._initial_state(rows, sample) for layer in self._layers()]
         return {key: entry for state in states for key, entry in state.items()}
@@ -216,7 +219,7 @@ class Recurrent(Stored):
         self._keys = {key for layer in layers.values() for key in layer._keys}
         self._given = shapes_of([*cell.inputs], cell, layers["l0"]._binding)
         self._traced = {
-            name: shapes_of(layer._routine.cell.traced, cell, layer._binding)
+            name: shapes_of(cell.unrolled(layer._binding).traced, cell, layer._binding)
             for name, layer in layers.items()
         }
 

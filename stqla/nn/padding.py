@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from stqla.targets.binder import Layout, expect
+from stqla.targets.binder import Layout, expect, is_readable
 
 Lengths = Tensor | Sequence[int] | int
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -19,7 +19,7 @@ def checked_lengths(lengths: Lengths, x: Tensor, layout: Layout) -> Tensor:
         # An empty list has no dtype of its own.
         lengths = torch.tensor(lengths, dtype=None if batch else torch.int64, device="cpu")
     expect(lengths, "lengths", () if layout.batch is None else (batch,), _INTEGERS, lengths.device)
-    if _is_readable(lengths):
+    if is_readable(lengths):
         for length in lengths.reshape(-1).tolist():
             if not 0 <= length <= time:
                 raise ValueError(f"expected lengths from 0 to {time}, but got {length}")
@@ -32,14 +32,6 @@ def reversed_resets(reset: Tensor, lengths: Tensor | None, layout: Layout) -> Te
     if lengths is not None:
         reset = reset & (torch.arange(reset.shape[0], device=reset.device).unsqueeze(1) < lengths)
     return layout.leave(torch.cat([reset, reset.new_zeros(1, reset.shape[1])])[1:])
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    """Whether Python may look at the values: not in any kind of trace, and not on a GPU."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if traced or type(tensor) is not Tensor or not tensor.is_cpu:
-        return False
-    return torch.func.debug_unwrap(tensor, recurse=False) is tensor
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stqla.compiler import Task
-from stqla.runtime import extras, ops
+from stqla.runtime import draws, extras, ops
 from stqla.runtime.gradients import is_transformed
 from stqla.runtime.precision import checked_precision
 from stqla.runtime.routine import DEVICES, Mode, Routine, described
@@ -62,27 +62,41 @@ def _has_kernels(tensors: Arguments) -> bool:
 def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:
     x, layout, cell = tensors[0], mode.layout, routine.cell
     inputs, given = len(cell.inputs), len(tensors) - len(routine.entries)
-    entries, forgets = tensors[given:], mode.reset and routine.lines
-    starts: list[Any] = [None] * len(entries)
-    if routine.started and (forgets or any(entry is None for entry in entries)):
-        starts = extras.starts(routine, tensors[given - len(cell.params) : given], x, mode.layer)
-        rows = () if layout.batch is None else (x.shape[layout.batch],)
-        for i, shape in enumerate(routine.entries.values()):
-            if entries[i] is None and (start := starts[i]) is not None:
-                entries[i] = start.expand((*rows, *shape))
-    added = extras.masks(routine, x) if mode.training and routine.has_dropout else []
+    rows = () if layout.batch is None else (x.shape[layout.batch],)
+    entries = dict(zip(routine.entries, tensors[given:], strict=True))
+    forgets, starts = mode.reset and routine.lines, {}
+    if routine.started and (forgets or any(entries[name] is None for name in routine.started)):
+        leaves = [*tensors[:inputs], *tensors[given - len(cell.params) : given]]
+        named = dict(zip([*cell.inputs, *cell.params], leaves, strict=True))
+        starts = extras.starts(routine, named, rows, x, mode.layer)
+        for name, start in starts.items():
+            if entries[name] is None:
+                entries[name] = start.expand((*rows, *routine.entries[name]))
+
+    if forgets or routine.locked:
+        walk = extras.walk_of(tensors[inputs:], mode)
+    masks = {
+        key: draws.signs(entries.pop(key), f"{mode.layer}.{key}", (*rows, *shape), x)
+        for key, shape in routine.locked.items()
+    }
+    added = []
+    for draw, width in routine.draws[mode.training]:
+        if draw.key:
+            mask, masks[draw.key] = draws.locked(draw, masks[draw.key], x, walk)
+            added.append(mask)
+        else:
+            added.append(draws.fresh(draw, width, x))
     if forgets:
-        lengths = layout.enter(tensors[inputs + 1], Role.LENGTHS) if mode.lengths else None
-        ages, final_age = extras.ages(layout.enter(tensors[inputs]), lengths, mode.reverse)
+        ages, final_age = extras.ages(walk)
         added.append(layout.leave(ages.float()))
 
-    tensors = [*tensors[:inputs], *added, *tensors[inputs:given], *entries]
+    tensors = [*tensors[:inputs], *added, *tensors[inputs:given], *entries.values()]
     results = list(run_layer(routine, tensors, mode, extras_added=True))
-    for i, name in enumerate(routine.entries, -len(entries)):
-        if forgets and name in routine.lines:
-            final = extras.forget(layout.enter(results[i], Role.STATE), starts[i], final_age)
+    for i, name in enumerate(entries, -len(entries)) if forgets else ():
+        if name in routine.lines:
+            final = extras.forget(layout.enter(results[i], Role.STATE), starts.get(name), final_age)
             results[i] = layout.leave(final, Role.STATE)
-    return results
+    return [*results, *(m if mode.training else torch.zeros_like(m) for m in masks.values())]
 
 
 class _Fused(torch.autograd.Function):

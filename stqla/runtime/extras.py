@@ -1,60 +1,85 @@
-"""The tensors that a layer's program needs beyond its caller's: starts, dropout masks and ages."""
+"""The tensors that a layer's program needs beyond its caller's: starts and ages."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stqla.graphs import reachable
-from stqla.runtime.precision import uniform_precision
 from stqla.runtime.reference import evaluate, shape_of, state_dtype
 from stqla.runtime.routine import Mode, Routine
-from stqla.step.lower import Precision
+from stqla.schedule.signature import Role
 from stqla.step.value import count
-from stqla.targets.binder import FLOATS, Arguments, expect
+from stqla.targets.binder import FLOATS, Arguments, Layout, expect
 
 NEVER = -(2**24)  # the step of the last reset, for a row that has had none
 
 
+class Walk(NamedTuple):
+    """How a call goes through its steps. The tensors are in the standard layout."""
+
+    layout: Layout
+    reverse: bool
+    lengths: Tensor | None
+    resets: Tensor | None  # but for those in the padding, in the order in which steps are taken
+
+    def in_order(self, sequence: Tensor) -> Tensor:
+        return sequence.flip(0) if self.reverse else sequence
+
+
+def walk_of(flags: Arguments, mode: Mode) -> Walk:
+    """`flags` has the resets and then the lengths, if the mode has them."""
+    layout, resets = mode.layout, None
+    lengths = layout.enter(flags[mode.reset], Role.LENGTHS) if mode.lengths else None
+    if mode.reset:
+        resets = layout.enter(flags[0])
+        if lengths is not None:
+            steps = torch.arange(resets.shape[0], device=resets.device).unsqueeze(1)
+            resets = resets & (steps < lengths)
+        resets = resets.flip(0) if mode.reverse else resets
+    return Walk(layout, mode.reverse, lengths, resets)
+
+
 def starts(
-    routine: Routine, parameters: Arguments, like: Tensor, layer: str
-) -> list[Tensor | None]:
-    """Each state's value before the first step, or None if that is zero."""
-    real = state_dtype(like.dtype)
-    lowering = routine.variant(Mode(), uniform_precision(routine.cell, real)).lowering
-    stated = {name: lowering.starts[name] for name in routine.started}
-    read = reachable(stated.values(), lambda value: value.args)
-    known = {}
-    for value, tensor in zip(lowering.program.parameters, parameters, strict=True):
-        if value in read:
-            what = f"{layer}.{value.label.name}"
-            known[value] = expect(tensor, what, shape_of(value), FLOATS, like.device).to(real)
+    routine: Routine,
+    given: dict[str, Tensor],
+    rows: tuple[int, ...],
+    like: Tensor,
+    layer: str,
+) -> dict[str, Tensor]:
+    """The values before the first step that are not zero, and come from the `given` parameters and
+    inputs. Each broadcasts to its entry in a state of these rows."""
+    real, known = state_dtype(like.dtype), {}
+    stated, leaves = routine.starts(real, with_statics=given.keys() >= {*routine.cell.statics})
+    for leaf in leaves:
+        name, shape = leaf.label.name, shape_of(leaf)
+        if leaf.varies:
+            flat = (*rows, count(leaf.axes))
+            tensor = expect(given[name], f"input {name}", flat, FLOATS, like.device)
+            known[leaf] = tensor.to(real).reshape((*rows, *shape))
+        else:
+            known[leaf] = expect(given[name], f"{layer}.{name}", shape, FLOATS, like.device).to(
+                real
+            )
     found = dict(zip(stated, evaluate([*stated.values()], known, like.device), strict=True))
-    return [found.get(name) for name in routine.entries]
+    for name, value in stated.items():
+        if value.varies and len(value.axes) < len(routine.entries[name]):  # It has several steps.
+            found[name] = found[name].unsqueeze(len(rows))
+    return found
 
 
-def masks(routine: Routine, x: Tensor) -> list[Tensor]:
-    """A fresh one for each `dropout`, laid out like `x`."""
-    rates = routine.variant(Mode(training=True), Precision("f64", "f64", "f64")).lowering.rates
-    real, drawn = state_dtype(x.dtype), []
-    for mask, p in zip(rates, evaluate([*rates.values()], {}, torch.device("cpu")), strict=True):
-        spared = torch.rand((*x.shape[:-1], count(mask.axes)), dtype=real, device=x.device) >= p
-        drawn.append(spared.to(real) * torch.where(p < 1, 1 / (1 - p), 0))
-    return drawn
-
-
-def ages(reset: Tensor, lengths: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
-    """The steps since the last of the (time, batch) resets: at each step, and at the end.
+def ages(walk: Walk) -> tuple[Tensor, Tensor]:
+    """The steps since the last reset: at each step, and at the end.
 
     A delay line is never cleared. A read from further back than the row's age gives the start.
     """
-    time = reset.shape[0]
-    steps = torch.arange(time, device=reset.device).unsqueeze(1)
-    if lengths is not None:
-        reset = reset & (steps < lengths)
-    last = torch.where(reset.flip(0) if reverse else reset, steps, NEVER)
+    assert walk.resets is not None
+    time, lengths = walk.resets.shape[0], walk.lengths
+    steps = torch.arange(time, device=walk.resets.device).unsqueeze(1)
+    last = torch.where(walk.resets, steps, NEVER)
     last = last.cummax(0).values if time > 1 else last
-    end = time if reverse or lengths is None else lengths.clamp(0, time)
+    end = time if walk.reverse or lengths is None else lengths.clamp(0, time)
     final = end - last[-1] if time else last.new_full(last.shape[1:], -NEVER)
-    return (steps - last).flip(0) if reverse else steps - last, final
+    return walk.in_order(steps - last), final
 
 
 def forget(entry: Tensor, start: Tensor | None, age: Tensor) -> Tensor:

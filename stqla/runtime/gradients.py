@@ -7,8 +7,10 @@ from torch import Tensor
 
 from stqla.compiler import Task
 from stqla.runtime.routine import Mode, Routine, Variant
+from stqla.runtime.stages import Stages, one_step, repeated
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import Port, Role
+from stqla.step.static import HELD
 from stqla.targets.binder import DTYPES, FLOATS, Arguments, check
 from stqla.targets.internals import has_tangents, transforms_may_be_active
 
@@ -42,7 +44,9 @@ def by_kernels(
     wanted: Sequence[bool],
 ) -> Gradients:
     """`held` is the call's tensors, and then the bytes that it saved."""
-    (_, program, signature), x = variant, held[0]
+    (_, program, signature, staged), x = variant, held[0]
+    if staged:
+        return _by_stages(routine, staged, mode, held, grads, wanted)
     names, states = program.differentiable
     ports = [port for port, flag in zip(signature.reads, wanted, strict=True) if flag]
     task = Task(
@@ -58,21 +62,67 @@ def by_kernels(
         for port, g in zip(signature.writes, grads[:outputs], strict=False)
     ]
     finals = dict(zip(states, grads[outputs:], strict=True))
-    carried = [finals[port.name] for port in adjoint.reads if port.role is Role.STATE]
+    carried = [finals.get(port.name) for port in adjoint.reads if port.role is Role.STATE]
     parameters = held[inputs : inputs + len(program.parameters)]
     arguments = [*held[:inputs], *seeds, *parameters, *carried, _aligned(held[-1])]
 
-    key = mode, program, task
-    if bound := routine.recent(key, arguments):
-        call = bound[0]
-    else:  # Checked again, since `module.half()` may have changed the weights meanwhile.
-        check(adjoint, arguments, mode.layout, _convertible)
-        call = routine.bind(key, variant, task, arguments, mode)
-    found = {(p.role, p.name): g for p, g in zip(adjoint.writes, call(arguments), strict=True)}
+    results = _run(routine, variant, task, arguments, mode)
+    # The gradient of a held input comes as a state.
+    found = {(_is_state(p), p.name): g for p, g in zip(adjoint.writes, results, strict=True)}
     return [
-        found.get((port.role, port.name)) if flag else None
+        found.get((_is_state(port), port.name)) if flag else None
         for port, flag in zip(signature.reads, wanted, strict=True)
     ]
+
+
+def _is_state(port: Port) -> bool:
+    return port.role is Role.STATE or port.name.startswith(HELD)
+
+
+def _run(
+    routine: Routine, variant: Variant, task: Task, arguments: Arguments, mode: Mode
+) -> list[Tensor]:
+    key = mode, variant.program, task
+    if bound := routine.recent(key, arguments):
+        return bound[0](arguments)
+    # They are checked again, since `module.half()` may have changed the weights meanwhile.
+    signature = routine.code(variant, task, arguments[0].device).signature
+    check(signature, arguments, mode.layout, _convertible)
+    return routine.bind(key, variant, task, arguments, mode)(arguments)
+
+
+def _by_stages(
+    routine: Routine,
+    staged: tuple[Stages, Variant, Variant],
+    mode: Mode,
+    held: Arguments,
+    grads: Arguments,
+    wanted: Sequence[bool],
+) -> Gradients:
+    """The prelude is one step, so it runs again and forward keeps nothing of it."""
+    (stages, prelude, main), (*tensors, kept) = staged, held
+    once = mode._replace(layout=one_step(mode.layout), reverse=False)
+    early, early_wanted = stages.for_prelude(tensors), stages.for_prelude(wanted)
+    rows: list[Tensor] = []
+    if prelude.program.outputs:
+        *rows, early_kept = _run(routine, prelude, Task(save=True), early, once)
+    names, ports = prelude.program.differentiable[0], prelude.signature.reads
+    needed = any(flag and p.name in names for p, flag in zip(ports, early_wanted, strict=True))
+
+    late = stages.for_main(tensors, repeated(rows, tensors[0], mode.layout))
+    late_wanted = stages.for_main(wanted, [needed] * len(rows))
+    found = by_kernels(routine, main, mode, [*late, kept], grads, late_wanted)
+    seeds = [found.pop(len(stages.sequences)) for _ in rows]
+    pairs = list(zip(stages.sequences + stages.rest, found, strict=True))
+    if rows and needed:
+        seeds = [g if g is None else g.view(row.shape) for g, row in zip(seeds, rows, strict=True)]
+        found = by_kernels(routine, prelude, once, [*early, early_kept], seeds, early_wanted)
+        pairs += zip(stages.early, found, strict=True)
+    totals: Gradients = [None] * len(wanted)
+    for slot, gradient in pairs:  # Both programs may read a parameter.
+        if gradient is not None:
+            totals[slot] = gradient if (other := totals[slot]) is None else other + gradient
+    return totals
 
 
 def by_autograd(

@@ -85,7 +85,7 @@ def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[T
 
 
 def _shapes(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
-    x, (_, program, signature) = tensors[0], routine.check(tensors, mode)
+    x, (_, program, signature, _) = tensors[0], routine.check(tensors, mode)
     if save:
         signature = compiler.build(program, DEVICES[x.device.type][0], Task(save)).signature
     shapes = (STANDARD.shape(port, signature, *x.shape[:2]) for port in signature.writes)

@@ -13,12 +13,15 @@ from stqla import compiler
 from stqla.cache import source_digest
 from stqla.catalog import read
 from stqla.compiler import Task
+from stqla.graphs import postorder
 from stqla.ir.cell import Binding, Cell
 from stqla.runtime import reference
-from stqla.runtime.precision import checked_precision
-from stqla.schedule.signature import Role, Signature, signature_of
+from stqla.runtime.precision import checked_precision, uniform_precision
+from stqla.runtime.stages import StagedCall, Stages, one_step, repeated
+from stqla.schedule.signature import Port, Role, Signature, signature_of
 from stqla.step.lower import CHAIN, Lowering, Options, Precision
 from stqla.step.program import Program
+from stqla.step.value import Value, count
 from stqla.targets.binder import STANDARD, Arguments, Call, Layout
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cpu.launcher import CpuCode
@@ -29,6 +32,8 @@ from stqla.targets.cuda.launcher import CudaCode
 DEVICES: dict[str, tuple[compiler.Target, Any]] = {"cpu": (cpu, CpuCode)}
 if torch.version.hip is None:
     DEVICES["cuda"] = cuda, CudaCode
+
+MASKS = ("dropout", "locked_dropout")
 
 # Calls are remembered for this many modes and shapes, and this many for each.
 RECENT_SHAPES, RECENT_CALLS = 512, 4
@@ -58,10 +63,12 @@ class Variant(NamedTuple):
     lowering: Lowering
     program: Program
     signature: Signature
+    # With static inputs, `program` is the main program, and `signature` that of the whole call.
+    staged: "tuple[Stages, Variant, Variant] | None" = None  # with the prelude's, and the main's
 
 
 class Routine:
-    """Its tensors are those of `Variant.signature`: the inputs, any dropout masks, ages, resets and
+    """Its tensors are those of `Variant.signature`: the inputs, any masks, noise, ages, resets and
     lengths, the parameters as declared, and the state's entries."""
 
     def __init__(self, cell: Cell, binding: Binding, chain: int = CHAIN) -> None:
@@ -72,15 +79,29 @@ class Routine:
         self.build = source_digest()
         self._variants: dict[tuple, Variant] = {}
         self._code: dict[tuple, Any] = {}
-        self._calls: dict[tuple, list[tuple[Call, Variant, Mode]]] = {}
+        self._calls: dict[tuple, list[tuple[Call | StagedCall, Variant, Mode]]] = {}
+        self._starts: dict[tuple, tuple[dict[str, Value], list[Value]]] = {}
 
-        self.has_dropout = any(node.op == "dropout" for node in cell.reads)
-        lowering, program, self.signature = self.variant(Mode(), Precision())
-        self.entries = {p.name: p.shape for p in self.signature.reads if p.role is Role.STATE}
+        self.has_dropout = any(node.op in MASKS for node in cell.unrolled(binding).reads)
+        lowering, program, signature, _ = self.variant(Mode(), Precision())
+        trained = self.variant(Mode(training=True), Precision()).lowering
+        # What to draw, outside training and in it, and the number of entries for a step and row.
+        self.draws = [
+            [(_rated(draw), count(value.axes)) for value, draw in each.draws.items()]
+            for each in (lowering, trained)
+        ]
+        self.locked = {d.key: reference.shape_of(v) for v, d in trained.draws.items() if d.key}
+        # What the caller of `run_layer` gives: nothing that is drawn, and the locked masks.
+        given = len(cell.inputs)
+        reads = signature.reads[:given] + signature.reads[given + len(lowering.draws) :]
+        reads += tuple(Port(Role.STATE, key, shape, "f32") for key, shape in self.locked.items())
+        self.signature = signature._replace(reads=reads)
+        self.entries = {port.name: port.shape for port in reads if port.role is Role.STATE}
         self.lines = {past.label.name for past in program.states if past.is_line}
+        # The names that do not start at 0, and whether their starts read static inputs.
         starts = lowering.starts.items()
-        self.started = [name for name, v in starts if v.op != "number" or v.number != 0]  # not at 0
-        self.has_extras = bool(self.started or self.has_dropout or self.lines)
+        self.started = {name: v.varies for name, v in starts if v.op != "number" or v.number != 0}
+        self.has_extras = bool(self.started or self.draws[True] or self.lines)
 
     def __deepcopy__(self, memo: dict) -> "Routine":
         return self
@@ -89,12 +110,24 @@ class Routine:
         key = (mode.lengths, mode.reset, mode.training and self.has_dropout, mode.trace), precision
         if key not in self._variants:
             lowering, program = self.lower(Options(*key[0], self.chain), precision)
-            self._variants[key] = Variant(lowering, program, signature_of(program))
+            variant = Variant(lowering, program, signature_of(program))
+            self._variants[key] = _staged(variant) if self.cell.statics else variant
         return self._variants[key]
 
     def lower(self, options: Options, precision: Precision) -> tuple[Lowering, Program]:
         lowering = Lowering(self.cell, self.binding, options, precision)
         return lowering, compiler.step_program(lowering)
+
+    def starts(self, real: torch.dtype, with_statics: bool) -> tuple[dict[str, Value], list[Value]]:
+        """The starts that are not 0, and the parameters and static inputs that they read."""
+        key = real, with_statics
+        if key not in self._starts:
+            lowering = self.variant(Mode(), uniform_precision(self.cell, real)).lowering
+            names = (name for name, static in self.started.items() if with_statics or not static)
+            stated = {name: lowering.starts[name] for name in names}
+            read = postorder(stated.values(), lambda value: value.args)
+            self._starts[key] = stated, [value for value in read if value.op in ("input", "param")]
+        return self._starts[key]
 
     def check(self, tensors: Arguments, mode: Mode) -> Variant:
         """Raises unless the tensors will do. Returns the variant that takes them."""
@@ -113,7 +146,9 @@ class Routine:
             self._code[key] = code
         return self._code[key]
 
-    def recent(self, key: tuple, tensors: Arguments) -> tuple[Call, Variant, Mode] | None:
+    def recent(
+        self, key: tuple, tensors: Arguments
+    ) -> tuple[Call | StagedCall, Variant, Mode] | None:
         """A call that was bound under this key, and fits the tensors. They need no check then."""
         x = tensors[0]
         for bound in self._calls.get((key, x.shape), ()) if type(x) is Tensor else ():
@@ -123,10 +158,20 @@ class Routine:
 
     def bind(
         self, key: tuple, variant: Variant, task: Task, tensors: Arguments, mode: Mode
-    ) -> Call:
+    ) -> Call | StagedCall:
         """A call for checked tensors."""
-        code = self.code(variant, task, tensors[0].device)
-        call = code.bind(tensors, mode.layout, mode.reverse)
+        device, layout = tensors[0].device, mode.layout
+        if variant.staged:
+            (stages, prelude, _), first = variant.staged, None
+            if prelude.program.outputs:
+                code = self.code(prelude, Task(), device)
+                first = code.bind(stages.for_prelude(tensors), one_step(layout), False)
+            held = repeated(first.allocate() if first else [], tensors[0], layout)
+            code = self.code(variant, task, device)
+            main = code.bind(stages.for_main(tensors, held), layout, mode.reverse)
+            call = StagedCall(tensors, stages, first, main)
+        else:
+            call = self.code(variant, task, device).bind(tensors, layout, mode.reverse)
         if len(self._calls) >= RECENT_SHAPES:
             self._calls.clear()
         key = key, tensors[0].shape
@@ -135,9 +180,40 @@ class Routine:
 
     def reference(self, tensors: Arguments, mode: Mode) -> list[Tensor]:
         """The results of a call, from plain PyTorch operations."""
-        (_, program, signature), layout = self.check(tensors, mode), mode.layout
+        (_, program, signature, staged), layout = self.check(tensors, mode), mode.layout
         entered = layout.enter_all(signature.reads, tensors)
+        if staged:
+            stages, prelude, _ = staged
+            given = one_step(STANDARD).enter_all(
+                prelude.signature.reads, stages.for_prelude(entered)
+            )
+            held = [each[0] for each in reference.run(prelude.program, given, False)]
+            entered = stages.for_main(entered, repeated(held, entered[0], STANDARD))
         return layout.leave_all(signature.writes, reference.run(program, entered, mode.reverse))
+
+
+def _rated(draw: Any) -> Any:
+    if isinstance(draw.rate, Value):
+        [rate] = (
+            [draw.rate.number]
+            if draw.rate.op == "number"
+            else reference.evaluate([draw.rate], {}, None)
+        )
+        return draw._replace(rate=float(rate))
+    return draw
+
+
+def _staged(whole: Variant) -> Variant:
+    """The variant in which a static input has no time axis."""
+    lowering, cell = whole.lowering, whole.lowering.cell
+    programs = compiler.staged_programs(lowering)
+    prelude, main = (Variant(lowering, each, signature_of(each)) for each in programs)
+    reads = list(whole.signature.reads)
+    for slot, name in enumerate(cell.inputs):
+        if name in cell.statics:
+            reads[slot] = reads[slot]._replace(role=Role.STATIC)
+    signature = whole.signature._replace(reads=tuple(reads))
+    return Variant(lowering, main.program, signature, (Stages(signature), prelude, main))
 
 
 def describe(cell: Cell, binding: Binding, chain: int = CHAIN) -> str:

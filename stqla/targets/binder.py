@@ -132,14 +132,41 @@ def expect_dense(tensor: object, what: str) -> Tensor:
     return tensor
 
 
-class Call(ABC):
-    """Compiled code, bound to the shapes, strides and dtypes of tensors that passed `check`.
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may look at the values: not in any kind of trace, and not on a GPU."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if traced or type(tensor) is not Tensor or not tensor.is_cpu:
+        return False
+    return torch.func.debug_unwrap(tensor, recurse=False) is tensor
 
-    Checking a dozen tensors takes longer than a small step does. So a call serves again for all
+
+class Guarded:
+    """What is bound to the shapes, strides and dtypes of tensors that passed `check`.
+
+    Checking a dozen tensors takes longer than a small step does. So it serves again for all
     tensors that it `fits`. It keeps none of them.
     """
 
+    def __init__(self, tensors: Arguments) -> None:
+        self._count = len(tensors)
+        self._absent = [slot for slot, tensor in enumerate(tensors) if tensor is None]
+        self._guard = guard_for([tensor for tensor in tensors if tensor is not None])
+
+    def fits(self, tensors: Arguments) -> bool:
+        if len(tensors) != self._count:
+            return False
+        if self._absent:
+            if [slot for slot, tensor in enumerate(tensors) if tensor is None] != self._absent:
+                return False
+            tensors = [tensor for tensor in tensors if tensor is not None]
+        return self._guard is not None and self._guard(*tensors)
+
+
+class Call(Guarded, ABC):
+    """Compiled code, bound to tensors."""
+
     def __init__(self, code: Any, tensors: Arguments, layout: Layout, reverse: bool) -> None:
+        super().__init__(tensors)
         self.code, self.layout, self.reverse = code, layout, reverse
         self.signature: Signature = code.signature
         self.steps, self.batch = layout.extents(tensors[0])
@@ -148,21 +175,9 @@ class Call(ABC):
         self.results = [self.fresh(port) for port in self.signature.writes]
         given = [slot for slot, tensor in enumerate(tensors) if tensor is not None]
         self._reversed = [i for i, p in enumerate(ports) if reverse and p.role is Role.SEQUENCE]
-        self._count = len(tensors)
-        self._guard = guard_for([tensors[slot] for slot in given])
         self._unreadable = [slot for slot in given if not self.can_read(slot, tensors[slot])]
         # A missing state is never read, but needs an address: it takes that of its final state.
-        missing = [slot for slot, tensor in enumerate(tensors) if tensor is None]
-        self.missing = {slot: self.signature.final_slot(ports[slot]) for slot in missing}
-
-    def fits(self, tensors: Arguments) -> bool:
-        if len(tensors) != self._count:
-            return False
-        if self.missing:
-            if [slot for slot, tensor in enumerate(tensors) if tensor is None] != [*self.missing]:
-                return False
-            tensors = [tensor for tensor in tensors if tensor is not None]
-        return self._guard is not None and self._guard(*tensors)
+        self.missing = {slot: self.signature.final_slot(ports[slot]) for slot in self._absent}
 
     def __call__(self, tensors: Arguments) -> list[Tensor]:
         """A fresh tensor for each port that the program writes."""

@@ -195,7 +195,7 @@ def test_only_the_factors_of_products_are_rounded(device, autocast):
 
 
 def test_lengths_out_of_range_that_cannot_be_checked_are_clamped(device, monkeypatch):
-    monkeypatch.setattr("stqla.nn.padding._is_readable", lambda tensor: False)
+    monkeypatch.setattr("stqla.nn.padding.is_readable", lambda tensor: False)
     cell = stqla.parse("cell C(x: H) -> h\n h = x + h[t-6]")
     module, exact = pair(cell, 3, device, bidirectional=True)
     x, lengths = torch.randn(9, 2, 3), torch.tensor([2**40, -7])
