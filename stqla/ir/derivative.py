@@ -22,7 +22,7 @@ from stqla.primitives import PRIMITIVES
 C = TypeVar("C", bound=TypedCell)
 m = Typed.m
 
-MAX_DERIVED = 100_000  # operations that the gradients of a cell may pass through, in all
+MAX_DERIVED = 25_000  # operations that the gradients of a cell may pass through, in all
 
 _COMPLEX_RULES: dict[str, Callable[..., tuple[Typed, ...]]] = {
     "real": lambda g, y, z: (g,),

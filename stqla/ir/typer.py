@@ -122,8 +122,8 @@ class Typer:
         if op.name:
             return self.spaces.ports.source(op, operand.axes), self.spaces.ports.target(op)
         source, target = op.detail
-        self._check_has(op, operand, source)
-        self._check_new(op, tuple(axis for axis in operand.axes if axis not in source), target)
+        if self._check_has(op, operand, source):
+            self._check_new(op, tuple(axis for axis in operand.axes if axis not in source), target)
         return op.detail
 
     def _at(self, op: Op, operand: Operand) -> nodes.Typed:
@@ -184,10 +184,11 @@ class Typer:
                     f"`{_spelling(op)}` needs a real value, but this is complex", span, advice
                 )
 
-    def _check_has(self, op: Op, operand: Operand, axes: Axes) -> None:
-        if not set(axes) <= set(operand.axes):
+    def _check_has(self, op: Op, operand: Operand, axes: Axes) -> bool:
+        if not (has := set(axes) <= set(operand.axes)):
             message = f"`{_spelling(op)}` is along {spell(axes)}"
             self.report(f"{message}, but its operand is {spell(operand.axes)}", operand.span)
+        return has
 
     def _check_new(self, op: Op, kept: Axes, added: Axes) -> None:
         for axis in (axis for axis in added if axis in kept):
