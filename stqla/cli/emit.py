@@ -18,6 +18,7 @@ from stqla.targets.cuda import target as cuda
 from stqla.targets.torch.printer import print_module
 
 DEFAULT_SIZE = 128
+_MODULE_OPTIONS = ("num_layers", "dropout", "batch_first", "bidirectional", "flatten")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -35,6 +36,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--dropout", type=float, default=0.0, metavar="P", help="between layers")
     add("--batch-first", action="store_true")
     add("--bidirectional", action="store_true")
+    add("--no-flatten", dest="flatten", action="store_false", help="keep the header's axes")
 
     add = parser.add_argument_group("cuda and llvm: the first layer's kernels").add_argument
     add("--dtype", choices=["float32", "float64", "float16", "bfloat16"], default="float32")
@@ -46,7 +48,7 @@ def run(args: Namespace) -> int:
     cell = load(args.cell, args.name)
     sizes, consts = dict(args.size), dict(args.const)
     widths = _widths(cell, args.input_size, args.hidden_size, sizes, consts)
-    options = {k: vars(args)[k] for k in ("num_layers", "dropout", "batch_first", "bidirectional")}
+    options = {name: vars(args)[name] for name in _MODULE_OPTIONS}
     # What cannot be compiled is refused here, for the same reasons.
     Recurrent(cell, *widths, sizes=sizes, consts=consts, device="meta", **options)
     if args.target == "torch":
@@ -56,7 +58,11 @@ def run(args: Namespace) -> int:
         dtypes = uniform_precision(cell, getattr(torch, args.dtype))
         lowering = Lowering(cell, binding, Options(args.lengths, args.reset, training=True), dtypes)
         target: compiler.Target = cuda if args.target == "cuda" else cpu
-        print(compiler.source(compiler.step_program(lowering), target), end="")
+        if cell.statics:
+            prelude, main = compiler.staged_programs(lowering)
+        else:
+            prelude, main = None, compiler.step_program(lowering)
+        print(compiler.source(main, target, prelude), end="")
     return 0
 
 

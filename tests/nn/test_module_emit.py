@@ -11,7 +11,7 @@ import stqla
 from stqla import catalog
 from stqla.cli import main
 from stqla.targets.torch.printer import print_module
-from tests.nn.zoo import INITIALS, TEXTS, cell, close, cut, gradients, input_widths, loss
+from tests.nn.zoo import INITIALS, TEXTS, cell, close, gradients, input_widths, loss
 
 
 def run_source(source):
@@ -21,11 +21,22 @@ def run_source(source):
     return namespace[ast.parse(source).body[-1].name]
 
 
+def random_inputs(rnn, time, batch):
+    leads = [(batch,) if name in rnn.cell.statics else (time, batch) for name in rnn.cell.inputs]
+    shapes = zip(leads, input_widths(rnn), strict=True)
+    return tuple(torch.randn(*lead, width, dtype=torch.float64) for lead, width in shapes)
+
+
+def at_step(rnn, xs, t):
+    named = zip(rnn.cell.inputs, xs, strict=True)
+    return tuple(x if name in rnn.cell.statics else x[t] for name, x in named)
+
+
 def check_against_compiled(source_cell, *sizes, backend="reference", **options):
     rnn = stqla.compile(source_cell, *sizes, backend=backend, **options).double().eval()
     plain = run_source(print_module(source_cell, *sizes, **options))().double().eval()
     plain.load_state_dict(rnn.state_dict())
-    x = tuple(torch.randn(5, 5, width, dtype=torch.float64) for width in input_widths(rnn))
+    x = random_inputs(rnn, 5, 5)
     state = {key: torch.rand_like(entry) for key, entry in rnn.initial_state(5).items()}
     for call in [(x,), (x, state, [5, 0, 2, 4, 1], torch.rand(5, 5) < 0.3)]:
         found, expected = plain(*call), rnn(*call)
@@ -33,7 +44,7 @@ def check_against_compiled(source_cell, *sizes, backend="reference", **options):
         if list(rnn.parameters()) and loss(found).requires_grad:
             close(gradients(loss(found), plain), gradients(loss(expected), rnn))
     if not rnn.bidirectional:
-        close(plain.step(cut(x, 0), state), rnn.step(cut(x, 0), state))
+        close(plain.step(at_step(rnn, x, 0), state), rnn.step(at_step(rnn, x, 0), state))
 
 
 @pytest.mark.parametrize("name", catalog.names())

@@ -1,19 +1,17 @@
 """Prints a cell as a PyTorch module that stands alone.
 
 It prints the equations as they were written, not the step program, so that the file reads like the
-cell. Of the user's text only the names reach it, and the parser has made sure that each is an
-identifier.
+cell. Of the user's text only the names reach it, and the parser has made sure that each is made of
+identifiers.
 """
 
-from collections.abc import Sequence
-from importlib.resources import files
+from collections.abc import Iterable, Sequence
 from string import Template
-from typing import Any
 
-from stqla.graphs import components, reachable
-from stqla.ir.binding import Key, defaults_of, numbers_in
 from stqla.ir.cell import Cell
+from stqla.targets.torch.code import GLOBALS, Identifiers, template
 from stqla.targets.torch.expressions import Printer
+from stqla.targets.torch.numbers import define_numbers
 
 
 def print_module(
@@ -27,26 +25,19 @@ def print_module(
     bidirectional: bool = False,
     sizes: dict[str, int] | None = None,
     consts: dict[str, float] | None = None,
+    flatten: bool = True,
 ) -> str:
     """One Python file. The arguments are `stqla.compile`'s, and become its class's defaults."""
-    m = Printer(cell)
-    blocks = {"equations": _equations(m), "starts": _starts(m), "initialise": _initialise(m)}
-    blocks["weights"] = _weights(m)
-    # The module's dtype is that of its matrices, as its vectors may be kept in float32.
-    params = sorted(cell.params.values(), key=lambda p: (p.source is None, not p.learned))
-    declarations = _declarations(m)
-    numbers = _numbers(m, set(sizes or ()))
-    names = _tuple([m.name(*key) for key in m.numbers]) if m.numbers else "()"
-    blocks["construct"] = [*numbers, f"self._numbers = {names}", *declarations]
-    fields: dict[str, Any] = {key: "\n        ".join(lines) for key, lines in blocks.items()}
-    return Template(files(__package__).joinpath("module.template").read_text()).substitute(
-        fields,
+    m = Printer(cell.core)
+    layers = _layer(m, "_Cell", set(sizes or ()))
+    return Template(template("module")).substitute(
         cell="\n".join(f"# {line}".rstrip() for line in str(cell).splitlines()),
+        inputs=_tuple([f'"{name}"' for name in cell.inputs]),
+        statics=_tuple([f'"{name}"' for name in cell.statics]),
         helpers="".join(f"\n\n{helper}\n" for helper in m.helpers.values()),
-        name=m.name("class", cell.name),
-        unpack=f"{names} = self._numbers",
-        inputs=", ".join(m.name("value", name) for name in cell.inputs),
-        sample=f"self.{params[0].name}" if params else "xs[0]",
+        layers=layers,
+        build="_Cell",
+        name=Identifiers([*GLOBALS, *m.helpers]).fresh(cell.name),
         input_size=input_size,
         hidden_size=hidden_size,
         num_layers=num_layers,
@@ -55,6 +46,7 @@ def print_module(
         bidirectional=bidirectional,
         sizes=_dict({name: str(int(size)) for name, size in (sizes or {}).items()}),
         consts=_dict({name: m.literal(value).text for name, value in (consts or {}).items()}),
+        flatten=flatten,
     )
 
 
@@ -66,63 +58,90 @@ def _dict(items: dict[str, str]) -> str:
     return "{" + ", ".join(f'"{name}": {text}' for name, text in items.items()) + "}"
 
 
+def _block(lines: Iterable[str], depth: int = 2) -> str:
+    return ("\n" + "    " * depth).join(lines)
+
+
+def _layer(m: Printer, name: str, chosen: set[str]) -> str:
+    """The class that holds the parameters and equations. The caller sets the `chosen` sizes."""
+    cell = m.cell
+    inputs = {name: m.values[name].text for name in cell.inputs}
+    statics = [inputs.pop(name) for name in cell.statics]
+    each_step, starts = _equations(m), _starts(m)
+    once = [*_weights(m), *m.take()]
+    initialise, declarations = _initialise(m), _declarations(m)
+    numbers = define_numbers(m, chosen)
+    names = _tuple([m.name(*key) for key in m.numbers])
+    params = sorted(cell.params.values(), key=lambda p: (p.source is None, not p.learned))
+    return Template(template("layer")).substitute(
+        name=name,
+        construct=_block([*numbers, f"self._numbers = {names}", *declarations]),
+        unpack=f"{names} = self._numbers",
+        initialise=_block(initialise),
+        sample=f"self.{params[0].name}" if params else "x",
+        parameters=", ".join(["self", "rounded", "number", "dtype", *statics]),
+        once=_block(once),
+        arguments=", ".join(["past", "rows", *inputs.values()]),
+        each_step=_block(each_step, 3),
+        starts=starts,
+    )
+
+
 def _weights(m: Printer) -> list[str]:
     lines = []
     for name, param in m.cell.params.items():
-        text = f"self.{name}.to(dtype)"
+        text = m.stored(name, ".to(dtype)")
         text = m.helper("symmetric", text) if param.symmetric else text
-        lines.append(f"    {name}={text if param.source is None else f'rounded({text})'},")
-    return ["return SimpleNamespace(", *lines, ")"]
+        lines.append(f"    {m.attributes[name]}={text},")
+    return ["w = SimpleNamespace(", *lines, ")"]
 
 
 def _equations(m: Printer) -> list[str]:
-    cell, lines = m.cell, []
-    first = m.name("value", next(iter(cell.inputs)))
+    """The body of the step. Equations that do not vary by step stay behind in `m.once`."""
+    cell = m.cell
     for name in cell.order:
-        axes = cell.equations[name].axes
-        code = m.tensor(m.expression(cell.equations[name].expr))
-        spread = set(code.axes) != set(axes)
-        code = m.align(code, axes)
-        if spread:
-            code = code.then(f".expand({', '.join(['-1'] * code.varies + m.sizes(axes))})")
-        if code.varies:
-            m.varying.add(name)
-        lines += m.statement(f"{m.name('value', name)} = {code.text}")
-    kept = {name: m.name("value", name) for name in [*cell.delays, *cell.outputs]}
-    if any("number(" in line or "dtype" in line for line in lines):
-        lines.insert(0, f"number, dtype = {first}.new_tensor, {first}.dtype")
-    return [*lines, f"return {_dict(kept)}"]
+        equation = cell.equations[name]
+        code = m.tensor(m.expression(equation.expr), cell.values[name].complex)
+        m.values[name] = m.assign(m.name("value", name), m.spread(code, equation.axes))
+    kept = [*cell.delays, *cell.locked.values(), *cell.outputs]
+    lines = [*m.each_step, f"return {_dict({n: m.in_step(m.values[n]).text for n in kept})}"]
+    if any("(batch," in line for line in lines):
+        lines.insert(0, f"batch = len({m.values[next(iter(cell.inputs))].text})")
+    return lines
 
 
-def _starts(m: Printer) -> list[str]:
-    starts = dict.fromkeys(m.cell.delays, "number(0)")
-    for name, init in m.cell.inits.items():
-        starts[name] = m.align(m.tensor(m.expression(init.expr)), init.axes).text
-    return m.statement(f"return {_dict(starts)}")
+def _starts(m: Printer) -> str:
+    cell, starts = m.cell, dict.fromkeys(m.cell.locked.values(), "number(0)")
+    for name in cell.delays:
+        init, value = cell.inits.get(name), cell.values[name]
+        code = m.expression(init.expr) if init else m.literal(0)
+        starts[name] = m.align(m.tensor(code, value.complex), value.axes).text
+    return _dict(starts)
 
 
 def _initialise(m: Printer) -> list[str]:
-    lines = []
     for name, param in m.cell.params.items():
         if param.initial is not None:
-            lines.append(f"shape = {_tuple(m.sizes(param.spaces))}")
-            code = m.align(m.tensor(m.expression(param.initial, param)), param.grid)
-            value = code.then(f".expand(shape).reshape_as(self.{name})")
-            lines += m.statement(f"self.{name}.copy_({value.text})")
+            m.once.append(f"shape = {_tuple(m.sizes(param.spaces))}")
+            code = m.tensor(m.expression(param.initial, param), param.complex)
+            value = m.align(code, param.grid).then(".expand(shape)").text
+            value = f"_to_pairs({value})" if param.complex else value
+            m.once.append(f"self.{name}.copy_({value}.reshape_as(self.{name}))")
         elif param.source is None and not param.axes:
-            lines.append(f"self.{name}.zero_()")
+            m.once.append(f"self.{name}.zero_()")
         else:
-            n = " * ".join(m.sizes(param.axes if param.source is None else param.source)) or "1"
-            lines.append(f"self.{name}.uniform_(-1 / math.sqrt({n}), 1 / math.sqrt({n}))")
-    return lines
+            n = m.count(param.axes if param.source is None else param.source)
+            m.once.append(f"self.{name}.uniform_(-1 / math.sqrt({n}), 1 / math.sqrt({n}))")
+    return m.take()
 
 
 def _declarations(m: Printer) -> list[str]:
     cell, states = m.cell, {}
     for name, delays in cell.delays.items():
-        steps = [str(k) if isinstance(k, int) else m.name("const", str(k)) for k in delays]
+        steps = [m.steps(each) for each in delays]
         longest = steps[0] if len(steps) == 1 else f"max({', '.join(steps)})"
         states[name] = f"({longest}, {_tuple(m.sizes(cell.values[name].axes))})"
+    states |= {key: f"(1, {_tuple(m.sizes(node.axes))})" for node, key in cell.locked.items()}
     outputs = {name: _tuple(m.sizes(axes)) for name, axes in cell.outputs.items()}
     lines = [
         f"self._inputs = [{', '.join(_tuple(m.sizes(axes)) for axes in cell.inputs.values())}]",
@@ -130,44 +149,8 @@ def _declarations(m: Printer) -> list[str]:
         f"self._states = {_dict(states)}  # the steps that each holds, and its shape",
     ]
     for name, param in cell.params.items():
-        shape = ", ".join(" * ".join(m.sizes(spaces)) or "1" for spaces in param.dimensions)
-        empty = f"torch.empty({shape or '()'})"
-        learned = f"self.{name} = nn.Parameter({empty})"
-        lines.append(learned if param.learned else f'self.register_buffer("{name}", {empty})')
-    return lines
-
-
-def _numbers(m: Printer, chosen: set[str]) -> list[str]:
-    """Defines each size and constant that has been printed, after those that it is made from."""
-    cell = m.cell
-    first = next(iter(cell.inputs.values()))
-    free = [axis for axis in first if not cell.sizes[axis] and axis not in {"H", *chosen}]
-    fitted = first[0] if len(first) == 1 else free[0] if len(free) == 1 else None
-    others = tuple(axis for axis in first if axis != fitted)
-    delays = {steps for each in cell.delays.values() for steps in each}
-    defaults = defaults_of(cell)
-
-    def reads(key: Key) -> list[Key]:
-        found = [("size", axis) for axis in others if key == ("size", fitted)]
-        return found + (numbers_in(defaults[key]) if key in defaults else [])
-
-    lines = []
-    for [(kind, name)] in components(sorted(reachable(m.numbers, reads)), reads):
-        value = f'{kind}s["{name}"]'
-        if stated := defaults.get((kind, name)):
-            code = m.expression(stated)
-            value = f'{kind}s.get("{name}", {code.text if code.plain else f"float({code.text})"})'
-        if (kind == "size" or name in delays) and stated:
-            value = f"round({value})"
-        if (kind, name) == ("size", "H"):
-            value = f"hidden_size or {value}"
-        if (kind, name) == ("size", fitted):
-            share = " // ".join(["input_size", *m.sizes(others)])
-            value = f"{share} if input_size else {value}" if others else f"input_size or {value}"
-        lines += m.statement(f"{m.name(kind, name)} = {value}")
-    if fitted == "H":
-        lines.append(f"if hidden_size not in (None, {m.name('size', 'H')}):")
-        lines.append('    raise ValueError("input_size and hidden_size disagree on the size of H")')
-    if any("number(" in line for line in lines):
-        lines.insert(0, "number, dtype = partial(torch.tensor, dtype=torch.double), torch.double")
+        arguments = [f'"{name}"', *map(m.count, param.dimensions), *["2"] * param.complex]
+        lines.append(
+            f"self._declare({', '.join(arguments + ['learned=False'] * (not param.learned))})"
+        )
     return lines
