@@ -5,6 +5,7 @@ The task holds those axes whole, and none lies along its lanes. So each lane wor
 
 from collections.abc import Callable, Iterator
 
+from stqla.codegen.indexing import write_join, write_slice, write_view
 from stqla.codegen.kernel import Array, Operand, Reg
 from stqla.codegen.tiles import Local, Place, Point, Tile
 from stqla.step.value import Value
@@ -145,4 +146,7 @@ WALKS: dict[str, Callable[[Tile, Value, list[Place], Local], None]] = {
     "cumsum_back": _cumsum,
     "solve": _solve,
     "logdet": _logdet,
+    "slice": write_slice,
+    "join": write_join,
+    "view": write_view,
 }

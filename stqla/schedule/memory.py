@@ -28,8 +28,8 @@ def aligned(size: int) -> int:
 
 
 class Memory:
-    def __init__(self, program: Program, ranking: Shape) -> None:
-        self.program, self.ranking = program, ranking
+    def __init__(self, program: Program, ranking: Shape, swept: Container[Value]) -> None:
+        self.program, self.ranking, self.swept = program, ranking, swept
         self.row_bytes = dict.fromkeys(KEPT_PARTS + WORKING, 0)
         self.places: dict[Value, Ref] = {}  # where a value can be read
         self.pending: dict[Value, list[Ref]] = defaultdict(list)  # where it is yet to be written
@@ -76,16 +76,26 @@ class Memory:
             self.places[value] = refs[0]
         return self.places[value]
 
+    def is_alias(self, value: Value, ready: Container[Value]) -> bool:
+        return value.op in ALIASES and value not in ready and value not in self.swept
+
+    def aliased(self, value: Value, ready: Container[Value]) -> list[Value]:
+        """A value, what it is an alias of, and so on, as far as one with a place of its own."""
+        chain = [value]
+        while self.is_alias(chain[-1], ready):
+            chain.append(chain[-1].args[0])
+        return chain
+
     def write(self, value: Value, ref: Ref, ready: Container[Value] = ()) -> Value:
         """Has a value written to `ref`, and returns what must be computed for that."""
-        while value.op == "view" and value not in ready:
+        while value.op == "view" and self.is_alias(value, ready):
             if not (inner := ref.viewed(value.args[0].axes)):
                 break
             value, ref = value.args[0], inner
         # What no sweep computes has one home. Unless that can be `ref`, a sweep copies it.
         homed = value.op in (*PRODUCTS, "total")
         taken = homed and (self.pending[value] or value in self.places or not can_hold(ref, value))
-        if taken or value.op in ALIASES or (value.args and value in ready):
+        if taken or self.is_alias(value, ready) or (value.args and value in ready):
             value = self.copy(value)
         self.pending[value].append(ref)
         return value
@@ -113,7 +123,7 @@ class Memory:
         readers = [value for value in needed if value.op not in ("join", *ALIASES)]
         read = {*kept, *(source for value in readers for source in program.sources(value))}
         waiting = _on_loops(program, needed)
-        read.update(part for join in waiting for part in join.args)
+        read.update(arg for value in waiting for arg in value.args)
         for value in reversed(postorder(needed, lambda v: v.args if sources(v) else ())):
             if value in ready or value in waiting:
                 continue
@@ -129,12 +139,10 @@ class Memory:
     def _write_parts(self, join: Value, ready: Container[Value]) -> list[Value]:
         (axis,), writers = join.along, []
         for whole in self.pending.pop(join, []):
-            start = 0
-            for part in join.args:
+            for part, (start, _) in zip(join.args, join.spans, strict=True):
                 apart = part in ready or part.phase is not join.phase
                 place = whole.sliced(axis, start, part.axes)
                 writers.append(self.write(self.copy(part) if apart else part, place, ready))
-                start += count(part.axes) * axis.size // count(join.axes)
         return list(dict.fromkeys(writers))
 
 

@@ -13,37 +13,49 @@ from typing import Literal, NamedTuple
 from stqla.analysis.classify import Feedback, separate
 from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
-from stqla.schedule.plan import Hardware, covered, walked
+from stqla.schedule.plan import Hardware
 from stqla.step.program import Program
-from stqla.step.value import BLOCKS, REDUCTIONS, ROWS, Axis, Shape, Value, count
+from stqla.step.value import BLOCKS, INDEXING, REDUCTIONS, ROWS, Axis, Shape, Value, count
+from stqla.step.walks import FEW_LANES, covered, is_dense, walked
 
 PRODUCTS = ("matmul", "outer_total")
 ALIASES = ("slice", "view")
-ARRANGED = (*ALIASES, "join")  # These are no work, but only a place in memory.
-WHOLE = (*PRODUCTS, "total", *ARRANGED)  # No sweep computes these: it loads them.
-Kind = Literal["sweep", "matmul", "outer_total", "arranged", "dense"]
+# No sweep computes these, unless they move entries on its own loop. It loads them.
+WHOLE = (*PRODUCTS, "total", *INDEXING)
+Kind = Literal["sweep", "matmul", "outer_total", "indexing", "dense"]
 Sources = Callable[[Value], Sequence[Value]]
-FEW_LANES = 8  # An axis shorter than this is not worth a vector.
 LONGEST_RECOMPUTED = 32  # operations in a chain, after which a value gets a home
 
 
 def rank_axes(program: Program) -> Shape:
-    """The axes in order of their fitness to lie along the lanes of a vector."""
+    """The axes that may lie along the lanes of a vector, in order of their fitness."""
     stored = [v for v in program.values if v.op in ("input", "matmul")]
     stored += program.outputs.values()
     stored += (value for value in program.values if value.varies and value.op in ALIASES)
     strided = {axis for value in stored for axis in value.axes[:-1]}
-    summed = {axis for value in program.values if value.varies for axis in value.over}
-    summed.update(axis for value in program.values for axis in walked(value))
-    on_loops = [value for loop in program.separation.loops for value in loop.nodes]
-    looped = {axis for value in on_loops for axis in value.over + walked(value)}
+    walking = [v for v in program.values if v.op not in INDEXING] + [*swept(program, 0)]
+    walks = {axis for value in walking for axis in walked(value)}
+    summed = {axis for value in program.values if value.varies for axis in value.over} | walks
+    on_loops = {value for loop in program.separation.loops for value in loop.nodes}
+    looped = {axis for value in on_loops for axis in value.over}
+    looped.update(axis for value in on_loops.intersection(walking) for axis in walked(value))
 
     def faults(axis: Axis) -> tuple:
         outer = axis in strided or axis.name in (BLOCKS, ROWS)
         return axis.size < FEW_LANES, outer, axis in looped, axis in summed, -axis.size
 
     values = (*program.inputs, *program.parameters, *program.values)
-    return tuple(sorted(dict.fromkeys(a for value in values for a in value.axes), key=faults))
+    axes = sorted(dict.fromkeys(axis for value in values for axis in value.axes), key=faults)
+    # Small matrices that are transposed or inverted are best kept in scalar registers throughout.
+    scalar = any(axis.size < FEW_LANES for axis in walks)
+    return tuple(axis for axis in axes if axis.size >= FEW_LANES or not scalar)
+
+
+def swept(program: Program, scalar_work: int) -> set[Value]:
+    """The slices, joins and views that a sweep computes. The others are places in memory."""
+    loops = (each.nodes for each in program.separation.loops)
+    loops = (loop for loop in loops if not is_dense(loop, scalar_work))
+    return {value for loop in loops for value in loop if value.op in INDEXING}
 
 
 def lane_of(axes: Container[Axis], ranking: Shape) -> Axis | None:
@@ -100,7 +112,7 @@ def partition(
     def sources(value: Value) -> Sequence[Value]:
         return () if value in ready else parts.get(value) or program.sources(value)
 
-    needs = _find_units(program, roots, ready, sources, ranking)
+    needs = _find_units(program, roots, ready, sources, ranking, hardware)
 
     # Fuse first where the most would otherwise be written out, or replayed twice.
     links = [
@@ -119,7 +131,7 @@ def partition(
     wanted = {*roots, *(value for unit in needs for value in unit.needs)}
     for group, (kind, lane, *_) in fuse(needs, pairs, traits, partial(_join, hardware), _likeness):
         own = [value for unit in group for value in unit.values]
-        if kind == "arranged":
+        if kind == "indexing":
             stored.update(own)
             continue
         cone = postorder(own, lambda v: () if v in stored else program.sources(v))
@@ -132,7 +144,12 @@ def partition(
 
 
 def _find_units(
-    program: Program, roots: list[Value], ready: Set[Value], sources: Sources, ranking: Shape
+    program: Program,
+    roots: list[Value],
+    ready: Set[Value],
+    sources: Sources,
+    ranking: Shape,
+    hardware: Hardware,
 ) -> dict[_Unit, list[_Unit]]:
     """Each unit, and the units that it needs."""
     loops, levels = separate(roots, sources)
@@ -143,10 +160,10 @@ def _find_units(
     def new_unit(values: list[Value]) -> _Unit:
         first, level = values[0], levels[values[0]]
         kind: Kind = "sweep"
-        if first not in ready and first.op in PRODUCTS + ARRANGED:
-            kind = "arranged" if first.op in ARRANGED else first.op  # type: ignore[assignment]
-        if values[1:] and any(value.op in WHOLE for value in values):
-            kind = "dense"
+        if values[1:]:
+            kind = "dense" if is_dense(values, hardware.scalar_work) else kind
+        elif first not in ready and first.op in PRODUCTS + INDEXING:
+            kind = "indexing" if first.op in INDEXING else first.op  # type: ignore[assignment]
         axes = {axis for value in values for axis in covered(value)}
         axes.difference_update(*map(walked, values))
         lane = lane_of(axes, ranking) if kind == "sweep" else None
@@ -163,7 +180,7 @@ def _find_units(
         return lane_of(axes, ranking) if count(axes) >= FEW_LANES else None
 
     def comes_from_elsewhere(value: Value, reader: Value, unit: _Unit) -> bool:
-        if value in home or (reader.op in WHOLE and reader.op != "total"):
+        if value in home or (reader.op in WHOLE and unit.kind != "sweep"):
             return True
         if unit.kind == "dense":
             return value in program.replayed
@@ -242,7 +259,7 @@ def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
     )
     if a.kind == "dense":  # It takes in the plain work that follows it.
         return both if b.kind == "sweep" and a.makes & b.needs and b.state_rank < 0 else None
-    if a.kind == "arranged" or _likeness(a) != _likeness(b):
+    if a.kind == "indexing" or _likeness(a) != _likeness(b):
         return None
     if a.kind != "sweep":
         return None if both.makes & both.needs else both

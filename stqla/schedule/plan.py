@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from stqla.primitives import PRIMITIVES
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role, Signature
-from stqla.step.value import Axis, DType, Shape, Value, count
+from stqla.step.value import Axis, DType, Value
 
 T = TypeVar("T")
 
@@ -21,6 +20,8 @@ class Hardware(NamedTuple):
     matrix_vectors: int  # the same, for a task that also loops over other axes
     interval: int  # steps between checkpoints
     half: bool = False  # whether the outputs are rounded to half precision
+    # The operations of a step that are better done with no vectors than by a pass through memory.
+    scalar_work: int = 0
 
 
 @dataclass(frozen=True)
@@ -123,22 +124,6 @@ def unlooped(passes: Iterable[Any]) -> Iterator[Any]:
     """The passes, with each loop replaced by those within it."""
     for each in passes:
         yield from (*each.enter, *each.body, *each.leave) if isinstance(each, Loop) else (each,)
-
-
-def walked(value: Value) -> Shape:
-    """The axes that a task takes one coordinate at a time for a value. It must hold them whole,
-    and none may lie along its lanes."""
-    return value.along if value.op in PRIMITIVES else ()
-
-
-def covered(value: Value) -> Shape:
-    """All the axes that the work for a value spans."""
-    return tuple(dict.fromkeys(value.axes + value.over + walked(value)))
-
-
-def passes_over(value: Value) -> int:
-    """How often the work for a value visits each coordinate. An elimination does for each pivot."""
-    return count(walked(value)[1:])
 
 
 def block_axis(axis: Axis, block: int) -> Axis:

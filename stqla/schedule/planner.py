@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 
 from stqla.schedule.memory import Memory, alias
-from stqla.schedule.partition import ALIASES, PRODUCTS, Region, lane_of, partition, rank_axes
+from stqla.schedule.partition import PRODUCTS, Region, lane_of, partition, rank_axes, swept
 from stqla.schedule.plan import (
     Carried,
     Gradients,
@@ -21,11 +21,12 @@ from stqla.schedule.plan import (
 )
 from stqla.schedule.products import as_matrix, as_rows, extents, outer_terms
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import Footprint, Port, Role, Signature, part_of, signature_of
+from stqla.schedule.signature import Footprint, Port, Role, Signature, signature_of
 from stqla.schedule.tiling import tile
 from stqla.step.adjoint import Adjoint, differentiate
 from stqla.step.program import Program
 from stqla.step.value import TOTALS, Axis, Term, Value, m
+from stqla.step.walks import FEW_LANES
 
 _KEPT_PORT = Port(Role.KEPT, "the saved bytes", (), "u8")
 
@@ -52,9 +53,10 @@ class _Planner:
     ) -> None:
         self.program, self.signature, self.hardware = program, signature, hardware
         # An adjoint may have axes of its own, for the gaps between slices.
-        own = (axis for value in program.values for axis in value.axes)
-        self.ranking = tuple(dict.fromkeys([*rank_axes(forward), *own]))
-        self.memory = memory = Memory(program, self.ranking)
+        own = dict.fromkeys(axis for value in program.values for axis in value.axes)
+        ranking = rank_axes(forward)
+        self.ranking = ranking + tuple(a for a in own if a not in ranking and a.size >= FEW_LANES)
+        self.memory = memory = Memory(program, self.ranking, swept(program, hardware.scalar_work))
         self.readers = Counter(s for value in program.values for s in program.sources(value))
         self.sums: dict[Ref, Ref] = {}
         self.planned: list[Pass] = []  # so far, of the passes that run together
@@ -85,10 +87,9 @@ class _Planner:
         refs = {}
         for slot, port in ports:
             pasts = self.program.entries[port.name] if port.role is Role.STATE else []
-            oldest = max((past.label.lag for past in pasts), default=0)
             for past in pasts:
-                shape, offset, strides = part_of(past)
-                offset += (oldest - past.label.lag) * prod(shape)
+                shape, offset, strides = past.part
+                offset += (pasts[0].label.lag - past.label.lag) * prod(shape)
                 within = {"offset": offset, "strides": strides, "span": prod(shape)}
                 refs[past] = replace(self.argument(slot, past), **within, length=past.label.length)
         return refs
@@ -158,7 +159,7 @@ class _Planner:
         parts = memory.assemble(roots, ready, kept) if parts is None else parts
         regions = partition(self.program, roots, ready.keys(), parts, self.ranking, self.hardware)
         loaded = {value for region in regions for value in region.loads}.union(kept)
-        loaded = {_aliased(value, ready)[-1] for value in loaded}
+        loaded = {memory.aliased(value, ready)[-1] for value in loaded}
         for region in regions:
             loads = {value: self.locate(value, known) for value in region.loads}
             if region.kind == "dense":
@@ -178,7 +179,7 @@ class _Planner:
 
     def locate(self, value: Value, known: dict[Value, Ref]) -> Ref:
         """Where a value can be read. An alias is copied only if strides cannot express it."""
-        *aliases, base = _aliased(value, known)
+        *aliases, base = self.memory.aliased(value, known)
         ref = known.get(base) or self.memory.places[base]
         for each in reversed(aliases):
             found = alias(each, ref) or alias(each, self.compacted(each.args[0], ref))
@@ -261,7 +262,7 @@ class _Planner:
         pasts |= {value: value.args[0] for value in casts if value.args[0] in pasts}
         rings = {v: self.lines.get(v) or memory.buffer(Role.RING, v.axes, v.dtype) for v in pasts}
         # What later passes read of an alias, they find in its argument's memory.
-        roots = list(dict.fromkeys(_aliased(value, loads)[-1] for value in region.results))
+        roots = list(dict.fromkeys(memory.aliased(value, loads)[-1] for value in region.results))
         for value in roots:
             if value in loaded:
                 memory.settle(value)
@@ -289,11 +290,3 @@ class _Planner:
             sweep.loads[value] = source
             sweep.stores.append((value, destination))
         return [tile(sweep, self.hardware, self.memory)[0] for sweep in sweeps.values()]
-
-
-def _aliased(value: Value, ready: Collection[Value]) -> list[Value]:
-    """A value, what it is an alias of, and so on, as far as one with a place of its own."""
-    chain = [value]
-    while chain[-1].op in ALIASES and chain[-1] not in ready:
-        chain.append(chain[-1].args[0])
-    return chain

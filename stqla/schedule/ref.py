@@ -3,11 +3,7 @@
 from dataclasses import dataclass, replace
 
 from stqla.schedule.signature import BYTES, Role
-from stqla.step.value import Axis, DType, Shape, count
-
-
-def row_major(axes: Shape, innermost: int = 1) -> tuple[int, ...]:
-    return tuple(innermost * count(axes[i + 1 :]) for i in range(len(axes)))
+from stqla.step.value import Axis, DType, Shape, count, strides_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Ref:
     initial: "Ref | None" = None  # what a delay line holds before the call
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "strides", self.strides or row_major(self.axes))
+        object.__setattr__(self, "strides", self.strides or strides_of(self.axes))
         object.__setattr__(self, "span", self.span or count(self.axes))
 
     @property
@@ -72,7 +68,7 @@ class Ref:
         """The place of a slice, which has these axes."""
         at, stride = self.axes.index(axis), self.stride(axis)
         new = axes[at : at + 1 + len(axes) - len(self.axes)]
-        strides = self.strides[:at] + row_major(new, stride) + self.strides[at + 1 :]
+        strides = self.strides[:at] + strides_of(new, stride) + self.strides[at + 1 :]
         return replace(self, axes=axes, strides=strides, offset=self.offset + start * stride)
 
     def viewed(self, axes: Shape) -> "Ref | None":

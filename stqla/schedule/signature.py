@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from stqla.step.program import Program
-from stqla.step.value import DType, Part, Value, count
+from stqla.step.value import DType, Value, count
 
 BYTES = {"bool": 1, "u8": 1, "f16": 2, "bf16": 2, "f32": 4, "f64": 8, "i64": 8}
 
@@ -103,7 +103,7 @@ def signature_of(program: Program) -> Signature:
     """The signature with no kept bytes. An input that stands for a saved value has no port."""
     inputs = [_input(value) for value in program.inputs if value.label.role != "stand-in"]
     parameters = [_weight(value.label.name, value) for value in program.parameters]
-    states = [_entry(name, pasts) for name, pasts in program.entries.items()]
+    states = [_entry(name, pasts[0]) for name, pasts in program.entries.items()]
     outputs = [_sequence(name, value) for name, value in program.outputs.items()]
     gradients = [_weight(name, value) for name, value in program.gradients.items()]
     return Signature((*inputs, *parameters, *states), (*outputs, *states, *gradients))
@@ -118,14 +118,9 @@ def _input(value: Value) -> Port:
     return _sequence(name if role == "named" else f"a {role} of {name}", value)
 
 
-def part_of(past: Value) -> Part:
-    """Where a state lies within each step of its name's tensor. No strides mean row-major."""
-    return past.label.part or Part(tuple(axis.size for axis in past.axes), 0, ())
-
-
-def _entry(name: str, pasts: list[Value]) -> Port:
-    lag, shape = max(past.label.lag for past in pasts), part_of(pasts[0]).shape
-    return Port(Role.STATE, name, (lag, *shape) if lag > 1 else shape, pasts[0].dtype)
+def _entry(name: str, oldest: Value) -> Port:
+    lag, shape = oldest.label.lag, oldest.part.shape
+    return Port(Role.STATE, name, (lag, *shape) if lag > 1 else shape, oldest.dtype)
 
 
 def _sequence(name: str, value: Value) -> Port:

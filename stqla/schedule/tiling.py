@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from stqla.schedule.memory import Memory
 from stqla.schedule.partition import lane_of
-from stqla.schedule.plan import Hardware, Sweep, block_axis, covered, walked
+from stqla.schedule.plan import Hardware, Sweep, block_axis
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis, Value, stand_in
+from stqla.step.walks import covered, walked
 
 
 def tile(sweep: Sweep, hardware: Hardware, memory: Memory) -> list[Sweep]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stqla.analysis.classify import mixes
 from stqla.graphs import reachable
 from stqla.primitives import PRIMITIVES
-from stqla.step.program import Program, is_dense, rebuild
+from stqla.step.program import Program, rebuild
 from stqla.step.value import (
     Axis,
     Label,
@@ -21,6 +21,7 @@ from stqla.step.value import (
     stand_in,
     stretch,
 )
+from stqla.step.walks import is_dense
 
 
 class Adjoint(NamedTuple):

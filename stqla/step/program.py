@@ -3,7 +3,7 @@
 Every target runs this form, and its adjoint is another of the same form.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
@@ -113,11 +113,6 @@ class Program:
         lines += [f"next {names[past]} = {names[new]}" for past, new in self.states.items()]
         results = [*self.outputs.items(), *self.gradients.items()]
         return "\n".join(lines + [f"output {name} = {names[value]}" for name, value in results])
-
-
-def is_dense(loop: Iterable[Value]) -> bool:
-    """Whether no one sweep can run a loop. Each step then goes through memory, and is saved."""
-    return any(value.op == "matmul" or value.op in INDEXING for value in loop)
 
 
 def rebuild(value: Value, args: tuple[Value, ...]) -> Value:

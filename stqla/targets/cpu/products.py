@@ -7,8 +7,8 @@ from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Gradients, Product, Products
-from stqla.schedule.ref import Ref, row_major
-from stqla.step.value import count
+from stqla.schedule.ref import Ref
+from stqla.step.value import count, strides_of
 from stqla.targets.cpu.matmul import DEPTH_BLOCK
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
@@ -60,7 +60,7 @@ class ProductWriter:
             matrix = k.where(share.group, copy, share.base(p.matrix))
             stride, pitch, _ = (  # A copy has no gaps.
                 own if own == compact else k.where(share.group, compact, own)
-                for own, compact in zip(p.matrix.strides, row_major(p.matrix.axes), strict=True)
+                for own, compact in zip(p.matrix.strides, strides_of(p.matrix.axes), strict=True)
             )
             adds = k.where(share.opens(share.window), int(p.adds), 1)
             with k.loop(0, p.blocks) as i, self._ends(share, p, i) as (earlier, ends):

@@ -3,9 +3,10 @@
 from math import prod
 from typing import NamedTuple
 
-from stqla.schedule.plan import Loop, Pass, Plan, Sweep, covered, passes_over
+from stqla.schedule.plan import Loop, Pass, Plan, Sweep
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
+from stqla.step.walks import covered, passes_over
 
 # A chunk should stay in a core's cache, but have enough rows to repay a pass over the matrices.
 CHUNK_BYTES, CHUNK_ROWS = 1 << 19, 256

@@ -20,6 +20,7 @@ from stqla.primitives import PRIMITIVES
 from stqla.schedule.plan import Carried, Sweep
 from stqla.schedule.ref import Ref
 from stqla.step.value import Shape, Value, m, stand_in
+from stqla.step.walks import walked
 
 MAX_ROUNDS, MAX_ENTRIES = 3, 40  # beyond which the extra work would eat the gain
 # Where an entry of J is larger, J s + b may cancel to noise that the steps themselves would avoid.
@@ -122,12 +123,13 @@ def _round(
 
 
 def _is_affine(sweep: Sweep, states: list[Value]) -> bool:
-    """Whether their next values are affine in them, with the other states taken as inputs."""
+    """Whether each coordinate of their next values is affine in that coordinate of them, with the
+    other states taken as inputs."""
     moving = dict.fromkeys(states)
     for value in _cone(sweep, [sweep.states[past].next for past in states]):
         if value not in sweep.loads and any(arg in moving for arg in value.args):
             moving[value] = None
-    return kind_of(moving, lambda value: value.args) == "affine"
+    return kind_of(moving, lambda value: value.args) == "affine" and not any(map(walked, moving))
 
 
 def _tangents(sweep: Sweep, seeds: dict[Value, Value]) -> dict[Value, Value]:

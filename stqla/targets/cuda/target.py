@@ -17,6 +17,7 @@ from stqla.targets.cuda.printer import CudaFunction, print_module
 # one only if a step has few of those, or if a thread holds little of a matrix state.
 LONG_INTERVAL, SHORT_INTERVAL = 16, 8
 FEW_STREAMS, FEW_HELD = 5, 32
+SCALAR_WORK = 8192  # operations that take one thread about as long as a step's few launches
 
 
 class CudaSource(NamedTuple):
@@ -67,7 +68,8 @@ def hardware(program: Program) -> Hardware:
             and len(streams) + len(program.outputs) <= FEW_STREAMS
         )
         lanes *= 1 + half
-    return Hardware(program.real, lanes, 1, 1, LONG_INTERVAL if light else SHORT_INTERVAL, half)
+    interval = LONG_INTERVAL if light else SHORT_INTERVAL
+    return Hardware(program.real, lanes, 1, 1, interval, half, SCALAR_WORK)
 
 
 def generate(plan: Plan) -> CudaSource:

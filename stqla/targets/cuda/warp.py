@@ -8,10 +8,11 @@ from stqla.codegen.frame import Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Local, Place, copy, fill
-from stqla.schedule.plan import Sweep, covered, passes_over
+from stqla.schedule.plan import Sweep
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Shape, Value
+from stqla.step.walks import covered, passes_over
 from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame
 
 SECTOR = 32  # bytes that the cache fetches together
