@@ -20,7 +20,7 @@ def written(cell: Cell, node: Typed, width: int) -> str:
     if node.op == "equation":
         left = f"{node.name} = "
         return left + named(cell, cell.equations[node.name].expr, width - len(left))
-    line, column, end_line, end_column = node.span
+    line, column, end_line, end_column = node.span[:4]
     rows = cell.lines[line - 1 : min(end_line, line + width)]
     if len(rows) == end_line - line + 1:
         rows[-1] = rows[-1][: end_column - 1]
