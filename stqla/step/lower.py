@@ -58,7 +58,7 @@ class Draw(NamedTuple):
     """
 
     kind: str  # "dropout", "locked_dropout", "normal" or "uniform"
-    rate: Value | None = None  # of a mask: it is made of numbers
+    rate: float = 0.0  # of a mask
     key: str = ""  # of a locked mask: its name in the state
 
 
@@ -93,7 +93,6 @@ class Lowering:
             states |= dict(sorted(own, key=lambda pair: -pair[0].label.lag))
             self.made += *newest, self.starts[name]
         self.draws = self._ordered_draws()
-        self.rates = {mask: d.rate for mask, d in self.draws.items() if d.kind == "dropout"}
         names = cell.traced if options.trace else cell.outputs
         outputs = {name: self._stored(name, self._named[name], dtypes.output) for name in names}
         self.made += outputs.values()
@@ -188,7 +187,7 @@ class Lowering:
             case nodes.Noise():
                 return self._noise(owner, node, args)
             case nodes.Apply() if name in ("dropout", "locked_dropout"):
-                return self._dropout(owner, node, *args)
+                return self._dropout(owner, node, args[0])
             case nodes.Apply() if name == "pow" and node.operands[0].complex:
                 return apply(name, args[0], m.number(self.binding.number(node.operands[1]), real))
             case nodes.Apply():
@@ -244,14 +243,15 @@ class Lowering:
         """The input for a node, which is one draw however many equations hold it."""
         if node not in self._drawn:
             name = f"{owner} {len(self._draws[owner])}"
-            label = Label("mask", name) if draw.rate else Label("noise", name)
+            label = Label("noise" if node.op == "noise" else "mask", name)
             value = Value("input", (), self._shape(node.axes), self.dtypes.real, label=label)
             self._drawn[node], self._draws[owner][value] = value, draw
         return self._drawn[node]
 
-    def _dropout(self, owner: str, node: nodes.Typed, value: Lowered, rate: Value) -> Lowered:
+    def _dropout(self, owner: str, node: nodes.Typed, value: Lowered) -> Lowered:
         if not self.options.training:
             return value
+        rate = float(self.binding.number(node.operands[1]))
         draw = Draw(node.name, rate, self.cell.locked.get(node, ""))
         return apply("mul", value, self._draw(owner, node, draw))
 

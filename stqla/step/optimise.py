@@ -1,9 +1,24 @@
 """The passes that make a program faster, in their order."""
 
+from stqla.step.blocks import split_products
+from stqla.step.coalesce import coalesce
+from stqla.step.cut import cut
 from stqla.step.passes import gather_products
 from stqla.step.program import Program
+from stqla.step.value import INDEXING
 from stqla.step.verify import verify
+
+ROUNDS = 8  # Each undoes one level of joins and splits that lie within each other.
 
 
 def optimise(program: Program) -> Program:
-    return verify(gather_products(program))
+    """Inputs and outputs keep their order and layout, but may get other axes."""
+    program = verify(gather_products(program))
+    for _ in range(ROUNDS):
+        before = program.identity
+        for rewrite in (coalesce, cut, split_products):
+            if any(value.varies and value.op in INDEXING for value in program.values):
+                program = verify(gather_products(verify(rewrite(program))))
+        if program.identity == before:
+            break
+    return program

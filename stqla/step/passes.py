@@ -20,7 +20,9 @@ def gather_products(program: Program) -> Program:
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
         plain = rebuild(value, args)
-        if value.op == "matmul":
+        if value.op == "view" and args[0].op == "matmul" and uses[value.args[0]] == 1:
+            plain = replace(args[0], axes=value.axes)  # A product takes any axes of its size.
+        if plain.op == "matmul" and value.op in ("matmul", "view"):
             sums[value] = plain.terms, []
         if value.op != "add":
             return plain

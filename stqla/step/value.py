@@ -305,8 +305,11 @@ class Operations(Namespace):
         return Value("outer_total", self._factors(factors, matrix.dtype), matrix.axes, matrix.dtype)
 
     def _factors(self, factors: Sequence[Value], dtype: DType) -> tuple[Value, ...]:
-        """A product needs evenly spaced rows, and those of a delay line are not."""
-        rounded = [self.cast(factor, dtype) for factor in factors]
+        """A product needs no view, since it takes entries in row-major order whatever their axes.
+        It does need evenly spaced rows, and those of a delay line are not."""
+        exact = [factor.args[0] if factor.op == "cast" else factor for factor in factors]
+        plain = [each.args[0] if each.op == "view" and each.varies else each for each in exact]
+        rounded = [self.cast(factor, dtype) for factor in plain]
         return tuple(self.copy(factor) if factor.is_line else factor for factor in rounded)
 
     def apply(self, op: str, *operands: Value | float, over: Shape = ()) -> Value:
