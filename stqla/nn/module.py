@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 from stqla.catalog import CellLike, load
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
+from stqla.ir.stack import bind_stack, width_of
 from stqla.nn.layer import Layer, State
 from stqla.nn.padding import Lengths, Packing, checked_lengths, reversed_resets
 from stqla.nn.ports import LAYOUTS, flattened, layout_of, listed, shapes_of, unflattened
-from stqla.nn.stack import bind_stack, width_of
 from stqla.nn.stored import Stored
 from stqla.report import check
 from stqla.runtime.routine import DEVICES
