@@ -10,6 +10,7 @@ from stqla.ir.code import LEAVES, NAMED, Code, Op, run
 from stqla.ir.context import fill_from_context
 from stqla.ir.nodes import Axes, spell
 from stqla.ir.resolve import Resolver
+from stqla.ir.scope import WEIGHTS
 from stqla.ir.spaces import Spaces
 from stqla.ir.typed import Definition
 from stqla.primitives import PRIMITIVES
@@ -49,6 +50,7 @@ class Typer:
     def _define(self, statement: Statement, code: Code) -> Definition:
         name, spaces, scope = statement.name, self.spaces, self.scope
         self.owner, faults = name, len(scope.faults)
+        self.is_initial = statement.kind in WEIGHTS
         expr, found, span = run(code, self._build)
         if name in spaces.signatures:
             axes = tuple(dict.fromkeys(axis for side in spaces.signatures[name] for axis in side))
@@ -73,6 +75,8 @@ class Typer:
         if op.kind in (nodes.Input, nodes.Variable, nodes.Parameter):
             return Operand(self.named[op.name], self.named[op.name].axes, op.span)
         axes = self.spaces.flow(op, [operand.axes for operand in operands])
+        if operands and self.is_initial:  # Its parts are broadcast over the parameter's axes.
+            axes = tuple(dict.fromkeys(axis for operand in operands for axis in operand.axes))
         check = getattr(self, f"_{op.kind.__name__.lower()}", None)
         detail = check(op, *operands) if check else op.detail
         inner = tuple([operand.node for operand in operands])
@@ -199,7 +203,7 @@ class Typer:
     def _check_broadcast(self, op: Op, operands: tuple[Operand, ...]) -> None:
         _, widest, there = max(operands, key=lambda operand: len(operand.axes))
         for _, axes, here in operands:
-            if axes != widest and not set(axes) <= set(widest):
+            if axes != widest and not (set(axes) <= set(widest) or self.is_initial):
                 labels = sorted([(there, spell(widest)), (here, spell(axes))])
                 message = f"`{_spelling(op)}` cannot combine {labels[0][1]} with {labels[1][1]}"
                 advice = "`@` or `reshape` takes a vector to another space, and `outer` joins axes"

@@ -36,6 +36,11 @@ def test_parameters_take_the_shapes_that_they_must(body, expected):
     assert expected.items() <= shapes(body, 3, 5).items()
 
 
+def test_an_initial_value_broadcasts_over_the_axes_of_its_parameter():
+    cell = stqla.parse(HEAD + "param W: X -> H = X * index(H) + index(X)\nh = W @ x")
+    assert stqla.compile(cell, 3, 5).l0.W.flatten().tolist() == list(range(15))
+
+
 def test_a_join_can_give_the_hidden_size():
     assert stqla.compile(stqla.parse(HEAD + "h = [x, x[t-1]]"), 3).output_size == 6
 
