@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from stqla.ir.cell import Cell
 from stqla.nn import Recurrent
@@ -50,8 +51,12 @@ def gradients(
 
 def sizes_at(cell: Cell, width: int, given: Mapping[str, int]) -> dict[str, int]:
     """Every size of the cell. Unless given, `H` and each space with no default take `width`."""
+    return cell.bind(None, None, _chosen(cell, width, given)).sizes
+
+
+def _chosen(cell: Cell, width: int, given: Mapping[str, int]) -> dict[str, int]:
     free = [space for space, default in cell.sizes.items() if default is None or space == "H"]
-    return cell.bind(None, None, {**dict.fromkeys(free, width), **given}).sizes
+    return {**dict.fromkeys(free, width), **given}
 
 
 class Trial:
@@ -65,22 +70,27 @@ class Trial:
     ) -> None:
         self.cell, self.shape = cell, shape
         self.sizes = sizes_at(cell, shape.width, sizes or {})
-        self.rnn = Recurrent(cell, sizes=self.sizes, **options)
-        self._options = options
+        # The other sizes follow from these, and may differ from layer to layer.
+        self._chosen, self._options = _chosen(cell, shape.width, sizes or {}), options
+        self.rnn = Recurrent(cell, sizes=self._chosen, **options)
 
-        def random(axes: Sequence[str], copies: int = 1) -> Tensor:
+        def random(axes: Sequence[str], copies: int = 1, static: bool = False) -> Tensor:
             size = shape.time, shape.batch, copies * prod(self.sizes[axis] for axis in axes)
+            size = size[static:]
             # A scalar is often a step size or a rate, which must be positive.
             values = torch.randn(size) if axes else torch.rand(size) * 0.9 + 0.1
             return values.to(options.get("device"), options.get("dtype"))
 
-        self.inputs = [random(axes).requires_grad_() for axes in cell.inputs.values()]
+        self.inputs = [
+            _assumed(random(axes, static=name in cell.statics), name, self.rnn).requires_grad_()
+            for name, axes in cell.inputs.items()
+        ]
         self.seeds = [random(axes, 1 + self.rnn.bidirectional) for axes in cell.outputs.values()]
 
     def reference(self, **options: Any) -> "Trial":
         """The same weights and data on the reference back end, with any options changed."""
         options = self._options | {"backend": "reference"} | options
-        twin = Trial(self.cell, self.shape, self.sizes, **options)
+        twin = Trial(self.cell, self.shape, self._chosen, **options)
         twin.rnn.load_state_dict(self.rnn.state_dict())
         twin.rnn.train(self.rnn.training)
         with torch.no_grad():
@@ -94,6 +104,17 @@ class Trial:
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         sources = [*self.inputs, *self.rnn.parameters()]
         return [*outputs, *state.values()], gradients(outputs, self.seeds, sources)
+
+
+def _assumed(x: Tensor, name: str, rnn: Recurrent) -> Tensor:
+    """Random input, moved to where the cell assumes that it lies."""
+    low, high, binding = -inf, inf, rnn._layers()[0]._binding
+    for each in (each for each in rnn.cell.assumptions if each.name == name):
+        bound = float(binding.number(each.bound))
+        low, high = (low, min(high, bound)) if each.relation[0] == "l" else (max(low, bound), high)
+    if low > -inf and high < inf:
+        return low + (high - low) * x.sigmoid()
+    return low + x.abs() if low > -inf else high - x.abs() if high < inf else x
 
 
 def lstm_pass(shape: Shape, **options: Any) -> Work:
@@ -131,11 +152,29 @@ class Accuracy(NamedTuple):
         return self.error <= self.limit
 
 
+class _FixedDraws(TorchFunctionMode):
+    """Within this, a cell gets the same noise whatever its dtype and device."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.rand, torch.randn):
+            return func(*args, **kwargs or {})
+        drawn = func(*args, generator=self.generator, dtype=torch.float32, device="cpu")
+        return drawn.to(kwargs["device"], kwargs["dtype"])
+
+
+def _train(trial: Trial) -> tuple[list[Tensor], Sequence[Tensor]]:
+    with _FixedDraws():
+        return trial.train()
+
+
 def compare_with_float64(trial: Trial) -> dict[str, Accuracy]:
-    """The accuracy of the "values" and of the "gradients". Dropout must be off."""
+    """The accuracy of the "values" and of the "gradients"."""
     tolerance, rounding = PRECISIONS[trial.inputs[0].dtype]
     twin = trial.reference(dtype=torch.float64, device="cpu")
-    found, exact = trial.train(), twin.train()
+    found, exact = _train(trial), _train(twin)
     errors = list(map(largest_error, found, exact))
     limits = [tolerance, tolerance]
     if max(errors) > tolerance:
@@ -143,7 +182,7 @@ def compare_with_float64(trial: Trial) -> dict[str, Accuracy]:
         with torch.no_grad():
             for tensor in [*twin.inputs, *twin.rnn.parameters()]:
                 tensor.mul_(1 + rounding * torch.empty_like(tensor).uniform_(-1, 1))
-        limits = [max(tolerance, 4 * moved) for moved in map(largest_error, twin.train(), exact)]
+        limits = [max(tolerance, 4 * moved) for moved in map(largest_error, _train(twin), exact)]
     return {
         name: Accuracy(error, limit, limit > tolerance, all(t.isfinite().all() for t in tensors))
         for name, error, limit, tensors in zip(

@@ -14,7 +14,17 @@ from stqla.catalog import parse
 from stqla.dmm import neurons
 from stqla.dmm.links import Link
 from stqla.dmm.machine import Machine
-from stqla.dmm.neurons import NEURONS, OUT, SELF, Builtin, Constant, Linear, Regroup, Standard
+from stqla.dmm.neurons import (
+    NEURONS,
+    OUT,
+    SELF,
+    Builtin,
+    Constant,
+    Gather,
+    Linear,
+    Regroup,
+    Standard,
+)
 from stqla.dmm.values import Leaf, V
 from stqla.graphs import reachable
 from stqla.ir.cell import Cell
@@ -28,6 +38,8 @@ _SPELLINGS = {
     "dot": "{0} * {1}",  # of numbers; vectors need a sum too
     "compare": "relu({0} - {1})",
     "neg": "-{0}",
+    "unit_elu": "elu({0})",
+    "erfc": "1 - erf({0})",
 }
 
 
@@ -109,7 +121,7 @@ class _CellWriter:
                 match kind:
                     case Constant():
                         size = _size(_dense(kind.value, name))
-                    case Linear() | Regroup():
+                    case Linear() | Regroup() | Gather():
                         size, width = _matrix(kind).shape
                         _common(name, given, width)
                     case _:
@@ -161,7 +173,7 @@ class _CellWriter:
                 return self._largest(label, _matrix(kind).shape[1], args[0])
             case Regroup(reduction="amax"):
                 raise ValueError(f"{name!r} takes a maximum over one of several axes")
-            case Linear() | Regroup():
+            case Linear() | Regroup() | Gather():
                 role = "param" if isinstance(kind, Linear) else "buffer"
                 return self._apply(role, label, _matrix(kind), args[0])
             case Standard(name="max_norm"):
@@ -199,12 +211,7 @@ class _CellWriter:
         return f"{self._tensor(role, f'{label}_W', matrix)} @ {operand}"
 
     def _largest(self, label: str, size: int, vector: str) -> str:
-        """The language has no largest coordinate, so compare the vector with its rotations."""
-        for level in range((size - 1).bit_length()):
-            vector = self._equation(f"{label}_{level}", size, vector)
-            rotation = self._tensor("buffer", f"{vector}_W", torch.eye(size).roll(2**level, 0))
-            vector = f"max({vector}, {rotation} @ {vector})"
-        return f"mean({vector})" if size > 1 else vector
+        return f"amax({self._equation(f'{label}_in', size, vector)})" if size > 1 else vector
 
     def _equation(self, label: str, size: int, expression: str) -> str:
         self.lines.append(f"{label}: {self._space(size)} = {expression}")
@@ -237,7 +244,9 @@ def _common(name: str, *sizes: int) -> int:
     return wide[0] if wide else 1
 
 
-def _matrix(kind: Linear | Regroup) -> Tensor:
+def _matrix(kind: Linear | Regroup | Gather) -> Tensor:
     if isinstance(kind, Linear):
         return kind.matrix
+    if isinstance(kind, Gather):
+        return kind.gather(torch.eye(kind.size)).T
     return kind.regroup(torch.eye(prod(kind.shape(kind.source)))).T

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stqla.dmm.links import Limits, Link, checked_link
-from stqla.dmm.neurons import NEURONS, Constant, Linear, Neuron, Regroup, Standard
+from stqla.dmm.neurons import NEURONS, Constant, Gather, Linear, Neuron, Regroup, Standard
 from stqla.dmm.values import Leaf, V
 from stqla.storage import write_atomically
 
@@ -59,8 +59,8 @@ def _neuron_data(kind: Neuron) -> dict[str, Any]:
             return {"kind": "Constant", "value": _value_data(kind.value)}
         case Linear():
             return {"kind": "Linear", "matrix": _leaf_data(kind.matrix)}
-        case Regroup():
-            return {"kind": "Regroup", **asdict(kind)}
+        case Regroup() | Gather():
+            return {"kind": type(kind).__name__, **asdict(kind)}
     return {"kind": "custom"}
 
 
@@ -113,6 +113,8 @@ def _neuron(entry: Any, supplied: Mapping[str, Neuron], dtype: torch.dtype) -> N
             source, target = (tuple(_field(entry, side, list)) for side in ("source", "target"))
             sizes = tuple(dict(_field(entry, "sizes", list)).items())
             return Regroup(source, target, sizes, _field(entry, "reduction", str))
+        case "Gather":
+            return Gather(_field(entry, "size", int), tuple(_field(entry, "indices", list)))
     if kind not in NEURONS:
         raise ValueError(f"its neuron {name!r} has the unknown kind {kind!r}")
     return NEURONS[kind]

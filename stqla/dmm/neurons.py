@@ -100,6 +100,25 @@ class Regroup(Builtin):
         return _map_vectors(self.regroup, inputs[0])
 
 
+@dataclass(frozen=True)
+class Gather(Builtin):
+    """Picks entries from a leaf's last axis, which has `size` of them. Index -1 gives 0."""
+
+    size: int
+    indices: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        fits = (type(index) is int and -1 <= index < self.size for index in self.indices)
+        if not (self.size > 0 and self.indices and all(fits)):
+            raise ValueError(f"a Gather needs indices from -1 to below its size, {self.size}")
+
+    def gather(self, data: Tensor) -> Tensor:
+        return torch.nn.functional.pad(_widen(data, self.size), (0, 1))[..., [*self.indices]]
+
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+        return _map_vectors(self.gather, inputs[0])
+
+
 def _map_vectors(function: Callable[[Tensor], Tensor], x: Packed) -> Packed:
     """Applies a function that turns any leaf into a vector."""
     blocks = packing.drop_zeros(x, keep_tracked=False)
@@ -214,7 +233,7 @@ _STANDARD = [
     *(
         Coordinatewise(p.name, p.arity, partial(_call, p.name))
         for p in PRIMITIVES.values()
-        if p.torch and not p.mixes and (p.public or p.symbol)
+        if p.grads and not p.mixes
     ),
 ]
 NEURONS: Mapping[str, Standard] = MappingProxyType({kind.name: kind for kind in _STANDARD})

@@ -87,7 +87,7 @@ class Routine:
         trained = self.variant(Mode(training=True), Precision()).lowering
         # What to draw, outside training and in it, and the number of entries for a step and row.
         self.draws = [
-            [(_rated(draw), count(value.axes)) for value, draw in each.draws.items()]
+            [(draw, count(value.axes)) for value, draw in each.draws.items()]
             for each in (lowering, trained)
         ]
         self.locked = {d.key: reference.shape_of(v) for v, d in trained.draws.items() if d.key}
@@ -190,17 +190,6 @@ class Routine:
             held = [each[0] for each in reference.run(prelude.program, given, False)]
             entered = stages.for_main(entered, repeated(held, entered[0], STANDARD))
         return layout.leave_all(signature.writes, reference.run(program, entered, mode.reverse))
-
-
-def _rated(draw: Any) -> Any:
-    if isinstance(draw.rate, Value):
-        [rate] = (
-            [draw.rate.number]
-            if draw.rate.op == "number"
-            else reference.evaluate([draw.rate], {}, None)
-        )
-        return draw._replace(rate=float(rate))
-    return draw
 
 
 def _staged(whole: Variant) -> Variant:

@@ -65,3 +65,16 @@ print(faults(), keep_freed_memory(), faults())
 def test_kept_memory_is_not_faulted_in_again():
     before, kept, after = subprocess.check_output([sys.executable, "-c", FAULTS], text=True).split()
     assert kept == "True" and int(after) < 8 and int(before) >= 32  # even with pages of 2 MB
+
+
+def test_a_trial_has_static_inputs_keeps_assumptions_and_repeats_noise():
+    cell = stqla.parse("""
+        cell C(x: H, g: H, s: H static) -> h: H
+          assume g <= -1
+          assume 2 <= s <= 3
+          h = exp(g) * h[t-1] + normal(x, s)
+    """)
+    trial = Trial(cell, Shape(6, 2, 8))
+    _, g, s = trial.inputs
+    assert g.max() <= -1 and s.shape == (2, 8) and 2 <= s.min() < s.max() <= 3
+    assert all(each.error < 1e-5 for each in compare_with_float64(trial).values())
