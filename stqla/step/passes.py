@@ -63,7 +63,9 @@ def restart(program: Program, starts: Mapping[str, Value]) -> Program:
             return rebuild(value, args)
         fresh = m.lt(age, value.label.length) if value.is_line else RESET
         start = starts[value.label.name]
-        start = m.slice(start, PAIR, value.part.offset, ()) if PAIR in start.axes else start
+        if PAIR in start.axes:  # The state is the real or the imaginary part.
+            start = m.slice(start, PAIR, value.part.offset, ())
+            start = start.args[0] if start.op == "spread" else start
         return m.where(fresh, start, value)
 
     has_lines = any(past.is_line for past in program.states)

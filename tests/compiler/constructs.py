@@ -105,16 +105,18 @@ def overlapping_slices(p, x, was):
 
 @case("""
   size G = 5
-  size K = 2
   size V = 3
+  size K = 2
   param W: X -> (G, K)
   a, b = split(W @ x + S[t-1], X, (V, K))
-  S: (G, K) = [tanh(b), tanh(a)]
-  c, d, y = split(S, scalar, V, H)
+  size Z = G * K
+  S = tanh(reshape([b, a], Z -> (G, K)))
+  c, d, e = split(S, scalar, V, H)
+  y = c * e + sum(d)
 """)
-def joins_of_several_axes(p, x, was):
+def parts_of_several_axes(p, x, was):
     state = tanh((p.W @ x + was("S").flatten()).roll(-4))
-    return {"S": state.view(5, 2), "y": state[4:]}
+    return {"S": state.view(5, 2), "y": state[0] * state[4:] + state[1:4].sum()}
 
 
 @case("""
