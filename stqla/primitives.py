@@ -220,7 +220,7 @@ _RECORDS = [
     Primitive("elu", 1, "keep", define=_elu, optional=("alpha",)),
     _unary("unit_elu", "torch.nn.functional.elu",
            lambda m, g, y, x: m.where(m.gt(x, 0), g, g * m.exp(x)), bounds=(-1, inf),
-           kernel=lambda m, x: m.where(m.gt(x, 0), x, m.expm1(-m.abs(x))),
+           kernel=lambda m, x: m.where(m.ge(x, 0), x, m.expm1(-m.abs(x))),
            slope=(0, 1), rising=lambda x: x if x > 0 else expm1(x), public=False),
     _unary("erf", "torch.erf", lambda m, g, y, x: g * m.exp(-x * x) * (2 / sqrt(pi)),
            bounds=(-1, 1), slope=(0, 1.13), rising=erf),

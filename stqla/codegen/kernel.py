@@ -83,6 +83,7 @@ class For:
     stop: Reg
     step: Reg
     body: list["Statement"] = field(default_factory=list)
+    rolled: bool = False  # whether spelling it out, or a loop around it, would only waste time
 
 
 @dataclass
@@ -180,14 +181,16 @@ class Kernel:
         self._block, self._results = outer
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Reg]:
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, rolled: bool = False
+    ) -> Iterator[Reg]:
         """As `range`, with a positive step."""
         start, stop, step = map(self.integer, (start, stop, step))
         known = start.known, stop.known, step.known
         if None not in known and len(range(*known)) == 1:
             yield start
             return
-        loop = For(self._fresh("int", False), start, stop, step)
+        loop = For(self._fresh("int", False), start, stop, step, rolled=rolled)
         self._block.append(loop)
         with self.inside(loop.body):
             yield loop.index

@@ -8,6 +8,7 @@ from stqla.codegen.kernel import Kernel, Reg
 from stqla.primitives import Rule
 
 NEGLIGIBLE = 60  # Beyond ±60, either 1 or exp(x) is lost in the sum of the two.
+POWER_LIMIT = 4  # The error of exp(b log a) grows with |b log a|. Beyond this it needs more digits.
 OUT_OF_RANGE = 1000  # Beyond ±1000, exp(x) is 0 or infinite in any format.
 # log 2 in two parts. The first is short, so that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058277e-4
@@ -233,21 +234,33 @@ def _long_log(k: Kernel, x: Reg) -> tuple[Reg, Reg]:
     return high, (k.fma(n, LN2_HIGH, -high) + 2 * head) + rest
 
 
-def _pow(k: Kernel, a: Reg, b: Reg) -> Reg:
-    """exp(b log |a|). Each unit of error in that power is one in the result, so it is kept long."""
+def _long_power(k: Kernel, a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    """A power and a factor such that a ** b is exp(power) times the factor, for any a and b."""
     size, huge = k.abs(a), 2.0 ** (FORMATS[k.real].digits + 12)
     b = _clamp(k, b, -huge, huge)  # Beyond this, every result is 0, 1 or infinite.
     (high, low), (b_high, b_low) = _long_log(k, size), _halves(k, b)
     exact, rest = b_high * high, k.fma(b_low, high, b * low)
     power = exact + rest
-    lost = k.where(k.lt(k.abs(power), OUT_OF_RANGE), (exact - power) + rest, 0)
-    power = k.where(k.gt(size, 0), k.where(k.eq(size, inf), b * inf, power), b * (size - 1) * inf)
-    result = k.exp(power) * (1 + lost)
+    factor = k.where(k.lt(k.abs(power), OUT_OF_RANGE), 1 + ((exact - power) + rest), 1)
+    # Where the base is 0, infinite or NaN, or the exponent is NaN, the factor is the whole result.
+    limit = k.where(k.gt(b, 0), size, k.where(k.lt(b, 0), 1 / size, b + 1))
+    finite = k.lt(k.abs(b * k.log(size)), inf)
+    power, factor = k.where(finite, power, 0), k.where(finite, factor, limit)
     # A negative base keeps its sign in an odd power, and has no power that is not whole.
-    signed = k.where(k.eq(k.round(b * 0.5) * 2, b), result, k.copysign(result, a))
-    unsigned = k.where(k.lt(k.where(k.eq(a, -inf), 0, a), 0), nan, result)
-    result = k.where(k.eq(k.round(b), b), signed, unsigned)
-    return k.where(k.eq(b, 0), 1, k.where(k.eq(a, 1), 1, result))
+    signed = k.where(k.eq(k.round(b * 0.5) * 2, b), factor, k.copysign(factor, a))
+    unsigned = k.where(k.lt(k.where(finite, a, 0), 0), nan, factor)
+    return power, k.where(k.eq(a, 1), 1, k.where(k.eq(k.round(b), b), signed, unsigned))
+
+
+def _pow(k: Kernel, a: Reg, b: Reg) -> Reg:
+    power = b * k.log(k.abs(a))
+    plain = k.lt(k.where(k.gt(a, 0), k.abs(power), inf), POWER_LIMIT)
+    parts = k.array(2, vector=power.vector)
+    parts[0], parts[1] = power, 1
+    with k.when(k.anywhere(k.eq(plain, 0))):
+        for i, part in enumerate(_long_power(k, a, b)):
+            parts[i] = k.where(plain, parts[i], part)
+    return k.exp(parts[0]) * parts[1]
 
 
 MATHS: dict[str, Rule] = {
@@ -256,7 +269,7 @@ MATHS: dict[str, Rule] = {
     "sigmoid": _sigmoid,
     "softplus": _softplus,
     "logsigmoid": lambda k, x: k.min(x, 0) - _small_log1p(k, k.exp(-k.abs(x))),
-    "unit_elu": lambda k, x: k.where(k.gt(x, 0), x, k.copysign(_moderate_expm1(k, x), x)),
+    "unit_elu": lambda k, x: k.where(k.ge(x, 0), x, _moderate_expm1(k, x)),
     "tanh": _tanh,
     "log": _log,
     "log1p": _log1p,

@@ -60,7 +60,7 @@ class _Factors:
         if self.unrolled:
             yield from map(k.integer, range(start.known, stop.known))
         else:
-            with k.loop(start, stop) as i:
+            with k.loop(start, stop, rolled=True) as i:
                 yield i
 
     def solve(self, x: Array) -> None:

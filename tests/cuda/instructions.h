@@ -167,7 +167,8 @@ INLINE f32 flush(f32 x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; }
   OP(name##_approx_ftz, f32, (a = flush(a), flush(__VA_ARGS__)))
 APPROXIMATE(ex2, __builtin_exp2f(a)) APPROXIMATE(lg2, __builtin_log2f(a))
 APPROXIMATE(rcp, 1 / a) APPROXIMATE(sqrt, __builtin_sqrtf(a))
-OP(rsqrt_approx_ftz, f32, 1 / __builtin_sqrt(flush(a))) OP(div_full, f32, a / b)
+OP(rsqrt_approx_ftz, f32, 1 / __builtin_sqrt(flush(a)))
+OP(div_full, f32, a / b) OP(div_approx, f32, a / b)
 // This one reads and writes only the upper halves.
 OP(rcp_approx_ftz, f64, as<f64>(bits(1 / as<f64>(bits(a) >> 32 << 32)) >> 32 << 32))
 

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from stqla.runtime import routine
 from stqla.targets.cpu import processor
 
 OLDER = {"avx2": ("haswell", ("+avx", "+avx2", "+f16c", "+fma")), "sse": ("x86-64", ("+sse2",))}
@@ -14,4 +15,5 @@ def older_processor(request, monkeypatch):
     host = processor.host()
     if not set(features) <= set(host.features):
         pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setattr(routine, "_routines", {})  # Those of earlier tests hold the host's code.
     monkeypatch.setattr(processor, "_detect", lambda: replace(host, name=name, features=features))

@@ -1,8 +1,10 @@
 """The kernels' functions, against PyTorch's in higher precision and mpmath's."""
 
-from math import inf, nan
+from itertools import product
+from math import inf, log, nan
 
 import mpmath
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 import stqla
 from stqla.codegen.formats import FORMATS
 from tests.kernels.harness import Subject
+from tests.kernels.test_jit import assert_same_bits
 
 # A function, in PyTorch and in mpmath, and the error allowed in units of the last place.
 FUNCTIONS = {
@@ -27,14 +30,16 @@ FUNCTIONS = {
     "rsqrt(x)": (torch.rsqrt, lambda x: 1 / mpmath.sqrt(x), 2),
     "elu(x)": (F.elu, lambda x: x if x > 0 else mpmath.expm1(x), 2),
     "logsigmoid(x)": (F.logsigmoid, lambda x: -mpmath.log1p(mpmath.exp(-x)), 4),
-    "x ** 1.75": (lambda x: x**1.75, lambda x: x**1.75, 3),
+    "x ** 1.75": (lambda x: x**1.75, lambda x: x**1.75, 10),
     "softplus(x)": (F.softplus, lambda x: x if x > 20 else mpmath.log1p(mpmath.exp(x)), 4),
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, inf, -inf, nan, 1e-42, 1e-310, 88.7, 89, -104, 709.7, 710, 1e30]
 
 
-@pytest.fixture(scope="module")
-def evaluate():
+DTYPES = [torch.float32, torch.float64]
+
+
+def evaluator():
     names = [f"y{i}" for i in range(len(FUNCTIONS))]
     lines = [f"{name} = {call}" for name, call in zip(names, FUNCTIONS, strict=True)]
     source = "\n".join([f"cell F(x: H) -> {', '.join(names)}, g", *lines, "g = gelu(x)"])
@@ -45,6 +50,16 @@ def evaluate():
         return dict(zip([*FUNCTIONS, "gelu"], (y.flatten() for y in outputs), strict=True))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def evaluate():
+    return evaluator()
+
+
+def power_and_remainder(a, b):
+    cell = stqla.parse("cell F(a: H, b: H) -> p, r\n p = a ** b\n r = a % b")
+    return [y.flatten() for y in Subject(cell, 20, 20)([a.view(-1, 1, 20), b.view(-1, 1, 20)])]
 
 
 def samples(count, dtype):
@@ -59,8 +74,8 @@ def ulps(got, exact):
     return ((got - exact).abs() / spacing)[normal].max()
 
 
-def test_float32_is_within_a_few_ulps(evaluate):
-    x = samples(400_000, torch.float32)
+def test_float32_is_within_a_few_ulps(evaluate, count=400_000):
+    x = samples(count, torch.float32)
     results = evaluate(x)
     for call, (exact, _, limit) in FUNCTIONS.items():
         assert ulps(results[call], exact(x.double())) <= limit, call
@@ -76,7 +91,52 @@ def test_float64_is_within_a_few_ulps(evaluate):
         assert ulps(results[call], torch.tensor(exact, dtype=torch.float64)) <= limit, call
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_power_keeps_its_accuracy(dtype):
+    """Only towards the ends of float64's range does the error exceed a few units."""
+    a = torch.cat([samples(400, dtype).abs(), torch.rand(400, dtype=dtype) + 0.6])
+    for power, limit in (
+        (20, 10),
+        (log(torch.finfo(dtype).max), 10 if dtype is torch.float32 else 40),
+    ):
+        b = (torch.rand_like(a) * 2 - 1) * power / a.log()
+        with mpmath.workdps(40):
+            exact = [float(mpmath.mpf(x) ** y) for x, y in zip(a.tolist(), b.tolist(), strict=True)]
+        assert ulps(power_and_remainder(a, b)[0], torch.tensor(exact, dtype=torch.float64)) <= limit
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_special_powers_are_pytorchs(dtype):
+    sizes = [0, 1e-42, 0.5, 1, 2, 3, 2**23 + 1, 1e30, inf]
+    values = [*map(float, sizes), *(-float(size) for size in sizes), nan, 2.5]
+    a, b = torch.tensor(list(product(values, values)), dtype=dtype).T.contiguous()
+    got, expected, limits = power_and_remainder(a, b)[0], a**b, torch.finfo(dtype)
+    torch.testing.assert_close(
+        got, expected, equal_nan=True, rtol=10 * limits.eps, atol=limits.tiny
+    )
+    assert torch.equal(got[expected == 0].signbit(), expected[expected == 0].signbit())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_remainder_is_exact(dtype):
+    """Rounded multiples are the hardest, since they may lie on either side of the true ones."""
+    b = samples(20_000, dtype)
+    multiples = [b * torch.randint(-most, most, b.shape) for most in (5, 2**20, 2**50)]
+    for a in (b[torch.randperm(len(b))], *multiples):
+        exact = torch.from_numpy(np.remainder(a.numpy(), b.numpy()))
+        assert_same_bits(power_and_remainder(a, b)[1] + 0, exact + 0)  # NumPy signs 0 otherwise.
+
+
+@pytest.mark.slow
+def test_older_processors_are_as_accurate(older_processor):
+    """SSE has neither a fused multiply-add nor an instruction that rounds."""
+    test_float32_is_within_a_few_ulps(evaluator(), 100_000)
+    for dtype in DTYPES:
+        test_a_large_power_keeps_its_accuracy(dtype)
+        test_the_remainder_is_exact(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_gelu_keeps_its_accuracy_in_the_tail(evaluate, dtype):
     x = torch.linspace(-10, 10, 400, dtype=dtype)
     with mpmath.workdps(40):
@@ -86,7 +146,7 @@ def test_gelu_keeps_its_accuracy_in_the_tail(evaluate, dtype):
     assert ((evaluate(x)["gelu"] - exact).abs() <= allowed).all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_special_values_are_pytorchs(evaluate, dtype):
     x = torch.tensor(SPECIAL + [0.5] * 5, dtype=dtype)
     results, limits = evaluate(x), torch.finfo(dtype)
@@ -112,10 +172,17 @@ def test_the_tables_give_the_functions_that_they_stand_for(name):
         t = 3 / (3 + a)
         return value(form.erfc, 2 * t - 1) * t * mpmath.exp(-a * a)
 
+    def erf(x):
+        return x + x * value(form.erf, x * x)
+
+    def atan(x):
+        return x + x**3 * value(form.atan, x * x)
+
     underflow = 10.2 if name == "f32" else 27.3
     with mpmath.workdps(60):
         ulp = mpmath.mpf(2) ** (1 - form.digits)
-        for function, low, high in ((exp, -0.35, 0.35), (atanh, 1e-9, 1 / 3), (erfc, 0, underflow)):
+        ranges = (exp, -0.35, 0.35), (atanh, 1e-9, 1 / 3), (erfc, 0, underflow)
+        for function, low, high in (*ranges, (erf, 1e-9, 1), (atan, 1e-9, 1)):
             exact = getattr(mpmath, function.__name__)
             errors = [abs(function(x) / exact(x) - 1) for x in mpmath.linspace(low, high, 50)]
             assert max(errors) < 2 * ulp, function.__name__

@@ -177,8 +177,8 @@ class _LlvmPrinter(Assembly):
             case "count_from" if instruction.result:
                 whole = self.operand(args[0])
                 if instruction.result.vector:
-                    first = self.repeat(self.convert("trunc", whole, "i32"), True)
-                    whole = self.binary("add", first, vector_of("i32", range(self.lanes)))
+                    start = self.repeat(self.convert("trunc", whole, "i32"), True)
+                    whole = self.binary("add", start, vector_of("i32", range(self.lanes)))
                 return self.convert("sitofp", whole, self.real)
             case "anywhere":
                 return self.call(

@@ -5,7 +5,8 @@ of whatever is not a vector, and the first one stores it.
 """
 
 from collections.abc import Iterable
-from math import isfinite, isnan
+from dataclasses import replace
+from math import inf, isfinite, isnan
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,7 @@ class CudaFunction:
             if isinstance(each, For):
                 if body := self.prune(each.body):
                     self.used.update((each.start, each.stop, each.step))
-                    kept.append(For(each.index, each.start, each.stop, each.step, body))
+                    kept.append(replace(each, body=body))
             elif isinstance(each, If):
                 if body := self.prune(each.body):
                     self.used.add(each.condition)
@@ -250,9 +251,11 @@ def _trips(loop: For) -> int:
     return 0 if None in known else len(range(*known))
 
 
-def _cost(statement: Statement) -> int:
+def _cost(statement: Statement) -> float:
     """The instructions that a statement comes to, with every loop of known length spelled out."""
     if isinstance(statement, Instruction):
         return 1
+    if isinstance(statement, For) and statement.rolled:
+        return inf
     trips = _trips(statement) if isinstance(statement, For) else 1
     return max(trips, 1) * sum(map(_cost, statement.body))

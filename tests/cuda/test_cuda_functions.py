@@ -1,0 +1,41 @@
+"""The functions against PyTorch's. Each test runs on the host, and on any GPU."""
+
+import pytest
+import torch
+
+import stqla
+from tests.cuda import cases
+from tests.kernels import functions
+from tests.kernels.harness import Subject
+
+F32, F64 = torch.float32, torch.float64
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("dtype", [F32, slow(F64)], ids=str)
+@pytest.mark.parametrize("check", functions.CHECKS)
+def test_values_and_gradients_are_pytorchs(device, check, dtype):
+    check(dtype, device)
+
+
+@pytest.mark.parametrize(
+    ("size", "matrices", "sides", "dtype"),
+    [(5, True, True, F32), *(slow(*each) for each in functions.SYSTEMS)],
+    ids=str,
+)
+def test_solve_and_logdet_are_pytorchs(device, size, matrices, sides, dtype):
+    functions.check_systems(size, matrices, sides, dtype, device)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2, F32), slow(5, F64)], ids=str)
+def test_a_bad_system_spoils_only_itself(device, size, dtype):
+    functions.check_bad_systems(size, dtype, device)
+
+
+@pytest.mark.slow
+def test_ordered_operations_on_a_loop(device):
+    subject = Subject(stqla.parse(functions.LOOP), 4, 33, lengths=True, reset=True)
+    cases.check(subject, F32, device, steps=37)
