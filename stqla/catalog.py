@@ -2,84 +2,113 @@
 
 import copyreg
 import os
-import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, Span, suggest
+from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, Span, distinct, suggest
 from stqla.ir.cell import Cell
-from stqla.ir.elaborate import elaborate
-from stqla.ir.expand import expand
+from stqla.ir.library import Library
+from stqla.ir.origin import Written
 from stqla.storage import data_folder
-from stqla.syntax.limits import MAX_CHARACTERS
-from stqla.syntax.parser import clean, parse_file
+from stqla.syntax.files import Files, encoding_fault, read_text
+from stqla.syntax.files import entries as names
+from stqla.syntax.parser import HEADER_ADVICE, clean
 from stqla.syntax.tree import CellTree
 
 CellLike = Cell | str | os.PathLike[str]
 
 
-def names() -> list[str]:
-    """The cells in the catalog."""
-    return sorted(path.stem for path in data_folder("cells").glob("*.cell"))
-
-
 def parse(text: str, name: str | None = None) -> Cell:
-    """The cell that the text defines. If it defines several, `name` picks one."""
-    return _warn(read(text, name, stored=False))
+    """The cell that the text defines. Of several, it is `name`, or the one that no other calls."""
+    return _warn([_pick(_from_text(text, UNNAMED, Path()), name, stored=False)])[0]
 
 
 def load(cell: CellLike, name: str | None = None) -> Cell:
-    """The cell with a catalog name, or in a file. If the file has several, `name` picks one."""
-    if isinstance(cell, Cell):
-        return cell if name in (None, cell.name) else _warn(read(cell.text, name, cell.file))
-    text, file = _open(cell)
-    return _warn(read(text, name, file, stored=False))
+    """The cell with a catalog name, or in a file. Of several, it picks one as `parse` does."""
+    if not isinstance(cell, Cell):
+        return _warn([_pick(_open(cell), name, stored=False)])[0]
+    return cell if name in (None, cell.name) else _warn([read(cell.text, name, cell.file)])[0]
 
 
-def load_all(cell: CellLike, stored: bool = False) -> list[Cell]:
-    """Every cell of a file, taken as `read` takes it if `stored`. One error has all the faults."""
+def load_all(cell: CellLike, stored: bool = False, called: bool = True) -> list[Cell]:
+    """A file's own cells, taken as `read` takes them if `stored`. One error has all the faults.
+
+    A file of functions gives none. Without `called`, the cells that are parts of others are left
+    out, and there must be one.
+    """
     if isinstance(cell, Cell):
         return [cell]
-    text, file = _open(cell)
-    return list(map(_warn, _elaborate(parse_file(text, file).cells.values(), text, file, stored)))
+    library = _library(_open(cell))
+    trees = library.cells.values()
+    if not trees and not (called and library.files.main.tree.functions):
+        raise _no_cell(library, None)
+    return _warn(_build(library, trees if called else library.uncalled() or trees, stored))
 
 
 def read(text: str, name: str | None = None, file: str = UNNAMED, stored: bool = True) -> Cell:
-    """A cell, with no warnings. Text is `stored` if some release has already accepted it."""
-    if not isinstance(text, str):
-        raise TypeError(f"expected the text of a cell, not {type(text).__name__}")
-    text = clean(text)
-    trees = parse_file(text, file).cells
-    if name is None and len(trees) == 1:
-        [name] = trees
-    # Bad syntax anywhere in the file is an error.
-    wanted = (tree for tree in trees.values() if tree.name == name or tree.faults)
-    cells = _elaborate(wanted, text, file, stored)
-    if not cells:
-        listed, first = ", ".join(trees), next(iter(trees.values()))
-        if name is None:
-            message, advice = f"there are several cells here: {listed}", "pick one with name="
-        else:
-            message, advice = f"there is no cell `{name}` here, only {listed}", ""
-        raise CellError(Diagnostic(message, first.span, advice), text=text, file=file)
+    """A cell, with no warnings and no other file. Text is `stored` if a release has accepted it."""
+    return _pick(_from_text(text, file, None), name, stored)
+
+
+def _pickled(cell: Cell) -> tuple[Any, ...]:
+    """A cell is pickled as its text, which outlives any change to the IR."""
+    if cell.origin and cell.unrolled_for:
+        return Cell.unrolled, (cell.origin.cell, cell.unrolled_for)
+    return read, (cell.text, cell.name, cell.file)
+
+
+copyreg.pickle(Cell, _pickled)
+
+
+def _pick(files: Files, name: str | None, stored: bool) -> Cell:
+    library = _library(files)
+    trees, uncalled = library.cells, library.uncalled()
+    if name is None and len(uncalled) == 1:
+        name = uncalled[0].name
+    # Bad syntax anywhere in the file is an error. So is recursion, if it leaves no cell uncalled.
+    wanted = (t for t in trees.values() if t.name == name or t.faults or not (name or uncalled))
+    cells = _build(library, wanted, stored)
+    if len(cells) != 1:
+        raise _no_cell(library, name)
     return cells[0]
 
 
-# A cell is pickled as its text, which outlives any change to the IR.
-copyreg.pickle(Cell, lambda cell: (read, (cell.text, cell.name, cell.file)))
+def _library(files: Files) -> Library:
+    try:
+        return Library(files)
+    except CellError as error:
+        raise CellError(*error.faults, text=files.text, file=files.name) from None
 
 
-def _elaborate(trees: Iterable[CellTree], text: str, file: str, stored: bool) -> list[Cell]:
-    cells, faults = [], list[Diagnostic]()
+def _build(library: Library, trees: Iterable[CellTree], stored: bool) -> list[Cell]:
+    files, cells = library.files, []
+    faults = library.faults()
+    for used in files.ordered[:-1]:
+        faults += [found for tree in used.tree.cells.values() for found in tree.faults]
     for tree in trees:
         try:
-            cells.append(elaborate(expand(tree), text, file, stored))
+            cells.append(Written(library, tree, stored).cell)
         except CellError as error:
             faults += error.faults
     if faults:
-        raise CellError(*faults, text=text, file=file)
+        raise CellError(*faults, text=files.text, file=files.name)
     return cells
+
+
+def _no_cell(library: Library, name: str | None) -> CellError:
+    trees, files = library.cells, library.files
+    span = next((tree.span for tree in trees.values()), Span(1, 1, 1, 1))
+    if not trees:
+        only = ", only functions" * bool(files.main.tree.functions)
+        message, advice = f"there is no cell here{only}", HEADER_ADVICE
+    elif name is None:
+        listed = ", ".join(tree.name for tree in library.uncalled())
+        message, advice = f"there are several cells here: {listed}", "pick one with name="
+    else:
+        message, advice = f"there is no cell `{name}` here, only {', '.join(trees)}", ""
+    return CellError(Diagnostic(message, span, advice), text=files.text, file=files.name)
 
 
 def locate(where: str | os.PathLike[str]) -> Path:
@@ -87,15 +116,20 @@ def locate(where: str | os.PathLike[str]) -> Path:
     return data_folder("cells") / f"{where}.cell" if where in names() else Path(where)
 
 
-def _open(where: str | os.PathLike[str]) -> tuple[str, str]:
-    """The text of a catalog cell or a file, and the name that messages give it."""
+def _from_text(text: str, file: str, folder: Path | None) -> Files:
+    if not isinstance(text, str):
+        raise TypeError(f"expected the text of a cell, not {type(text).__name__}")
+    return Files(clean(text), file, folder)
+
+
+def _open(where: str | os.PathLike[str]) -> Files:
+    """A catalog cell or a file, with those that it uses."""
     if isinstance(where, str) and "\n" in where:
         raise CellError("expected a catalog name or a path; `stqla.parse` takes a cell's text")
     path = locate(where)
     file = path.name if where in names() else os.fspath(where)
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as stream:
-            text = clean(stream.read(MAX_CHARACTERS + 1))
+        text = read_text(path)
     except FileNotFoundError:
         advice = suggest(path.stem, names()) or "`stqla cells` lists the catalog"
         message = f"`{file}` is neither a file nor a cell in the catalog"
@@ -103,16 +137,14 @@ def _open(where: str | os.PathLike[str]) -> tuple[str, str]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CellError(f"cannot read this file: {reason}", file=file) from None
-    # Other encodings leave replaced bytes or NULs, which are harmless only in a comment.
-    if found := re.search("^[^#\n]*?[\0\ufffd]", text, re.MULTILINE):
-        line, column = text.count("\n", 0, found.start()) + 1, len(found[0])
-        span = Span(line, column, line, column + 1)
-        fault = Diagnostic("the file must be UTF-8", span, "save it again with that encoding")
+    if fault := encoding_fault(text):
         raise CellError(fault, text=text.replace("\0", "\ufffd"), file=file)
-    return text, file
+    return Files(text, file, path.parent, path)
 
 
-def _warn(cell: Cell) -> Cell:
-    for warning in cell.warnings:
-        warnings.warn(warning.render(cell.text, cell.file, "warning"), CellWarning, stacklevel=3)
-    return cell
+def _warn(cells: list[Cell]) -> list[Cell]:
+    """The cells are of one file, and may share the warnings of those that they call."""
+    for warning in distinct(warning for cell in cells for warning in cell.warnings):
+        shown = warning.render(cells[0].text, cells[0].file, "warning")
+        warnings.warn(shown, CellWarning, stacklevel=3)
+    return cells

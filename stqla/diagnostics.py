@@ -1,25 +1,53 @@
 """Faults in a cell, as values that know where they are in the source."""
 
+import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterable
-from difflib import get_close_matches
+from functools import lru_cache
+from itertools import takewhile
+from math import inf
+from os.path import dirname, join
 from typing import NamedTuple
 
 UNNAMED = "<cell>"  # stands for the file when the source is a string
 MOST_SHOWN = 20  # faults in one message
 WIDEST_LINE = 160  # characters of a source line in a message
+MOST_SLIPS, LETTERS_PER_SLIP = 2, 4  # in a name that gets a suggestion
+LONGEST_NAME = 100  # that gets one
+
+# In a cell's text, each file that it uses follows a heading with the paths that it is known by.
+HEADING = re.compile(r'===((?: "[^"\n]*")+)')
+IN_CATALOG = "<catalog>/"  # starts the path of a catalog entry
+
+_DIGIT = re.compile(r"\d")
+# Whoever writes one of these means it, though it is a letter away from a function that we have.
+_OTHER_FUNCTIONS = frozenset(
+    """acos asin atanh cbrt celu cosh crelu erfc erfcx fmax fmin prelu rrelu selu
+    sinc sinh softmin""".split()  # noqa: SIM905
+)
 
 
 class Span(NamedTuple):
-    """A stretch of source. Lines and columns count from 1, and the end column is exclusive."""
+    """A stretch of source. Lines and columns count from 1, and the end column is exclusive.
+
+    Each call makes a copy of a function or a cell, and the spans of two copies differ.
+    """
 
     line: int
     column: int
     end_line: int
     end_column: int
+    copy: int = 0
+    call: "Span | None" = None  # the outermost of the calls that led to the copy
 
     def to(self, last: "Span") -> "Span":
-        return Span(self.line, self.column, last.end_line, last.end_column)
+        return Span(self.line, self.column, last.end_line, last.end_column, self.copy, self.call)
+
+    @property
+    def place(self) -> "Span":
+        """Where it was written, whichever copy it is in."""
+        return Span(*self[:4])
 
 
 Label = tuple[Span, str]
@@ -39,8 +67,11 @@ class Diagnostic(NamedTuple):
         else:
             labelled = any(span == self.span for span, _ in self.labels)
             labels = self.labels if labelled else ((self.span, ""), *self.labels)
-            place = f"{file}:{self.span.line}:{self.span.column}"
-            parts = [f"{place}: {severity}: {self.message}", annotate(text, labels)]
+            if self.span.call and all(span != self.span.call for span, _ in labels):
+                labels += ((self.span.call, "in this call"),)
+            home, line = file_and_line(text, file, self.span)
+            place = f"{home}:{line}:{self.span.column}"
+            parts = [f"{place}: {severity}: {self.message}", annotate(text, labels, file, home)]
         if self.help:
             parts.append(f"  help: {self.help}")
         return "\n".join(parts)
@@ -52,14 +83,14 @@ class CellError(ValueError):
     def __init__(self, *faults: Diagnostic | str, text: str = "", file: str = UNNAMED) -> None:
         super().__init__(*faults)
         found = (Diagnostic(fault) if isinstance(fault, str) else fault for fault in faults)
-        self.faults = tuple(sorted(dict.fromkeys(found), key=lambda fault: fault.span or ()))
-        self.text, self.file = text, file
+        self.faults = distinct(found)
+        self.text, self.main_file = text, file
         self.message, span = self.faults[0].message, self.faults[0].span
-        self.line = span.line if span else None
+        self.file, self.line = file_and_line(text, file, span) if span else (file, None)
         self.column = span.column if span else None
 
     def __str__(self) -> str:
-        parts = [fault.render(self.text, self.file) for fault in self.faults[:MOST_SHOWN]]
+        parts = [fault.render(self.text, self.main_file) for fault in self.faults[:MOST_SHOWN]]
         if len(self.faults) > MOST_SHOWN:
             parts.append(f"... and {len(self.faults) - MOST_SHOWN} more errors")
         return "\n\n".join(parts)
@@ -74,28 +105,87 @@ def fault(message: str, span: Span | None = None, help: str = "", *labels: Label
     return CellError(Diagnostic(message, span, help, labels))
 
 
+def distinct(faults: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
+    """The faults in order. Of those in several copies of one place, it keeps the first copy's."""
+    first: dict[Span | None, Span | None] = {}
+    ordered = sorted(dict.fromkeys(faults), key=lambda fault: fault.span or ())
+    return tuple(f for f in ordered if first.setdefault(f.span and f.span.place, f.span) == f.span)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A question that offers the nearest spelling, or nothing if none is near."""
-    known = list(known)
-    # A slip of case is the likeliest, and the measure of likeness does not know that.
-    near = [other for other in known if other.casefold() == name.casefold()]
-    near = near or get_close_matches(name[:100], known, n=1, cutoff=0.5)
-    return f"did you mean `{near[0]}`?" if near else ""
+    """A question that offers the one spelling that the name is a slip for, or else nothing."""
+    typed = name.casefold()
+    if len(name) > LONGEST_NAME or typed in _OTHER_FUNCTIONS:
+        known = [other for other in known if other.casefold() == typed]
+    ranked = sorted({(_slips(typed, other.casefold()), other) for other in known if other != name})
+    best = [other for slips, other in ranked if slips == ranked[0][0] <= MOST_SLIPS]
+    return f"did you mean `{best[0]}`?" if len(best) == 1 else ""
 
 
-def annotate(text: str, labels: Iterable[Label]) -> str:
-    """The numbered source lines that the labels are on, with each span underlined and captioned."""
-    lines = text.split("\n")
+def _slips(typed: str, meant: str) -> float:
+    """How many letters are added, lost, changed or swapped, if few enough to be an accident."""
+    if typed == meant:
+        return 0
+    # Short names, and those that differ in a number, are apart on purpose: `Wq` and `Wk`.
+    letters = max(len(word.rpartition(".")[2]) for word in (typed, meant))
+    allowed = min(letters // LETTERS_PER_SLIP, MOST_SLIPS)
+    if abs(len(typed) - len(meant)) > allowed or _DIGIT.findall(typed) != _DIGIT.findall(meant):
+        return inf
+    pairs = {(typed, meant)}
+    for slips in range(1, max(allowed, 1) + 1):
+        pairs = {rest for pair in pairs for rest in _after_a_slip(*pair, swaps_only=not allowed)}
+        if any(a == b for a, b in pairs):
+            return slips
+    return inf
+
+
+def _after_a_slip(a: str, b: str, swaps_only: bool) -> list[tuple[str, str]]:
+    """What remains to compare, for each way of explaining the first difference."""
+    alike = sum(takewhile(bool, map(str.__eq__, a, b)))
+    a, b = a[alike:], b[alike:]
+    swapped = [(a[2:], b[2:])] if a[:2] == b[1::-1] else []
+    return swapped if swaps_only else [*swapped, (a[1:], b), (a, b[1:]), (a[1:], b[1:])]
+
+
+def file_and_line(text: str, file: str, span: Span) -> tuple[str, int]:
+    """Where a span is, given the main file's name and its text with those that it uses."""
+    headings = _headings(text)
+    if not (before := bisect_left(headings, (span.line,))):
+        return file, span.line
+    line, path = headings[before - 1]
+    if path.startswith(IN_CATALOG):
+        return path.removeprefix(IN_CATALOG), span.line - line
+    return join(dirname(file), path), span.line - line
+
+
+@lru_cache(maxsize=8)
+def _headings(text: str) -> list[tuple[int, str]]:
+    """The line and the first path of each heading."""
+    found = map(HEADING.fullmatch, text.split("\n"))
+    return [(line, each[1].split('"')[1]) for line, each in enumerate(found, 1) if each]
+
+
+def annotate(text: str, labels: Iterable[Label], file: str = UNNAMED, shown_in: str = "") -> str:
+    """The numbered source lines that the labels are on, with each span underlined and captioned.
+
+    Each file is named before its lines, unless it comes first and is the one that they are
+    `shown_in`, which is the main one by default.
+    """
+    lines, current = text.split("\n"), shown_in or file
     rows: dict[int, list[Label]] = {}
-    for label in labels:
-        rows.setdefault(label[0].line, []).append(label)
-    margin = len(str(max(rows, default=0))) + 2
+    for span, caption in dict.fromkeys((span.place, caption) for span, caption in labels):
+        rows.setdefault(span.line, []).append((span, caption))
+    places = {number: file_and_line(text, file, row[0][0]) for number, row in rows.items()}
+    margin = len(str(max((line for _, line in places.values()), default=0))) + 2
     shown = []
-    for number, row in sorted(rows.items()):
+    for number in sorted(rows, key=lambda number: (places[number][0] != current, number)):
+        row, (home, own_number) = rows[number], places[number]
+        if home != current:
+            shown.append(f"  in {(current := home)}:")
         line = lines[number - 1].rstrip() if number <= len(lines) else ""
         start = max(0, row[0][0].column - WIDEST_LINE // 2) if len(line) > WIDEST_LINE else 0
         window = "".join(c if c.isprintable() else " " for c in line[start : start + WIDEST_LINE])
-        shown.append(f"{number:>{margin}} | {window}")
+        shown.append(f"{own_number:>{margin}} | {window}")
         for span, caption in row:
             first = max(0, span.column - 1 - start)
             last = max(0, span.end_column - 1 - start) if span.end_line == number else len(window)

@@ -19,7 +19,9 @@ def run(args: Namespace) -> int:
     reports, errors = list[Report](), []
     for where in args.cells:
         try:
-            reports += map(Report, load_all(where))
+            reports += map(Report, cells := load_all(where))
+            if not cells and not args.json:
+                print(f"{where}: its functions have no faults, and it has no cell")
         except CellError as error:
             errors.append(error)
     for report in reports:

@@ -13,6 +13,8 @@ __all__ = ["Binding", "Cell", "Definition", "Param"]
 class Origin(Protocol):
     """What a cell was written as, before its functions, instances and splits were written out."""
 
+    cell: "Cell"  # at its default counts
+
     def source(self, cell: "Cell") -> str: ...
     def unrolled(self, binding: Binding) -> "Cell": ...
 
@@ -20,8 +22,9 @@ class Origin(Protocol):
 class Cell(TypedCell):
     """A recurrent cell. Two are equal if they print alike, whatever their comments and layout."""
 
-    # It is no field, so a copy that `dataclasses.replace` has changed does not claim it.
+    # These are no fields, so a copy that `dataclasses.replace` has changed does not claim them.
     origin: Origin | None = None
+    unrolled_for: Binding | None = None  # if it is not at its default counts
 
     def bind(
         self,
@@ -34,7 +37,16 @@ class Cell(TypedCell):
         layers: int = 1,
     ) -> Binding:
         """Every size and constant of one layer. A size that is None is not given."""
-        return binding.bind(self, input_size, hidden_size, sizes or {}, consts or {}, layer, layers)
+        choices = (input_size, hidden_size, sizes or {}, consts or {}, layer, layers)
+        if self.origin is None:
+            return binding.bind(self, *choices)
+        # The numbers decide the unrolling, and an `iterate` in a default decides a number in turn.
+        cell, own = self, binding.bind(self, *choices, check=False)
+        found = own
+        while (unrolled := self.unrolled(found)) is not cell:
+            cell, found = unrolled, binding.bind(unrolled, *choices, check=False)
+        found = binding.bind(cell, *choices)
+        return Binding(own.sizes | found.sizes, own.consts | found.consts)
 
     def unrolled(self, binding: Binding) -> "Cell":
         """The cell with each `iterate` at a layer's own count: itself, if none differs."""

@@ -1,56 +1,115 @@
-"""From the tree as written to a flat one, in which each equation defines one name."""
+"""From a cell as written to a flat tree, in which each equation defines one name from built-ins."""
 
-from collections import Counter
 from fractions import Fraction
 
-from stqla.diagnostics import Diagnostic
+from stqla.diagnostics import CellError, fault
+from stqla.ir.binding import Binding
+from stqla.ir.calls import FORMS
+from stqla.ir.counts import Counts, Key
+from stqla.ir.functions import CallFrame, Functions
+from stqla.ir.instances import Placement, Site, TooLargeError
+from stqla.ir.library import Library, counted
+from stqla.ir.tasks import Task, finish
+from stqla.syntax.builder import is_current, mirror
 from stqla.syntax.tree import CellTree, Expression, Statement
 
+# Of two names that are compared, an assumption is about the one that comes later here.
+_SUBJECTS = {"const": 1, "param": 2, "buffer": 2, "input": 2, "equation": 2}
 
-def expand(tree: CellTree) -> CellTree:
-    flat: list[Statement] = []
-    faults, unclear, taken = list(tree.faults), set(tree.unclear), Counter[str]()
 
-    def named(term: Expression, stem: str) -> Expression:
-        if term.form in ("name", "timed"):
-            return term
-        taken[stem] += 1
-        name = f"{stem}{taken[stem] if taken[stem] > 1 else ''}"
-        flat.append(Statement("equation", name, term.span, None, term))
-        return Expression("name", term.span, name)
+class Expansion:
+    """Gives the flat `tree`, and the `counts` that decided it. `Counts` explains the options."""
 
-    def rewrite(root: Expression, owner: str) -> Expression:
-        order, pending = [], [root]
-        while pending:
-            order.append(pending.pop())
-            pending += order[-1].args
-        stack: list[Expression] = []
-        for term in reversed(order):
-            first = len(stack) - len(term.args)
-            args = stack[first:]
-            if term.form == "call" and term.text in ("window", "split") and args:
-                args[0] = named(args[0], f"{owner}._{term.text}")
-            stack[first:] = [term._replace(args=tuple(args))]
-        return stack[0]
+    def __init__(
+        self,
+        library: Library,
+        cell: CellTree,
+        binding: Binding | None = None,
+        nonzero: bool = False,
+    ) -> None:
+        self._placement = placement = Placement(library, cell)
+        self._functions = Functions(placement, library.labels(cell))
+        self.counts = self._functions.counts = Counts(placement, self._default, binding, nonzero)
+        self.spaces = placement.spaces  # those that are declared, or that ports name
+        self._done: dict[int, list[Statement]] = {}
+        self._begun: set[int] = set()
+        self._defaults = {
+            ("const" if statement.kind == "const" else "size", statement.name): at
+            for at, (statement, _) in enumerate(placement.placed)
+            if statement.kind in ("const", "size", "space")
+        }
+        flat, faults = list[Statement](), [*library.faults(cell), *placement.faults]
+        for at, (statement, _) in enumerate(placement.placed):
+            try:
+                flat += finish(self._statement(at))
+            except TooLargeError:
+                raise
+            except CellError as error:
+                self._begun.clear()
+                faults += error.faults
+                placement.unclear.update(each.name for each in statement.kept)
+        self.tree = CellTree(
+            cell.name, cell.span, flat, faults, placement.unclear, placement.instances
+        )
+        # Whether the flat tree is what was written.
+        self.is_plain = not (
+            next(placement.copies) > 1 or self._functions.made or self.counts.found
+        )
+        self.is_plain &= not any(each.parts or each.kind == "def" for each in cell.statements)
 
-    for statement in tree.statements:
-        if statement.kind == "def":
-            continue
-        if statement.kind != "equation" or statement.value is None:
-            flat.append(statement)
-            continue
-        targets = statement.parts or (statement,)
-        kept = [each for each in targets if each.name != "_" or len(targets) == 1]
-        value = rewrite(statement.value, (kept or targets)[0].name)
-        is_split = (value.form, value.text) == ("call", "split")
-        if is_split and len(value.args) == len(targets) + 1:
-            for place, target in enumerate(targets):
-                if target in kept:
-                    piece = Expression("piece", value.span, "", value.args, Fraction(place))
-                    flat.append(target._replace(value=piece))
-        elif is_split or statement.parts:
-            faults.append(Diagnostic("each piece of a `split` needs one name", value.span))
-            unclear.update(target.name for target in targets)
-        else:
-            flat.append(statement._replace(value=value))
-    return tree._replace(statements=flat, faults=faults, unclear=unclear)
+    def _statement(self, at: int) -> Task[list[Statement]]:
+        """A statement, after the hidden ones that it needs. A count may need a default early."""
+        statement, site = self._placement.placed[at]
+        if statement.value is None:
+            return [statement]
+        if at not in self._done:
+            if at in self._begun:
+                raise fault(f"`{statement.name}` is defined by itself", statement.span)
+            self._begun.add(at)
+            if statement.parts:  # Each piece lists all the others.
+                call = site if site.copy else Site(copy=1, call=statement.value.span)
+                self._functions.charge(len(statement.kept) * len(statement.parts), call)
+            frame, is_equation = CallFrame(site, statement.name, []), statement.kind == "equation"
+            value = yield self._functions.expand(statement.value, frame, not is_equation)
+            statement = statement._replace(value=value.term)
+            own = _pieces(statement) if is_equation else [self._turned(statement)]
+            self._done[at] = [*frame.hidden, *own]
+        return self._done[at]
+
+    def _default(self, key: Key) -> Task[Expression | None]:
+        if key not in self._defaults:
+            return self._functions.constants.get(key[1])
+        return (yield self._statement(self._defaults[key]))[-1].value
+
+    def _turned(self, statement: Statement) -> Statement:
+        """`assume low <= g` is about `g`, which the parser cannot know."""
+        if statement.kind != "assume" or not statement.value:
+            return statement
+        left, right = statement.value.args
+        ranks = [_SUBJECTS.get(self._placement.kinds.get(t.text, ""), 0) for t in (left, right)]
+        if not is_current(right) or ranks[1] <= ranks[0]:
+            return statement
+        return Statement("assume", right.text, right.span, None, mirror(statement.value))
+
+
+def _pieces(equation: Statement) -> list[Statement]:
+    """An equation for each target."""
+    value, targets = equation.value, equation.targets
+    assert value
+    if (value.form, value.text) != ("call", "split"):
+        if equation.parts:
+            advice = "only `split` and a cell with several outputs give several"
+            raise fault(f"there are {len(targets)} names for this one value", value.span, advice)
+        return [equation]
+    pieces = len(value.args[1:])
+    if pieces != len(targets):
+        message = (
+            f"`split` gives {counted(pieces, 'piece')} here, for {counted(len(targets), 'name')}"
+        )
+        advice = f"write, for example, `{FORMS['split']}`, with `_` for a piece that is not needed"
+        raise fault(message, value.span, advice, (targets[0].span.to(targets[-1].span), ""))
+    return [
+        target._replace(value=Expression("piece", value.span, "", value.args, Fraction(place)))
+        for place, target in enumerate(targets)
+        if target.name != "_" or not equation.parts
+    ]

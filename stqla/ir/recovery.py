@@ -1,44 +1,56 @@
 """Lets one run report all of a cell's independent faults, and none that only echoes another."""
 
 import re
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 
 from stqla.diagnostics import Diagnostic
 from stqla.graphs import reachable
-from stqla.syntax.tree import CellTree, Statement
+from stqla.syntax.tree import CellTree, Expression, Statement, terms
 
 
 def without_echoes(tree: CellTree, faults: list[Diagnostic]) -> list[Diagnostic]:
-    """Drops the faults about a name that a statement with bad syntax may have meant to declare."""
-    return [f for f in faults if tree.unclear.isdisjoint(re.findall("`(.*?)`", f.message))]
+    """Drops the faults about a name that a statement with bad syntax may have meant to declare.
+
+    Such a statement may have made an instance, which has names of its own.
+    """
+
+    def subjects(fault: Diagnostic) -> Iterator[str]:
+        for name in re.findall("`(.*?)`", fault.message):
+            yield from accumulate(name.split("."), "{}.{}".format)
+
+    return [fault for fault in faults if tree.unclear.isdisjoint(subjects(fault))]
 
 
 def sound_part(tree: CellTree, faults: list[Diagnostic]) -> CellTree:
-    """The cell without its faulty statements, and without all that depends on them."""
-    statements = sorted(tree.statements, key=lambda statement: statement.span)
-    starts = [statement.span[:2] for statement in statements]
-    blamed = {_written(statements[bisect_right(starts, f.span[:2]) - 1]) for f in faults if f.span}
+    """The cell without its faulty statements, and without all that depends on them.
+
+    An instance is kept or dropped as a whole.
+    """
+    blamed, faulty = {fault.span for fault in faults}, list[str]()
     readers = defaultdict(list)
-    for statement in statements:
-        for name in _mentions(statement):
-            readers[name].append(statement.name)
-    faulty = [statement.name for statement in statements if _written(statement) in blamed]
-    unsound = reachable([*tree.unclear, *faulty], readers.__getitem__)
-    return tree._replace(statements=[s for s in tree.statements if s.name not in unsound])
+    for statement in tree.statements:
+        name, parts = statement.name, list(_parts(statement))
+        if statement.span in blamed or any(term.span in blamed for term in parts):
+            faulty.append(name)
+        for term in parts:
+            if term.form != "call":
+                readers[term.text].append(name)
+        if (outermost := name.partition(".")[0]) in tree.instances:
+            readers[name].append(outermost)
+            readers[outermost].append(name)
+    holders = {name.partition(".")[0] for name in tree.unclear}
+    unsound = reachable([*tree.unclear, *holders, *faulty], readers.__getitem__)
+    return tree._replace(
+        statements=[each for each in tree.statements if each.name not in unsound],
+        instances={
+            n: each for n, each in tree.instances.items() if n.partition(".")[0] not in unsound
+        },
+    )
 
 
-def _written(statement: Statement) -> int:
-    """Identifies the statement as written: the names of one `param a, b: H` share its faults."""
-    return id(statement.value or (statement.shape and statement.shape.axes) or statement)
-
-
-def _mentions(statement: Statement) -> Iterator[str]:
-    pending = [axis for axes in (statement.shape or ())[:3] for axis in axes or ()]
-    pending += [statement.value] if statement.value else []
-    while pending:
-        term = pending.pop()
-        pending += term.args
-        if term.form != "call":
-            yield term.text
+def _parts(statement: Statement) -> Iterator[Expression]:
+    for axes in (statement.shape or ())[:3]:
+        yield from axes or ()
+    yield from terms(statement.value)

@@ -162,7 +162,10 @@ class TreeBuilder(Transformer):
     def equation(self, *children: Any) -> list[Statement]:
         *targets, value = children
         parts = tuple(targets) if len(targets) > 1 else ()
-        return [targets[0]._replace(value=value, parts=parts)]
+        statement = targets[0]._replace(value=value, parts=parts)
+        if not statement.kept:
+            raise fault("this equation discards all its results", statement.span, "name one")
+        return [statement._replace(name=statement.kept[0].name)]
 
     def target(self, left: Expression, complex: Any, axes: Any) -> Statement:
         if left.args:

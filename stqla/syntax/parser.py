@@ -13,14 +13,14 @@ from stqla.cache import cached
 from stqla.diagnostics import CellError, Diagnostic, Span, fault, suggest
 from stqla.storage import data_folder
 from stqla.syntax.builder import TreeBuilder, identifier, span_of, stray
-from stqla.syntax.limits import MAX_CHARACTERS, MAX_NESTING, MAX_STATEMENTS
+from stqla.syntax.limits import MAX_NESTING, MAX_STATEMENTS
 from stqla.syntax.statements import CONTINUES, KEYWORDS, statements
 from stqla.syntax.tree import CellTree, FileTree, Statement
 
 MAX_FAULTS = 100  # past this, the file is probably not a cell at all
 
 _LIKE_A_HEADER = re.compile(r"\s*(cell\b|(?!(def|assume)\b)\w+\s+\w+\s*\()")
-_HEADER = "a cell starts with a line such as `cell Name(x: X) -> h: H`"
+HEADER_ADVICE = "a cell starts with a line such as `cell Name(x: X) -> h: H`"
 _HABITS = {
     r"^\s*(import|from|include)\s+[\w\"]": 'write `use gru` or `use "blocks.cell"`',
     r"^\s*def\s[^=]*\)\s*(:|->)|^\s*return\b": "a function is one expression: `def f(a) = 2 * a`",
@@ -52,18 +52,15 @@ def clean(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_file(text: str, file: str) -> FileTree:
+def parse_file(text: str, lines_before: int = 0) -> FileTree:
     """What clean text defines. Each cell has its own faults, and any others are raised."""
-    if len(text) > MAX_CHARACTERS:
-        message = f"a file may have at most {MAX_CHARACTERS:,} characters"
-        raise CellError(Diagnostic(message, Span(1, 1, 1, 1)), text=text, file=file)
     cells: list[CellTree] = []
     uses: list[Statement] = []
     functions: list[Statement] = []
     faults: list[Diagnostic] = []
     for line, source in statements(text):
         try:
-            parsed = _parse_statement(source, line)
+            parsed = _parse_statement(source, lines_before + line)
         except CellError as error:
             faults += (_with_habit(found, source) for found in error.faults)
             if len(faults) >= MAX_FAULTS:
@@ -81,7 +78,7 @@ def parse_file(text: str, file: str) -> FileTree:
         elif parsed[0].kind == "def":
             functions += parsed
         elif not faults:
-            faults.append(Diagnostic("this statement is in no cell", parsed[0].span, _HEADER))
+            faults.append(Diagnostic("this statement is in no cell", parsed[0].span, HEADER_ADVICE))
         if cells and len(cells[-1].statements) > MAX_STATEMENTS:
             message = f"a cell may have at most {MAX_STATEMENTS:,} equations and declarations"
             faults.append(Diagnostic(message, cells[-1].statements[MAX_STATEMENTS].span))
@@ -91,9 +88,8 @@ def parse_file(text: str, file: str) -> FileTree:
         if (first := named.setdefault(cell.name, cell)) is not cell:
             labels = ((first.span, "the first"),)
             faults.append(Diagnostic(f"two cells are named `{cell.name}`", cell.span, "", labels))
-    if not cells or len(faults) > sum(len(cell.faults) for cell in cells):
-        faults = faults or [Diagnostic("there is no cell here", Span(1, 1, 1, 1), _HEADER)]
-        raise CellError(*faults, text=text, file=file)
+    if len(faults) > sum(len(cell.faults) for cell in cells):
+        raise CellError(*faults)
     return FileTree(uses, functions, named)
 
 
@@ -169,7 +165,7 @@ def _unexpected(token: Token, before: list[Token], expected: set[str]) -> CellEr
         found, span = "the end of the statement", Span(last.line or 1, end, last.line or 1, end)
     else:
         found, span = f"`{token.strip()}`", span_of(token)
-    advice = _HEADER if before[0].type == "_CELL" else ""
+    advice = HEADER_ADVICE if before[0].type == "_CELL" else ""
     if "NUMBER" in expected:
         wanted = "an expression"
     elif before[0].type == "_ASSUME" and not any(t.type == "COMPARISON" for t in before):

@@ -1,6 +1,6 @@
 """The syntax tree: what was written and where, with no name looked up yet."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from types import MappingProxyType
 from typing import NamedTuple
@@ -23,8 +23,9 @@ class Expression(NamedTuple):
     arrow                       both sides of `A -> B`, as an argument
     keyword     the keyword     its value, as an argument
 
-    Expansion adds three forms, each the whole right side of an equation.
+    Expansion adds four forms. All but the first are the whole right side of an equation.
 
+    given       a name          none; it has its built-in meaning, though the cell declares it
     piece                       a name, and the spaces that `split` cuts it into; `number` picks one
     enter       an instance     an argument, which becomes the input that this equation defines
     leave       an instance     the name of one of its outputs
@@ -54,7 +55,8 @@ class Statement(NamedTuple):
     an `assume` is one comparison, with the name on its left.
 
     Expansion removes the rest: a `def`, whose `parts` are its arguments; a `use`, whose name is in
-    quotes if it is a path; and an equation with several targets, which are its `parts`.
+    quotes if it is a path; and an equation with several targets, which are its `parts`. It adds
+    `space`, which is the `size` of an instance that also has a value of that name.
     """
 
     kind: str
@@ -63,6 +65,15 @@ class Statement(NamedTuple):
     shape: Annotation | None = None
     value: Expression | None = None
     parts: tuple["Statement", ...] = ()
+
+    @property
+    def targets(self) -> tuple["Statement", ...]:
+        return self.parts or (self,)
+
+    @property
+    def kept(self) -> list["Statement"]:
+        """The targets of an equation, without any `_` that stands among several."""
+        return [each for each in self.parts if each.name != "_"] if self.parts else [self]
 
 
 class Instance(NamedTuple):
@@ -88,6 +99,14 @@ class FileTree(NamedTuple):
     uses: list[Statement]
     functions: list[Statement]  # those before the first header
     cells: dict[str, CellTree]
+
+
+def terms(root: Expression | None) -> Iterator[Expression]:
+    """Each part of an expression, before its own parts and from right to left."""
+    pending = [root] if root else []
+    while pending:
+        yield (term := pending.pop())
+        pending += term.args
 
 
 def is_hidden(name: str) -> bool:

@@ -1,0 +1,100 @@
+"""Builds a cell from what was written, and builds it again where a layer's counts differ."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+
+from stqla.diagnostics import CellError, Diagnostic, distinct
+from stqla.ir import written
+from stqla.ir.binding import Binding, check_defaults
+from stqla.ir.cell import Cell
+from stqla.ir.counts import Key, bound
+from stqla.ir.elaborate import elaborate
+from stqla.ir.expand import Expansion
+from stqla.ir.library import Library
+from stqla.ir.numbers import Real
+from stqla.ir.printer import shape, source
+from stqla.syntax.tree import CellTree
+
+MOST_KEPT = 64  # unrollings of one cell
+
+
+class Written:
+    """A cell of a library, which `cell` holds at its default counts."""
+
+    def __init__(self, library: Library, tree: CellTree, stored: bool) -> None:
+        self._library, self._tree, self._stored = library, tree, stored
+        self._text = library.files.text
+        expansion = Expansion(library, tree)
+        cell = self._elaborate(expansion)
+        check_defaults(cell.core)
+        if expansion.counts.skips:
+            # What a count of 0 leaves out is still the cell's, since another count needs it.
+            whole = self._elaborate(Expansion(library, tree, nonzero=True))
+            cell = replace(_widened(cell, whole), warnings=whole.warnings)
+        warnings = distinct([*cell.warnings, *self._warnings_of_callees(expansion.tree, cell)])
+        self.cell = cell if warnings == cell.warnings else replace(cell, warnings=warnings)
+        self._made = [space for space in cell.sizes if space not in expansion.spaces]
+        self._first = expansion.counts.read, expansion.counts.found, self.cell
+        self._others = deque[tuple[dict[Key, Real | None], list[int], Cell]](maxlen=MOST_KEPT)
+        if not expansion.is_plain:
+            self.cell.origin = self
+
+    def source(self, cell: Cell) -> str:
+        """Another unrolling is printed written out, so that it equals no other."""
+        if cell is not self.cell:
+            return source(cell)
+        return written.source(self._library, self._tree, cell, self._made)
+
+    def unrolled(self, binding: Binding) -> Cell:
+        known = [self._first, *self._others]
+        for read, _, cell in known:
+            if all(bound(binding, key) == value is not None for key, value in read.items()):
+                return cell
+        try:
+            expansion = Expansion(self._library, self._tree, binding)
+            read, counts = expansion.counts.read, expansion.counts.found
+            same = (
+                cell for _, found, cell in known if found == counts and not expansion.tree.faults
+            )
+            cell = next(same, None) or self._unroll(expansion, binding)
+        except CellError as error:
+            raise CellError(*error.faults, text=self._text, file=self.cell.file) from None
+        self._others.append((read, counts, cell))
+        return cell
+
+    def _unroll(self, expansion: Expansion, binding: Binding) -> Cell:
+        cell = self._elaborate(expansion)
+        for name, param in cell.params.items():
+            if name not in self.cell.params or shape(param) != shape(self.cell.params[name]):
+                message = f"`{name}` is not the same parameter at every count of `iterate`"
+                raise cell.error(message, param.span, "state its shape, and use it at the default")
+        cell = _widened(cell, self.cell)
+        cell.origin, cell.unrolled_for = self, binding
+        return cell
+
+    def _elaborate(self, expansion: Expansion) -> Cell:
+        file = self._library.files.name
+        return elaborate(expansion.tree, self._text, file, self._stored)
+
+    def _warnings_of_callees(self, flat: CellTree, cell: Cell) -> list[Diagnostic]:
+        """A caller may leave any part of an instance unused. The callee alone says what is idle."""
+        kept = {"equation": cell.equations, "param": cell.params, "buffer": cell.params}
+        tables = {**kept, "init": cell.inits}
+        dropped = (s.name for s in flat.statements if s.name not in tables.get(s.kind, [s.name]))
+        holders = (flat.instances.get(name.rpartition(".")[0]) for name in dropped)
+        suspects = {instance.definition for instance in holders if instance}
+        warnings: list[Diagnostic] = []
+        for callee in self._library.needed(self._tree) if suspects else ():
+            if callee.span in suspects and isinstance(callee, CellTree):
+                with suppress(CellError):  # It may be valid only with the keywords of its calls.
+                    warnings += self._elaborate(
+                        Expansion(self._library, callee, nonzero=True)
+                    ).warnings
+        return warnings
+
+
+def _widened(cell: Cell, whole: Cell) -> Cell:
+    """The cell with all the parameters and spaces of another unrolling, in that one's order."""
+    params, sizes = whole.params | cell.params, whole.sizes | cell.sizes
+    return replace(cell, params=params, sizes=sizes, spans=whole.spans | cell.spans)
