@@ -93,14 +93,14 @@ class If:
 
 
 @dataclass
-class Piece:
+class Subroutine:
     """Statements that become a function, which equal pieces share. It owns its `arrays`."""
 
     body: list["Statement"] = field(default_factory=list)
     arrays: list["Array"] = field(default_factory=list)
 
 
-Statement = Instruction | For | If | Piece
+Statement = Instruction | For | If | Subroutine
 
 
 @dataclass(eq=False)
@@ -220,7 +220,7 @@ class Kernel:
         if not self.in_pieces:
             yield
             return
-        piece, earlier = Piece(), len(self.arrays)
+        piece, earlier = Subroutine(), len(self.arrays)
         self._block.append(piece)
         with self.inside(piece.body):
             yield

@@ -10,9 +10,9 @@ from stqla.codegen.kernel import (
     If,
     Instruction,
     Kernel,
-    Piece,
     Reg,
     Statement,
+    Subroutine,
 )
 from stqla.schedule.memory import aligned
 from stqla.schedule.signature import BYTES
@@ -108,7 +108,7 @@ class _LlvmPrinter(Assembly):
         head = f"({', '.join(parameters)}) nounwind {width} {{\nentry:"
         return "\n".join([head, *self.lines, "  ret void", "}"])
 
-    def piece(self, piece: Piece) -> None:
+    def piece(self, piece: Subroutine) -> None:
         inner = _LlvmPrinter(self.kernel, self.processor, self.declarations, self.pieces)
         inner.names = taken = _Parameters(self.names)
         inner.on_heap = self.on_heap
@@ -123,7 +123,7 @@ class _LlvmPrinter(Assembly):
         for statement in statements:
             if isinstance(statement, For):
                 self.loop(statement)
-            elif isinstance(statement, Piece):
+            elif isinstance(statement, Subroutine):
                 self.piece(statement)
             elif isinstance(statement, If):
                 then, after = self.labels("then", "after")

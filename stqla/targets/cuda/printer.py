@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stqla.codegen.kernel import Array, For, If, Instruction, Piece, Reg, Statement
+from stqla.codegen.kernel import Array, For, If, Instruction, Reg, Statement, Subroutine
 from stqla.schedule.signature import BYTES
 from stqla.targets.cuda.frame import MAX_FIELDS, WARP, WarpKernel
 
@@ -70,8 +70,8 @@ class CudaFunction:
                 if body := self.prune(each.body):
                     self.used.add(each.condition)
                     kept.append(If(each.condition, body))
-            elif isinstance(each, Piece):
-                kept.append(Piece(self.prune(each.body)))
+            elif isinstance(each, Subroutine):
+                kept.append(Subroutine(self.prune(each.body)))
             elif not each.result or each.result in self.used:
                 self.used.update(each.args, [each.array] if each.array else [])
                 kept.append(each)
@@ -118,7 +118,7 @@ class CudaFunction:
                 self.nest(f"for (Int {i} = {start}; {i} < {stop}; {i} += {step})", each.body)
             elif isinstance(each, If):
                 self.nest(f"if ({self.name(each.condition)})", each.body)
-            elif isinstance(each, Piece):
+            elif isinstance(each, Subroutine):
                 self.block(each.body)
             elif each.op in ("load", "store"):
                 self.access(each)
