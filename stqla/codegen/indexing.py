@@ -12,7 +12,7 @@ from stqla.step.walks import walked
 
 def write_slice(tile: Tile, value: Value, args: list[Place], result: Local) -> None:
     ((offset, own),) = value.spans
-    with tile.every(value.axes) as at:
+    for at in tile.every(value.axes):
         result.store(
             at, args[0].load(at | {value.along[0]: _position(tile, at, own, own) + offset})
         )
@@ -20,7 +20,7 @@ def write_slice(tile: Tile, value: Value, args: list[Place], result: Local) -> N
 
 def write_join(tile: Tile, value: Value, args: list[Place], result: Local) -> None:
     for part, place, (offset, own) in zip(value.args, args, value.spans, strict=True):
-        with tile.every(part.axes) as at:
+        for at in tile.every(part.axes):
             result.store(
                 at | {value.along[0]: _position(tile, at, own, own) + offset}, place.load(at)
             )
@@ -28,7 +28,7 @@ def write_join(tile: Tile, value: Value, args: list[Place], result: Local) -> No
 
 def write_view(tile: Tile, value: Value, args: list[Place], result: Local) -> None:
     old, moved = value.args[0].axes, walked(value)
-    with tile.every(value.axes) as at:
+    for at in tile.every(value.axes):
         position = _position(tile, at, value.axes, moved)
         strides = zip(old, strides_of(old), strict=True)
         source = {axis: position // stride % axis.size for axis, stride in strides if axis in moved}

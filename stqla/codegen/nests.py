@@ -138,8 +138,7 @@ class _Nest:
         if unroll:
             yield from self.tile.along(self.axes[-1], {}, unroll=True)
         else:
-            with self.tile.every(place.axes) as at:
-                yield at
+            yield from self.tile.every(place.axes)
 
     def move(self, pairs: list[tuple[Place, Place]]) -> None:
         for source, destination in pairs:

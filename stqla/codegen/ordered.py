@@ -16,7 +16,7 @@ UNROLLED_SYSTEM = 4  # A system with up to this many unknowns becomes straight-l
 def _cumsum(tile: Tile, value: Value, args: list[Place], result: Local) -> None:
     (axis,), k = value.along, tile.k
     running = k.array(1, vector=result.array.vector)
-    with tile.every(a for a in value.axes if a != axis) as others:
+    for others in tile.every(a for a in value.axes if a != axis):
         running[0] = 0.0
         with k.loop(0, axis.size) as i:
             at = others | {axis: i if value.op == "cumsum" else axis.size - 1 - i}
@@ -115,7 +115,7 @@ class _Factors:
 
 def _factorised(tile: Tile, value: Value, matrix: Place) -> Iterator[tuple[_Factors, Point]]:
     """Drives a Python loop over the matrices that the first argument holds."""
-    with tile.every(axis for axis in value.args[0].axes if axis not in value.along) as at:
+    for at in tile.every(axis for axis in value.args[0].axes if axis not in value.along):
         yield _Factors(tile, value, matrix, at), at
 
 
@@ -123,7 +123,7 @@ def _solve(tile: Tile, value: Value, args: list[Place], result: Local) -> None:
     (rows, columns), (matrix, b) = value.along, args
     x = tile.k.array(rows.size, vector=result.array.vector)
     for factors, shared in _factorised(tile, value, matrix):
-        with tile.every(a for a in value.axes if a != columns and a not in shared) as further:
+        for further in tile.every(a for a in value.axes if a != columns and a not in shared):
             at = shared | further
             for i in factors.span():
                 x[i] = b.load(at | {rows: i})

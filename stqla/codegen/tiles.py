@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeVar
@@ -12,9 +11,11 @@ from stqla.schedule.plan import Sweep, block_axis
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 from stqla.step.value import Axis, Shape, count
+from stqla.step.walks import FEW_LANES, covered
 
 T = TypeVar("T")
 NEST_OPERATIONS = 160  # in the body of a loop, at most, since a longer one is slow to compile
+UNROLLED_WORK = 4096  # scalar operations in a step
 Point = dict[Axis, Reg]
 """A position on each axis that a task loops over. Along the lane axis it counts vectors."""
 
@@ -29,6 +30,9 @@ class Tile:
 
     def __init__(self, k: Kernel, sweep: Sweep, task: Reg) -> None:
         self.k, self.lane, self.blocks = k, sweep.lane, sweep.blocks
+        # Scalar work on short axes is spelled out, so that its arrays can be registers.
+        work = sum(count(covered(value)) for value in sweep.values)
+        self.is_small = sweep.lane is None and 0 < work <= UNROLLED_WORK
         self.block: Point = {}  # which block of each divided axis
         for axis in sorted(self.blocks, key=lambda axis: axis != self.lane):
             blocks = block_axis(axis, self.blocks[axis]).size
@@ -59,17 +63,19 @@ class Tile:
 
     def along(self, axis: Axis, at: Point, unroll: bool = False) -> Iterator[Point]:
         """Drives a Python loop whose body becomes that of a loop over the axis."""
-        if unroll:
+        if unroll or (self.is_small and axis.size < FEW_LANES):
             yield from (at | {axis: self.k.integer(i)} for i in range(self.extent(axis)))
         else:
             with self.k.loop(0, self.extent(axis)) as index:
                 yield at | {axis: index}
 
-    @contextmanager
-    def every(self, axes: Iterable[Axis]) -> Iterator[Point]:
-        with ExitStack() as loops:
-            k = self.k
-            yield {a: loops.enter_context(k.loop(0, self.extent(a))) for a in self.local(axes)}
+    def every(self, axes: Iterable[Axis], at: Point | None = None) -> Iterator[Point]:
+        """As `along`, for all the axes that the task loops over among these."""
+        if not (looped := self.local(axes)):
+            yield at or {}
+            return
+        for outer in self.along(looped[0], at or {}):
+            yield from self.every(looped[1:], outer)
 
     def array(self, axes: Shape, copies: int = 1, vector: bool = False) -> "Local":
         size = prod(self.extent(axis) for axis in self.local(axes)) * copies
@@ -172,8 +178,9 @@ def side_by_side(pairs: Iterable[tuple[Place, T]]) -> Iterator[tuple[Place, T, P
         alike[pair[0].tile, pair[0].tile.local(pair[0].axes)].append(pair)
     for (tile, axes), group in alike.items():
         for first in range(0, len(group), NEST_OPERATIONS):
-            with tile.k.piece(), tile.every(axes) as at:
-                yield from ((*pair, at) for pair in group[first : first + NEST_OPERATIONS])
+            with tile.k.piece():
+                for at in tile.every(axes):
+                    yield from ((*pair, at) for pair in group[first : first + NEST_OPERATIONS])
 
 
 def copy_all(pairs: Iterable[tuple[Place, Place]]) -> None:
@@ -186,5 +193,5 @@ def copy(source: Place, destination: Place) -> None:
 
 
 def fill(place: Local, value: float) -> None:
-    with place.tile.every(place.axes) as at:
+    for at in place.tile.every(place.axes):
         place.store(at, value)

@@ -101,8 +101,11 @@ class Memory:
         return value
 
     def copy(self, value: Value) -> Value:
-        """A copy that is like no other, so no other pass takes on its stores."""
-        return replace(m.copy(value), offset=next(self._serials))
+        return self.distinct(m.copy(value))
+
+    def distinct(self, value: Value) -> Value:
+        """The value, made unlike any other, so that no other pass takes on its stores."""
+        return replace(value, offset=next(self._serials))
 
     def assemble(
         self,

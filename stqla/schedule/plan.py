@@ -22,6 +22,7 @@ class Hardware(NamedTuple):
     half: bool = False  # whether the outputs are rounded to half precision
     # The operations of a step that are better done with no vectors than by a pass through memory.
     scalar_work: int = 0
+    gathers: bool = False  # whether it costs little to load lanes that are not side by side
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Plan:
     before: list[Sweep]  # one step of one row: what comes from the parameters alone
     passes: list[Pass]
     drains: list[Sweep]
-    sums: dict[Ref, Ref]  # each total's rows, and where their sum goes
+    sums: dict[Ref, Ref]  # each total's rows, and where their sum goes, perhaps with others
     after: list[Sweep]  # one step of one row: the parameters' gradients, from the totals
     saved: dict[Value, Ref]  # all that the forward run saves, whether or not this plan reads it
 

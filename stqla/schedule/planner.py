@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
+from stqla.graphs import postorder
 from stqla.schedule.memory import Memory, alias
-from stqla.schedule.partition import PRODUCTS, Region, lane_of, partition, rank_axes, swept
+from stqla.schedule.partition import ALIASES, PRODUCTS, Region, lane_of, partition, rank_axes, swept
 from stqla.schedule.plan import (
     Carried,
     Gradients,
@@ -23,6 +24,7 @@ from stqla.schedule.products import as_matrix, as_rows, extents, outer_terms
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Footprint, Port, Role, Signature, signature_of
 from stqla.schedule.tiling import tile
+from stqla.schedule.totals import Totals, in_memory
 from stqla.step.adjoint import Adjoint, differentiate
 from stqla.step.program import Program
 from stqla.step.value import TOTALS, Axis, Term, Value, m
@@ -58,7 +60,7 @@ class _Planner:
         self.ranking = ranking + tuple(a for a in own if a not in ranking and a.size >= FEW_LANES)
         self.memory = memory = Memory(program, self.ranking, swept(program, hardware.scalar_work))
         self.readers = Counter(s for value in program.values for s in program.sources(value))
-        self.sums: dict[Ref, Ref] = {}
+        self.totals = Totals(program.values, memory)
         self.planned: list[Pass] = []  # so far, of the passes that run together
         self.begun: dict[Value, set[int]] = {}  # the terms of each product that have been planned
 
@@ -114,9 +116,10 @@ class _Planner:
         ]
         gradients = [value for value in gradients if value.op not in TOTALS]
         totals = [value for value in program.values if value.op in TOTALS]
+        terms = [*self.totals.wholes, *(value for value in totals if value.op != "total")]
         # The steps write their totals straight into the joins that the gradients are made of.
         parts = memory.assemble(gradients, ready, ends=set(totals))
-        passes = self.passes(stepped + totals, ready)
+        passes = self.passes([*stepped, *terms], ready)
         drains = [
             replace(self.copies([(past, line, self.final[past])])[0], drains=line.length)
             for past, line in self.lines.items()
@@ -125,18 +128,31 @@ class _Planner:
 
         footprint = Footprint(memory.row_bytes, self.hardware.interval)
         signature = self.signature._replace(footprint=footprint)
-        return Plan(self.hardware, signature, before, passes, drains, self.sums, after, self.saved)
+        sums = self.totals.sums
+        return Plan(self.hardware, signature, before, passes, drains, sums, after, self.saved)
 
     def weights(self) -> list:
         """The passes that compute what the steps read of the parameters."""
         program, memory = self.program, self.memory
-        weights, ready = [value for value in program.weights if value.args], dict(memory.places)
+        # A number that fills a part of a join is cheaper to write than to copy.
+        parts = (part for value in program.values if value.op == "join" for part in value.args)
+        fillers = {part for part in parts if part.op == "spread" and part.args[0].op == "number"}
+        weights = [value for value in program.weights if value.args and value not in fillers]
+        ready = dict(memory.places)
         self.planned = self.passes(weights, ready, kept=weights)
         memory.places |= {value: self.locate(value, ready) for value in weights}
-        matrices = (term.matrix for value in program.values for term in value.terms)
-        for matrix in dict.fromkeys(matrices):
-            if not as_matrix(memory.places[matrix]):
-                memory.places[matrix] = self.compacted(matrix, memory.places[matrix])
+        matrices = {term.matrix for value in program.values for term in value.terms}
+        moves = []
+        for value in weights:
+            ref = memory.places[value]
+            if value in matrices:
+                if not as_matrix(ref):
+                    moves.append((value, ref, memory.working(value)))
+            elif ref.stride(lane_of(value.axes, self.ranking)) > 1 and value.op in ALIASES:
+                if not self.hardware.gathers:  # Such as one tap of a convolution.
+                    moves.append((value, ref, memory.private(Role.ONCE, value)))
+        memory.places |= {value: place for value, _, place in moves}
+        self.planned += self.copies(moves)
         return self.planned
 
     def deliver(self, value: Value, ref: Ref, ready: Collection[Value]) -> Value:
@@ -182,7 +198,9 @@ class _Planner:
         *aliases, base = self.memory.aliased(value, known)
         ref = known.get(base) or self.memory.places[base]
         for each in reversed(aliases):
-            found = alias(each, ref) or alias(each, self.compacted(each.args[0], ref))
+            if not alias(each, ref):
+                ref = known[each.args[0]] = self.compacted(each.args[0], ref)
+            found = alias(each, ref)
             assert found
             ref = known[each] = found
         return ref
@@ -195,16 +213,16 @@ class _Planner:
 
     def sweeps(self, region: Region, loads: dict[Value, Ref]) -> list[Sweep]:
         memory, nexts = self.memory, self.program.states
-        values = [value for value in region.values if value.op not in ("past", "total")]
-        results = [v for v in region.results if v.op != "total" or v in loads]
-        stores = [(value, ref) for value in results for ref in memory.pending.pop(value, [])]
-        sweep = Sweep(values, loads, stores, region.lane)
+        values = [value for value in region.values if value.op != "total"]
+        stores = [(value, ref) for value in region.results for ref in memory.pending.pop(value, [])]
+        totals = self.totals.added_by(value for value in region.values if value.op == "total")
+        values = postorder(
+            [*values, *(value for value, _ in totals)], lambda v: () if v in loads else v.args
+        )
+        values = [value for value in values if value not in loads and value.op != "past"]
+        sweep = Sweep(values, loads, stores, region.lane, totals=totals)
         for value in region.values:
-            if value.op == "total":
-                rows = memory.buffer(Role.TOTAL, value.axes, value.dtype)
-                sweep.totals.append((value.args[0], rows))
-                self.sums[rows] = memory.settle(value)
-            elif value in self.lines:
+            if value in self.lines:
                 sweep.loads[value] = self.lines[value]
                 sweep.stores.append((nexts[value], replace(self.lines[value], ahead=True)))
             elif value in self.program.replayed:
@@ -273,20 +291,23 @@ class _Planner:
             roots.append(memory.write(new, replace(ring, ahead=True), ready))
         roots = [value for value in roots if value not in rings or memory.pending[value]]
 
-        body = self.passes(roots, ready)
+        self.totals.shared = rows = {}
+        body = [in_memory(p) if isinstance(p, Sweep) else p for p in self.passes(roots, ready)]
+        self.totals.shared = None
         held = {value: ring for value, ring in rings.items() if not value.is_line}
-        enter = self.copies([(v, self.initial[pasts[v]], ring) for v, ring in held.items()])
+        starts = [(v, self.initial[pasts[v]], ring) for v, ring in held.items()]
+        zeros = [(m.spread(m.number(0, r.dtype), r.axes), None, r) for r in rows.values()]
         ends = [
             (v, replace(r, ahead=True), self.final[v]) for v, r in held.items() if v.op == "past"
         ]
-        self.planned.append(Loop(enter, body, self.copies(ends)))
+        self.planned.append(Loop(self.copies([*starts, *zeros]), body, self.copies(ends)))
 
-    def copies(self, moves: list[tuple[Value, Ref, Ref]]) -> list[Sweep]:
-        """Sweeps that take each value from one place to another."""
+    def copies(self, moves: list[tuple[Value, Ref | None, Ref]]) -> list[Sweep]:
+        """Sweeps that take each value from one place to another, or compute it if it has none."""
         sweeps: dict[Axis | None, Sweep] = {}
         for value, source, destination in moves:
             lane = lane_of(value.axes, self.ranking)
             sweep = sweeps.setdefault(lane, Sweep([], {}, [], lane))
-            sweep.loads[value] = source
+            sweep.loads.update({value: source} if source else {})
             sweep.stores.append((value, destination))
         return [tile(sweep, self.hardware, self.memory)[0] for sweep in sweeps.values()]

@@ -119,6 +119,8 @@ class _GradientFlow:
         self.terms: dict[Value, list[Term]] = defaultdict(list)
         self.factors: dict[Value, list[Value]] = defaultdict(list)
         self.slices: dict[Value, dict[Value, Value]] = defaultdict(dict)  # and their gradients
+        # What the steps send to a weight, by its axes. Those that are alike share one total.
+        self.stepped: dict[Value, dict[frozenset[Axis], list[Value]]] = defaultdict(dict)
 
     def received(self, value: Value) -> Value:
         products = []
@@ -127,7 +129,9 @@ class _GradientFlow:
         if factors := self.factors.get(value):
             products.append(m.outer_total(factors, value))
         joins = [*_joined(value, self.slices.get(value, {}), self.zero)]
-        return reduce(m.add, products + joins + self.parts[value] or [self.zero])
+        totals = [m.total(*alike) for alike in self.stepped.get(value, {}).values()]
+        totals = [m.sum(t, over=tuple(a for a in t.axes if a not in value.axes)) for t in totals]
+        return reduce(m.add, products + joins + totals + self.parts[value] or [self.zero])
 
     def send(self, g: Value | None, reader: Value, to: Value) -> None:
         """Passes a gradient to an operand. A gradient is constant along axes that it lacks."""
@@ -139,12 +143,13 @@ class _GradientFlow:
         if constant := tuple(axis for axis in extra if axis not in g.axes):
             g = g * m.count(constant)
         if reader.varies and not to.varies:  # Its other axes are summed once, after the last step.
-            g = m.total(g)
-        self.parts[to].append(m.sum(g, over=extra))
+            self.stepped[to].setdefault(frozenset(g.axes), []).append(g)
+        else:
+            self.parts[to].append(m.sum(g, over=extra))
 
     def pull_back(self, value: Value) -> None:
         """Passes a value's whole gradient on to its arguments."""
-        sent = self.parts, self.terms, self.factors, self.slices
+        sent = self.parts, self.terms, self.factors, self.slices, self.stepped
         if not (value.args and any(each.get(value) for each in sent)):
             return
         g, known, first = self.received(value), self.known, value.args[0]

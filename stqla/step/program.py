@@ -62,7 +62,7 @@ class Program:
     def weights(self) -> tuple[Value, ...]:
         """What the steps read that comes from parameters alone, and so is computed once a call."""
         read = {source for value in self.values if value.varies for source in self.sources(value)}
-        read.update(self.outputs.values(), (v.args[0] for v in self.values if v.op == "total"))
+        read.update(self.outputs.values(), *(v.args for v in self.values if v.op == "total"))
         fixed = (v for v in self.values if v.phase is Phase.BEFORE and v.op != "number")
         return tuple(value for value in fixed if value in read)
 

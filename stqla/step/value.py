@@ -124,7 +124,7 @@ class Value(Arithmetic):
     dot           the product of its two arguments, summed likewise
     matmul        W₁ @ v₁ + W₂ @ v₂ + ... for the arguments W₁, v₁, W₂, v₂, ... Each matrix takes
                   the last entries of its operand, and is shared over any leading axes
-    total         its argument, summed over all steps and rows
+    total         its arguments, added and summed over all steps and rows
     outer_total   the matrix u₁ ⊗ v₁ + u₂ ⊗ v₂ + ..., summed likewise
     else          the primitive of that name: coordinatewise, or ordered on the axes `along`
 
@@ -298,8 +298,8 @@ class Operations(Namespace):
         solved = self.solve(matrix, identity, over=over)
         return self.view(self.spread(solved, replaced(matrix.axes, rows, (primed,))), matrix.axes)
 
-    def total(self, value: Value) -> Value:
-        return Value("total", (value,), value.axes, arithmetic_dtype([value]))
+    def total(self, *values: Value) -> Value:
+        return Value("total", values, values[0].axes, arithmetic_dtype(values))
 
     def outer_total(self, factors: Sequence[Value], matrix: Value) -> Value:
         return Value("outer_total", self._factors(factors, matrix.dtype), matrix.axes, matrix.dtype)

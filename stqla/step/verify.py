@@ -47,7 +47,9 @@ def _rules(program: Program, value: Value, declared: set[Value]) -> Iterator[tup
         yield _has_parts(value), "a part has the axes of the whole, and lies within it"
     elif op == "index":
         yield len(axes) == 1, "an index has one axis"
-    elif op in ("cast", "total"):
+    elif op == "total":
+        yield all(set(arg.axes) == axes for arg in args), "it has the axes of each argument"
+    elif op == "cast":
         yield value.axes == args[0].axes, "it keeps its argument's axes"
     elif op in ("matmul", "outer_total"):
         yield all(arg.dtype == value.dtype for arg in args), "its factors have its dtype"

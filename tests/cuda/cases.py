@@ -4,7 +4,7 @@ import torch
 
 import stqla
 from stqla.runtime.cuda import forcing
-from tests.kernels.awkward import AWKWARD
+from tests.kernels.awkward import AWKWARD, REARRANGED
 from tests.kernels.harness import Subject, compare
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -35,7 +35,7 @@ OWN = {
 
 
 def subject(name, width, **options):
-    text = (AWKWARD | OWN).get(name)
+    text = (AWKWARD | REARRANGED | OWN).get(name)
     cell = stqla.parse(text) if text else stqla.load(name)
     return Subject(cell, width if name == "sru" else 6, width, **options)
 

@@ -7,7 +7,7 @@ import stqla
 from stqla.runtime.cuda import forcing
 from tests.cuda.cases import DTYPES, OWN, check, subject
 from tests.cuda.driver import HOPPER, TURING
-from tests.kernels.awkward import AWKWARD
+from tests.kernels.awkward import AWKWARD, REARRANGED
 from tests.kernels.harness import Subject, assert_close, backpropagate, compare, leaves
 
 F32, F64, F16, BF16 = DTYPES
@@ -34,6 +34,10 @@ CASES = [
     ("convolution and matrix", 33, F64, MASKED),
     ("large matrix", 33, F32, {}),
     ("norm in a dense loop", 70, F32, {}),
+    ("packed gates", 5, BF16, {}),
+    ("shared matrices", 5, F32, {}),
+    ("complex states", 4, F16, {}),
+    *(pytest.param(name, 10, F32, MASKED, marks=pytest.mark.slow) for name in REARRANGED),
 ]
 ON_TURING = ["lstm", "shared matrix"]  # which converts pairs of halves in another way
 ECHO = "cell C(a: H, u: H) -> h\n h = a * h[t-1] + u"
@@ -57,7 +61,7 @@ def test_cells(name, width, dtype, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*AWKWARD, *OWN])
+@pytest.mark.parametrize("name", [*AWKWARD, *REARRANGED, *OWN])
 def test_every_awkward_cell_on_a_full_grid(name):
     # In any other dtype, some of so many values would round to the wrong side of a kink.
     check(subject(name, 96), F64, "cuda", steps=70, batch=67)

@@ -111,3 +111,65 @@ AWKWARD = {
             log(2 + sin(a))
         h = p ** (1 + a * a) * h[t-1] + (1 + b ** 2) ** -p + u / (1 + v ** 2) + (a <= 0)""",
 }
+
+# Cells whose values are read from, or written into, parts of other values' memory.
+REARRANGED = {
+    "packed gates": """cell C(x) -> h
+        size Z = H + X
+        size G = 4 * H
+        param W: Z -> G
+        param b: G
+        i, f, g, o = split(W @ [h[t-1], x] + b, H, H, H, H)
+        c = sigmoid(f) * c[t-1] + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)""",
+    "overlapping slices": """cell C(x) -> h, y: Z, last: scalar
+        size A = 3
+        size B = H - A
+        size Z = X + H + 2
+        param W
+        param U: Z -> H
+        a, b = split(h[t-1], A, B)
+        c, d = split(h[t-7], B, A)
+        h: H = tanh([b, a] + [d, c] / 2 + W @ x + U @ [x, 1, last[t-1], W @ x])
+        y = [x, 2, sum(a), h]
+        last = at(cumsum(h, H), H, 4) / 4""",
+    "shared matrices": """cell C(x) -> h: (R, G, K)
+        size R = 9
+        size G = 2
+        size K = 5
+        param W: X -> (R, G, K)
+        param U: K -> K
+        param V: K -> K per G
+        param P: R -> R
+        u = W @ x
+        h = tanh(V @ u + U @ u + W @ x[t-1] + U @ h[t-1] + V.T @ h[t-1] + P @ h[t-1])""",
+    "complex states": """cell C(x) -> y
+        size N = 10
+        param B: complex X -> N
+        param O: complex N -> H
+        param a: complex N
+        s = a * s[t-1] / 2 + B @ x
+        r = s + conj(r[t-7]) / 3
+        y = real(O @ r)""",
+    "small systems": """cell C(x) -> m: N
+        size N = 3
+        size M = N
+        param W: X -> N
+        param F: (N, M)
+        k = W @ x
+        P: (N, M) = tanh(reshape(P[t-1], (N, M) -> (M, N)) * F + outer(k, reshape(m[t-1], N -> M)))
+        m = reshape(solve(P + 4 * identity, k, N -> M), M -> N)""",
+    "long window": """cell C(x) -> h
+        size L = 70
+        size M = 3
+        param W
+        param w: (H, L)
+        param a, b: H
+        h = tanh(a * h[t-1] + sum(w * window(h[t-1], L), L) / 50 + amax(window(W @ x, M), M)) * b""",
+    "renamed axis": """cell C(x) -> v
+        size M = H
+        param W
+        param w: (M, H)
+        u = tanh(sum(sigmoid(w * reshape(v[t-1], H -> M)), M) / M + W @ x)
+        v = tanh(sum(sigmoid(w + reshape(u, H -> M)) * w, M) / M) * u""",
+}

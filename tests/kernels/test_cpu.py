@@ -11,7 +11,7 @@ import stqla
 from stqla import compiler, testing
 from stqla.codegen import nests
 from stqla.targets.cpu import driver, target, threads
-from tests.kernels.awkward import AWKWARD
+from tests.kernels.awkward import AWKWARD, REARRANGED
 from tests.kernels.harness import Subject, backpropagate, compare, leaves
 
 
@@ -39,6 +39,21 @@ def test_awkward_cells(name):
 def test_awkward_cells_with_lengths_and_resets(name):
     subject = Subject(stqla.parse(AWKWARD[name]), 80, 80, lengths=True, reset=True)
     compare(subject, 37, 5, torch.float32)
+
+
+@pytest.mark.parametrize("name", REARRANGED)
+def test_rearranged_cells(name, three_threads, short_chunks):
+    subject = Subject(stqla.parse(REARRANGED[name]), 19, 19, lengths=True, reset=True)
+    # Unpacked matrices, workers that share each pass, and groups with their own gradients.
+    for steps, batch in [(1, 1), (3, 2), (70, 1), (35, 6)]:
+        compare(subject, steps, batch, reverse=batch == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", REARRANGED)
+def test_rearranged_cells_in_narrower_dtypes(name, dtype):
+    compare(Subject(stqla.parse(REARRANGED[name]), 7, 40), 20, 3, dtype)
 
 
 @settings(max_examples=20)

@@ -87,10 +87,12 @@ class ProductWriter:
 
     def add_rows(self, sums: dict[Ref, Ref], share: Share) -> None:
         """Adds up each total over the rows of the batch."""
+        begun = set()
         for rows, total in sums.items():
             parts = share.base(rows), rows.pitch * self.size, share[BATCH]
             mine = share.part(count(rows.axes), self.tiles.lanes)
-            share.k.call(self.tiles.name("add"), share.base(total), *parts, *mine, 0)
+            share.k.call(self.tiles.name("add"), share.base(total), *parts, *mine, total in begun)
+            begun.add(total)
 
     @contextmanager
     def _ends(

@@ -42,7 +42,7 @@ class Workspace(NamedTuple):
 def lay_out(
     source: CudaSource, steps: int, batch: int, fields: int, processors: int, forced: Forced
 ) -> Workspace:
-    grids, heap, segments, totals = {}, 0, 0, dict[Ref, int]()
+    grids, heap, segments, totals = {}, 0, 0, dict.fromkeys(source.sums, batch)
     for each in (*unlooped(source.jobs), *source.after):
         if isinstance(each, Launches):
             rows = 1 if each.once else batch
@@ -105,9 +105,6 @@ class Chunk:
     @torch.no_grad()
     def run(self) -> None:
         source = self.source
-        if source.sums and any(isinstance(job, Loop) for job in source.jobs):
-            start = self.space.starts[TABLE_AT[Role.TOTAL]]  # Dense loops add to their totals.
-            self.work[start : start + source.row_bytes[Role.TOTAL] * self.batch].zero_()
         for job in source.jobs:
             if isinstance(job, Launches):
                 self.sweep(job)
@@ -115,10 +112,16 @@ class Chunk:
                 self.product(job)
             else:
                 self.loop(job)
+        begun = set()
         for rows, total in source.sums.items():
             width = count(rows.axes)
             parts = self.strided(rows, [(self.space.totals[rows], rows.pitch), (width, 1)])
-            torch.sum(parts, 0, out=self.strided(total, [(width, 1)]))
+            result = self.strided(total, [(width, 1)])
+            if total in begun:
+                result += parts.sum(0)
+            else:
+                torch.sum(parts, 0, out=result)
+            begun.add(total)
         for job in source.after:
             self.sweep(job)
 

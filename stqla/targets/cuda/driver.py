@@ -13,7 +13,7 @@ from stqla.codegen.tiles import Place, copy, count_tasks
 from stqla.schedule.plan import Loop, Plan, Sweep
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role
-from stqla.step.value import Axis, Shape, Value, count, m, stand_in
+from stqla.step.value import Axis, Shape, Value, count, m
 from stqla.targets.cuda.arrange import arrange
 from stqla.targets.cuda.frame import HEADER, PACKED_AT, START, STOP, WARP, WarpFrame, WarpKernel
 from stqla.targets.cuda.merge import Block, Merged, Merger
@@ -94,18 +94,10 @@ class WarpDriver:
         return Loop(*([self._one_step(j) if isinstance(j, Sweep) else j for j in p] for p in parts))
 
     def _one_step(self, sweep: Sweep, once: bool = False) -> Launches:
-        """Its totals stay in memory, where they must be 0 before the loop."""
-        totals = tuple(ref for _, ref in sweep.totals)
-        loads, stores = dict(sweep.loads), list(sweep.stores)
-        for value, ref in sweep.totals:
-            so_far = stand_in("input", "total", m.total(value))
-            loads[so_far] = ref
-            stores.append((so_far + value, ref))
-        sweep = replace(sweep, loads=loads, stores=stores, totals=[])
         with self._task("once" if once else "step", sweep, once) as (frame, row, task):
             start = frame[START]
             WarpSweep(frame, sweep, Window(start, start + 1, start), row, task, 1).walk()
-        return Launches(frame.k.name, count_tasks(sweep), totals=totals, steps=int(once), once=once)
+        return Launches(frame.k.name, count_tasks(sweep), steps=int(once), once=once)
 
     def _job(self, sweep: Sweep | Merged) -> Job:
         if isinstance(sweep, Merged):

@@ -69,7 +69,7 @@ def hardware(program: Program) -> Hardware:
         )
         lanes *= 1 + half
     interval = LONG_INTERVAL if light else SHORT_INTERVAL
-    return Hardware(program.real, lanes, 1, 1, interval, half, SCALAR_WORK)
+    return Hardware(program.real, lanes, 1, 1, interval, half, SCALAR_WORK, gathers=True)
 
 
 def generate(plan: Plan) -> CudaSource:

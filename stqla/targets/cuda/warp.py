@@ -178,7 +178,7 @@ class WarpSweep(SweepWriter):
         for first in range(0, count, WARP // sectors):
             step = start + k.min(thread // sectors + first, count - 1)
             place = self.place(ref, k.max(k.min(step, self.window.stop - 1), self.window.start))
-            with tile.every(ref.axes) as at:
+            for at in tile.every(ref.axes):
                 index = k.integer(0)
                 for axis, stride in ref.layout:
                     within = thread % sectors * (SECTOR // size) if axis == tile.lane else 0

@@ -1,0 +1,49 @@
+"""Sums over all steps, of which each row of the batch holds a part until the steps end."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from stqla.schedule.memory import Memory
+from stqla.schedule.plan import Sweep
+from stqla.schedule.ref import Ref
+from stqla.schedule.signature import Role
+from stqla.step.value import Value, m, stand_in
+
+
+class Totals:
+    """Each argument of a total is a term, which the sweep that computes it adds up."""
+
+    def __init__(self, values: Iterable[Value], memory: Memory) -> None:
+        self.memory = memory
+        self.wholes = {
+            memory.distinct(m.total(arg)): value
+            for value in values
+            if value.op == "total"
+            for arg in value.args
+        }
+        self.sums: dict[Ref, Ref] = {}  # the rows of a total, and where their sum goes
+        self.shared: dict[Value, Ref] | None = None  # within a dense loop, the rows of each total
+
+    def added_by(self, terms: Iterable[Value]) -> list[tuple[Value, Ref]]:
+        """What a sweep adds to the rows of each total."""
+        rows = {} if self.shared is None else self.shared
+        added: dict[Ref, Value] = {}
+        for term in terms:
+            whole, (value,) = self.wholes[term], term.args
+            if whole not in rows:
+                rows[whole] = self.memory.buffer(Role.TOTAL, whole.axes, whole.dtype)
+                self.sums[rows[whole]] = self.memory.settle(whole)
+            added[rows[whole]] = added[rows[whole]] + value if rows[whole] in added else value
+        return [(value, ref) for ref, value in added.items()]
+
+
+def in_memory(sweep: Sweep) -> Sweep:
+    """A sweep of one step adds straight to its totals' rows, which must start from 0."""
+    loads, stores = dict(sweep.loads), list(sweep.stores)
+    for value, ref in sweep.totals:
+        so_far = replace(
+            stand_in("input", f"total {ref.slot}", value), axes=ref.axes, dtype=ref.dtype
+        )
+        loads[so_far] = ref
+        stores.append((so_far + value, ref))
+    return replace(sweep, loads=loads, stores=stores, totals=[])
