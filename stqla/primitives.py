@@ -177,6 +177,14 @@ def _solve_grads(m: Any, g: Any, y: Any, matrix: Any, b: Any, over: Any) -> tupl
     return -back * y, back
 
 
+def _transposed_grads(other: str, m: Any, g: Any, y: Any, a: Any, b: Any, over: Any) -> Any:
+    """For a walk that is linear in b, and whose transpose is the `other` walk, the other way."""
+    back = m.apply(other, a, g, over=over[::-1])
+    return back * y, back
+
+
+_CHUNKS: Any = [(("decay", "decay_back"), "keeps"), (("substitute", "substitute_back"), "reduces")]
+
 # fmt: off
 _RECORDS = [
     _operator("add", "+", "same", lambda m, g, y, a, b: (g, g), linear=((0, 1),),
@@ -312,6 +320,11 @@ _RECORDS = [
               linear=((1,),)),
     Primitive("logdet", 1, "free", grads=lambda m, g, y, x, over: (g * m.inverse(x, over=over),),
               mixes="reduces", ordered=True),
+    # What chunks are made of. decay(a, b) is y[t + 1] = a[t] * y[t] + b[t], from y[0] = 0, and
+    # substitute(L, b) is y[t] = b[t] + Σ L[t, s] * y[s] over s < t, with axes as `solve` has them.
+    *(Primitive(name, 2, "keep", grads=partial(_transposed_grads, other), mixes=mixes, ordered=True,
+                public=False)
+      for pair, mixes in _CHUNKS for name, other in (pair, pair[::-1])),
     # The transpose of the inverse, under the argument's own axes.
     Primitive("inverse", 1, "free", mixes="keeps", ordered=True, public=False),
 ]

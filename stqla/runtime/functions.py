@@ -40,10 +40,22 @@ def logdet(matrix: Tensor) -> Tensor:
     return torch.where(singular[..., 0, 0], -inf, torch.linalg.slogdet(regular).logabsdet)
 
 
-def solve(matrix: Tensor, b: Tensor, further: int) -> Tensor:
+def decay(gate: Tensor, added: Tensor, back: bool) -> Tensor:
+    """Along the last dimension."""
+    gate, added = (x.flip(-1) if back else x for x in torch.broadcast_tensors(gate, added))
+    found = [torch.zeros_like(added[..., 0])]
+    for a, b in zip(gate.unbind(-1)[:-1], added.unbind(-1), strict=False):
+        found.append(a * found[-1] + b)
+    return torch.stack(found[::-1] if back else found, -1)
+
+
+def solve(matrix: Tensor, b: Tensor, further: int, op: str = "solve") -> Tensor:
     """`b` has that many further dimensions after the one that is solved for."""
     columns = b.shape[b.dim() - further :]
     b = b.flatten(-further) if further else b.unsqueeze(-1)
+    if op != "solve":
+        x = torch.linalg.solve_triangular(-matrix, b, upper=op != "substitute", unitriangular=True)
+        return x.reshape(*x.shape[:-1], *columns)
     regular, singular = _regular(matrix)
     batch = torch.broadcast_shapes(matrix.shape[:-2], b.shape[:-2])
     x = torch.linalg.solve_ex(regular.expand(*batch, -1, -1), b.expand(*batch, -1, -1)).result

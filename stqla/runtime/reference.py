@@ -18,7 +18,7 @@ from stqla.primitives import PRIMITIVES
 from stqla.runtime import functions
 from stqla.step.passes import LIVE
 from stqla.step.program import Program
-from stqla.step.value import INDEXING, Term, Value, arithmetic_dtype, count, union
+from stqla.step.value import INDEXING, SOLVERS, Term, Value, arithmetic_dtype, count, union
 from stqla.targets.binder import DTYPES, Arguments
 
 Known = dict[Value, Tensor]
@@ -134,14 +134,18 @@ def _moved(value: Value, args: Sequence[Tensor]) -> Tensor:
 
 def _ordered(value: Value, args: Sequence[Tensor]) -> Tensor:
     along, first = value.along, value.args[0]
+    if value.op.startswith("decay"):
+        axes = (*(axis for axis in value.axes if axis not in along), *along)
+        gate, added = (align(x, arg.axes, axes) for x, arg in zip(args, value.args, strict=True))
+        return align(functions.decay(gate, added, value.op != "decay"), axes, value.axes)
     batch = tuple(axis for axis in first.axes if axis not in along)
     x, axes = align(args[0], first.axes, batch + along), batch + along
     if value.op == "logdet":
         y, axes = functions.logdet(x), batch
-    elif value.op == "solve":
+    elif value.op in SOLVERS:
         further = tuple(axis for axis in value.axes if axis not in first.axes)
         b = align(args[1], value.args[1].axes, (*batch, along[0], *further))
-        y, axes = functions.solve(x, b, len(further)), (*batch, along[1], *further)
+        y, axes = functions.solve(x, b, len(further), value.op), (*batch, along[1], *further)
     else:
         y = functions.cumsum(x, len(along), back=value.op == "cumsum_back")
     return align(y, axes, value.axes)

@@ -101,6 +101,7 @@ class Term(NamedTuple):
 
 
 REDUCTIONS = ("sum", "amax", "dot")
+SOLVERS = ("solve", "substitute", "substitute_back")
 TOTALS = ("total", "outer_total")
 INDEXING = ("view", "slice", "join")  # These move entries to other coordinates.
 
@@ -321,7 +322,7 @@ class Operations(Namespace):
         if op == "inverse":
             return self.inverse(args[0], over)
         if primitive.ordered:
-            gone = {"solve": over[:1], "logdet": over}.get(op, ())
+            gone = over[:1] if op in SOLVERS else over if op == "logdet" else ()
             return Value(op, args, tuple(a for a in axes if a not in gone), dtype, along=over)
         if primitive.mixes:
             kept = tuple(axis for axis in axes if axis not in over)

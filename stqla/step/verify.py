@@ -5,7 +5,7 @@ from math import prod
 
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program
-from stqla.step.value import REDUCTIONS, Phase, Value, count, replaced, union
+from stqla.step.value import REDUCTIONS, SOLVERS, Phase, Value, count, replaced, union
 
 
 class MalformedProgram(Exception):
@@ -89,7 +89,7 @@ def _walks(value: Value) -> bool:
     along, axes = value.along, set(union(value.args))
     if not along or not set(along) <= set(value.args[0].axes):
         return False
-    if value.op not in ("solve", "logdet"):
+    if value.op not in (*SOLVERS, "logdet"):
         return set(value.axes) == axes
     if len(along) != 2 or along[0].size != along[1].size:
         return False

@@ -1,0 +1,194 @@
+"""Recognises a linear memory: a state S that steps by a gate and by terms of rank one.
+
+One of its axes is the *key*, along which it is read. Whatever its spelling, each value that moves
+with such a state has one of two forms, in which the coefficients do not depend on the state.
+
+    Matrix   gate * S + Σ key ⊗ column
+    Column   offset + Σ coefficient * read,   where a read is a Matrix summed along the key
+
+A cell's equations and its step program are both graphs of operations, so the report and the
+compiler get the same answer.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from stqla.graphs import postorder
+
+
+class Tensor(Hashable, Protocol):
+    """A node of either graph. It has Python's arithmetic, and `m` has the primitives."""
+
+    m: Any
+
+    @property
+    def op(self) -> str: ...
+
+    @property
+    def axes(self) -> tuple: ...
+
+
+T = TypeVar("T", bound=Tensor)
+Scaling = Callable[[Any], Any]
+Column = dict[Any, Any]
+"""The coefficient of each read, and under None the offset."""
+
+COPIES = ("equation", "spread", "cast")
+PRODUCTS = ("mul", "outer", "dot")
+
+
+class Gate(NamedTuple):
+    """The product of a factor that has the key axis, and one that has not."""
+
+    keyed: Any
+    plain: Any
+
+
+class Write(NamedTuple):
+    key: Any
+    over: tuple = ()  # further axes, over which its terms are summed
+
+
+@dataclass(frozen=True)
+class Matrix:
+    gate: Gate | None = None
+    writes: dict[Write, Column] = field(default_factory=dict)
+
+
+class NotAMemory(Exception):
+    """The operation that breaks the form, and how."""
+
+    def __init__(self, node: Any, reason: str) -> None:
+        self.node, self.reason = node, reason
+
+
+class Memory(Generic[T]):
+    """The forms of all that moves with a state. Raises `NotAMemory` for a value that has none.
+
+    `moving` lists the state's loop and the values after it that still have the key axis, with the
+    reads of those, each after its operands. `leaf` spells the other values in coefficients.
+    """
+
+    def __init__(
+        self,
+        state: T,
+        key: Any,
+        moving: Sequence[T],
+        operands: Callable[[T], Sequence[T]],
+        leaf: Callable[[T], Any],
+        one: Any,
+    ) -> None:
+        self.state, self.key, self.operands, self.leaf, self.one = state, key, operands, leaf, one
+        self.moving = set(moving)
+        self.reads: dict[T, Matrix] = {}
+        self.forms: dict[T, Any] = {state: Matrix(Gate(one, one))}
+        for node in moving:
+            if node != state:
+                self.forms[node] = self._form(node)
+
+    def matrix(self, node: T) -> Matrix:
+        """A value that does not move is taken apart into terms for as long as it is a matrix."""
+
+        def parts(node: T) -> list[T]:
+            taken = node not in self.forms and self._is_made_of_terms(node)
+            return [part for part in self.operands(node) if self._is_wide(part)] if taken else []
+
+        for part in postorder([node], parts):
+            if part not in self.forms and self._is_made_of_terms(part):
+                self.forms[part] = self._form(part)
+        form = self.forms.get(node)
+        if isinstance(form, Matrix):
+            return form
+        if self.key in node.axes:
+            return Matrix(None, {Write(self.leaf(node)): {None: self.one}})
+        column = self.column(node)
+        return Matrix(None, {Write(self.one): column} if column else {})
+
+    def column(self, node: T) -> Column:
+        if node in self.moving:
+            return self.forms[node]
+        return {} if _is_zero(node) else {None: self.leaf(node)}
+
+    def _is_wide(self, node: T) -> bool:
+        return set(node.axes) >= set(self.state.axes)
+
+    def _is_made_of_terms(self, node: T) -> bool:
+        linear = node.op in (*COPIES, *PRODUCTS, "add", "sub", "neg", "div", "where", "sum")
+        return linear and self._is_wide(node) and self.key not in self._summed(node)
+
+    def _summed(self, node: T) -> tuple:
+        axes = dict.fromkeys(axis for each in self.operands(node) for axis in each.axes)
+        return tuple(axis for axis in axes if axis not in node.axes)
+
+    def _form(self, node: T) -> Matrix | Column:
+        op, args, m, summed = node.op, self.operands(node), self.state.m, self._summed(node)
+        form_of = self.matrix if self.key in node.axes + summed else self.column
+        if op in COPIES or op == "sum":
+            form = form_of(args[0])
+        elif op == "neg":
+            form = self._scaled(form_of(args[0]), m.neg)
+        elif op in ("add", "sub"):
+            a, b = map(form_of, args)
+            form = _total(a, self._scaled(b, m.neg) if op == "sub" else b, self.one)
+        elif op == "where" and args[0] not in self.moving:
+            form = self._selected(args[0], *map(form_of, args[1:]))
+        elif op == "div" and args[1] not in self.moving:
+            divisor = self.leaf(args[1])
+            form = self._scaled(form_of(args[0]), lambda x: x / divisor, args[1])
+        elif op in PRODUCTS and not self.moving.issuperset(args):
+            form = self._product(form_of, *args)
+        else:
+            raise NotAMemory(node, "is not linear in the state, coordinate by coordinate")
+        return self._sum(node, form, summed) if summed else form
+
+    def _product(self, form_of: Callable, a: T, b: T) -> Matrix | Column:
+        """The factor that moves, or else the wider one, is scaled by the other."""
+        ranked = sorted((a, b), key=lambda x: (x in self.moving, self._is_wide(x), self._keyed(x)))
+        factor, main = ranked
+        by = self.leaf(factor)
+        return self._scaled(form_of(main), lambda x: x * by, factor)
+
+    def _keyed(self, node: T | None) -> bool:
+        return node is not None and self.key in node.axes
+
+    def _selected(self, condition: T, a: Any, b: Any) -> Matrix | Column:
+        where, test = self.state.m.where, self.leaf(condition)
+        a = self._scaled(a, lambda x: where(test, x, 0), condition)
+        return _total(a, self._scaled(b, lambda x: where(test, 0, x), condition), self.one)
+
+    def _scaled(self, form: Any, scale: Scaling, factor: T | None = None) -> Any:
+        """A factor that has the key axis joins the keys, and any other the columns."""
+        if not isinstance(form, Matrix):
+            return {read: scale(coefficient) for read, coefficient in form.items()}
+        gate, writes = form.gate, form.writes.items()
+        if self._keyed(factor):
+            gate = gate and gate._replace(keyed=scale(gate.keyed))
+            return Matrix(gate, {w._replace(key=scale(w.key)): column for w, column in writes})
+        gate = gate and gate._replace(plain=scale(gate.plain))
+        return Matrix(gate, {write: self._scaled(column, scale) for write, column in writes})
+
+    def _sum(self, node: T, form: Any, over: tuple) -> Matrix | Column:
+        if over == (self.key,):
+            self.reads[node] = form
+            return {node: self.one}
+        if not isinstance(form, Matrix) or form.gate or set(over) & set(self.state.axes):
+            raise NotAMemory(node, "sums along another axis than the key")
+        return Matrix(None, {w._replace(over=w.over + over): c for w, c in form.writes.items()})
+
+
+def _is_zero(node: Any) -> bool:
+    return node.op == "number" and (node.value if hasattr(node, "value") else node.number) == 0
+
+
+def _total(a: Any, b: Any, one: Any) -> Any:
+    if not isinstance(a, Matrix):
+        return a | {read: a[read] + c if read in a else c for read, c in b.items()}
+    writes = a.writes | {w: _total(a.writes.get(w, {}), c, one) for w, c in b.writes.items()}
+    if not (a.gate and b.gate):
+        return Matrix(a.gate or b.gate, writes)
+    if a.gate.keyed == b.gate.keyed:
+        return Matrix(a.gate._replace(plain=a.gate.plain + b.gate.plain), writes)
+    if a.gate.plain == b.gate.plain:
+        return Matrix(a.gate._replace(keyed=a.gate.keyed + b.gate.keyed), writes)
+    return Matrix(Gate(a.gate.keyed * a.gate.plain + b.gate.keyed * b.gate.plain, one), writes)
