@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from stqla.ir.cell import Param
 from stqla.nn.stored import Named
@@ -50,7 +50,7 @@ class ParameterReader:
         self.pick = itemgetter(*(param.name for param in params)) if plain else None
 
     def read(self, layer: nn.Module) -> Sequence[Any]:
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             try:  # A module's own tables are ten times as fast to read as its attributes.
                 return self.pick(layer._parameters) if self.pick else self._from_tables(layer)
             except (AttributeError, KeyError):  # One is computed from others.

@@ -105,7 +105,7 @@ class Recurrent(Stored):
         `reset` marks the steps that start a new sequence. `step` and `trace` come through here, so
         that hooks see every call.
         """
-        cell = self.cell
+        cell, flatten, trace = self.cell, self.flatten, _mode == "trace"
         xs: Any = [x] if isinstance(x, (Tensor, PackedSequence)) else x
         if not isinstance(xs, (tuple, list)) or len(xs) != len(cell.inputs):
             xs = listed(xs, cell)
@@ -119,7 +119,7 @@ class Recurrent(Stored):
                 expect_dense(entry, f"state {key!r}")
 
         packing = None
-        axes = _FEATURES if self.flatten else next(iter(cell.inputs.values()))
+        axes = _FEATURES if flatten else next(iter(cell.inputs.values()))
         if isinstance(xs[0], Tensor):
             for each in xs:
                 if getattr(each, "is_nested", False):
@@ -135,17 +135,17 @@ class Recurrent(Stored):
                 for name, each in zip(cell.inputs, xs, strict=True)
             ]
             reset = reset if isinstance(reset, Tensor | None) else layout.leave(packing.pad(reset))
-        if not self.flatten:
+        if not flatten:
             xs = flattened(xs, self._given, cell, layout)
         if reset is not None:
             expect(reset, "reset", tuple(xs[0].shape[:-1]), (torch.bool,), xs[0].device)
 
-        ys, finals = self._run(xs, state or {}, reset, lengths, layout, _mode == "trace")
-        if not self.flatten:
-            ys = self._unflattened(ys, _mode == "trace")
+        ys, finals = self._run(xs, state or {}, reset, lengths, layout, trace)
+        if not flatten:
+            ys = self._unflattened(ys, trace)
         if packing is not None:
             ys = [packing.pack(layout.enter(y)) for y in ys]
-        if _mode == "trace":
+        if trace:
             keys = [f"{layer}.{name}" for layer, names in self._traced.items() for name in names]
             return dict(zip(keys, ys, strict=True)), finals
         return ys[0] if len(ys) == 1 else tuple(ys), finals

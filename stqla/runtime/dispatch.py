@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from stqla.compiler import Task
 from stqla.runtime import draws, extras, ops
@@ -28,7 +29,7 @@ def run_layer(
 
     `mode` has the fields of a `Mode`, which is made only if the call is not like a recent one.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return _record_layer(routine, tensors, Mode(*mode))
     if routine.has_extras and not extras_added:
         return _run_with_extras(routine, tensors, Mode._make(mode))

@@ -18,7 +18,7 @@ def fresh(draw: Draw, width: int, x: Tensor) -> Tensor:
     """Noise or a mask for each step and row, laid out like `x`."""
     generate = torch.randn if draw.kind == "normal" else torch.rand
     drawn = generate((*x.shape[:-1], width), dtype=state_dtype(x.dtype), device=x.device)
-    return _mask(drawn >= draw.rate, draw, drawn.dtype) if draw.kind == "dropout" else drawn
+    return _mask((drawn >= draw.rate).to(drawn.dtype), draw) if draw.kind == "dropout" else drawn
 
 
 def signs(entry: Tensor | None, key: str, shape: tuple[int, ...], x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def locked(draw: Draw, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tensor, Te
 
     final = first = torch.where(given == 0, new(batch), given)
     if (resets := walk.resets) is None or time == 0:
-        [masks] = repeated([layout.leave(_mask(first > 0, draw, real), Role.STATE)], x, layout)
+        [masks] = repeated([layout.leave(_mask(first.relu(), draw), Role.STATE)], x, layout)
     else:
         # The sequences are numbered as they start. Where they cannot be counted, any step may.
         count = int(resets.sum()) if is_readable(resets) else time * batch
@@ -49,12 +49,12 @@ def locked(draw: Draw, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tensor, Te
         numbers = resets.flatten().cumsum(0).view(time, batch) + (batch - 1)
         numbers = torch.where(resets, numbers, torch.arange(batch, device=x.device))
         numbers = numbers.cummax(0).values if time > 1 else numbers
-        masks = layout.leave(_mask(table > 0, draw, real)[walk.in_order(numbers)])
+        masks = layout.leave(_mask(table.relu(), draw)[walk.in_order(numbers)])
         final = table[numbers[-1]]
     if walk.lengths is not None:
         final = torch.where(walk.lengths.unsqueeze(1) > 0, final, given)
     return masks, (given if time == 0 else final).reshape(entry.shape)
 
 
-def _mask(kept: Tensor, draw: Draw, dtype: torch.dtype) -> Tensor:
-    return kept.to(dtype) * (1 / (1 - draw.rate) if draw.rate < 1 else 0)
+def _mask(kept: Tensor, draw: Draw) -> Tensor:
+    return kept * (1 / (1 - draw.rate) if draw.rate < 1 else 0)
