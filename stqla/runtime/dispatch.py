@@ -5,6 +5,7 @@ Whatever records a graph sees the custom op `stqla::forward`. Whatever needs mor
 gradient, and any device with no kernels, gets the reference.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -69,7 +70,9 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
     if routine.started and (forgets or any(entries[name] is None for name in routine.started)):
         leaves = [*tensors[:inputs], *tensors[given - len(cell.params) : given]]
         named = dict(zip([*cell.inputs, *cell.params], leaves, strict=True))
-        starts = extras.starts(routine, named, rows, x, mode.layer)
+        # Autocast would round the result of a product in an `init`, and not only its factors.
+        with torch.autocast(x.device.type, enabled=False) if mode.autocast else nullcontext():
+            starts = extras.starts(routine, named, rows, x, mode.layer)
         for name, start in starts.items():
             if entries[name] is None:
                 entries[name] = start.expand((*rows, *routine.entries[name]))
