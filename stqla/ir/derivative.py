@@ -61,7 +61,7 @@ class _Writer(Generic[C]):
         """A draw is parted from its operands, since their gradients read the same draw."""
         node, axes = node.func(*operands), node.axes
         if node.op == "grad":
-            derived = _GradientFlow(self, *operands).gradient()
+            derived = _Backpropagation(self, *operands).gradient()
             new = self._stamp(nodes.Spread("", axes, (derived,), operands[1]), node)
             self.kept[new] = tuple(operands)
         elif node.op in ("dropout", "locked_dropout"):
@@ -95,7 +95,13 @@ class _Writer(Generic[C]):
         roots = [self.right[name] for name in cell.order]
         everything = postorder(roots, lambda node: self.kept.get(node, ()) + _parts(node))
         uses = Counter([*roots, *(part for node in everything for part in _parts(node))])
-        shared = {node for node, count in uses.items() if count > 1 and node.operands}
+        # Numbers stay as they are, since a power, a rate or an option must be made of them.
+        numeric: set[Typed] = set()
+        for node in everything:
+            leaf = isinstance(node, nodes.Number | nodes.Const | nodes.Size)
+            if leaf or (isinstance(node, nodes.Apply) and numeric.issuperset(node.operands)):
+                numeric.add(node)
+        shared = {node for node, count in uses.items() if count > 1 and node.operands} - numeric
         shared.update(node for each in self.kept.values() for node in each if not node.stored)
         equations, values, spans = dict(cell.equations), dict(cell.values), dict(cell.spans)
         order, new, numbers = list[str](), dict[Typed, Typed](), Counter[str]()
@@ -125,7 +131,7 @@ def _parts(node: Typed) -> tuple[Typed, ...]:
     return node.operands if like is None else (*node.operands, like)
 
 
-class _GradientFlow:
+class _Backpropagation:
     """Gathers each node's gradient from its readers, from the loss back to the variable."""
 
     def __init__(self, writer: _Writer, loss: Typed, variable: Typed) -> None:

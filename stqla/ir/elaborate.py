@@ -3,7 +3,6 @@
 from stqla.diagnostics import CellError, Diagnostic
 from stqla.graphs import reachable
 from stqla.ir import nodes
-from stqla.ir.binding import check_defaults
 from stqla.ir.cell import Cell, Definition, Param
 from stqla.ir.code import NAMED, every_op
 from stqla.ir.recovery import sound_part, without_echoes
@@ -33,7 +32,7 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
     equations = {name: values[name] for name in scope.of_kind("equation") if name in live}
     declared = {name: found.span for name, found in scope.declared.items()}
     warnings = dict.fromkeys([*typer.warnings, *_unused(scope, live, states)])
-    cell = Cell(
+    return Cell(
         name=tree.name,
         text=text,
         inputs=inputs,
@@ -60,8 +59,6 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
             if each.value and (each.name in live or scope.kind(each.name) in ("input", "const"))
         ),
     )
-    check_defaults(cell.core)
-    return cell
 
 
 def _space_faults(tree: CellTree) -> list[Diagnostic]:

@@ -99,6 +99,7 @@ cell C(x: (N, M)) -> h: (N, M), loss: scalar
         "cumsum(v, N) ** 2 + gelu(v) * elu(v) + clamp(v, -0.5, a)",
         "solve(v + 4 * identity, sum(v, M), N -> M) * a + logdet(v + 4 * identity, N, M)",
         "abs(A @ sum(v, M)) + imag(exp(complex(v, v * v)) / conj(complex(2, v)) ** 2)",
+        "real(complex(2, v) ** -2) + rmsnorm(v, M, eps=1 / 4)",
         "sum(window(v, L) ** 2, L) * a",
         "grad(sum(tanh(v) * v, M) ** 2, v) ** 2",
     ],
