@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Protocol
 
 from stqla.ir import binding, derivative, latex, printer
-from stqla.ir.binding import Binding
+from stqla.ir.binding import Binding, Key
 from stqla.ir.typed import Definition, Param, TypedCell
 
 __all__ = ["Binding", "Cell", "Definition", "Param"]
@@ -17,6 +17,7 @@ class Origin(Protocol):
 
     def source(self, cell: "Cell") -> str: ...
     def unrolled(self, binding: Binding) -> "Cell": ...
+    def counted(self, binding: Binding) -> list[Key]: ...
 
 
 class Cell(TypedCell):
@@ -51,6 +52,10 @@ class Cell(TypedCell):
     def unrolled(self, binding: Binding) -> "Cell":
         """The cell with each `iterate` at a layer's own count: itself, if none differs."""
         return self.origin.unrolled(binding) if self.origin else self
+
+    def counted(self, binding: Binding) -> list[Key]:
+        """The sizes and constants that decide a layer's unrolling."""
+        return self.origin.counted(binding) if self.origin else []
 
     @property
     def core(self) -> "Cell":

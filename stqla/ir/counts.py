@@ -4,7 +4,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from stqla.diagnostics import Span, fault
-from stqla.ir.binding import Binding
+from stqla.ir.binding import Binding, Key
 from stqla.ir.calls import COMPLEX_PARTS, FUNCTIONS
 from stqla.ir.instances import Placement
 from stqla.ir.numbers import Real, calculate
@@ -15,9 +15,6 @@ from stqla.syntax.tree import Expression, is_hidden, terms
 ASSUMED_COUNT = 2  # where there is no default: the least at which a function meets its own result
 _LONE_LAYER = {"layer": Fraction(0), "layers": Fraction(1)}
 _NOT_ARITHMETIC = ("dropout", "locked_dropout", "outer", *COMPLEX_PARTS)
-
-Key = tuple[str, str]
-"""("size", name) or ("const", name)."""
 
 
 def is_arithmetic(term: Expression) -> bool:

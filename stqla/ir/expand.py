@@ -3,9 +3,9 @@
 from fractions import Fraction
 
 from stqla.diagnostics import CellError, fault
-from stqla.ir.binding import Binding
+from stqla.ir.binding import Binding, Key
 from stqla.ir.calls import FORMS
-from stqla.ir.counts import Counts, Key
+from stqla.ir.counts import Counts
 from stqla.ir.functions import CallFrame, Functions
 from stqla.ir.instances import Placement, Site, TooLargeError
 from stqla.ir.library import Library, counted

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from stqla.diagnostics import Span, fault, suggest
-from stqla.ir.calls import DRAWS, FUNCTIONS
+from stqla.ir.calls import DRAWS, FILLS, FUNCTIONS
 from stqla.ir.counts import Counts, is_arithmetic
 from stqla.ir.instances import TOO_MANY, Placement, Site
 from stqla.ir.library import CALLABLE, GIVEN, counted
@@ -78,7 +78,10 @@ class Functions:
         span = frame.site.stamp(term.span)
         if term.form in ("name", "timed") and term.text in frame.arguments:
             found = yield self._read(frame.arguments[term.text], inline)
-            self.charge(found.size, frame.site)
+            self.charge(found.size - 1, frame.site)
+            if found.term.form in ("name", "number") and found.term.text not in FILLS:
+                # A fault here is then shown both in the function and at its call.
+                found = Expanded(found.term._replace(span=span), 1, found.fixed)
             return (yield self._delay(term, found, frame)) if term.args else found
         callee = self.library.callee(term) if term.form in ("name", "timed", "call") else None
         if term.form == "call" and isinstance(callee, Statement):
@@ -118,6 +121,8 @@ class Functions:
             is_taken = kind and name in GIVEN and (kind, name in GIVEN_CONSTS) != ("const", True)
             fixed = name in (*NUMBERS, *GIVEN_CONSTS, "scalar")
             return Expanded(Expression("given" if is_taken else "name", span, name), 1, fixed)
+        if not frame.sees_cell and name not in ("X", "H"):
+            raise fault(f"`{name}` is a function, and no value has that name", span)
         # A name that is not declared stays as it is, for the resolver to report.
         fixed = self.kinds.get(full, "size") in ("const", "size")
         return Expanded(Expression("name", span, full), 1, fixed)

@@ -1,7 +1,7 @@
 """Finds the function or cell that each call means, and the faults that need no call written out."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import count, pairwise
 
 from stqla.diagnostics import CellError, Diagnostic, Span, fault, suggest
@@ -53,6 +53,13 @@ class Library:
         for group in components(self._definitions, self._callees):
             self._check_recursion(group)
 
+    def callee(self, term: Expression) -> Callee | None:
+        """What a term calls or names, if that is no built-in. Raises if it has a fault."""
+        meaning = self.meanings.get(term.span)
+        if isinstance(meaning, Diagnostic):
+            raise CellError(meaning)
+        return meaning
+
     def uncalled(self) -> list[CellTree]:
         """The main file's cells that no other calls."""
         return [cell for cell in self.cells.values() if cell.span not in self._called]
@@ -86,9 +93,13 @@ class Library:
             labels[each.span] = name
         return labels
 
-    def _callees(self, span: Span) -> list[Span]:
-        meanings = (self.meanings[mention] for mention in self._mentions[span])
-        return [each.span for each in meanings if not isinstance(each, Diagnostic)]
+    def _calls(self, span: Span) -> dict[Span, Span]:
+        """Each sound call in a function or a cell, and what it calls."""
+        meanings = ((call, self.meanings[call]) for call in self._mentions[span])
+        return {call: each.span for call, each in meanings if not isinstance(each, Diagnostic)}
+
+    def _callees(self, span: Span) -> Iterable[Span]:
+        return self._calls(span).values()
 
     def _check_clashes(self) -> None:
         """Two catalog entries may share a name that is not called: the user cannot change them."""
@@ -119,7 +130,7 @@ class Library:
 
     def _read_cell(self, cell: CellTree, file: File) -> None:
         inner: dict[str, Statement] = {}
-        declared = {"": cell.span} | {t.name: t.span for t in _declarations(cell)}
+        declared = dict.fromkeys(each.name for each in _declarations(cell))
         for function in (each for each in cell.statements if each.kind == "def"):
             first = inner.setdefault(function.name, function)
             self.inner.add(function.span)
@@ -145,22 +156,24 @@ class Library:
         statements = owner.statements if isinstance(owner, CellTree) else [owner]
         formals = {each.name for each in owner.parts} if isinstance(owner, Statement) else set()
         for statement in (each for each in statements if each.kind != "def" or not is_cell):
-            passed: set[Span] = set()  # the names that may be functions
+            iterated: set[Span] = set()
             for term in terms(statement.value):
                 name, meaning = term.text, None
-                if term.form == "call" or term.span in passed:
-                    found = [inner[name]] if name in inner else self._visible(file, name)
+                is_free = term.form in ("name", "timed") and name not in formals
+                is_known = name in _ALWAYS or name in declared or name.partition(".")[0] in declared
+                # A name that is no value's may be that of a function, which is passed on.
+                if term.form != "call" and not (
+                    is_free and (term.span in iterated or not is_known)
+                ):
+                    continue
+                if found := [inner[name]] if name in inner else self._visible(file, name):
                     meaning = self._meaning(term, found, statement, owner)
-                    if not found and name in CALLABLE:
-                        self._built_ins[owner.span].add(name)
-                    elif not found and term.form == "call":
-                        meaning = self._unknown(term, file, inner, declared, sure=not is_cell)
-                    names = [a for a in term.args if a.form == "name" and a.text not in formals]
-                    if isinstance(meaning, Statement):
-                        passed |= {arg.span for arg in names if arg.text not in declared}
-                    elif name == "iterate" and names and names[0] is term.args[0]:
-                        passed.add(names[0].span)
-                if not (is_cell or meaning or (term.span in passed and name in CALLABLE)):
+                elif name in CALLABLE:
+                    self._built_ins[owner.span].add(name)
+                    iterated.update(arg.span for arg in term.args[:1] if name == "iterate")
+                elif term.form == "call":
+                    meaning = self._unknown(term, file, inner, declared, sure=not is_cell)
+                elif not (is_cell or is_known):
                     meaning = self._undeclared(term, formals, declared)
                 if cell and name in cell.unclear and isinstance(meaning, Diagnostic):
                     meaning = cell.faults[0]  # It may be an echo of bad syntax.
@@ -186,9 +199,9 @@ class Library:
                 return Diagnostic(message, term.args[-1].span, "", labels)
         else:
             takes = [each.name for each in callee.statements if each.kind == "input"]
-            if callee is not owner:
+            if callee is not owner and term.form == "call":
                 self._called.add(callee.span)
-            if statement.kind != "equation" or term is not statement.value:
+            if statement.kind != "equation" or term is not statement.value or term.form != "call":
                 message = f"`{name}` is a cell, so its call is the whole right side of an equation"
                 advice = f"write `u = {name}(...)` in a cell, and use `u` here"
                 return Diagnostic(message, term.span, advice, labels)
@@ -218,13 +231,9 @@ class Library:
 
     def _undeclared(
         self, term: Expression, formals: Collection[str], declared: Collection[str]
-    ) -> Diagnostic | None:
-        """The fault of a name in a function, if it is neither an argument nor its cell's."""
+    ) -> Diagnostic:
+        """The fault of a name in a function that is neither an argument nor its cell's."""
         name = term.text
-        if term.form not in ("name", "timed") or name in formals or name in _ALWAYS:
-            return None
-        if name in declared or name.partition(".")[0] in declared:
-            return None
         advice = suggest(name, [*formals, *declared, *_ALWAYS]) if self._may_suggest() else ""
         if not (advice or declared):
             advice = "a function outside a cell reads only its arguments: pass it as one"
@@ -235,40 +244,25 @@ class Library:
         return self._suggestions <= _MOST_SUGGESTIONS
 
     def _check_recursion(self, group: list[Span]) -> None:
-        members = set(group)
-        calls = {
-            span: {
-                m: self.meanings[m].span for m in self._mentions[span] if self._is_in(m, members)
-            }
-            for span in group
-        }
-        first = group[0]
+        """Every call within a group that calls itself gets the fault of one of its cycles."""
+        first, members = group[0], set(group)
+        calls = {span: self._calls(span) for span in group}
         last = next((span for span in group if first in calls[span].values()), None)
         if last is None:
             return
-        cycle = [*shortest_path(first, last, lambda span: calls[span].values()), first]  # type: ignore[arg-type,return-value]
-        names = [self._definitions[span].name for span in cycle]
-        steps = [
+        cycle = shortest_path(first, last, self._callees)
+        *steps, closing = (
             next(call for call, callee in calls[a].items() if callee == b)
-            for a, b in pairwise(cycle)
-        ]
-        chain = [*names[:-1][:_MOST_SHOWN], *["..."] * (len(steps) > _MOST_SHOWN), names[0]]
-        message = f"`{names[0]}` is recursive, in the cycle {' -> '.join(chain)}"
+            for a, b in pairwise([*cycle, first])
+        )
+        names = [self._definitions[span].name for span in cycle[:_MOST_SHOWN]]
+        chain = " -> ".join([*names, *["..."] * (len(cycle) > _MOST_SHOWN), names[0]])
         advice = "`iterate(f, start, n)` repeats a function, and `v[t-1]` reads the last step"
-        labels = ((first, "defined here"), *((step, "") for step in steps[:-1][:_MOST_SHOWN]))
-        found = Diagnostic(message, steps[-1], advice, labels)
-        self.meanings |= {call: found for each in calls.values() for call in each}
-
-    def _is_in(self, mention: Span, members: set[Span]) -> bool:
-        meaning = self.meanings[mention]
-        return not isinstance(meaning, Diagnostic) and meaning.span in members
-
-    def callee(self, term: Expression) -> Callee | None:
-        """What a term calls or names, if that is no built-in. Raises if it has a fault."""
-        meaning = self.meanings.get(term.span)
-        if isinstance(meaning, Diagnostic):
-            raise CellError(meaning)
-        return meaning
+        labels = ((first, "defined here"), *((step, "") for step in steps[:_MOST_SHOWN]))
+        message = f"`{names[0]}` is recursive, in the cycle {chain}"
+        found = Diagnostic(message, closing, advice, labels)
+        for each in calls.values():
+            self.meanings |= {call: found for call, callee in each.items() if callee in members}
 
 
 def counted(number: int, noun: str) -> str:

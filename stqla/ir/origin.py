@@ -3,12 +3,13 @@
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, distinct
 from stqla.ir import written
-from stqla.ir.binding import Binding, check_defaults
+from stqla.ir.binding import Binding, Key, check_defaults
 from stqla.ir.cell import Cell
-from stqla.ir.counts import Key, bound
+from stqla.ir.counts import bound
 from stqla.ir.elaborate import elaborate
 from stqla.ir.expand import Expansion
 from stqla.ir.library import Library
@@ -17,6 +18,12 @@ from stqla.ir.printer import shape, source
 from stqla.syntax.tree import CellTree
 
 MOST_KEPT = 64  # unrollings of one cell
+
+
+class _Unrolling(NamedTuple):
+    read: dict[Key, Real | None]  # the numbers that the counts depend on
+    counts: list[int]
+    cell: Cell
 
 
 class Written:
@@ -35,8 +42,8 @@ class Written:
         warnings = distinct([*cell.warnings, *self._warnings_of_callees(expansion.tree, cell)])
         self.cell = cell if warnings == cell.warnings else replace(cell, warnings=warnings)
         self._made = [space for space in cell.sizes if space not in expansion.spaces]
-        self._first = expansion.counts.read, expansion.counts.found, self.cell
-        self._others = deque[tuple[dict[Key, Real | None], list[int], Cell]](maxlen=MOST_KEPT)
+        self._first = _Unrolling(expansion.counts.read, expansion.counts.found, self.cell)
+        self._others = deque[_Unrolling](maxlen=MOST_KEPT)
         if not expansion.is_plain:
             self.cell.origin = self
 
@@ -47,31 +54,37 @@ class Written:
         return written.source(self._library, self._tree, cell, self._made)
 
     def unrolled(self, binding: Binding) -> Cell:
+        return self._unrolling(binding).cell
+
+    def counted(self, binding: Binding) -> list[Key]:
+        return list(self._unrolling(binding).read)
+
+    def _unrolling(self, binding: Binding) -> _Unrolling:
         known = [self._first, *self._others]
-        for read, _, cell in known:
-            if all(bound(binding, key) == value is not None for key, value in read.items()):
-                return cell
+        for each in known:
+            if all(bound(binding, key) == value is not None for key, value in each.read.items()):
+                return each
         try:
             expansion = Expansion(self._library, self._tree, binding)
-            read, counts = expansion.counts.read, expansion.counts.found
-            same = (
-                cell for _, found, cell in known if found == counts and not expansion.tree.faults
-            )
-            cell = next(same, None) or self._unroll(expansion, binding)
+            if expansion.tree.faults:
+                raise CellError(*expansion.tree.faults)
+            counts = expansion.counts
+            same = (each.cell for each in known if each.counts == counts.found)
+            cell = next(same, None) or self._unroll(expansion)
         except CellError as error:
             raise CellError(*error.faults, text=self._text, file=self.cell.file) from None
-        self._others.append((read, counts, cell))
-        return cell
+        if cell is not self.cell:
+            cell.origin, cell.unrolled_for = self, binding
+        self._others.append(found := _Unrolling(counts.read, counts.found, cell))
+        return found
 
-    def _unroll(self, expansion: Expansion, binding: Binding) -> Cell:
+    def _unroll(self, expansion: Expansion) -> Cell:
         cell = self._elaborate(expansion)
         for name, param in cell.params.items():
             if name not in self.cell.params or shape(param) != shape(self.cell.params[name]):
                 message = f"`{name}` is not the same parameter at every count of `iterate`"
                 raise cell.error(message, param.span, "state its shape, and use it at the default")
-        cell = _widened(cell, self.cell)
-        cell.origin, cell.unrolled_for = self, binding
-        return cell
+        return _widened(cell, self.cell)
 
     def _elaborate(self, expansion: Expansion) -> Cell:
         file = self._library.files.name
