@@ -9,7 +9,7 @@ from sympy import Eq, Expr, Function, IndexedBase, Product, S, SparseMatrix, Sum
 from stqla.analysis.algebra import Algebra
 from stqla.analysis.classify import Feedback
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
-from stqla.ir.nodes import Typed, literal
+from stqla.ir.nodes import Reach, Steps, Typed
 
 LONGEST_WRITTEN_DELAY = 1024  # each step of a delay is a row and a column of the matrix A
 
@@ -69,8 +69,7 @@ class Recurrence:
         moved = {}
         for symbol in expr.free_symbols & self.algebra.timed.keys():
             name, steps = self.algebra.timed[symbol]
-            back = Symbol(steps) if isinstance(steps, str) else steps
-            moved[symbol] = IndexedBase(Symbol(name))[time - back]
+            moved[symbol] = IndexedBase(Symbol(name))[time - _back(steps)]
         return expr.xreplace(moved)
 
     @cached_property
@@ -91,23 +90,28 @@ class Recurrence:
         return Eq(state[t], pooled + decay(S.Zero) * state[0], evaluate=False)
 
 
+def _back(steps: Steps) -> Expr:
+    if isinstance(steps, Reach):
+        return Symbol(steps.axis) - 1 + _back(steps.steps)
+    return Symbol(steps) if isinstance(steps, str) else S(steps)
+
+
 def recurrence(
     algebra: Algebra, loop: Feedback[Typed], lags: Mapping[Typed, int]
 ) -> Recurrence | None:
-    """None if the loop couples too many states to write out."""
+    """None if it has no Jacobian to write out, as when it couples too many states."""
     try:
         rows = jacobian(algebra, loop)
     except NoJacobian:
         return None
     cell = algebra.cell
-    at_zero: dict[Typed, Typed] = {}  # each node of the loop, with 0 put for the delayed states
-    values, delays = {}, {}
+    values: dict[Typed, Expr] = {}  # each node of the loop, with 0 put for the delayed states
+    delays = {}
     for node in loop.nodes:
         if node.op == "delay":
-            at_zero[node], delays[algebra.value(node)] = literal(0), (node.name, lags[node])
+            values[node], delays[algebra.value(node)] = S.Zero, (node.name, lags[node])
         else:
-            reads = [at_zero.get(read, read) for read in cell.reads[node]]
-            at_zero[node] = reads[0] if node.op == "equation" else node.func(*reads)
-        values[node] = algebra.value(at_zero[node])
+            reads = [values[n] if n in values else algebra.value(n) for n in cell.reads[node]]
+            values[node] = reads[0] if node.op == "equation" else algebra.operate(node, reads)
     offsets = {name: values[cell.values[name]] for name in rows}
     return Recurrence(rows, offsets, delays, algebra)

@@ -5,21 +5,24 @@ SymPy walks shared parts as trees, so inlining a cell would take exponential tim
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property, reduce
 from math import inf
 from typing import Any
 
-from sympy import Expr, Function, Rational, S, Symbol
+from sympy import Expr, Rational, S, Symbol
 
 from stqla.analysis import intervals
+from stqla.analysis.blocks import labels_of, written_name
+from stqla.analysis.calls import call, called
+from stqla.analysis.coordinates import only_renames
 from stqla.analysis.intervals import ANY, POSITIVE, UNIT, Interval
-from stqla.diagnostics import Span
+from stqla.analysis.moduli import Moduli
 from stqla.graphs import postorder
-from stqla.ir.binding import default_consts
-from stqla.ir.cell import Cell
-from stqla.ir.nodes import Typed
+from stqla.ir.binding import numbers_in
+from stqla.ir.nodes import Steps, Typed, spell
+from stqla.ir.typed import Assumption, TypedCell
 from stqla.primitives import PRIMITIVES
 
 LONGEST = 60  # operations in an expression that gets no name
@@ -35,75 +38,134 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def call(name: str, *args: Expr) -> Expr:
-    """A function that SymPy leaves alone: a primitive, its slope `name'`, or "matmul"."""
-    return Function(name)(*args)
-
-
-def called(expr: Expr) -> str:
-    return expr.func.__name__ if expr.is_Function else ""
-
-
 class Algebra:
     """The expressions of one cell, and the range of each."""
 
-    def __init__(self, cell: Cell, fixed: Mapping[str, Fraction | float] | None = None) -> None:
+    def __init__(
+        self,
+        cell: TypedCell,
+        fixed: Mapping[str, Fraction | float] | None = None,
+        assumed: Iterable[Assumption] = (),
+    ) -> None:
         self.cell = cell
         self.fixed = fixed or {}  # the constants that are taken as numbers
         self.definitions: dict[Symbol, Expr] = {}  # of equations and abbreviations
         self.abbreviations: dict[Expr, Symbol] = {}
-        self.timed: dict[Symbol, tuple[str, int | str]] = {}  # what changes: its name and delay
+        self.timed: dict[Symbol, tuple[str, Steps]] = {}  # what changes: its name and delay
         self.consts: set[Symbol] = set()  # those that a caller may override
-        self._masks: dict[Span, int] = {}  # by span, which a substitution leaves as it is
+        self.moduli = Moduli(self.short)
+        self._draws: dict[Typed, Symbol] = {}
+        self._arrangements: dict[Typed, int] = {}
         self._values: dict[Typed, Expr] = {}
         self._ranges: dict[Expr, Interval] = {}
         self._sizes: dict[Expr, int] = {}
+        self._assumed: dict[str, Interval] = {}
+        # A bound may read constants, so what is assumed of those comes first.
+        for each in sorted(assumed, key=lambda each: (each.name not in cell.consts, _reads(each))):
+            low, high = self.range(self.value(each.bound))
+            limit = Interval(-inf, high) if each.relation in ("lt", "le") else Interval(low, inf)
+            self._assumed[each.name] = self._narrowed(each.name, limit)
+
+    def _narrowed(self, name: str, found: Interval) -> Interval:
+        """A range, within what is assumed of a name. What cannot hold is not assumed."""
+        narrowed = intervals.meet(found, self._assumed.get(written_name(name), ANY))
+        return narrowed if narrowed.low <= narrowed.high else found
+
+    @cached_property
+    def only_renames(self) -> bool:
+        """Whether reshapes can be left out of expressions."""
+        return only_renames(self.cell)
 
     def value(self, root: Typed) -> Expr:
         """A typed node, written or derived, in terms of the names that it reads."""
 
         def reads(node: Typed) -> tuple[Typed, ...]:
-            return self.cell.reads[node] if node.op == "equation" else node.operands
+            if node.op == "equation":
+                return self.cell.reads.get(node, ())
+            return node.operands + node.attached
 
         def unknown(node: Typed) -> list[Typed]:
             return [read for read in reads(node) if read not in self._values]
 
         for node in () if root in self._values else postorder([root], unknown):
             args = [self._values[read] for read in reads(node)]
-            if node.op == "equation":
-                self._values[node] = self._define(node.name, *args)
-            elif not args:
+            if not args:
                 self._values[node] = self._leaf(node)
+            elif node.op == "equation":
+                self._values[node] = self._define(node.name, *args)
             else:
-                # Only what the cell has written is worth a name: the inside of a derivative is not.
-                expr = self._operate(node, args)
-                self._values[node] = self.short(expr) if node.owner else expr
+                self._values[node] = self.operate(node, args)
         return self._values[root]
+
+    def operate(self, node: Typed, args: list[Expr]) -> Expr:
+        """An operation of the cell's, on these arguments."""
+        # Only what the cell has written is worth a name: the inside of a derivative is not.
+        expr = self._operate(node, args)
+        return self.short(expr) if node.owner else expr
 
     def _operate(self, node: Typed, args: list[Expr]) -> Expr:
         op = node.op
         if op in _ARITHMETIC:
             return _ARITHMETIC[op](*args)
-        if op == "matmul":
-            return call(op, Symbol(node.matrix), *args)
-        if op == "dropout":
-            return self.mask(node) * args[0]
+        if op in ("dropout", "locked_dropout"):
+            return self.draw(node) * args[0]
+        if op == "noise":
+            return self._noise(node, *args)
         if op == "pow" and args[1].is_Integer and abs(args[1]) <= HIGHEST_POWER:
             return args[0] ** args[1]
         if op == "eq" and args[0].is_Rational and args[1].is_Rational:
             return S(int(args[0] == args[1]))
         if op == "where" and (args[0].is_Rational or args[1] == args[2]):
             return args[1] if args[0] != 0 else args[2]
-        return call(op, *args, *map(Symbol, node.over))
+        if op in PRIMITIVES:
+            return call(op, *args, *map(Symbol, node.over))
+        return self._rearranged(node, args)
 
-    def mask(self, dropout: Typed) -> Symbol:
-        """What a dropout multiplies by: 0 or 1 / (1 - p), and 1 outside training."""
-        number = self._masks.setdefault(dropout.span, len(self._masks) + 1)
-        mask = Symbol("mask" + str(number).translate(_SUBSCRIPTS))
-        kept = self.range(1 - self.value(dropout.operands[1]))
-        self._ranges[mask] = intervals.hull(UNIT, intervals.power(kept, -1))
-        self.timed[mask] = mask.name, 0
-        return mask
+    def _rearranged(self, node: Typed, args: list[Expr]) -> Expr:
+        """Two results are one expression only if they are equal, entry for entry."""
+        match node.op:
+            case "matmul":
+                return call("matmul", *args[::-1])
+            case "spread":
+                return args[0]
+            case "reshape":
+                return self.reshaped(node, args[0])
+            case "window":
+                # Its older entries may come from a state, so even a constant's window varies.
+                return call(node.op, *args, Symbol(node.axis + labels_of(node.name)))
+            case "portion":
+                return call(node.op, args[0], Symbol(node.name))
+        # Blocks that are put together may be so in many ways, which only the node tells apart.
+        number = self._arrangements.setdefault(node, len(self._arrangements) + 1)
+        return call((node.name or "join") + _subscript(number), *args)
+
+    def reshaped(self, reshape: Typed, expr: Expr) -> Expr:
+        """An expression in the operand of a reshape, as one in its result."""
+        if self.only_renames or expr.is_Rational or reshape.source == reshape.target:
+            return expr
+        return call("reshape", expr, Symbol(f"{spell(reshape.source)} -> {spell(reshape.target)}"))
+
+    def _noise(self, node: Typed, *args: Expr) -> Expr:
+        draw = self.draw(node)
+        if node.name == "bernoulli":
+            return call("lt", draw, args[0])
+        return args[0] + draw * (args[1] if node.name == "normal" else args[1] - args[0])
+
+    def draw(self, node: Typed) -> Symbol:
+        """The random part of some noise, or what a dropout multiplies by.
+
+        That is 0 or 1 / (1 - p), and 1 outside training. Noise is standard normal, or in [0, 1].
+        """
+        if node not in self._draws:
+            name = ("noise" if node.op == "noise" else "mask") + _subscript(len(self._draws) + 1)
+            symbol = self._draws[node] = Symbol(name)
+            self.timed[symbol] = name, 0
+            if node.op != "noise":
+                kept = self.range(1 - self.value(node.operands[1]))
+                self._ranges[symbol] = intervals.hull(UNIT, intervals.power(kept, -1))
+            elif node.name != "normal":
+                self._ranges[symbol] = UNIT
+        return self._draws[node]
 
     def _leaf(self, node: Typed) -> Expr:
         if node.op == "number" or (node.op == "const" and node.name in self.fixed):
@@ -114,22 +176,34 @@ class Algebra:
             symbol = Symbol(node.name, positive=True)
             self._ranges[symbol] = Interval(1, inf)
             return symbol
-        # A state has no range, because the caller may pass in any.
+        if node.op in ("index", "identity"):
+            along = [Symbol(node.name)] if node.op == "index" else map(Symbol, sorted(node.axes))
+            expr = call("index" if node.op == "index" else node.name or "identity", *along)
+            self._ranges[expr] = POSITIVE if node.op == "index" else UNIT
+            return expr
         symbol = Symbol(str(node))
-        if node.op in ("input", "delay"):
+        if node.complex:
+            self.moduli.declare(symbol)
+        elif node.op == "const" and node.name not in self.cell.consts:
+            # `layer` counts from 0, and `layers` from 1.
+            self._ranges[symbol] = Interval(int(node.name == "layers"), inf)
+        elif node.op != "delay":  # A state has no range, because the caller may pass in any.
+            self._ranges[symbol] = self._narrowed(node.name, ANY)
+        if node.op == "delay" or (node.op == "input" and node.name not in self.cell.statics):
             self.timed[symbol] = node.name, node.steps if node.op == "delay" else 0
         elif node.op == "const" and node.name in self.cell.consts:
             self.consts.add(symbol)
-        elif node.op == "const":  # `layer` counts from 0, and `layers` from 1.
-            self._ranges[symbol] = Interval(int(node.name == "layers"), inf)
         return symbol
 
     def _define(self, name: str, expr: Expr) -> Symbol:
         symbol = Symbol(name)
-        self.definitions[symbol] = expr
-        self._ranges[symbol] = self.range(expr)
+        self._ranges[symbol] = self._narrowed(name, self.range(expr))
+        if self._ranges[symbol] == self.range(expr):  # To unfold it would lose what is assumed.
+            self.definitions[symbol] = expr
         if not self.timed.keys().isdisjoint(expr.free_symbols):
             self.timed[symbol] = name, 0
+        if self.moduli.is_complex(expr):
+            self.moduli.declare(symbol, expr)
         return symbol
 
     def size(self, expr: Expr) -> int:
@@ -142,8 +216,9 @@ class Algebra:
     def short(self, expr: Expr) -> Expr:
         """The expression, or a name for it if it is long. No name in a cell has a subscript."""
         if self.size(expr) > LONGEST and expr not in self.abbreviations:
-            name = "u" + str(len(self.abbreviations) + 1).translate(_SUBSCRIPTS)
-            self.abbreviations[expr] = self._define(name, expr)
+            name = "u" + _subscript(len(self.abbreviations) + 1)
+            self.abbreviations[expr] = Symbol(name)
+            self._define(name, expr)
         return self.abbreviations.get(expr, expr)
 
     def unfold(self, expr: Expr) -> Expr:
@@ -164,6 +239,17 @@ class Algebra:
 
     def _range(self, expr: Expr) -> Interval:
         name = called(expr)
+        if self.moduli.is_complex(expr):
+            return ANY
+        if (
+            name in ("real", "imag")
+            and (part := self.moduli.parts(expr.args[0])[name == "imag"]) != expr
+        ):
+            return self.range(part)
+        if name == "abs":
+            return intervals.absolute(self.range(self.moduli.of(expr.args[0])))
+        if name in ("reshape", "portion"):
+            return self.range(expr.args[0])
         if expr.is_Rational:
             return intervals.between(Fraction(expr.p, expr.q), Fraction(expr.p, expr.q))
         if expr.is_Add:
@@ -177,7 +263,9 @@ class Algebra:
         if name == "exp":
             return intervals.image(name, self._stabilised(expr.args[0]))
         if name in PRIMITIVES:
-            return intervals.image(name, *map(self.range, expr.args))
+            # The axes of a function that mixes coordinates come after its arguments.
+            args = expr.args[: PRIMITIVES[name].arity] if PRIMITIVES[name].mixes else expr.args
+            return intervals.image(name, *map(self.range, args))
         return ANY
 
     def _stabilised(self, exponent: Expr) -> Interval:
@@ -203,10 +291,11 @@ class Algebra:
             return self._terms(self.definitions[expr], depth - 1)
         return expr
 
-    @cached_property
-    def at_defaults(self) -> "Algebra":
-        """The same cell, for a caller who overrides no constant."""
-        consts = default_consts(self.cell)
-        return Algebra(
-            self.cell, {name: consts[name] for name in self.cell.consts if name in consts}
-        )
+
+def _subscript(number: int) -> str:
+    return str(number).translate(_SUBSCRIPTS)
+
+
+def _reads(assumption: Assumption) -> int:
+    """How many constants and sizes an assumption's bound reads."""
+    return len(numbers_in(assumption.bound))

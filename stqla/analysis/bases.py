@@ -10,14 +10,14 @@ from stqla.analysis.proofs import Case, CaseSplit, Chain, Gates, Step, Typing, t
 from stqla.analysis.rules import Constraints
 from stqla.analysis.search import DeadEnd, Search
 from stqla.graphs import components, leaders, postorder, reachable, shortest_path
-from stqla.ir.cell import Cell
 from stqla.ir.nodes import Axes, Typed
+from stqla.ir.typed import TypedCell
 
 Classes = dict[Typed, int]
 """For each value, a number that it shares with just those that are tied to it."""
 
 
-def infer(cell: Cell, constraints: Constraints) -> Typing | tuple[Case, ...]:
+def infer(cell: TypedCell, constraints: Constraints) -> Typing | tuple[Case, ...]:
     """A typing if the cell is consistent, and otherwise the cases that refute every typing."""
     leader = _classes(cell, constraints, {})
     search = Search(constraints.products)
@@ -30,7 +30,7 @@ def infer(cell: Cell, constraints: Constraints) -> Typing | tuple[Case, ...]:
     return name_types(cell, constraints, chosen)
 
 
-def _classes(cell: Cell, constraints: Constraints, gates: Gates) -> Classes:
+def _classes(cell: TypedCell, constraints: Constraints, gates: Gates) -> Classes:
     pairs = [tie[:2] for tie in constraints.ties]
     pairs += [(product, product.operands[1 - gate]) for product, gate in gates.items()]
     position = cell.position
@@ -38,7 +38,7 @@ def _classes(cell: Cell, constraints: Constraints, gates: Gates) -> Classes:
     return dict(zip(position, leaders(len(position), numbered), strict=True))
 
 
-def _parts(cell: Cell, constraints: Constraints, leader: Classes) -> list[Part]:
+def _parts(cell: TypedCell, constraints: Constraints, leader: Classes) -> list[Part]:
     """The independent problems, smallest first, because that one has the shortest refutation."""
 
     def links(operations: list[Typed] | Gates) -> Iterator[ClassLink]:
@@ -83,7 +83,7 @@ def _within(number: dict[int, int], into: dict[int, list[ClassLink]]) -> list[Cl
     ]
 
 
-def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
+def name_types(cell: TypedCell, constraints: Constraints, chosen: Gates) -> Typing:
     """The types that the ties and the chosen gates give, named after their spaces."""
     leader = _classes(cell, constraints, chosen)
     gates = constraints.fixed | {
@@ -95,7 +95,7 @@ def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
         upstream[leader[product]].append(leader[product.operands[0]])
     # Types are numbered as a reader meets them: by the inputs and equations that have them.
     vectors = [node for node in cell.reads if node.axes]
-    vectors.sort(key=lambda node: (not node.stored, node.span))
+    vectors.sort(key=lambda node: (not node.stored, node.stored and "." in node.name, node.span))
     order = postorder((leader[node] for node in vectors), upstream.__getitem__)
     # A type shows its axes as its first input or equation stores them. If it has neither, it
     # follows the first that has the same axes.
@@ -110,7 +110,8 @@ def name_types(cell: Cell, constraints: Constraints, chosen: Gates) -> Typing:
         seen[space := frozenset(node.axes)] += 1
         names.append(type_name(node.axes if node.stored else stored[space], seen[space]))
     place = {c: index for index, c in enumerate(order)}
-    return Typing(tuple(names), {node: place[leader[node]] for node in vectors}, gates)
+    abroad = {n: cell.stored_axes(n) for n in vectors if {*n.axes} != {*first[leader[n]].axes}}
+    return Typing(tuple(names), {node: place[leader[node]] for node in vectors}, gates, abroad)
 
 
 def _refute(

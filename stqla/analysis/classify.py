@@ -64,10 +64,14 @@ def kind_of(moving: Collection[T], operands: Operands[T]) -> Kind:
 
 def mixes(node: Operation) -> bool:
     """Whether one coordinate of the result can read another of an operand."""
-    return node.op == "matmul" or (node.op in PRIMITIVES and bool(PRIMITIVES[node.op].mixes))
+    if node.op in PRIMITIVES:
+        return bool(PRIMITIVES[node.op].mixes)
+    return node.op in ("matmul", "recut")
 
 
 def _is_linear(node: Operation, moves: list[bool]) -> bool:
+    if node.op == "noise":  # The others are affine in their arguments.
+        return getattr(node, "name", "") != "bernoulli"
     places = {place for place, moving in enumerate(moves) if moving}
     return node.op not in PRIMITIVES or any(
         places.issubset(group) for group in PRIMITIVES[node.op].linear

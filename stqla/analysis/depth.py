@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from stqla.analysis.classify import Feedback
 from stqla.graphs import components, postorder
-from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
+from stqla.ir.typed import TypedCell
 
 
 class Route(NamedTuple):
@@ -23,7 +23,7 @@ class Route(NamedTuple):
 
 
 def routes(
-    cell: Cell, loops: Collection[Feedback[Typed]], lags: Mapping[Typed, int]
+    cell: TypedCell, loops: Collection[Feedback[Typed]], lags: Mapping[Typed, int]
 ) -> dict[str, Route]:
     """A route that attains each of the three depths. It is empty where there is none."""
     shallowest = [_extreme_cycle(cell, loop, lags, -1) for loop in loops]
@@ -35,7 +35,7 @@ def routes(
     }
 
 
-def _longest_path(cell: Cell) -> Route:
+def _longest_path(cell: TypedCell) -> Route:
     depth: dict[Typed, int] = {}
     previous: dict[Typed, Typed] = {}
     for node, reads in cell.reads.items():
@@ -54,7 +54,7 @@ def _longest_path(cell: Cell) -> Route:
 
 
 def _extreme_cycle(
-    cell: Cell, loop: Feedback[Typed], lags: Mapping[Typed, int], sign: int
+    cell: TypedCell, loop: Feedback[Typed], lags: Mapping[Typed, int], sign: int
 ) -> Route:
     """The cycle with the most matrices per step of delay, or with `sign` -1 the fewest.
 

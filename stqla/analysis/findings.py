@@ -1,27 +1,38 @@
 """All that the analysis finds in a cell: the verdict at once, the rest when it is first read."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from stqla.analysis import affine, depth, repair, separation, stability
+from stqla.analysis import affine, depth, separation, stability
 from stqla.analysis.algebra import Algebra
 from stqla.analysis.bases import infer
+from stqla.analysis.blocks import states, written_name
 from stqla.analysis.classify import Feedback, separate
+from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.proofs import Derivation, Refutation, Typing
+from stqla.analysis.repair import Repair, Rewiring, candidates
 from stqla.analysis.rules import constrain
 from stqla.analysis.search import OutOfBudget
-from stqla.ir.binding import default_consts
+from stqla.analysis.sizes import defaults
+from stqla.analysis.unpack import unpack
+from stqla.diagnostics import CellError
+from stqla.ir.binding import Binding
 from stqla.ir.cell import Cell
-from stqla.ir.nodes import Delay, Typed
+from stqla.ir.nodes import Typed
 
 
 class _Fields(Mapping[str, Any]):
     """An object of `check --json`, whose fields can be read as attributes or by key."""
 
     _title: ClassVar[str]
-    _keys: ClassVar[tuple[str, ...]]
+
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        raise NotImplementedError
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
@@ -42,22 +53,38 @@ class _Fields(Mapping[str, Any]):
 class Depth(_Fields):
     """Matrices per step of delay round the loops, and on the longest route with no delay."""
 
-    _title, _keys = "Depth", ("state_min", "state_max", "input_output")
+    _title = "Depth"
     state_min: float
     state_max: float
     input_output: float
+
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        return "state_min", "state_max", "input_output"
 
 
 class LoopFacts(_Fields):
     """A feedback loop: affine, pointwise or dense."""
 
-    _title, _keys = "Loop", ("kind", "states", "stable")
+    _title = "Loop"
 
     def __init__(self, findings: "Findings", feedback: Feedback[Typed]) -> None:
         self._findings = findings
         self.feedback = feedback
         self.kind = feedback.kind
-        self.states = findings.cell.states(feedback.nodes)
+        self.blocks = states(findings.unpacked, feedback.nodes)  # as `s[0]`, where s is packed
+        self.states = list(dict.fromkeys(map(written_name, self.blocks)))
+
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        return ("kind", "states", "stable") + ("assumes",) * bool(self.assumes)
+
+    @property
+    def assumes(self) -> list[str]:
+        """The cell's assumptions that `stable` rests on."""
+        if not self._findings.cell.assumptions:
+            return []
+        return [str(each) for each in self.gradient.assumed]
 
     @property
     def stable(self) -> bool:
@@ -90,13 +117,19 @@ class Findings:
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
         self.name = cell.name
-        self._feedback, self.levels = separate(cell.reads, cell.reads.__getitem__)
-        for loop in self._feedback:
-            loop.nodes.sort(key=cell.position.__getitem__)
+        self.unpacked = unpacked = unpack(cell)  # whose nodes all the findings are about
+        loops, self.levels = separate(unpacked.reads, unpacked.reads.__getitem__)
+        coordinates = Coordinates(unpacked)
+        self._feedback: list[Feedback[Typed]] = []
+        self._mixers: list[list[Typed]] = []  # of each loop
+        for loop in loops:
+            loop.nodes.sort(key=unpacked.position.__getitem__)
+            self._mixers.append(separation.mixers(unpacked, loop.nodes, coordinates))
+            self._feedback.append(loop._replace(kind="dense") if self._mixers[-1] else loop)
         self.loops = [LoopFacts(self, feedback) for feedback in self._feedback]
-        self.constraints = constrain(cell, self._feedback)
+        self.constraints = constrain(unpacked, self._feedback)
         try:
-            found = infer(cell, self.constraints)
+            found = infer(unpacked, self.constraints)
         except OutOfBudget as stop:
             raise cell.error(
                 f"the search for the gates of {cell.name} ran out of its budget, with no verdict",
@@ -114,29 +147,26 @@ class Findings:
         """Why the cell is strong, if it is."""
         if self.typing is None or not self.separated:
             return None
-        return Derivation(self.typing, separation.heights(self.cell))
+        return Derivation(self.typing, separation.heights(self.unpacked))
 
     @cached_property
     def refutation(self) -> Refutation | None:
         """Why the cell is weak, if it is."""
-        dense = [loop for loop in self._feedback if loop.kind == "dense"]
-        circuits = tuple(separation.circuit(self.cell, loop) for loop in dense)
+        dense = (pair for pair in zip(self._feedback, self._mixers, strict=True) if pair[1])
+        circuits = tuple(separation.circuit(self.unpacked, *pair) for pair in dense)
         return None if self.strong else Refutation(self._cases, circuits)
 
     @cached_property
     def lags(self) -> dict[Typed, int]:
-        """The steps of each delay, at the constants' defaults. One with no default counts as 1."""
-        consts = default_consts(self.cell)
-        return {
-            node: int(consts.get(node.steps, 1)) if isinstance(node.steps, str) else node.steps
-            for node in self.cell.reads
-            if isinstance(node, Delay)
-        }
+        """The steps of each delay, at the defaults. A constant or size with none counts as 1."""
+        sizes, consts = astuple(defaults(self.cell))
+        known = Binding(defaultdict(lambda: 1, sizes), defaultdict(lambda: 1, consts))
+        return {node: known.lag(node.steps) for node in self.unpacked.reads if node.op == "delay"}
 
     @cached_property
     def routes(self) -> dict[str, depth.Route]:
         """A route that attains each depth."""
-        return depth.routes(self.cell, self._feedback, self.lags)
+        return depth.routes(self.unpacked, self._feedback, self.lags)
 
     @cached_property
     def depth(self) -> Depth:
@@ -147,20 +177,33 @@ class Findings:
     def stages(self) -> list[CellStage]:
         """The learnware and firmware, in the order in which they run."""
         stages = [CellStage([], []) for _ in range(max(self.levels.values()) // 2 + 1)]
-        for node in self.cell.reads:
+        for node in self.unpacked.reads:
             stage, is_firmware = divmod(self.levels[node], 2)
             stages[stage][is_firmware].append(node)
         return stages
 
     @cached_property
     def algebra(self) -> Algebra:
-        return Algebra(self.cell)
+        return Algebra(self.unpacked)
 
     @cached_property
+    def _repair(self) -> Repair | None:
+        blamed = {node.span for mixers in self._mixers for node in mixers if node.op == "matmul"}
+        for candidate in candidates(self.cell, blamed) if blamed else ():
+            with suppress(CellError):  # Its own search may run out of budget.
+                if candidate.changes and Findings(candidate.cell).strong:
+                    return candidate
+        return None
+
+    @property
     def repair(self) -> Cell | None:
-        """A different model that is strong: the matrices on the loops read the input instead."""
-        candidates = repair.candidates(self.cell, self._feedback)
-        return next((cell for cell in candidates if Findings(cell).strong), None)
+        """A different model that is strong: matrices on the loops read the input instead."""
+        return self._repair.cell if self._repair else None
+
+    @property
+    def rewired(self) -> list[Rewiring]:
+        """The products that the repair changes."""
+        return self._repair.changes if self._repair else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle would recurse through the nodes of a long sum.

@@ -12,7 +12,8 @@ from typing import Any
 
 from sympy import QQ, Expr, ring
 
-from stqla.analysis.algebra import HIGHEST_POWER, Algebra, call, called
+from stqla.analysis.algebra import HIGHEST_POWER, Algebra
+from stqla.analysis.calls import call, called
 from stqla.analysis.intervals import Interval
 
 _MOST_ATOMS = 8  # each unbounded one doubles the work
@@ -57,8 +58,8 @@ def _rational(expr: Expr) -> Expr:
         return call("exp", *expr.args) - 1
     if expr.is_Pow and expr.exp == 2 and called(expr.base) == "cos":
         return 1 - call("sin", *expr.base.args) ** 2
-    if expr.is_Pow and expr.exp == 2 and called(expr.base) == "sqrt":
-        return _rational(expr.base.args[0])
+    if _arithmetic(expr) and expr.is_Pow and expr.exp % 2 == 0 and called(expr.base) == "sqrt":
+        return _rational(expr.base.args[0]) ** (expr.exp // 2)
     return expr.func(*map(_rational, expr.args)) if _arithmetic(expr) else expr
 
 

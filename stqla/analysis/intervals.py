@@ -101,7 +101,16 @@ def image(op: str, *args: Interval) -> Interval:
         found = total([image("max", *args), UNIT])
     elif op == "mean":
         found = args[0]
-    elif op == "sum":
+    elif op in ("leaky_relu", "elu"):
+        slope = args[1] if len(args) > 1 else UNIT  # Both defaults lie in that.
+        inner = image("unit_elu", args[0]) if op == "elu" else args[0]
+        below = product(slope, Interval(min(inner.low, 0), min(inner.high, 0)))
+        found = hull(below, image("relu", args[0]))
+    elif op == "remainder":
+        found = hull(args[1], Interval(0, 0))
+    elif op == "rsqrt":
+        found = power(image("sqrt", args[0]), -1)
+    elif op in ("sum", "cumsum"):
         found = product(Interval(1, inf), args[0])
     else:
         found = ANY

@@ -2,7 +2,9 @@
 
 from sympy import Expr, S, Symbol
 
-from stqla.analysis.algebra import Algebra, call
+from stqla.analysis.algebra import Algebra
+from stqla.analysis.blocks import states
+from stqla.analysis.calls import call
 from stqla.analysis.classify import Feedback, mixes
 from stqla.ir.nodes import Typed, literal
 from stqla.primitives import PRIMITIVES
@@ -23,6 +25,8 @@ def jacobian(algebra: Algebra, loop: Feedback[Typed]) -> dict[str, Row]:
     cell = algebra.cell
     rows: dict[Typed, Row] = {}
     room = _ENTRIES + _ENTRIES_PER_NODE * len(loop.nodes)
+    # Only on a dense loop can a reshape take an entry to another place.
+    twisted = loop.kind == "dense" and not algebra.only_renames
     for node in loop.nodes:
         if node.op == "delay":
             rows[node] = {algebra.value(node): S.One}
@@ -30,36 +34,71 @@ def jacobian(algebra: Algebra, loop: Feedback[Typed]) -> dict[str, Row]:
         moving = {
             place: rows[read] for place, read in enumerate(cell.reads[node]) if rows.get(read)
         }
-        if moving and mixes(node):
-            if node.op == "matmul":
-                raise NoJacobian(
-                    f"the gradient passes through {node.name}, which can be any matrix"
-                )
-            raise NoJacobian(f"the gradient passes through {node.op}, which mixes coordinates")
+        if moving and (reason := _obstacle(node, twisted)):
+            raise NoJacobian(f"the gradient passes through {reason}")
         row: Row = {}
         for place, derivatives in moving.items():
             if (partial := _partial(algebra, node, place)) is not None:
                 for state, derivative in derivatives.items():
+                    if node.op == "reshape":
+                        derivative = algebra.reshaped(node, derivative)
                     row[state] = algebra.short(row.get(state, 0) + partial * derivative)
         rows[node] = {state: entry for state, entry in row.items() if entry != 0}
         room -= len(row)
         if room < 0:
             raise NoJacobian("the loop couples too many states to write its Jacobian out")
-    return {name: rows[cell.values[name]] for name in cell.states(loop.nodes)}
+    return {name: rows[cell.values[name]] for name in states(cell, loop.nodes)}
+
+
+def _obstacle(node: Typed, twisted: bool) -> str:
+    """What keeps an operation's derivative from being one number for each coordinate."""
+    if node.op == "matmul":
+        return f"{node.matrix}, which can be any matrix"
+    if mixes(node):
+        return f"{node.name}, which mixes coordinates"
+    if node.op == "window" or (node.op == "reshape" and twisted):
+        return f"{node.op}, which moves coordinates"
+    if node.op in ("complex", "real", "imag", "conj", "abs") and _touches_complex(node):
+        return f"{node.op}, which has no complex derivative"
+    return ""
+
+
+def _touches_complex(node: Typed) -> bool:
+    return node.complex or node.operands[0].complex
 
 
 def _partial(algebra: Algebra, node: Typed, place: int) -> Expr | None:
     """The derivative of an operation in one operand, or None if no gradient passes."""
-    if node.op == "equation":
+    if node.op in ("dropout", "locked_dropout"):
+        return algebra.draw(node)
+    if node.op == "noise":
+        if node.name == "bernoulli":
+            return None
+        return algebra.draw(node) if place else 1 - algebra.draw(node) * int(node.name == "uniform")
+    if node.op not in PRIMITIVES or node.op in ("real", "conj"):  # These two have real operands.
         return S.One
-    if node.op == "dropout":
-        return algebra.mask(node)
-    if PRIMITIVES[node.op].slope:  # Its known range is tighter than one worked out from a formula.
+    if node.op == "imag":
+        return None
+    record = PRIMITIVES["mul" if node.op == "outer" else node.op]
+    if record.slope:  # Its known range is tighter than one worked out from a formula.
         slope = call(f"{node.op}'", *map(algebra.value, node.operands))
         return 1 - slope if place else slope
     if node.op not in ("add", "sub"):
         algebra.value(node)  # This numbers its long parts and masks in the order written.
-    rule = PRIMITIVES["mul" if node.op == "outer" else node.op].grads
-    assert rule
-    derivative = rule(node.m, literal(1), node, *node.operands)[place]
+    if record.define:
+        return _through(algebra, record.define(node.m, *node.operands), node.operands, place)
+    assert record.grads
+    derivative = record.grads(node.m, literal(1), node, *node.operands)[place]
     return None if derivative is None else algebra.value(derivative)
+
+
+def _through(algebra: Algebra, node: Typed, arguments: tuple[Typed, ...], place: int) -> Expr:
+    """The derivative of a function's definition, which is a few operations deep, in an argument."""
+    if node in arguments:
+        return S(int(node is arguments[place]))
+    total = S.Zero
+    for at, operand in enumerate(node.operands):
+        inner = _through(algebra, operand, arguments, place)
+        if inner != 0 and (outer := _partial(algebra, node, at)) is not None:
+            total += outer * inner
+    return total

@@ -1,6 +1,6 @@
-"""Proofs as plain data. A value is one of the cell's typed nodes."""
+"""Proofs as plain data. A value is one of the typed nodes of the cell, once it is unpacked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from stqla.ir.nodes import Axes, Typed, spell
@@ -10,7 +10,11 @@ Gates = dict[Typed, int]
 
 
 def type_name(axes: Axes, basis: int) -> str:
-    return f"{spell(axes).replace(' ', '')}.{basis}"
+    return f"{_space(axes)}.{basis}"
+
+
+def _space(axes: Axes) -> str:
+    return spell(axes).replace(" ", "")
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,16 @@ class Typing:
     names: tuple[str, ...]  # of the types, each after all that lie upstream of it
     types: dict[Typed, int]  # each vector's place in `names`; a scalar has no type
     gates: Gates  # of all the products
+    # The stored axes of each value that has taken its type to another space, as by a reshape.
+    abroad: dict[Typed, Axes] = field(default_factory=dict)
 
     def name(self, value: Typed) -> str:
         """The name of a value's type, such as `H.2`. A stored value shows its own order of axes."""
         if not value.axes:
             return "scalar"
         name = self.names[self.types[value]]
+        if value in self.abroad:
+            return f"{name} as {_space(self.abroad[value])}"
         return type_name(value.axes, int(name.rpartition(".")[2])) if value.stored else name
 
 
@@ -74,7 +82,9 @@ class Circuit:
     """Shows that a loop is not separated."""
 
     route: tuple[Typed, ...]  # each value reads the one before, and the first reads the last
-    mixers: tuple[Typed, ...]  # every operation on that loop that mixes coordinates
+    # Every operation on that loop that mixes coordinates. If none does, those that move them: the
+    # delays of several blocks of one vector, or else the loop's reshapes.
+    mixers: tuple[Typed, ...]
 
 
 @dataclass(frozen=True)

@@ -1,56 +1,120 @@
 """The change that Balduzzi and Ghifary make: each `V @ h[t-1]` on a loop reads `x[t-1]` instead."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from operator import add
+from typing import NamedTuple
 
-from stqla.analysis.classify import Feedback
+from stqla.analysis.classify import separate
 from stqla.catalog import read
-from stqla.diagnostics import CellError
+from stqla.diagnostics import CellError, Span
+from stqla.ir import printer
 from stqla.ir.cell import Cell
-from stqla.ir.nodes import Delay, MatMul, Typed, Weights, fold
+from stqla.ir.nodes import Delay, Join, Reach, Typed, fold
+from stqla.ir.typed import Definition
 
 Delays = dict[Typed, int | str]
 """Some values, and how many steps back each one reads."""
 
+_COPIES = ("equation", "reshape", "piece", "at")
+_DOTTED = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.(?!T\b)\w+)+")  # a name such as `u.W`, not `W.T`
 
-def candidates(cell: Cell, loops: Collection[Feedback[Typed]]) -> Iterator[Cell]:
-    """Valid cells with that change, the most faithful first. The caller judges them."""
+
+class Rewiring(NamedTuple):
+    """A product, and what it reads in place of each value: its operand, or a part of that."""
+
+    product: Typed
+    reads: dict[Typed, Typed]
+
+
+class Repair(NamedTuple):
+    cell: Cell
+    changes: list[Rewiring]
+
+
+def candidates(cell: Cell, blamed: Collection[Span]) -> Iterator[Repair]:
+    """Valid cells with that change to products at these places, the most faithful first."""
     plain: Delays = {}  # the values that are a loop's state
     mixed: Delays = {}  # also those that read one with no matrix between, as `r * h[t-1]` does
-    products = []
-    for loop in loops:
-        for node, reads in cell.reads_among(loop.nodes).items():
+    for loop in separate(cell.reads, cell.reads.__getitem__).loops:
+        for node, reads in cell.reads_among(
+            sorted(loop.nodes, key=cell.position.__getitem__)
+        ).items():
             if node.op == "delay":
-                plain[node] = mixed[node] = node.steps
-            elif node.op == "matmul":
-                products.append(node)
-            elif node.op == "equation" and reads[0] in plain:
+                if not isinstance(node.steps, Reach):
+                    plain[node] = mixed[node] = node.steps
+            elif node.op in _COPIES and reads[0] in plain:
                 plain[node] = mixed[node] = plain[reads[0]]
-            elif steps := [mixed[operand] for operand in reads if operand in mixed]:
+            elif node.op != "matmul" and (steps := [mixed[n] for n in reads if n in mixed]):
                 mixed[node] = steps[0]
-    for states in (plain, mixed):
-        if changed := {p: states[p.operands[0]] for p in products if p.operands[0] in states}:
-            # A matrix that has other uses may not be able to read the input's space.
-            with suppress(CellError):
-                yield _rewire(cell, changed)
-
-
-def _rewire(cell: Cell, changed: Delays) -> Cell:
     first, axes = next(iter(cell.inputs.items()))
-    params, rewired = dict(cell.params), {}
-    for product, steps in changed.items():
-        name = product.name
-        params[name] = replace(
-            params[name], source=axes, axes=product.axes, per=(), symmetric=False
-        )
-        operand, weights = Delay(first, axes, (), steps), Weights(name, detail=False)
-        rewired[product] = MatMul(name, product.axes, (operand,), weights)
+    products = [node for node in cell.reads if node.op == "matmul" and node.span in blamed]
+    for states in (plain, mixed):
+        changes = []
+        for product in products:
+            join = _join_read_by(cell, product)
+            olds = [n for n in (join or product).operands if n in states]
+            if olds:
+                changes.append(
+                    Rewiring(product, {n: Delay(first, axes, (), states[n]) for n in olds})
+                )
+        # A matrix that has other uses may not be able to read the input's space.
+        with suppress(CellError):
+            if changes:
+                yield _rewire(cell, changes)
+
+
+def _join_read_by(cell: Cell, product: Typed) -> Typed | None:
+    [node] = product.operands
+    while node.op in ("equation", "reshape"):
+        [node] = cell.reads[node]
+    return node if node.op == "join" else None
+
+
+def _rewire(cell: Cell, changes: list[Rewiring]) -> Repair:
+    params, sizes, rewired = dict(cell.params), dict(cell.sizes), {}
+    spaces: dict[tuple, str] = {}  # a new one for each way of joining
+    for product, reads in changes:
+        [operand, *_] = reads.values()
+        if join := _join_read_by(cell, product):
+            parts = tuple(reads.get(part, part) for part in join.operands)
+            layout = tuple(part.axes for part in parts)
+            space = spaces.setdefault(layout, f"Z._{len(spaces) + 1}")
+            sizes[space] = Definition(reduce(add, map(Typed.m.count, layout)), (), False)
+            operand = Join("", (space,), parts, layout)
+        for name in (matrix.name for matrix in product.matrices):
+            shape = {"source": operand.axes, "axes": product.axes, "per": (), "symmetric": False}
+            params[name] = replace(params[name], **shape)
+        weights = fold(product.weights, _upright)
+        rewired[product] = product.but(operands=(operand,), detail=weights)
 
     def rebuild(node: Typed, operands: Sequence[Typed]) -> Typed:
         return rewired.get(node) or node.func(*operands)
 
     equations = {n: old._replace(expr=fold(old.expr, rebuild)) for n, old in cell.equations.items()}
-    draft = replace(cell, name=f"{cell.name}_repaired", params=params, equations=equations)
+    name = f"{cell.name}_repaired"
+    text = printer.source(replace(cell, name=name, params=params, sizes=sizes, equations=equations))
+    names = _plain_names(text)
     # Reading drops whatever no longer reaches an output, and reading again drops it from the text.
-    return read(str(read(str(draft))))
+    repaired = read(str(read(_DOTTED.sub(lambda found: names[found[0]], text))))
+    left = (c for c in changes if names.get(c.product.name, c.product.name) in repaired.params)
+    return Repair(repaired, list(left))
+
+
+def _upright(node: Typed, operands: Sequence[Typed]) -> Typed:
+    return node.but(detail=False) if node.op == "weights" else node.func(*operands)
+
+
+def _plain_names(text: str) -> dict[str, str]:
+    """For each name from within a function or an instance, a new one that source may hold."""
+    taken, names = set(re.findall(r"\w+", text)), {}
+    for dotted in dict.fromkeys(_DOTTED.findall(text)):
+        name = re.sub(r"\._?", "_", dotted)
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        names[dotted] = name
+    return names

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from stqla.analysis.classify import Feedback
 from stqla.analysis.proofs import Gates
-from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
+from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
 
 # How readily a reader would call a value a gate. The search tries the likelier operand first.
 _PLAIN, _WITHIN_ONE, _FROM_ZERO_TO_ONE, _PARAMETERS_ONLY = range(4)
+_CHANGE_SPACE = ("reshape", "window", "recut", "portion")  # and keep the basis
 
 
 @dataclass
@@ -26,40 +27,52 @@ class Constraints:
     fixed: Gates = field(default_factory=dict)  # those that have none
 
 
-def carriers(cell: Cell, node: Typed) -> list[Typed]:
+def _typing(node: Typed) -> str:
+    """How an operation is typed, in the words of the primitives' records."""
+    if node.op in PRIMITIVES:
+        return PRIMITIVES[node.op].typing
+    if node.op == "noise":  # The deviation of a normal draw gates it.
+        return "keep" if node.name == "normal" else "same"
+    return {"recut": "same", "portion": "where", "gather": "free"}.get(node.op, "keep")
+
+
+def carriers(cell: TypedCell, node: Typed) -> list[Typed]:
     """The operands that can give their type to the result: not scalars, broadcasts or the like."""
-    typing = PRIMITIVES[node.op].typing if node.op in PRIMITIVES else "keep"
+    typing = _typing(node)
     if not node.axes or typing == "free":
         return []
     reads = cell.reads[node]
     operands = {"keep": reads[:1], "where": reads[1:]}.get(typing, reads)
+    if node.op in _CHANGE_SPACE:
+        return [operand for operand in operands if operand.axes]
     return [operand for operand in operands if len(operand.axes) == len(node.axes)]
 
 
-def rule_of(cell: Cell, node: Typed) -> str:
+def rule_of(cell: TypedCell, node: Typed) -> str:
     """What gives a vector its type: T1 to T4, or else "input", "param" or "free"."""
     if node.op in ("input", "param"):
         return node.op
     if node.op == "matmul":
         return "T3"
     count = len(carriers(cell, node))
-    if count == 2:
-        return "T4" if PRIMITIVES[node.op].typing == "gate" else "T2"
+    if count > 1:
+        return "T4" if _typing(node) == "gate" else "T2"
     return "T1" if count else "free"
 
 
-def constrain(cell: Cell, loops: Collection[Feedback[Typed]]) -> Constraints:
+def constrain(cell: TypedCell, loops: Collection[Feedback[Typed]]) -> Constraints:
     looped = {node for loop in loops for node in loop.nodes}
     found = Constraints()
     likeness = _gate_likeness(cell)
     inputs: dict[frozenset[str], Typed] = {}
-    uses: dict[str, list[Typed]] = {}
+    uses: dict[str, list[tuple[Typed, Typed]]] = {}
     for node in cell.reads:
         rule = rule_of(cell, node)
         if rule == "input" and node.axes:
             found.ties.append((node, inputs.setdefault(frozenset(node.axes), node), "input"))
         elif rule == "T3":
-            uses.setdefault(node.name, []).append(node)
+            for matrix in node.matrices:
+                uses.setdefault(matrix.name, []).append((node, matrix))
         elif rule == "T4":
             left, right = (likeness[operand] for operand in node.operands)
             gate = int(right > left)
@@ -70,38 +83,48 @@ def constrain(cell: Cell, loops: Collection[Feedback[Typed]]) -> Constraints:
                 found.products[node] = gate
         elif rule in ("T1", "T2"):
             found.ties += [(node, operand, rule) for operand in carriers(cell, node)]
+        if node.op == "spread" and node.axes and node.like in cell.reads:
+            found.ties.append((node, node.like, "like"))
     for name, init in cell.inits.items():
         if init.axes and len(init.expr.axes) == len(init.axes):
             found.ties.append((cell.values[name], init.expr, "init"))
-    for name, products in uses.items():
-        _constrain_matrix(products, cell.params[name].symmetric, found)
+    for each in uses.values():
+        _constrain_matrix(cell, each, found)
+    # A product with several matrices is bound by the strictest of them.
+    one_way = dict.fromkeys(found.one_way)
+    found.two_way = [product for product in dict.fromkeys(found.two_way) if product not in one_way]
+    found.one_way = list(one_way)
     return found
 
 
-def ends(product: Typed) -> tuple[Typed, Typed]:
-    """The values at A and at B, in a product with a matrix A -> B or with its transpose."""
-    [operand] = product.operands
-    return (product, operand) if product.transposed else (operand, product)
+def ends(cell: TypedCell, product: Typed, matrix: Typed) -> list[Typed | None]:
+    """The values at A and at B of one matrix A -> B of a product, and None at a scalar end."""
+    values = (product, *product.operands) if matrix.transposed else (*product.operands, product)
+    spaces = cell.params[matrix.name].ends(transposed=False)
+    return [value if axes else None for value, axes in zip(values, spaces, strict=True)]
 
 
-def _constrain_matrix(uses: list[Typed], symmetric: bool, found: Constraints) -> None:
-    first = ends(uses[0])
+def _constrain_matrix(cell: TypedCell, uses: list[tuple[Typed, Typed]], found: Constraints) -> None:
+    """Each use is a product, and this matrix within it."""
+    first = ends(cell, *uses[0])
     for use in uses[1:]:
-        found.ties += [(a, b, "T3") for a, b in zip(ends(use), first, strict=True) if a.axes]
-    if not all(end.axes for end in first):
+        pairs = zip(ends(cell, *use), first, strict=True)
+        found.ties += [(a, b, "T3") for a, b in pairs if a is not None and b is not None]
+    if None in first:
         return  # A scalar has no type, so it is neither upstream nor downstream.
-    if symmetric:
-        found.ties += [(use, use.operands[0], "T3") for use in uses]
-    elif len({use.transposed for use in uses}) == 2:
-        found.two_way += uses
+    products = [product for product, _ in uses]
+    if cell.params[uses[0][1].name].symmetric:
+        found.ties += [(product, product.operands[0], "T3") for product in products]
+    elif len({matrix.transposed for _, matrix in uses}) == 2:
+        found.two_way += products
     else:
-        found.one_way += uses
+        found.one_way += products
 
 
-def _gate_likeness(cell: Cell) -> dict[Typed, int]:
+def _gate_likeness(cell: TypedCell) -> dict[Typed, int]:
     likeness: dict[Typed, int] = {}
     for node, reads in cell.reads.items():
-        if node.op in ("input", "delay"):
+        if node.op in ("input", "delay", "noise"):
             likeness[node] = _PLAIN
             continue
         likeness[node] = min((likeness[read] for read in reads), default=_PARAMETERS_ONLY)

@@ -1,13 +1,17 @@
-"""Shows that no loop mixes coordinates, or finds the way round one that does."""
+"""Shows that no loop mixes or moves coordinates, or finds the way round one that does."""
 
+from collections import Counter, defaultdict
+
+from stqla.analysis.blocks import is_nameless, written_name
 from stqla.analysis.classify import Feedback, mixes
+from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.proofs import Circuit
 from stqla.graphs import components, shortest_path
-from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
+from stqla.ir.typed import TypedCell
 
 
-def heights(cell: Cell) -> dict[Typed, int]:
+def heights(cell: TypedCell) -> dict[Typed, int]:
     """For each value of a separated cell, the most mixing operations on any route to it."""
     height = dict.fromkeys(cell.reads, 0)
     for part in components(cell.reads, cell.reads.__getitem__):
@@ -16,10 +20,41 @@ def heights(cell: Cell) -> dict[Typed, int]:
     return height
 
 
-def circuit(cell: Cell, loop: Feedback[Typed]) -> Circuit:
-    """The shortest way round a dense loop through the first mixing operation written."""
-    mixers = sorted(filter(mixes, loop.nodes), key=lambda node: node.span)
-    route = shortest_path(
-        mixers[0].operands[0], mixers[0], cell.reads_among(loop.nodes).__getitem__
-    )
-    return Circuit(tuple(reversed(route)), tuple(mixers))
+def mixers(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list[Typed]:
+    """What keeps a loop from being separated, in the order written."""
+    found = [*filter(mixes, loop)] or _exchanged(cell, loop) or _twists(cell, loop, coordinates)
+    return sorted(found, key=lambda node: node.span)
+
+
+def _exchanged(cell: TypedCell, loop: list[Typed]) -> list[Typed]:
+    """The delays by which a loop passes from one block of a vector to another."""
+    delays = [node for node in loop if node.op == "delay" and is_nameless(cell, node.name)]
+    blocks = Counter(map(written_name, {node.name for node in delays}))
+    return [node for node in delays if blocks[written_name(node.name)] > 1]
+
+
+def _twists(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list[Typed]:
+    """The reshapes of a loop, if they bring an entry back to another place than it left."""
+    reshapes = [node for node in loop if node.op == "reshape"]
+    if not reshapes:
+        return []
+    readers = defaultdict(list)
+    for node, reads in cell.reads_among(loop).items():
+        for read in reads:
+            readers[read].append(node)
+    frames, reached = {loop[0]: coordinates.start(loop[0])}, [loop[0]]
+    for value in reached:
+        for node in readers[value]:
+            frame = coordinates.after(node, frames[value])
+            if node not in frames:
+                reached.append(node)
+            if frames.setdefault(node, frame) != frame:
+                return reshapes
+    return []
+
+
+def circuit(cell: TypedCell, loop: Feedback[Typed], blamed: list[Typed]) -> Circuit:
+    """The shortest way round a dense loop through the first of the operations that make it so."""
+    reads = cell.reads_among(loop.nodes)
+    route = shortest_path(reads[blamed[0]][0], blamed[0], reads.__getitem__)
+    return Circuit(tuple(reversed(route)), tuple(blamed))

@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 from itertools import product
 from math import inf
 
-from sympy import Add, Expr, Mul, Symbol
+from sympy import Add, Expr, Mul, Symbol, sift
 
 from stqla.analysis.algebra import Algebra
+from stqla.analysis.blocks import written_name
 from stqla.analysis.classify import Feedback
 from stqla.analysis.inequality import nonnegative
-from stqla.analysis.intervals import Interval, meet
+from stqla.analysis.intervals import Interval, absolute, meet
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
+from stqla.ir.binding import default_consts
 from stqla.ir.nodes import Typed
+from stqla.ir.typed import Assumption, TypedCell
 
 _MOST_SIGNS = 4  # terms of unknown sign in a sum; each doubles the work
 _MOST_COUPLED = 4  # states of a loop whose Euclidean norm is tried
@@ -27,7 +30,9 @@ class Gradient:
     stable: bool
     reason: str  # the proof, or why there is none
     jacobian: dict[str, Row] = field(default_factory=dict)
-    ranges: dict[Expr, Interval] = field(default_factory=dict)  # of the Jacobian's entries
+    # The range of each entry of the Jacobian, or of its modulus if it is complex.
+    ranges: dict[Expr, Interval] = field(default_factory=dict)
+    assumed: tuple[Assumption, ...] = ()  # those that the proof needs
 
 
 def bound(algebra: Algebra, loop: Feedback[Typed]) -> Gradient:
@@ -35,32 +40,71 @@ def bound(algebra: Algebra, loop: Feedback[Typed]) -> Gradient:
         rows = jacobian(algebra, loop)
     except NoJacobian as reason:
         return Gradient(False, str(reason))
-    entries = [entry for row in rows.values() for entry in row.values()]
-    ranges = {entry: algebra.range(entry) for entry in entries}
-    if proof := _prove(algebra, rows):
+    proof, assumed = _prove(algebra, loop, rows), ()
+    if not proof and (needed := _needed(algebra.cell, loop)):
+        assumed, algebra = needed, Algebra(algebra.cell, assumed=needed)
+    # Assumptions change only ranges, so the entries are those of `rows`, in the same order.
+    same = jacobian(algebra, loop) if assumed else rows
+    pairs = zip(_entries(rows), _entries(same), strict=True)
+    ranges = {entry: _range(algebra, twin) for entry, twin in pairs}
+    if proof := proof or (assumed and _prove(algebra, loop, same)):
         ranges = {entry: meet(found, Interval(-1, 1)) for entry, found in ranges.items()}
-        return Gradient(True, proof, rows, ranges)
+        return Gradient(True, proof, rows, ranges, assumed)
     return Gradient(False, _obstacle(algebra, loop, rows), rows, ranges)
 
 
-def _prove(algebra: Algebra, rows: dict[str, Row]) -> str | None:
+def _entries(rows: dict[str, Row]) -> list[Expr]:
+    return [entry for row in rows.values() for entry in row.values()]
+
+
+def _range(algebra: Algebra, entry: Expr) -> Interval:
+    found = algebra.range(algebra.moduli.of(entry))
+    return absolute(found) if algebra.moduli.is_complex(entry) else found
+
+
+def _holds(algebra: Algebra, loop: Feedback[Typed]) -> bool:
+    return bool(_prove(algebra, loop, jacobian(algebra, loop)))
+
+
+def _needed(cell: TypedCell, loop: Feedback[Typed]) -> tuple[Assumption, ...]:
+    """Assumptions that give a proof, none of which it can do without. Empty if all give none."""
+    needed = tuple(cell.assumptions)
+    if not (needed and _holds(Algebra(cell, assumed=needed), loop)):
+        return ()
+    width = len(needed)
+    while width > 1:  # Long runs are tried first, so that few proofs are needed among many.
+        width, start = (width + 1) // 2, 0
+        while start < len(needed):
+            fewer = needed[:start] + needed[start + width :]
+            if fewer and _holds(Algebra(cell, assumed=fewer), loop):
+                needed = fewer
+            else:
+                start += width
+    return needed
+
+
+def _prove(algebra: Algebra, loop: Feedback[Typed], rows: dict[str, Row]) -> str | None:
     """Why a norm of the Jacobian is at most 1, if it can be shown."""
     states = list(dict.fromkeys(state for row in rows.values() for state in row))
     if not states:
         return "no gradient passes round the loop"
+    complex = any(map(algebra.moduli.is_complex, _entries(rows)))
     if all(_within_one(algebra, row.values()) for row in rows.values()):
         if len(rows) == len(states) == 1:
-            return "each step multiplies it by a factor in [-1, 1]"
+            within = "of modulus at most 1" if complex else "in [-1, 1]"
+            return f"each step multiplies it by a factor {within}"
         return "in each row of the Jacobian the magnitudes sum to at most 1"
     if len(rows) == 1 or any(algebra.timed[state][1] != 1 for state in states):
         return None
+    if any(node.op == "reshape" for node in loop.nodes) and not algebra.only_renames:
+        return None  # A name may mean another entry in each row.
     columns: dict[Symbol, list[Expr]] = {state: [] for state in states}
     for row in rows.values():
         for state, entry in row.items():
             columns[state].append(entry)
     if all(_within_one(algebra, column) for column in columns.values()):
         return "in each column of the Jacobian the magnitudes sum to at most 1"
-    if len(rows) <= _MOST_COUPLED:
+    if len(rows) <= _MOST_COUPLED and not complex:
         gram = [
             [Add(*(row.get(a, 0) * row.get(b, 0) for row in rows.values())) for b in states]
             for a in states
@@ -72,6 +116,18 @@ def _prove(algebra: Algebra, rows: dict[str, Row]) -> str | None:
 
 def _within_one(algebra: Algebra, entries: Iterable[Expr]) -> bool:
     """Whether the magnitudes are proved to sum to at most 1."""
+    entries, moduli = list(entries), algebra.moduli
+    if any(map(moduli.is_complex, entries)):
+        # A modulus is often a root, which squaring removes. That of a sum is at most its terms'.
+        terms = []
+        for entry in entries:
+            complex, real = sift(Add.make_args(algebra.unfold(entry)), moduli.is_complex, True)
+            terms += [*complex, Add(*real)]
+        return (
+            (len(entries) == 1 and nonnegative(algebra, 1 - moduli.of(entries[0]) ** 2))
+            or _within_one(algebra, map(moduli.of, entries))
+            or _within_one(algebra, map(moduli.of, terms))
+        )
     ranges = [(entry, algebra.range(entry)) for entry in entries]
     if sum(found.magnitude for _, found in ranges) <= 1:
         return True
@@ -86,20 +142,25 @@ def _within_one(algebra: Algebra, entries: Iterable[Expr]) -> bool:
 
 def _obstacle(algebra: Algebra, loop: Feedback[Typed], rows: dict[str, Row]) -> str:
     """Why there is no proof."""
-    entries = [entry for row in rows.values() for entry in row.values()]
-    read = {symbol for entry in entries for symbol in algebra.unfold(entry).free_symbols}
+    cell = algebra.cell
+    read = {symbol for entry in _entries(rows) for symbol in algebra.unfold(entry).free_symbols}
     if consts := sorted(symbol.name for symbol in read & algebra.consts):
-        fixed = algebra.at_defaults
-        if _prove(fixed, jacobian(fixed, loop)):
+        known = default_consts(cell)
+        fixed = {name: known[name] for name in cell.consts if name in known}
+        if _holds(Algebra(cell, fixed), loop):
             return f"it holds at the default of {', '.join(consts)}, but a caller may override that"
     sums = {
-        name: sum(algebra.range(e).magnitude for e in row.values()) for name, row in rows.items()
+        name: sum(_range(algebra, e).magnitude for e in row.values()) for name, row in rows.items()
     }
     name = max(sums, key=sums.__getitem__)
     if sums[name] < inf:
         return f"the best bound found for one step of {name} is {float(sums[name]):.6g}, above 1"
     factors = {factor for entry in rows[name].values() for factor in Mul.make_args(entry)}
-    free = sorted(f.name for f in factors if f.is_Symbol and f.name in algebra.cell.params)
+    limited = {each.name for each in cell.assumptions}
+    names = (factor.name for factor in factors if factor.is_Symbol)
+    free = sorted(
+        name for name in names if name in cell.params and written_name(name) not in limited
+    )
     return f"no bound was found for one step of {name}" + (
         f", and nothing limits the parameter{'s' * (len(free) > 1)} {', '.join(free)}"
         if free

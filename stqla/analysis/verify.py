@@ -1,22 +1,29 @@
 """The proof checker. It reads the rules off the cell for itself and shares nothing with the search.
 
-To trust a verdict, this is the only file that has to be read.
+It takes the cell's meaning as given: its unpacked form, the primitives' records, and what a reshape
+does to coordinates. To trust a verdict about that, this is the only file that has to be read.
 """
 
+from stqla.analysis.blocks import is_nameless, written_name
+from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.proofs import Case, Chain, Circuit, Derivation, Gates, Refutation, Typing
-from stqla.graphs import reachable
-from stqla.ir.cell import Cell
+from stqla.analysis.unpack import unpack
+from stqla.graphs import components, postorder, reachable
 from stqla.ir.nodes import Typed
+from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
+
+_CROSSING = ("reshape", "window", "recut", "portion")  # which take a type to another space
+_LONGEST_QUOTED = 40  # operations in a value that a fault shows as source
 
 
 class InvalidProof(Exception):
     """A proof or refutation that does not hold for its cell."""
 
 
-def verify(cell: Cell, proof: Derivation | Typing | Refutation) -> None:
+def verify(cell: TypedCell, proof: Derivation | Typing | Refutation) -> None:
     """Raises `InvalidProof` unless the proof shows the cell to be strong, consistent or weak."""
-    checker = _Checker(cell)
+    checker = _Checker(unpack(cell))
     try:
         if isinstance(proof, Typing):
             checker.typing(proof)
@@ -33,22 +40,28 @@ def verify(cell: Cell, proof: Derivation | Typing | Refutation) -> None:
 
 
 def _require(holds: bool, fault: str, value: Typed | None = None) -> None:
-    if not holds:
-        raise InvalidProof(fault if value is None else f"`{value}`: {fault}")
+    if holds:
+        return
+    if value is None:
+        raise InvalidProof(fault)
+    short = len(postorder([value], lambda n: n.operands)) <= _LONGEST_QUOTED
+    raise InvalidProof(f"`{value if short else value.op}`: {fault}")
 
 
 class _Checker:
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: TypedCell) -> None:
         self.cell = cell
         self.reads = cell.reads
-        self.applied = {(n.name, n.transposed) for n in cell.reads if n.op == "matmul"}
+        products = (n for n in cell.reads if n.op == "matmul")
+        self.applied = {(m.name, m.transposed) for n in products for m in n.matrices}
+        self.coordinates = Coordinates(cell)
         self.constant: set[Typed] = set()  # the values made only of parameters
         # Values that must have one type share a mark, which is the operation, space, state or end
         # of a matrix that joins them.
         self.marks: dict[Typed, set[object]] = {n: {n} for n in self.reads}
         self.products: set[Typed] = set()
         for n, reads in self.reads.items():
-            if n.op not in ("input", "delay") and self.constant.issuperset(reads):
+            if n.op not in ("input", "delay", "noise") and self.constant.issuperset(reads):
                 self.constant.add(n)
             if n.axes or n.op == "matmul":
                 self._mark(n)
@@ -60,16 +73,28 @@ class _Checker:
         return set(a.axes) == set(b.axes) != set()
 
     def _mark(self, n: Typed) -> None:
-        typing = PRIMITIVES[n.op].typing if n.op in PRIMITIVES else "keep"
+        typing = PRIMITIVES[n.op].typing if n.op in PRIMITIVES else "same"
+        if n.op == "spread" and n.like in self.reads:
+            self.marks[n.like].add(n)
         if n.op == "input":
             self.marks[n].add(frozenset(n.axes))
         elif n.op == "matmul":
-            symmetric = self.cell.params[n.name].symmetric
-            self.marks[n.operands[0]].add((n.name, symmetric or n.transposed))
-            self.marks[n].add((n.name, symmetric or not n.transposed))
+            for m in n.matrices:
+                param = self.cell.params[m.name]
+                takes, gives = param.ends(m.transposed)
+                if takes:
+                    self.marks[n.operands[0]].add((m.name, param.symmetric or m.transposed))
+                if gives:
+                    self.marks[n].add((m.name, param.symmetric or not m.transposed))
+        elif n.op in _CROSSING:
+            kept = {"window": slice(1), "portion": slice(1, None)}.get(n.op, slice(None))
+            for arg in self.reads[n][kept]:
+                if arg.axes:
+                    self.marks[arg].add(n)
         elif typing == "gate" and all(self._alike(n, arg) for arg in self.reads[n]):
             self.products.add(n)
-        elif typing != "free":
+        elif typing != "free" and n.op != "gather":
+            typing = "keep" if (n.op, n.name) == ("noise", "normal") else typing
             for place, arg in enumerate(self.reads[n]):
                 if self._alike(n, arg) and (typing, place) not in (("where", 0), ("keep", 1)):
                     self.marks[arg].add(n)
@@ -83,15 +108,49 @@ class _Checker:
         return other in self.constant and product in self._upstream(product)
 
     def _mixes(self, n: Typed) -> bool:
-        return n.op == "matmul" or (n.op in PRIMITIVES and PRIMITIVES[n.op].mixes != "")
+        return n.op in ("matmul", "recut") or (n.op in PRIMITIVES and PRIMITIVES[n.op].mixes != "")
+
+    def _moving(self, loop: set[Typed]) -> set[Typed]:
+        """The operations by which a loop that mixes no coordinates moves some."""
+        states = {n.name for n in loop if n.op == "delay" and is_nameless(self.cell, n.name)}
+        first: dict[str, str] = {}
+        shared = {written_name(s) for s in states if first.setdefault(written_name(s), s) != s}
+        blocks = {state for state in states if written_name(state) in shared}
+        reshapes = {n for n in loop if n.op == "reshape"}
+        if blocks or not reshapes:
+            return {n for n in loop if n.op == "delay" and n.name in blocks}
+        # One entry is followed from the first value. Every way must take it to the same place.
+        readers = self._readers(loop)
+        order = postorder([min(loop, key=self.cell.position.__getitem__)], readers.__getitem__)
+        frames = {order[-1]: self.coordinates.start(order[-1])}
+        for arg in reversed(order):
+            for n in readers[arg]:
+                frame = self.coordinates.after(n, frames[arg])
+                if frames.setdefault(n, frame) != frame:
+                    return reshapes
+        return set()
+
+    def _readers(self, among: set[Typed]) -> dict[Typed, list[Typed]]:
+        readers: dict[Typed, list[Typed]] = {n: [] for n in among}
+        for n in among:
+            for arg in among.intersection(self.reads[n]):
+                readers[arg].append(n)
+        return readers
+
+    def _shared(self, n: Typed) -> bool:
+        """Whether this is a product over axes that its matrix lacks."""
+        return n.op == "matmul" and len(n.axes) > len(
+            self.cell.params[n.name].ends(n.transposed)[1]
+        )
 
     def _direction(self, n: Typed) -> int:
         """For `W @ v`: 1 if it leads downstream, 2 if it may lead either way, else 0."""
-        if n.op != "matmul" or self.cell.params[n.name].symmetric:
-            return 0
-        if not (n.axes and n.operands[0].axes):  # a scalar has no type
-            return 0
-        return 1 + ((n.name, not n.transposed) in self.applied)
+        found = []
+        for m in n.matrices if n.op == "matmul" else ():
+            param = self.cell.params[m.name]
+            if all(param.ends(False)) and not param.symmetric:  # A scalar end has no type.
+                found.append(1 + ((m.name, not m.transposed) in self.applied))
+        return min(found, default=0)
 
     def typing(self, typing: Typing) -> None:
         types = typing.types
@@ -99,10 +158,14 @@ class _Checker:
         _require(typing.gates.keys() == self.products, "the gates are not those of the products")
         marked: dict[object, int] = {}
         first: dict[int, Typed] = {}
+        # A matrix that is shared over further axes also has one type in several spaces.
+        crossing = {types[n] for n in types if n.op in _CROSSING}
+        crossing |= {types.get(v) for n in self.reads if self._shared(n) for v in (n, *n.operands)}
         for n, kind in types.items():
             args = self.reads[n]
             _require(kind in range(len(typing.names)), "its type is unknown", n)
-            _require(self._alike(n, first.setdefault(kind, n)), f"type {kind} has two spaces")
+            alike = self._alike(n, first.setdefault(kind, n))
+            _require(alike or kind in crossing, f"type {kind} has two spaces")
             for mark in self.marks[n]:
                 _require(marked.setdefault(mark, kind) == kind, "it needs another type", n)
             if n in self.products:
@@ -117,19 +180,18 @@ class _Checker:
         for n, reads in self.reads.items():
             for arg in reads:
                 _require(heights[n] >= heights[arg] + self._mixes(n), "it is too low", n)
+        for part in components(self.reads, self.reads.__getitem__):
+            _require(len(part) < 2 or not self._moving(set(part)), "its loop moves values", part[0])
 
     def circuit(self, circuit: Circuit) -> None:
         route = circuit.route
         for place, n in enumerate(route):
             _require(route[place - 1] in self.reads[n], "the route breaks here", n)
-        _require(any(map(self._mixes, route)), "the route mixes no coordinates")
-        _require(all(map(self._mixes, circuit.mixers)), "a listed operation mixes no coordinates")
-        readers: dict[Typed, list[Typed]] = {n: [] for n in self._upstream(route[0])}
-        for n in readers:
-            for arg in self.reads[n]:
-                readers[arg].append(n)
-        loop = reachable(route, readers.__getitem__)
+        loop = reachable(route, self._readers(self._upstream(route[0])).__getitem__)
         _require(loop.issuperset(circuit.mixers), "a listed operation is off the loop")
+        mixers = set(filter(self._mixes, loop)) or self._moving(loop)
+        _require(not mixers.isdisjoint(route), "the route mixes no coordinates")
+        _require(mixers.issuperset(circuit.mixers), "a listed operation mixes no coordinates")
 
     def cases(self, cases: tuple[Case, ...]) -> None:
         for place, case in enumerate(cases):

@@ -6,9 +6,8 @@ from typing import Any
 from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Case, Chain, Derivation, Refutation
 from stqla.analysis.rules import rule_of
-from stqla.display.verdict import signatures
-from stqla.display.words import mixer, named
-from stqla.ir.cell import Cell
+from stqla.display.verdict import rewired, signatures
+from stqla.display.words import location, mixer, named
 from stqla.ir.nodes import Typed
 
 Json = dict[str, Any]
@@ -28,17 +27,22 @@ def report(report: Findings) -> Json:
     }
 
 
-def _value(cell: Cell, node: Typed) -> Json:
-    number, text = cell.position[node], named(cell, node, LONGEST_TEXT)
-    return {"id": number, "text": text, "line": node.span.line, "column": node.span.column}
+def _value(report: Findings, node: Typed) -> Json:
+    number, text = report.unpacked.position[node], named(report, node, LONGEST_TEXT)
+    file, line = location(report, node)
+    found = {"id": number, "text": text, "line": line, "column": node.span.column}
+    return found | {"file": file} if file else found
 
 
 def _proof(report: Findings, proof: Derivation) -> Json:
-    cell, typing = report.cell, proof.typing
+    cell, typing = report.unpacked, proof.typing
     values = []
     for node in cell.reads:
         if node in typing.types:
-            found = _value(cell, node) | {"type": typing.name(node), "rule": rule_of(cell, node)}
+            found = _value(report, node) | {
+                "type": typing.name(node),
+                "rule": rule_of(report.unpacked, node),
+            }
             if node in typing.gates:
                 found["gate"] = cell.position[node.operands[typing.gates[node]]]
             values.append(found)
@@ -50,7 +54,7 @@ def _refutation(report: Findings, refutation: Refutation) -> Json:
 
     def number(node: Typed) -> int:
         mentioned.add(node)
-        return report.cell.position[node]
+        return report.unpacked.position[node]
 
     cases = [_case(case, number) for case in refutation.cases]
     mentioned.update(
@@ -63,8 +67,9 @@ def _refutation(report: Findings, refutation: Refutation) -> Json:
     return {
         "cases": cases,
         "circuits": circuits,
-        "values": [_value(report.cell, node) for node in report.cell.reads if node in mentioned],
+        "values": [_value(report, node) for node in report.unpacked.reads if node in mentioned],
         "repair": report.repair and str(report.repair),
+        "rewired": rewired(report),
     }
 
 

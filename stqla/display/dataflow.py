@@ -38,7 +38,7 @@ class Dataflow:
 
 
 def dataflow(report: Findings) -> Dataflow:
-    cell = report.cell
+    cell = report.unpacked
     bands = [("", [cell.values[name] for name in cell.inputs]), *pieces(report)]
     # With no typing, colours show what has one type whatever the gates are.
     typing = report.typing or name_types(cell, report.constraints, {})
@@ -49,13 +49,13 @@ def dataflow(report: Findings) -> Dataflow:
         output = n.op == "equation" and n.name in cell.outputs
         notes = [shown_type(report, n) or spell(cell.stored_axes(n)), *["output"] * output]
         notes += [f"part of {n.owner}"] * (not n.stored)
-        boxes[n] = Box(
-            written(cell, n, LONGEST_TEXT), ", ".join(notes), typing.types.get(n), output
-        )
+        notes += ["static"] * (n.op == "input" and n.name in cell.statics)
+        text = n.name if n.op == "input" else written(report, n, LONGEST_TEXT)
+        boxes[n] = Box(text, ", ".join(notes), typing.types.get(n), output)
 
     def reads(box: Typed) -> list[tuple[Typed, Style]]:
         found: dict[tuple[Typed, Style], None] = {}
-        pending = [(box, Style(blamed=True))]
+        pending, seen = [(box, Style(blamed=True))], set()
         while pending:
             n, style = pending.pop()
             for place, arg in enumerate(cell.reads[n]):
@@ -67,7 +67,8 @@ def dataflow(report: Findings) -> Dataflow:
                 )
                 if arg in boxes:
                     found[arg, inner] = None
-                else:
+                elif (arg, inner) not in seen:  # Blocks share their operands.
+                    seen.add((arg, inner))
                     pending.append((arg, inner))
         return list(found)
 
@@ -85,9 +86,9 @@ def _blamed(report: Findings) -> set[tuple[Typed, Typed]]:
                 pairs |= {(source, step.value), (step.value, source)}
             # A chain may start inside an equation, on the way from one box to the next.
             if step.relation == "downstream" and step.sources[0].op == "delay":
-                pairs.add((report.cell.values[step.sources[0].name], step.sources[0]))
+                pairs.add((report.unpacked.values[step.sources[0].name], step.sources[0]))
     # An edge ends at the box that holds an operation, so the operations in between count too.
-    reader = {arg: n for n, reads in report.cell.reads.items() for arg in reads}
+    reader = {arg: n for n, reads in report.unpacked.reads.items() for arg in reads}
     for n in {n for _, n in pairs}:
         while n.owner and n.op != "equation" and n in reader:
             pairs.add((n, reader[n]))

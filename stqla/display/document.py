@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from stqla.analysis.findings import Findings, LoopFacts
 from stqla.analysis.proofs import Chain
 from stqla.display import explanation, verdict
-from stqla.display.formulas import tex
-from stqla.display.words import listed, named
+from stqla.display.formulas import tex, tex_block
+from stqla.display.words import listed, location, named
 from stqla.ir.latex import aligned, equations, tex_name
+from stqla.ir.nodes import Typed
 
 MOST_NAMED = 40  # values in the row of one stage
 
@@ -33,11 +34,11 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> str:
 
 def latex(report: Findings) -> str:
     stages = [
-        (title, listed((named(report.cell, n) for n in values), most=MOST_NAMED))
+        (title, listed((named(report, n) for n in values), most=MOST_NAMED))
         for title, values in explanation.pieces(report)
     ]
     depths = [
-        (name, str(route.depth), explanation.route_text(report.cell, route.values))
+        (name, str(route.depth), explanation.route_text(report, route.values))
         for name, route in report.routes.items()
     ]
     parts = [
@@ -68,20 +69,26 @@ def _argument(report: Findings) -> list[str]:
     if report.refutation:
         parts.append(r"\subsection*{Refutation}")
         for number, case in enumerate(report.refutation.cases[: verdict.MOST_CASES], 1):
-            parts.append(_prose(f"({number}) {verdict.case_heading(report.cell, case)}."))
+            parts.append(_prose(f"({number}) {verdict.case_heading(report, case)}."))
             if isinstance(case, Chain):
-                labels = verdict.chain_labels(report.cell, case)
-                places = [(f"line {n.span.line}", named(report.cell, n), c) for n, c in labels]
+                labels = verdict.chain_labels(report, case)
+                places = [(_line(report, n), named(report, n), c) for n, c in labels]
                 parts.append(_table(r"llp{.55\textwidth}", places))
         parts += map(_prose, verdict.dense_headings(report, report.refutation.circuits))
+        parts += [_prose(f"A repair: {verdict.remedy(report)}.")] if report.repair else []
     return parts
+
+
+def _line(report: Findings, node: Typed) -> str:
+    file, line = location(report, node)
+    return f"{file}:{line}" if file else f"line {line}"
 
 
 def _loop(report: Findings, loop: LoopFacts) -> list[str]:
     rows = []
     if recurrence := loop.recurrence:
         for name in recurrence.rows:
-            rows.append(f"{tex_name(name)} &= {tex(explanation.update(recurrence, name))}")
+            rows.append(f"{tex_block(name)} &= {tex(explanation.update(recurrence, name))}")
         if recurrence.width == 1:
             rows.append(f"{tex(recurrence.closed_form.lhs)} &= {tex(recurrence.closed_form.rhs)}")
         else:
@@ -91,8 +98,9 @@ def _loop(report: Findings, loop: LoopFacts) -> list[str]:
     for name, row in loop.gradient.jacobian.items():
         for state, entry in row.items():
             within = str(loop.gradient.ranges[entry]).replace("inf", r"\infty")
-            derivative = rf"\frac{{\partial {tex_name(name)}}}{{\partial {tex(state)}}}"
-            rows.append(rf"{derivative} &= {tex(entry)} \in {within}")
+            derivative = rf"\frac{{\partial {tex_block(name)}}}{{\partial {tex(state)}}}"
+            note = r"\text{, of modulus}" * report.algebra.moduli.is_complex(entry)
+            rows.append(rf"{derivative} &= {tex(entry)}{note} \in {within}")
     rows += [f"{tex(s)} &= {tex(e)}" for s, e in explanation.abbreviations(report, loop)]
-    heading = rf"\subsection*{{{_prose(f'Loop of {listed(loop.states)}: {loop.kind}')}}}"
+    heading = rf"\subsection*{{{_prose(f'Loop of {listed(loop.blocks)}: {loop.kind}')}}}"
     return [heading, *[aligned(rows)] * bool(rows), _prose(explanation.conclusion(loop))]

@@ -7,9 +7,10 @@ from textwrap import indent
 from sympy import Add, Expr, Mul, S, Symbol
 
 from stqla.analysis.affine import Recurrence
+from stqla.analysis.blocks import labels_of, written_name
 from stqla.analysis.findings import Findings, LoopFacts
 from stqla.display.formulas import plain
-from stqla.display.verdict import headline, signatures
+from stqla.display.verdict import headline, remedy, signatures
 from stqla.display.words import MOST_LISTED, listed, mixer, named, table, written
 from stqla.graphs import postorder
 from stqla.ir.cell import Cell
@@ -29,23 +30,25 @@ MEANINGS = {
 def text(report: Findings, sizes: Mapping[str, int]) -> str:
     sections = [[headline(report) + "."], _parameters(report, sizes), *_stages(report)]
     sections += [_loop(report, loop) for loop in report.loops]
-    depths = [(name, str(route.depth), MEANINGS[name], route_text(report.cell, route.values))
+    depths = [(name, str(route.depth), MEANINGS[name], route_text(report, route.values))
               for name, route in report.routes.items()]  # fmt: skip
     sections.append(["Depth, in matrices", *table(depths)])
     if report.repair:
-        heading = "Repair: a different model, checked strong, whose matrices read no state"
+        heading = f"Repair, a different model: {remedy(report)}"
         sections.append([heading, indent(str(report.repair).rstrip(), "  ")])
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def parameter_count(cell: Cell) -> Expr:
     """The learned numbers that one layer stores, in terms of its sizes."""
-    return Add(*(Mul(*map(Symbol, p.spaces)) for p in cell.params.values() if p.learned))
+    learned = (param for param in cell.params.values() if param.learned)
+    return Add(*(Mul(1 + param.complex, *map(Symbol, param.spaces)) for param in learned))
 
 
 def _parameters(report: Findings, sizes: Mapping[str, int]) -> list[str]:
     types = signatures(report, report.typing) if report.typing else {}
     alike: dict[tuple[str, ...], list[str]] = {}
+    types |= {written_name(name): "by blocks" for name in types if labels_of(name)}
     for name, param in report.cell.params.items():
         facts = shape(param), types.get(name, ""), "" if param.learned else "not learned"
         alike.setdefault(facts, []).append(name)
@@ -62,9 +65,9 @@ def pieces(report: Findings) -> list[tuple[str, list[Typed]]]:
     Those are the equations, and the work that is written inside an equation of a later part.
     """
     parts, level = [part for stage in report.stages for part in stage], report.levels
-    shown = {node for node in report.cell.reads if node.op == "equation"}
+    shown = {node for node in report.unpacked.reads if node.op == "equation"}
     notable: set[Typed] = set()  # products, firmware, and the operations that contain either
-    for node, reads in report.cell.reads.items():
+    for node, reads in report.unpacked.reads.items():
         inner = [read for read in reads if read in notable]
         shown.update(read for read in inner if level[read] < level[node])
         holds = node.op == "matmul" or level[node] % 2 or not shown.issuperset(inner)
@@ -85,19 +88,21 @@ def shown_type(report: Findings, n: Typed) -> str:
 def _stages(report: Findings) -> list[list[str]]:
     def rows(values: Iterable[Typed]) -> list[str]:
         return table(
-            (spell(report.cell.stored_axes(n)), shown_type(report, n), _statement(report.cell, n))
+            (spell(report.unpacked.stored_axes(n)), shown_type(report, n), _statement(report, n))
             for n in values
         )
 
-    sections = [["Inputs", *rows(report.cell.values[name] for name in report.cell.inputs)]]
+    sections = [["Inputs", *rows(report.unpacked.values[name] for name in report.unpacked.inputs)]]
     for title, values in pieces(report):
         when = "step by step" if title.startswith("Firmware") else "for all steps at once"
         sections.append([f"{title} ({when})", *rows(values)])
     return sections
 
 
-def _statement(cell: Cell, n: Typed) -> str:
-    return written(cell, n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not n.stored)
+def _statement(report: Findings, n: Typed) -> str:
+    if n.op == "input":
+        return n.name + "   (static)" * (n.name in report.unpacked.statics)
+    return written(report, n, LONGEST_TEXT) + f"   (part of {n.owner})" * (not n.stored)
 
 
 def update(recurrence: Recurrence, name: str) -> Expr:
@@ -114,7 +119,7 @@ def abbreviations(report: Findings, loop: LoopFacts) -> list[tuple[Symbol, Expr]
 
     def short(expr: Expr) -> list[Symbol]:
         defined = (s for s in expr.free_symbols if s in definitions)
-        return sorted((s for s in defined if s.name not in report.cell.equations), key=str)
+        return sorted((s for s in defined if s.name not in report.unpacked.equations), key=str)
 
     used = postorder([s for expr in shown for s in short(expr)], lambda s: short(definitions[s]))
     return [(symbol, definitions[symbol]) for symbol in used]
@@ -122,21 +127,23 @@ def abbreviations(report: Findings, loop: LoopFacts) -> list[tuple[Symbol, Expr]
 
 def conclusion(loop: LoopFacts) -> str:
     if loop.stable:
-        return f"The gradient through time cannot grow: {loop.gradient.reason}."
+        given = f", given {listed(loop.assumes, len(loop.assumes))}" * bool(loop.assumes)
+        return f"The gradient through time cannot grow{given}: {loop.gradient.reason}."
     return f"A bound on the gradient through time is not proved: {loop.gradient.reason}."
 
 
 def _loop(report: Findings, loop: LoopFacts) -> list[str]:
     rows = _recurrence(loop.recurrence) if loop.recurrence else []
-    gradient = loop.gradient
+    gradient, is_complex = loop.gradient, report.algebra.moduli.is_complex
     entries = [
-        f"∂{name}/∂{state} = {plain(entry)}   in {gradient.ranges[entry]}"
+        f"∂{name}/∂{state} = {plain(entry)}   "
+        f"{'of modulus ' * is_complex(entry)}in {gradient.ranges[entry]}"
         for name, row in gradient.jacobian.items()
         for state, entry in row.items()
     ]
     rows += _titled("Jacobian", entries)
     rows += _titled("where", [f"{s} = {plain(e)}" for s, e in abbreviations(report, loop)])
-    return [f"Loop of {listed(loop.states)}: {loop.kind}", *table(rows), f"  {conclusion(loop)}"]
+    return [f"Loop of {listed(loop.blocks)}: {loop.kind}", *table(rows), f"  {conclusion(loop)}"]
 
 
 def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:
@@ -160,10 +167,10 @@ def _recurrence(recurrence: Recurrence) -> list[tuple[str, str]]:
     return [*rows, ("Closed form", "v[t] = Σ[s=1..t](A[t] ··· A[s+1] b[s]) + A[t] ··· A[1] v[0]")]
 
 
-def route_text(cell: Cell, values: Iterable[Typed]) -> str:
+def route_text(report: Findings, values: Iterable[Typed]) -> str:
     """The names and matrices along a route."""
     stops = [
-        mixer(n) if n.op == "matmul" else named(cell, n)
+        mixer(n) if n.op == "matmul" else named(report, n)
         for n in values
         if n.op in ("input", "delay", "matmul", "equation")
     ]

@@ -1,13 +1,16 @@
 """The algebra's SymPy expressions, as text and as LaTeX."""
 
+import re
 from typing import Any
+from unicodedata import normalize
 
 from sympy import Expr, Symbol
 from sympy.printing.latex import LatexPrinter
 from sympy.printing.precedence import PRECEDENCE
 from sympy.printing.str import StrPrinter
 
-from stqla.analysis.algebra import called
+from stqla.analysis.blocks import labels_of, written_name
+from stqla.analysis.calls import called
 from stqla.ir.latex import COMPARISONS, decimals, tex_delayed, tex_function, tex_name
 from stqla.primitives import PRIMITIVES
 
@@ -18,6 +21,17 @@ def plain(expr: Expr) -> str:
 
 def tex(expr: Expr) -> str:
     return _Tex().doprint(decimals(expr))
+
+
+def tex_block(name: str, index: str = "") -> str:
+    """A name that may be of a block, as `W[0,1].T` is."""
+    name, transposed = name.removesuffix(".T"), ".T" * name.endswith(".T")
+    whole = written_name(name)
+    return (tex_name(whole + transposed, index) if whole else "") + _tex_labels(name)
+
+
+def _tex_labels(name: str) -> str:
+    return labels_of(name).replace("rest", r"\text{rest}").replace(" ", r"\,").replace(":", "{:}")
 
 
 class _Text(StrPrinter):
@@ -48,18 +62,24 @@ class _Text(StrPrinter):
 
 class _Tex(LatexPrinter):
     def _print_Symbol(self, expr: Symbol, style: str = "") -> str:
-        name, _, back = expr.name.rstrip("]").partition("[t-")
-        return tex_delayed(name, back) if back else tex_name(name)
+        if " -> " in expr.name:  # the axes of a reshape
+            sides = expr.name.split(" -> ")
+            return r" \to ".join(re.sub(r"[^ ,()]+", lambda m: tex_name(m[0]), s) for s in sides)
+        name, _, back = expr.name.partition("[t-")
+        if back:
+            return tex_delayed(written_name(name), back[:-1]) + _tex_labels(name)
+        return tex_block(name)
 
     def _print_Indexed(self, expr: Any) -> str:
-        return tex_name(expr.base.name, self._print(expr.indices[0]))
+        return tex_block(expr.base.name, self._print(expr.indices[0]))
 
     def _print_Function(self, expr: Expr, exp: str | None = None) -> str:
         name, args = called(expr), [self._print(arg) for arg in expr.args]
         if name == "matmul":
-            text = rf"\left({args[0]}\,{self.parenthesize(expr.args[1], PRECEDENCE['Add'])}\right)"
+            matrix = self.parenthesize(expr.args[0], PRECEDENCE["Mul"])
+            text = rf"\left({matrix}\,{self.parenthesize(expr.args[1], PRECEDENCE['Add'])}\right)"
         elif name in COMPARISONS:
             text = rf"\left[{args[0]} {COMPARISONS[name]} {args[1]}\right]"
         else:
-            text = rf"{tex_function(name)}\left({', '.join(args)}\right)"
+            text = rf"{tex_function(normalize('NFKC', name))}\left({', '.join(args)}\right)"
         return f"{text}^{{{exp}}}" if exp else text

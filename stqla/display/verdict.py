@@ -7,13 +7,18 @@ from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Case, CaseSplit, Chain, Circuit, Refutation, Step, Typing
 from stqla.analysis.rules import carriers, ends, rule_of
 from stqla.diagnostics import Label, annotate
-from stqla.display.words import listed, mixer, named, table
-from stqla.ir.cell import Cell
+from stqla.display.words import MOST_LISTED, listed, mixer, named, table
 from stqla.ir.nodes import Typed
 
 MOST_CASES = 24
 MOST_LABELS = 40  # in one chain or on one loop
 GATE_WIDTH, LABEL_WIDTH, REASON_WIDTH = 24, 28, 32  # characters that are quoted of an operand
+CAPTIONS = {
+    "matmul": "mixes coordinates on the loop",
+    "recut": "moves coordinates on the loop",
+    "reshape": "one of the reshapes, which do not undo one another",
+    "delay": "one block of this is read for another",
+}
 
 
 def headline(report: Findings) -> str:
@@ -38,15 +43,15 @@ def text(report: Findings) -> str:
 def derivation(report: Findings, typing: Typing) -> list[tuple[str, str, str]]:
     """Each input's and equation's name and type, and the rules that gave it."""
     gates = defaultdict(list)
-    for product in sorted(typing.gates, key=report.cell.position.__getitem__):
+    for product in sorted(typing.gates, key=report.unpacked.position.__getitem__):
         gate = product.operands[typing.gates[product]]
-        gates[product.owner].append(named(report.cell, gate, GATE_WIDTH))
+        gates[product.owner].append(named(report, gate, GATE_WIDTH))
     rows = []
-    for name, node in report.cell.values.items():
+    for name, node in report.unpacked.values.items():
         if not node.axes or node.op == "input":
             reason = "input" if node.op == "input" else "has no basis"
         else:
-            reason = _reason(report.cell, node)
+            reason = _reason(report, node)
             if gates[name]:
                 reason += (
                     f"; the gate{'s are' if gates[name][1:] else ' is'} {listed(gates[name])} (T4)"
@@ -55,30 +60,42 @@ def derivation(report: Findings, typing: Typing) -> list[tuple[str, str, str]]:
     return rows
 
 
-def _reason(cell: Cell, node: Typed) -> str:
+def _reason(report: Findings, node: Typed) -> str:
     """The rule that gives an equation its type, looking through those that only keep one."""
     kept = False
-    while (rule := rule_of(cell, node)) == "T1":
+    while (rule := rule_of(report.unpacked, node)) == "T1":
         kept |= node.op != "equation"
-        [node] = carriers(cell, node)
+        [node] = carriers(report.unpacked, node)
         if node.op in ("equation", "input", "param"):
             return f"keeps the type of {node.name} (T1)"
     if rule == "T2":
-        a, b = (named(cell, arg, REASON_WIDTH) for arg in carriers(cell, node))
-        return f"one type for {a} and {b} (T2{', T1' * kept})"
+        return f"one type for {_carriers(report, node, REASON_WIDTH)} (T2{', T1' * kept})"
     if rule == "T3":
         return f"the result of {mixer(node)} (T3{', T1' * kept})"
     return "the type of what is gated" if rule == "T4" else "a free type"
 
 
+def _carriers(report: Findings, node: Typed, width: int) -> str:
+    names = [
+        named(report, arg, width) for arg in carriers(report.unpacked, node)[: MOST_LISTED + 1]
+    ]
+    if len(names) == 2:  # They may be spelled alike.
+        return " and ".join(names)
+    return listed(names, count=len(carriers(report.unpacked, node)))
+
+
 def signatures(report: Findings, typing: Typing) -> dict[str, str]:
     """Each parameter's type. A matrix has two."""
-    found = {
-        node.name: " -> ".join(map(typing.name, ends(node) if node.op == "matmul" else [node]))
-        for node in report.cell.reads
-        if node.op in ("matmul", "param")
-    }
-    return {name: found[name] for name in report.cell.params if name in found}
+    cell, found = report.unpacked, {}
+    for node in cell.reads:
+        if node.op == "param":
+            found[node.name] = typing.name(node)
+        for matrix in node.matrices if node.op == "matmul" else ():
+            sides = ends(cell, node, matrix)
+            found[matrix.name] = " -> ".join(
+                "scalar" if n is None else typing.name(n) for n in sides
+            )
+    return {name: found[name] for name in cell.params if name in found}
 
 
 def _derivation(report: Findings, typing: Typing) -> str:
@@ -97,31 +114,38 @@ def _derivation(report: Findings, typing: Typing) -> str:
 def _separated(report: Findings) -> str:
     if not report.loops:
         return "Separated: there is no feedback loop."
-    rows = [(listed(loop.states), loop.kind) for loop in report.loops]
+    rows = [
+        (
+            listed(loop.blocks),
+            loop.kind,
+            f"stable, given {', '.join(loop.assumes)}" * bool(loop.assumes),
+        )
+        for loop in report.loops
+    ]
     return "\n".join(["Separated: no loop mixes coordinates.", *table(rows)])
 
 
-def case_heading(cell: Cell, case: Case) -> str:
+def case_heading(report: Findings, case: Case) -> str:
     """What a case supposes and shows, as a sentence without its full stop."""
     supposed = listed(
-        f"{named(cell, n.operands[gate])} gates `{named(cell, n)}`"
+        f"{named(report, n.operands[gate])} gates `{named(report, n)}`"
         for n, gate in case.gates.items()
     )
     if isinstance(case, Chain):
-        claim = f"the type of {named(cell, case.start)} is downstream of itself"
+        claim = f"the type of {named(report, case.start)} is downstream of itself"
         return f"if {supposed}, {claim}" if supposed else claim
     first, second = sorted(case.cases)
-    claim = f"by ({first + 1}) and ({second + 1}), `{named(cell, case.product)}` can have no gate"
+    claim = f"by ({first + 1}) and ({second + 1}), `{named(report, case.product)}` can have no gate"
     return f"{claim} if {supposed}" if supposed else claim
 
 
-def chain_labels(cell: Cell, chain: Chain) -> list[tuple[Typed, str]]:
+def chain_labels(report: Findings, chain: Chain) -> list[tuple[Typed, str]]:
     """The places in the source that a chain rests on, in its order, and what each shows."""
     arrived: dict[Typed, int] = {}  # for each value, the label from which it has its type
     labels: list[tuple[Typed, str]] = []
     reaches: dict[int, Typed] = {}  # for each label, a value of its type that a later one reads
     for step in chain.steps:
-        label = _label(cell, step)
+        label = _label(report, step)
         if label is None:
             arrived[step.value] = arrived.get(step.sources[0], -1)
             continue
@@ -132,27 +156,27 @@ def chain_labels(cell: Cell, chain: Chain) -> list[tuple[Typed, str]]:
     for place, (n, caption) in enumerate(labels):
         reached = reaches.get(place, n)
         if reached != n and not caption.startswith("needs"):
-            labels[place] = n, f"{caption}, and of one type with {named(cell, reached)}"
+            labels[place] = n, f"{caption}, and of one type with {named(report, reached)}"
     return list(dict.fromkeys(labels))
 
 
-def _label(cell: Cell, step: Step) -> tuple[Typed, str] | None:
+def _label(report: Findings, step: Step) -> tuple[Typed, str] | None:
     n, first = step.value, step.sources[0]
-    other = named(cell, first)
+    other = named(report, first)
     if step.relation == "downstream":
         return n, f"downstream of {other} (T3)"
     if step.relation == "either":
-        return n, f"typed as {other} or as {named(cell, step.sources[1])} (T4)"
+        return n, f"typed as {other} or as {named(report, step.sources[1])} (T4)"
     if step.rule == "T4":
         product, kept = (n, first) if first in n.operands else (first, n)
-        return product, f"typed as {named(cell, kept)}, since the other is the gate (T4)"
+        return product, f"typed as {named(report, kept)}, since the other is the gate (T4)"
     if step.rule == "T2" and n in first.operands:
-        a, b = (named(cell, arg, LABEL_WIDTH) for arg in carriers(cell, first))
-        return first, f"needs one type for {a} and {b} (T2)"
+        return first, f"needs one type for {_carriers(report, first, LABEL_WIDTH)} (T2)"
     why = {
         "T3": "at the same end of one matrix (T3)",
         "input": "inputs of one space",
         "init": "a state and its init (T2)",
+        "like": "its gradient, or its mask",
     }.get(step.rule)
     return (n, f"typed as {other}: {why}") if why else None
 
@@ -167,10 +191,10 @@ def _inconsistent(report: Findings, cases: tuple[Case, ...]) -> str:
     several = len(cases) > 1
     lines = ["Not consistent: every choice of gates fails."] * several
     for number, case in enumerate(cases[:MOST_CASES], 1):
-        heading = case_heading(report.cell, case)
+        heading = case_heading(report, case)
         lines.append(f"({number}) {heading}." if several else f"Not consistent: {heading}.")
         if not isinstance(case, CaseSplit):
-            lines.append(_shown(report, chain_labels(report.cell, case)))
+            lines.append(_shown(report, chain_labels(report, case)))
     if len(cases) > MOST_CASES:
         lines.append(f"... and {len(cases) - MOST_CASES} more cases, which --json lists.")
     return "\n".join(lines)
@@ -180,7 +204,12 @@ def dense_headings(report: Findings, circuits: tuple[Circuit, ...]) -> Iterator[
     dense = (loop for loop in report.loops if loop.kind == "dense")
     for loop, circuit in zip(dense, circuits, strict=True):
         mixers = listed(map(mixer, circuit.mixers))
-        yield f"Not separated: the loop of {listed(loop.states)} passes through {mixers}."
+        how = "moves values to other coordinates," if all(map(_moves, circuit.mixers)) else "passes"
+        yield f"Not separated: the loop of {listed(loop.blocks)} {how} through {mixers}."
+
+
+def _moves(mixer: Typed) -> bool:
+    return mixer.op in ("recut", "reshape", "delay")
 
 
 def _dense(report: Findings, refutation: Refutation) -> Iterator[str]:
@@ -188,13 +217,26 @@ def _dense(report: Findings, refutation: Refutation) -> Iterator[str]:
     cases, circuits = refutation.cases, refutation.circuits
     shown = {step.value for case in cases if isinstance(case, Chain) for step in case.steps}
     for heading, circuit in zip(dense_headings(report, circuits), circuits, strict=True):
-        labels = [(node, "mixes coordinates on the loop") for node in circuit.mixers]
+        captions = ((n.span, CAPTIONS.get(n.op, CAPTIONS["matmul"]), n) for n in circuit.mixers)
+        labels = [*{(span, caption): (n, caption) for span, caption, n in captions}.values()]
         yield (
             f"{heading}\n{_shown(report, labels)}" if shown.isdisjoint(circuit.mixers) else heading
         )
 
 
 def _repair(report: Findings) -> str:
-    first = next(iter(report.cell.inputs))
-    heading = f"A repair: the cell is strong if those matrices read {first}'s past instead."
-    return f"{heading}\nIt is a different model; `stqla explain` prints it."
+    return f"A repair: {remedy(report)}.\nIt is a different model; `stqla explain` prints it."
+
+
+def rewired(report: Findings) -> list[str]:
+    """The matrices that the repair changes."""
+    return [*dict.fromkeys(m.name for change in report.rewired for m in change.product.matrices)]
+
+
+def remedy(report: Findings) -> str:
+    """What the repair changes, as a sentence without its full stop."""
+    matrices = rewired(report)
+    reads = [pair for change in report.rewired for pair in change.reads.items()]
+    new, old = listed(str(n) for _, n in reads), listed(named(report, n) for n, _ in reads)
+    subject = f"{listed(matrices, len(matrices))} read{'s' * (len(matrices) == 1)}"
+    return f"the cell is strong if {subject} {new} instead of {old}"

@@ -10,9 +10,11 @@ import sympy
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 import stqla
 from stqla.analysis import intervals, verify
+from stqla.ir.calls import COMPLEX_PARTS
 from stqla.primitives import PRIMITIVES
 from stqla.testing import cells
 from tests.analysis.tangles import cell
@@ -34,6 +36,24 @@ STABLE = [
     "m = max(m[t-1] - f, z); h = exp(m[t-1] - f - m) * h[t-1] + i",
     "c = f * c[t-1] + i * h[t-1]; h = (1 - f) * c[t-1] + (1 - i) * h[t-1] + z",
     "c = f * (cos(z) * c[t-1] - sin(z) * h[t-1]); h = f * (sin(z) * c[t-1] + cos(z) * h[t-1]) + i",
+    "h = clamp(f * h[t-1] + z, -i, 1)",
+    "h = leaky_relu(f * h[t-1] + z, negative_slope=-0.5) + elu(h[t-2]) * i * (1 - f)",
+    "h = atan(f * h[t-1]) + i * z",
+    "h = surrogate(5 * h[t-1] > z, f * i * h[t-1])",
+    "h = floor(3 * h[t-1]) + f * h[t-1] % 2 + i * z",
+    "h = uniform(f * h[t-1], i * h[t-2]) + z",
+    "h = normal(bernoulli(f) * h[t-1], i) + z",
+    "h = locked_dropout(h[t-1], 0.5) * f * i / 2 + z",
+    "h = amax(f) * normalize(z) * h[t-1] + i",
+    "size L = 3; h = f * at(window(h[t-1], L), L, 0) + (1 - f) * h[t-1] + i * z",
+    "size K; h = reshape(reshape(f * h[t-1], H -> K), K -> H) + (1 - f) * h[t-2] + i * z",
+    "a, b = split(softmax([z, i]), H, H); h = a * b * h[t-1] + f",
+    "s = exp(complex(-exp(z), 9 * i)) * s[t-1] + f; h = real(s)",
+    "a = f * complex(-i, z); s = (1 + a / 2) / (1 - a / 2) * s[t-1] + 1; h = imag(s)",
+    "s = complex(f * cos(z), f * sin(z)) ** 3 * s[t-1] + i; h = abs(s)",
+    "s = f * exp(complex(0, z)) * s[t-1] + (1 - f) * s[t-2] + i; h = real(s)",
+    "s = (1 - f + f * conj(exp(complex(-i, z)))) * s[t-1] + i; h = real(s)",
+    "h = real(exp(complex(-f, z))) * h[t-1] + i",
 ]
 UNPROVED = [
     "h = (f + i) * h[t-1] + z",
@@ -55,6 +75,26 @@ UNPROVED = [
     "h = h[t-1] / (1 - 1) + f * i * z * inf",
     "c = f * c[t-1] + i * h[t-1]; h = f * c[t-1] + i * h[t-1] + z",
     "c = cos(z) * c[t-1] + sin(z) * h[t-1]; h = sin(z) * c[t-1] + cos(z) * h[t-1] + f * i",
+    "h = leaky_relu(f * h[t-1] + z, negative_slope=2) + i",
+    "h = elu(f * h[t-1] + z, alpha=1.5) + i",
+    "h = gelu_tanh(h[t-1]) + f * i * z",
+    "h = surrogate(f * h[t-1], 2 * h[t-1]) + i * z",
+    "h = normal(0, f) * h[t-1] + i * z",
+    "h = (uniform(0, f) - uniform(0, f) + i) * h[t-1] + z",
+    "h = cumsum(f) * h[t-1] + i * z",
+    "h = index(H) * f * h[t-1] + i * z",
+    "size L = 1; h = sum(window(f, L), L) * h[t-1] + i * z",
+    "a, b = split(dropout([f, f], 0.5), H, H); h = (a - b + i) * h[t-1] + z",
+    "a, b = split(layernorm([f, z]), H, H); h = (a - b + i) * h[t-1] + z",
+    "size R = H - 1; a, b = split(f, scalar, R); h = (1 - f + [b, a]) * h[t-1] + i * z",
+    "size K; s: (H, K) = 0.5 * s[t-1] * outer(1 + f, 2 - reshape(f, H -> K)) * 8 / 9 + i * z; "
+    "h = sum(s, K)",
+    "s = exp(complex(f, z)) * s[t-1] + i; h = real(s)",
+    "s = complex(f, i) * s[t-1] + z; h = real(s)",
+    "s = (1 - complex(0, f) ** 2) * s[t-1] + i * z; h = real(s)",
+    "s = exp(-complex(f, z) ** 2) * s[t-1] + i; h = real(s)",
+    "param a: complex H; s = 1 / (1 + a * a) * s[t-1] + f * i * z; h = real(s)",
+    "s = (s[t-1] + conj(s[t-1])) * complex(f, 0) + i * z; h = real(s)",
 ]
 
 
@@ -107,8 +147,66 @@ def test_stable_loops_are_proved_and_do_not_grow(text):
 @pytest.mark.parametrize("text", UNPROVED)
 def test_loops_that_can_grow_are_not_called_stable(text):
     report = stqla.check(gated(text))
-    assert [loop.stable for loop in report.loops] == [False]
+    assert {loop.stable for loop in report.loops} == {False}
     assert "not proved" in report.explain()
+
+
+def assuming(text):
+    lines = f"const c = 0.5; param p: H; {text}".split("; ")
+    return stqla.check(cell(*lines, header="(x: H, g: H, b: H) -> h: H"))
+
+
+@pytest.mark.parametrize(
+    ("text", "needed"),
+    [
+        ("assume g <= 0; assume b > 0; h = exp(g) * h[t-1] + p * x", ["g <= 0"]),
+        ("assume 0 <= b <= 2; h = (1 - b) * h[t-1] + p * x", ["b >= 0", "b <= 2"]),
+        ("assume -1 < p < 1; assume c > 0; h = p * exp(-c) * h[t-1]", ["p > -1", "p < 1", "c > 0"]),
+        ("assume g <= c; assume c <= 0; h = exp(g) * h[t-1] + p", ["g <= c", "c <= 0"]),
+        ("assume g <= 0; s = exp(complex(g, p)) * s[t-1] + x; h = real(s)", ["g <= 0"]),
+        ("assume g <= 0; u, _ = split([g, b], H, H); h = exp(u) * h[t-1] + p", ["g <= 0"]),
+        ("assume g <= 0; h = sigmoid(g) * h[t-1] + p * x", []),
+    ],
+)
+def test_a_proof_names_just_the_assumptions_that_it_needs(text, needed):
+    report = assuming(text)
+    [loop] = report.to_json()["loops"]
+    assert loop["stable"] and loop.get("assumes", []) == needed
+    for shown in (str(report), report.explain()):
+        assert ("given" in shown) == bool(needed) and all(each in shown for each in needed)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "assume g <= 0; h = exp(g[t-1]) * h[t-1] + p",  # The state that is passed in may be any.
+        "assume g <= c; h = exp(g) * h[t-1] + p",
+        "assume g >= 0; h = exp(g) * h[t-1] + p",
+        "assume g >= 3; assume g <= 0; h = g * h[t-1] + p",
+    ],
+)
+def test_assumptions_prove_no_more_than_they_say(text):
+    assert assuming(text).loops == [{"kind": "affine", "states": ["h"], "stable": False}]
+
+
+def test_an_instance_brings_its_assumptions():
+    inner = "cell Decay(g: H) -> s: H\nassume g <= 0\ns = exp(g) * s[t-1] + 1\n"
+    for gate, needed in (("W @ x", ["h.g <= 0"]), ("-softplus(W @ x)", [])):
+        [loop] = stqla.check(
+            stqla.parse(f"{inner}cell C(x) -> h\nparam W\nh = Decay({gate})")
+        ).loops
+        assert (loop.stable, loop.states, loop.assumes) == (True, ["h.s"], needed)
+
+
+def test_a_static_input_has_no_time():
+    report = stqla.check(cell("h = a * h[t-1] + x", header="(x: H, a: H static) -> h: H"))
+    assert "h[t] = a**t*h[0] + Σ[s=1..t](a**(-s + t)*x[s])" in report.explain()
+
+
+def test_a_complex_parameter_counts_twice():
+    lru = cell("param B: complex X -> H", "s = s[t-1] / 2 + B @ x", "h = real(s)")
+    count = sum(p.numel() for p in stqla.compile(lru, 3, 4, backend="reference").parameters())
+    assert f"= {count} in a layer" in stqla.check(lru).explain({"X": 3, "H": 4})
 
 
 def test_the_catalog_bounds():
@@ -214,13 +312,25 @@ def test_coupled_states_with_longer_delays_follow_their_matrix():
         assert (A * state(time - 1) + b - state(time)).norm() < 1e-12
 
 
-@pytest.mark.parametrize("op", [name for name, p in PRIMITIVES.items() if p.torch and p.public])
+SPELLED = {
+    "where": lambda c, a, b: torch.where(c > 0, a, b),
+    "cumsum": lambda x: x.cumsum(0),
+    "amin": torch.amin,
+    "normalize": lambda x: functional.normalize(x, dim=0),
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "elu": functional.elu,
+    "leaky_relu": functional.leaky_relu,
+    "remainder": torch.remainder,
+}
+REAL = [
+    name for name, p in PRIMITIVES.items() if p.torch and p.public and name not in COMPLEX_PARTS
+]
+
+
+@pytest.mark.parametrize("op", dict.fromkeys([*REAL, *SPELLED]))
 def test_ranges_and_slopes_hold_for_pytorch(op):
     record, rng = PRIMITIVES[op], random.Random(0)
-    if record.mixes or op == "where":
-        function = {"sum": torch.sum, "where": lambda c, a, b: torch.where(c > 0, a, b)}[op]
-    else:
-        function = attrgetter(record.torch.removeprefix("torch."))(torch)
+    function = SPELLED.get(op) or attrgetter(record.torch.removeprefix("torch."))(torch)
     ends = [-800, -30, -3, -1, Fraction(-1, 3), 0, Fraction(1, 10), 1, 2, 20, 21, 800]
     for _ in range(40):
         boxes = [intervals.between(*sorted(rng.sample(ends, 2))) for _ in range(record.arity)]
