@@ -60,8 +60,7 @@ class Printer(Functions):
             case nodes.Parameter():
                 return Code(self, self.stored(name), axes=node.axes)
             case nodes.Weights():
-                matrix = self.stored(name) + ".mT" * node.transposed
-                return Code(self, f"{matrix}.reshape(shape)", axes=axes)
+                return Code(self, f"{self.stored(name)}.reshape(shape)", axes=axes)
             case nodes.Draw():
                 # A function may read one draw twice, so each gets a name.
                 if (param.name, node) not in self._draws:

@@ -1,20 +1,37 @@
 """Prints the lines with which a layer works out its sizes and constants, as binding does."""
 
+from typing import NamedTuple
+
 from stqla.graphs import components, reachable
-from stqla.ir.binding import Key, defaults_of, numbers_in
-from stqla.ir.nodes import Reach
+from stqla.ir.binding import Binding, Key, defaults_of, numbers_in
+from stqla.ir.cell import Cell
+from stqla.ir.nodes import Reach, Typed
+from stqla.ir.numbers import Real
 from stqla.targets.torch.expressions import Printer
 
 
-def define_numbers(m: Printer, chosen: set[str]) -> list[str]:
+class Given(NamedTuple):
+    """The constructor's defaults, and what they come to in one layer."""
+
+    input_size: int | None
+    hidden_size: int | None
+    sizes: set[str]
+    binding: Binding
+    counted: list[Key]  # the numbers that decide how often each `iterate` is written out
+
+    def value(self, key: Key) -> Real:
+        return (self.binding.sizes if key[0] == "size" else self.binding.consts)[key[1]]
+
+
+def define_numbers(m: Printer, given: Given) -> list[str]:
     """Defines each size and constant that has been printed, after those that it is made from."""
     cell = m.cell
     first = next(iter(cell.inputs.values()))
-    free = [axis for axis in first if not cell.sizes[axis] and axis not in {"H", *chosen}]
+    free = [axis for axis in first if not cell.sizes[axis] and axis not in {"H", *given.sizes}]
     fitted = first[0] if len(first) == 1 else free[0] if len(free) == 1 else None
     others = tuple(axis for axis in first if axis != fitted)
     delays = {k.steps if isinstance(k, Reach) else k for ks in cell.delays.values() for k in ks}
-    defaults = defaults_of(cell)
+    defaults, checks = _usable_defaults(cell, given), _count_checks(m, given)
 
     def reads(key: Key) -> list[Key]:
         found = [("size", axis) for axis in others if key == ("size", fitted)]
@@ -24,7 +41,7 @@ def define_numbers(m: Printer, chosen: set[str]) -> list[str]:
         value = f'{kind}s["{name}"]'
         if stated := defaults.get((kind, name)):
             value = f'{kind}s.get("{name}", {m.scalar(m.expression(stated))})'
-        if (kind == "size" or name in delays) and stated:
+        if (kind == "size" and stated) or (kind == "const" and name in delays):
             value = f"round({value})"
         if (kind, name) == ("size", "H"):
             value = f"hidden_size or {value}"
@@ -32,10 +49,39 @@ def define_numbers(m: Printer, chosen: set[str]) -> list[str]:
             share = " // ".join(["input_size", *m.sizes(others)])
             value = f"{share} if input_size else {value}" if others else f"input_size or {value}"
         m.once.append(f"{m.name(kind, name)} = {value}")
-    lines = m.take()
+    lines = m.take() + checks
     if fitted == "H":
         lines.append(f"if hidden_size not in (None, {m.name('size', 'H')}):")
         lines.append('    raise ValueError("input_size and hidden_size disagree on the size of H")')
     if any("number(" in line for line in lines):
         lines.insert(0, "number, dtype = partial(torch.tensor, dtype=torch.double), torch.double")
+    return lines
+
+
+def _usable_defaults(cell: Cell, given: Given) -> dict[Key, Typed]:
+    """A size that is given may have a default that cannot be worked out, or only from itself."""
+    defaults = {
+        k: v for k, v in defaults_of(cell).items() if k[0] != "size" or k[1] not in given.sizes
+    }
+    bound = {("size", name) for name in given.binding.sizes}
+    bound |= {("const", name) for name in given.binding.consts}
+    first = next(iter(cell.inputs.values()))
+
+    def reads(key: Key) -> list[Key]:
+        return numbers_in(defaults[key]) if key in defaults else []
+
+    for name in ("H",) * bool(given.hidden_size) + first * bool(given.input_size and not first[1:]):
+        if not reachable(reads(("size", name)), reads) <= bound - {("size", name)}:
+            del defaults["size", name]
+    return defaults
+
+
+def _count_checks(m: Printer, given: Given) -> list[str]:
+    """Each `iterate` is written out, so no argument may change its count."""
+    lines = []
+    for key in given.counted:
+        own, value = m.name(*key), m.literal(given.value(key)).text
+        message = f"`iterate` is written out for {key[1]} = {value}, not {{{own}}}"
+        lines.append(f"if not math.isclose({own}, {value}, rel_tol=1e-12):")
+        lines.append(f'    raise ValueError(f"{message}: emit the module with these arguments")')
     return lines

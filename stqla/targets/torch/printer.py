@@ -8,10 +8,13 @@ identifiers.
 from collections.abc import Iterable, Sequence
 from string import Template
 
+from stqla.ir.binding import Key
 from stqla.ir.cell import Cell
-from stqla.targets.torch.code import GLOBALS, Identifiers, template
+from stqla.ir.numbers import Real
+from stqla.ir.stack import bind_stack
+from stqla.targets.torch.code import GLOBALS, HELPERS, Identifiers, template
 from stqla.targets.torch.expressions import Printer
-from stqla.targets.torch.numbers import define_numbers
+from stqla.targets.torch.numbers import Given, define_numbers
 
 
 def print_module(
@@ -28,16 +31,27 @@ def print_module(
     flatten: bool = True,
 ) -> str:
     """One Python file. The arguments are `stqla.compile`'s, and become its class's defaults."""
-    m = Printer(cell.core)
-    layers = _layer(m, "_Cell", set(sizes or ()))
+    bindings = bind_stack(cell, input_size, hidden_size, sizes, consts, num_layers, bidirectional)
+    layers: dict[tuple[tuple[Key, Real], ...], Given] = {}  # one for each unrolling
+    for binding in bindings:
+        given = Given(input_size, hidden_size, {*(sizes or ())}, binding, cell.counted(binding))
+        layers.setdefault(tuple((key, given.value(key)) for key in given.counted), given)
+    classes, helpers = {}, {}
+    for number, given in enumerate(layers.values(), 1):
+        m, name = Printer(cell.unrolled(given.binding).core), f"_Cell{number if number > 1 else ''}"
+        classes[name] = _layer(m, name, given)
+        helpers |= m.helpers
+    build = "_Cell"
+    if len(classes) > 1:
+        build, helpers["fitting"] = f"fitting({', '.join(classes)})", HELPERS["fitting"]
     return Template(template("module")).substitute(
         cell="\n".join(f"# {line}".rstrip() for line in str(cell).splitlines()),
         inputs=_tuple([f'"{name}"' for name in cell.inputs]),
         statics=_tuple([f'"{name}"' for name in cell.statics]),
-        helpers="".join(f"\n\n{helper}\n" for helper in m.helpers.values()),
-        layers=layers,
-        build="_Cell",
-        name=Identifiers([*GLOBALS, *m.helpers]).fresh(cell.name),
+        helpers="".join(f"\n\n{helper}\n" for helper in helpers.values()),
+        layers="\n\n".join(classes.values()),
+        build=build,
+        name=Identifiers([*GLOBALS, *helpers]).fresh(cell.name),
         input_size=input_size,
         hidden_size=hidden_size,
         num_layers=num_layers,
@@ -62,15 +76,15 @@ def _block(lines: Iterable[str], depth: int = 2) -> str:
     return ("\n" + "    " * depth).join(lines)
 
 
-def _layer(m: Printer, name: str, chosen: set[str]) -> str:
-    """The class that holds the parameters and equations. The caller sets the `chosen` sizes."""
+def _layer(m: Printer, name: str, given: Given) -> str:
+    """The class that holds the parameters and equations."""
     cell = m.cell
     inputs = {name: m.values[name].text for name in cell.inputs}
     statics = [inputs.pop(name) for name in cell.statics]
     each_step, starts = _equations(m), _starts(m)
     once = [*_weights(m), *m.take()]
     initialise, declarations = _initialise(m), _declarations(m)
-    numbers = define_numbers(m, chosen)
+    numbers = define_numbers(m, given)
     names = _tuple([m.name(*key) for key in m.numbers])
     params = sorted(cell.params.values(), key=lambda p: (p.source is None, not p.learned))
     return Template(template("layer")).substitute(
