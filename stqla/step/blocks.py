@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import reduce
 from itertools import groupby
 
-from stqla.step.dimensions import FEW_LANES
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Axis, Term, Value, count, m, replaced, stretch
+from stqla.step.walks import FEW_LANES
 
 
 def split_products(program: Program) -> Program:

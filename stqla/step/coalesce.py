@@ -6,9 +6,11 @@ Every value keeps its entries in the same row-major order, and so every port kee
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stqla.step.dimensions import FEW_LANES, Dimensions, expanded, parted, refitted
+from stqla.step import shapes
+from stqla.step.dimensions import Dimensions, expanded, parted, refitted
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Axis, Shape, Value, apart, m, replaced
+from stqla.step.walks import FEW_LANES
 
 
 def coalesce(program: Program) -> Program:
@@ -22,15 +24,18 @@ def coalesce(program: Program) -> Program:
     for view in sorted(views, key=lambda view: view not in looped):
         ends = ([dimensions.of[end][axis] for axis in end.axes] for end in (view.args[0], view))
         merger.merge(*ends, urgent=view in looped)
-    shapes = merger.shapes()
+    found = merger.shapes()
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
         if not value.varies:
             return value
-        by = {axis: shapes[dimension] for axis, dimension in dimensions.of[value].items()}
+        by = {axis: found[dimension] for axis, dimension in dimensions.of[value].items()}
         if value.op == "slice":
-            (axis,), ((offset, own),) = shapes[dimensions.along(value)[0]], value.spans
-            return m.slice(args[0], axis, offset, expanded(own, by))
+            (axis,), ((offset, own),) = found[dimensions.along(value)[0]], value.spans
+            own = expanded(own, by)
+            if args[0].op == "view" and args[0].axes == (axis,):  # It only flattens.
+                return shapes.piece(args[0].args[0], offset, own)
+            return m.slice(args[0], axis, offset, own)
         return _relabelled(value, args, by)
 
     new = program.mapped(visit)
@@ -50,6 +55,8 @@ def _relabelled(value: Value, args: Sequence[Value], by: dict[Axis, Shape]) -> V
             return parted(value, by)
         case "input" | "matmul":
             return rebuild(replace(value, axes=axes), tuple(args))
+        case "view" if args[0].op == "join" and args[0].axes == args[0].along:
+            return shapes.join(args[0].args, axes)
         case "view":
             return m.view(args[0], axes)
         case "join":

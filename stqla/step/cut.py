@@ -11,9 +11,10 @@ from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 
-from stqla.step.dimensions import FEW_LANES, Dimensions, parted, refitted
+from stqla.step.dimensions import Dimensions, parted, refitted
 from stqla.step.program import Program, rebuild
 from stqla.step.value import INDEXING, Axis, Shape, Value, apart, count, m, replaced, stretch
+from stqla.step.walks import FEW_LANES
 
 MOST_PIECES = 128
 FEW_PIECES = 4  # A cut into no more than this is made whatever the program's length.

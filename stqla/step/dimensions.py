@@ -13,8 +13,6 @@ from stqla.graphs import leaders
 from stqla.step.program import Program
 from stqla.step.value import REDUCTIONS, Axis, Part, Shape, Value, m, strides_of, union
 
-FEW_LANES = 8  # An axis shorter than this is not worth a vector.
-
 
 class Dimensions:
     """They are numbered in the order in which the program first reaches them."""

@@ -24,6 +24,7 @@ from stqla.step.value import (
     Shape,
     Term,
     Value,
+    count,
     m,
     strides_of,
 )
@@ -107,7 +108,7 @@ class Lowering:
         return self._shape(cell.inputs[name] if name in cell.inputs else cell.equations[name].axes)
 
     def _is_complex(self, name: str) -> bool:
-        return name in self.cell.equations and self.cell.equations[name].expr.complex
+        return self.cell.values[name].complex
 
     def _settled(self, name: str, value: Lowered, dtype: DType) -> list[Value]:
         """The parts of a name's value. The order of axes is settled only where they are stored."""
@@ -203,12 +204,14 @@ class Lowering:
                 if any(isinstance(arg, Complex) for arg in args):
                     args = [Complex(arg) if isinstance(arg, Value) else arg for arg in args]
                 parts, columns = [*map(shape, node.parts)], zip(*map(_parts, args), strict=True)
-                return _whole([shapes.join(each, parts, shape(node.axes)) for each in columns])
+                ordered = ([*map(m.spread, each, parts)] for each in columns)
+                return _whole([shapes.join(each, shape(node.axes)) for each in ordered])
             case nodes.Reshape():
                 move = partial(shapes.reshape, source=shape(node.source), target=shape(node.target))
             case nodes.Piece():
-                source, parts = shape(node.source), [*map(shape, node.parts)]
-                move = partial(shapes.piece, source=source, parts=parts, place=node.place)
+                args = [_each(partial(m.spread, axes=shape(node.source)), args[0])]
+                offset = sum(count(shape(part)) for part in node.parts[: node.place])
+                move = partial(shapes.piece, offset=offset, axes=shape(node.parts[node.place]))
             case nodes.At():
                 (axis,) = shape([node.name])
                 offset = int(self.binding.number(node.index)) % axis.size

@@ -6,37 +6,38 @@ from stqla.step.value import Shape, Value, count, m, stretch
 
 
 def reshape(value: Value, source: Shape, target: Shape) -> Value:
-    """The other axes stay on their sides of the first one that is replaced."""
+    """The other axes keep their places as far as they can, so that little is copied."""
+    if [axis.size for axis in source] == [axis.size for axis in target]:
+        names = dict(zip(source, target, strict=True))  # No entry moves, not even in a transpose.
+        return m.view(value, tuple(names.get(axis, axis) for axis in value.axes))
     rest = tuple(axis for axis in value.axes if axis not in source)
     at = next((i for i, axis in enumerate(value.axes) if axis in source), len(rest))
     before, after = rest[:at], rest[at:]
     return m.view(m.spread(value, before + source + after), before + target + after)
 
 
-def join(values: Sequence[Value], parts: Sequence[Shape], axes: Shape) -> Value:
-    values = list(map(m.spread, values, parts))
+def join(values: Sequence[Value], axes: Shape) -> Value:
     if len(values) == 1:
         return m.view(values[0], axes)
-    along, *inner = whole = _stacked(axes, parts)
+    along, *inner = whole = _stacked(axes, [count(value.axes) for value in values])
     values = [m.view(value, _layers(value.axes, tuple(inner))) for value in values]
     return m.view(m.join(values, whole, along), axes)
 
 
-def piece(value: Value, source: Shape, parts: Sequence[Shape], place: int) -> Value:
-    value, axes = m.spread(value, source), parts[place]
-    if len(parts) == 1:
+def piece(value: Value, offset: int, axes: Shape) -> Value:
+    """Consecutive entries of a value, from an offset on."""
+    if count(axes) == count(value.axes):
         return m.view(value, axes)
-    along, *inner = whole = _stacked(source, parts)
+    along, *inner = whole = _stacked(value.axes, [offset, count(axes)])
     layers = _layers(axes, tuple(inner))
-    offset = sum(map(count, parts[:place])) // count(inner)
     own = layers[: len(layers) - len(inner)]
-    return m.view(m.slice(m.view(value, whole), along, offset, own), axes)
+    return m.view(m.slice(m.view(value, whole), along, offset // count(inner), own), axes)
 
 
-def _stacked(axes: Shape, parts: Sequence[Shape]) -> Shape:
-    """The whole's axes, with the leading ones as one, so that no part ends within the others."""
+def _stacked(axes: Shape, lengths: Sequence[int]) -> Shape:
+    """The whole's axes, with the leading ones as one, so that no length ends within the others."""
     inner = axes[1:]
-    while any(count(part) % count(inner) for part in parts):
+    while any(length % count(inner) for length in lengths):
         inner = inner[1:]
     return axes if inner == axes[1:] else (*stretch(count(axes) // count(inner), inner), *inner)
 

@@ -320,7 +320,7 @@ class Operations(Namespace):
         axes = union(args)
         if op == "inverse":
             return self.inverse(args[0], over)
-        if primitive.ordered:
+        if primitive.ordered and over:
             gone = {"solve": over[:1], "logdet": over}.get(op, ())
             return Value(op, args, tuple(a for a in axes if a not in gone), dtype, along=over)
         if primitive.mixes:

@@ -72,3 +72,51 @@ def test_a_construct_means_what_a_plain_loop_does(name, flags, backend):
     seeds = list(map(torch.randn_like, got))
     gradients = (torch.autograd.grad(results, leaves, seeds) for results in (got, expected))
     assert_close(*gradients, rtol=1e-9, atol=1e-9)
+
+
+def test_a_singular_system_spoils_only_its_own_row_even_in_second_derivatives():
+    rnn = compiled(
+        """cell C(x: X) -> y: H
+        size Y = X
+        S: (X, Y) = x * identity
+        y: H = sum(solve(S, 1 + 0 * x, X -> Y)) + logdet(S, X, Y)"""
+    )
+    x = torch.rand(1, 2, 4).double() + 1
+    x[0, 0, 2] = 0
+    y = rnn(x.requires_grad_())[0]
+    (first,) = torch.autograd.grad(y[..., 0].sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), x)
+    assert not y[0, 0].isfinite().any()
+    v = x[0, 1]
+    assert_close(y[0, 1, 0], (1 / v + v.log()).sum())
+    assert_close(second[0, 1], 2 / v**3 - 1 / v**2)
+
+
+def test_a_state_in_parts_restarts_from_a_value_of_its_own_row():
+    rnn = compiled(
+        """cell C(x: X, c: X static) -> y: H
+        size Z = H + X
+        param W: X -> Z
+        init s = W @ c
+        u, v = split(s[t-1], H, X)
+        s: Z = [u * sum(v), x]
+        y = u * sum(v)"""
+    )
+    x, c = torch.randn(3, 2, 4).double(), torch.randn(2, 4).double()
+    y = rnn((x, c), reset=torch.tensor([[False] * 2, [False] * 2, [True] * 2]))[0]
+    u, v = (c @ rnn.l0.W.T).split([6, 4], 1)
+    first = u * v.sum(1, keepdim=True)
+    assert_close(y, torch.stack([first, first * x[0].sum(1, keepdim=True), first]))
+
+
+def test_a_complex_name_may_be_given_real_values():
+    rnn = compiled(
+        """cell C(x: X) -> y: H
+        f: complex X = x
+        init f = complex(0, 2)
+        y: H = cumsum(sum(imag(f[t-1])))"""
+    )
+    x = torch.randn(2, 1, 4).double()
+    y, state = rnn(x)
+    assert y[:, 0, 0].tolist() == [8, 0]
+    assert_close(torch.view_as_complex(state["l0.f"]), x[-1] + 0j)

@@ -30,6 +30,11 @@ PAIRS = {
         """param W, V, a, b; u = a * tanh(v[t-1]) + W @ x; v = b * u[t-1] + V @ x
         y = u[t-1] * v[t-1]""",
     ),
+    "a joined state of several axes": (
+        """size G = 4; size K = 16; size Z = G * K; param W; u, v = split(s[t-1], H, H)
+        s = reshape(tanh([v + W @ x, u]), Z -> (G, K)); y = u * v""",
+        "param W; u = tanh(v[t-1] + W @ x); v = tanh(u[t-1]); y = u[t-1] * v[t-1]",
+    ),
     "a convolution": (
         "size L = 4; param W; param w: (H, L); u = W @ x; y = silu(sum(w * window(u, L), L))",
         """param W, a, b, c, d; u = W @ x

@@ -11,7 +11,7 @@ from stqla import catalog, compiler, testing
 from stqla.compiler import Task
 from stqla.fusion import fuse
 from stqla.schedule.plan import Loop, Products
-from stqla.step.lower import Lowering, Options, Precision
+from stqla.step.lower import Draw, Lowering, Options, Precision
 from stqla.step.passes import RESET
 from stqla.step.value import Axis, Value, m
 from stqla.step.verify import MalformedProgram, verify
@@ -48,6 +48,21 @@ def test_values_that_differ_only_in_the_sign_of_zero_stay_apart():
     assert m.number(0.0, "f32") == m.number(0, "f32") != m.number(-0.0, "f32")
 
 
+def test_released_masks_are_drawn_first_and_noise_also_outside_training():
+    cell = stqla.parse(
+        """cell C(x: H) -> y
+        y = normal(a, 1) + dropout(a, 0.25) + bernoulli(sigmoid(x))
+        a = dropout(locked_dropout(x, 0.5), 0.125)"""
+    )
+    training, plain = (
+        [*Lowering(cell, cell.bind(6, 6), Options(training=on), Precision()).draws.values()]
+        for on in (True, False)
+    )
+    assert plain == [Draw("normal"), Draw("uniform")]
+    masks = [Draw("dropout", 0.25), Draw("dropout", 0.125), Draw("locked_dropout", 0.5, "a._mask")]
+    assert training == masks + plain
+
+
 def faults():
     program = program_of(stqla.parse(LEAKY))
     (x,), (W,), (past,) = program.inputs, program.parameters, program.states
@@ -63,10 +78,15 @@ def faults():
         "removes axes": Value("sum", (past,), x.axes, "f32"),
         "fits both of its ends": Value("matmul", (W, past), past.axes, "f32", transposed=(False,)),
         "have its dtype": Value("matmul", (W, x), past.axes, "f16", transposed=(False,)),
+        "lies within it": m.slice(past, *past.axes, 3, x.axes),
+        "has the axes of the whole": m.join([x, x], past.axes, *past.axes),
+        "the axes that it walks": m.cumsum(past, over=x.axes),
         "no step reads a total": past + m.total(past),
     }.items():
         yield pytest.param(replace(program, outputs={"h": output}), rule, id=rule)
     yield pytest.param(replace(program, states={past: x}), "a state keeps its type", id="state")
+    half = replace(past, axes=x.axes, label=past.label._replace(part=past.part))
+    yield pytest.param(replace(program, outputs={}, states={half: x}), "fill its tensor", id="part")
 
 
 @pytest.mark.parametrize(("program", "rule"), list(faults()))
