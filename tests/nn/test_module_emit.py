@@ -32,6 +32,11 @@ def at_step(rnn, xs, t):
     return tuple(x if name in rnn.cell.statics else x[t] for name, x in named)
 
 
+def seeded(function, *arguments):
+    torch.manual_seed(1)
+    return function(*arguments)
+
+
 def check_against_compiled(source_cell, *sizes, backend="reference", **options):
     rnn = stqla.compile(source_cell, *sizes, backend=backend, **options).double().eval()
     plain = run_source(print_module(source_cell, *sizes, **options))().double().eval()
@@ -39,12 +44,12 @@ def check_against_compiled(source_cell, *sizes, backend="reference", **options):
     x = random_inputs(rnn, 5, 5)
     state = {key: torch.rand_like(entry) for key, entry in rnn.initial_state(5).items()}
     for call in [(x,), (x, state, [5, 0, 2, 4, 1], torch.rand(5, 5) < 0.3)]:
-        found, expected = plain(*call), rnn(*call)
+        found, expected = seeded(plain, *call), seeded(rnn, *call)
         close(found, expected)
         if list(rnn.parameters()) and loss(found).requires_grad:
             close(gradients(loss(found), plain), gradients(loss(expected), rnn))
     if not rnn.bidirectional:
-        close(plain.step(at_step(rnn, x, 0), state), rnn.step(at_step(rnn, x, 0), state))
+        close(*(seeded(module.step, at_step(rnn, x, 0), state) for module in (plain, rnn)))
 
 
 @pytest.mark.parametrize("name", catalog.names())

@@ -20,7 +20,7 @@ LONGEST = 160  # characters in an operand; a longer one gets its own line, which
 # The generated file's own names, which no name from the cell may hide.
 GLOBALS = {*"torch nn math partial linear dropout SimpleNamespace".split(), *dir(builtins)}  # noqa: SIM905
 _LOCALS = """self past number dtype shape sizes consts input_size hidden_size w rounded step rows
-    batch"""
+    draw t"""
 
 
 def template(name: str) -> str:

@@ -28,6 +28,13 @@ class Printer(Functions):
         for name, axes in cell.inputs.items():
             varies = Varies.BY_ROW if name in cell.statics else Varies.BY_STEP
             self.values[name] = Code(self, self.name("value", name), ATOM, axes, varies)
+        # Noise is drawn in the order written, as the compiled module draws it.
+        self._units: dict[nodes.Typed, str] = {}
+        written = (node for each in cell.equations.values() for node in nodes.postorder(each.expr))
+        for node in dict.fromkeys(node for node in written if isinstance(node, nodes.Noise)):
+            generate = "torch.randn" if node.name == "normal" else "torch.rand"
+            text = f"draw({', '.join([generate, 'dtype', *self.sizes(node.axes)])})"
+            self._units[node] = self.assign(self.fresh("noise"), Code(self, text)).text
 
     def expression(self, expr: nodes.Typed, filling: Param | None = None) -> Code:
         """`filling` is the parameter whose initial value this is."""
@@ -65,7 +72,7 @@ class Printer(Functions):
                 # A function may read one draw twice, so each gets a name.
                 if (param.name, node) not in self._draws:
                     if args:
-                        text = self._draw(name, args, axes, "shape")
+                        text = self.helper(name, *(self.align(a, axes).text for a in args), "shape")
                     else:
                         text = self.helper(name, self.stored(param.name)) + ".reshape(shape)"
                     drawn = self.assign(self.fresh("drawn"), Code(self, text, axes=axes))
@@ -98,8 +105,7 @@ class Printer(Functions):
             case nodes.Identity():
                 return self._coordinatewise("eq", [self._index(axis) for axis in axes], axes)
             case nodes.Noise():
-                text = self._draw(name, args, axes, self._batched(axes))
-                return Code(self, text, ATOM, axes, Varies.BY_STEP)
+                return self._noise(node, args)
             case nodes.MatMul():
                 return self._product(node, args[0])
             case nodes.Spread():
@@ -136,12 +142,13 @@ class Printer(Functions):
     def _index(self, axis: str) -> Code:
         return Code(self, f"number(range({self.name('size', axis)}))", axes=(axis,))
 
-    def _batched(self, axes: Axes) -> str:
-        return f"({', '.join(['batch', *self.sizes(axes)])}{',' * (not axes)})"
-
-    def _draw(self, name: str, args: Sequence[Code], axes: Axes, shape: str) -> str:
-        aligned = [self.align(arg, axes).text for arg in (self.tensor(args[0]), *args[1:])]
-        return self.helper(name, *aligned, shape)
+    def _noise(self, node: Any, args: Sequence[Code]) -> Code:
+        unit = Code(self, f"{self._units[node]}[t, rows]", ATOM, node.axes, Varies.BY_STEP)
+        first, *second = (self.align(arg, node.axes) for arg in args)
+        if node.name == "bernoulli":
+            return replace(self.apply("lt", unit, first), axes=node.axes)
+        width = second[0] if node.name == "normal" else second[0] - first
+        return replace(first + width * unit, axes=node.axes)
 
     def _dropout(self, node: Any, operand: Code, rate: Code) -> Code:
         """Each row has its own mask, even where the operand is the same for all."""
@@ -155,7 +162,8 @@ class Printer(Functions):
             return random.becomes(self.helper(node.op, v.text, mask.text, *options))
         if v.varies and not v.complex:
             return random.becomes(f"dropout({', '.join([v.text, *options])})")
-        ones = f"number(1).expand({self._batched(axes)})"
+        first = self.values[next(iter(self.cell.inputs))].text
+        ones = f"number(1).expand({', '.join([f'len({first})', *self.sizes(axes)])})"
         return random.becomes(f"{v.at(PRODUCT)} * dropout({', '.join([ones, *options])})", PRODUCT)
 
     def _product(self, node: Any, operand: Code) -> Code:

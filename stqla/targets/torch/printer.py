@@ -93,9 +93,9 @@ def _layer(m: Printer, name: str, given: Given) -> str:
         unpack=f"{names} = self._numbers",
         initialise=_block(initialise),
         sample=f"self.{params[0].name}" if params else "x",
-        parameters=", ".join(["self", "rounded", "number", "dtype", *statics]),
+        parameters=", ".join(["self", "rounded", "draw", "number", "dtype", *statics]),
         once=_block(once),
-        arguments=", ".join(["past", "rows", *inputs.values()]),
+        arguments=", ".join(["past", "t", "rows", *inputs.values()]),
         each_step=_block(each_step, 3),
         starts=starts,
     )
@@ -118,10 +118,7 @@ def _equations(m: Printer) -> list[str]:
         code = m.tensor(m.expression(equation.expr), cell.values[name].complex)
         m.values[name] = m.assign(m.name("value", name), m.spread(code, equation.axes))
     kept = [*cell.delays, *cell.locked.values(), *cell.outputs]
-    lines = [*m.each_step, f"return {_dict({n: m.in_step(m.values[n]).text for n in kept})}"]
-    if any("(batch," in line for line in lines):
-        lines.insert(0, f"batch = len({m.values[next(iter(cell.inputs))].text})")
-    return lines
+    return [*m.each_step, f"return {_dict({n: m.in_step(m.values[n]).text for n in kept})}"]
 
 
 def _starts(m: Printer) -> str:
