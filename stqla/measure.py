@@ -75,8 +75,8 @@ class Trial:
         self.rnn = Recurrent(cell, sizes=self._chosen, **options)
 
         def random(axes: Sequence[str], copies: int = 1, static: bool = False) -> Tensor:
-            size = shape.time, shape.batch, copies * prod(self.sizes[axis] for axis in axes)
-            size = size[static:]
+            width = copies * prod(self.sizes[axis] for axis in axes)
+            size = (shape.batch, width) if static else (shape.time, shape.batch, width)
             # A scalar is often a step size or a rate, which must be positive.
             values = torch.randn(size) if axes else torch.rand(size) * 0.9 + 0.1
             return values.to(options.get("device"), options.get("dtype"))

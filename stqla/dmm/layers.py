@@ -51,15 +51,12 @@ class LayerBuilder:
             is_age = flag.label.role == "age"
             self.sums[flag] = net.age() if is_age else net.apply("eq", net.age(), {})
         # A chain of states is one neuron, which is read further and further back.
-        heads = {}
+        heads: dict[str, Value] = {}
         for past in sorted(program.states, key=lambda past: past.label.lag):
             newer = program.states[past]
-            label, (_, name, lag, length, part) = newer.label, past.label
-            if newer.op == "past" and (label.name, label.lag, label.part) == (
-                name,
-                lag - length,
-                part,
-            ):
+            _, name, lag, length, part = past.label
+            follows = (newer.label.name, newer.label.lag + length, newer.label.part)
+            if newer.op == "past" and follows == (name, lag, part):
                 [(neuron, lag)] = self.sums[newer]
             else:
                 neuron, lag = f"identity:{self.layer._name}/{name}", 0

@@ -1,6 +1,6 @@
 """Draws the initial values of a layer's parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod, sqrt
 
 import torch
@@ -11,7 +11,12 @@ from stqla.ir.cell import Binding, Cell, Param
 from stqla.primitives import PRIMITIVES, Namespace
 from stqla.runtime.reference import align, coordinatewise, number
 
-_COMPLEX = {"complex": torch.complex, "real": torch.real, "imag": torch.imag, "conj": torch.conj}
+_COMPLEX: dict[str, Callable[..., Tensor]] = {
+    "complex": torch.complex,
+    "real": torch.real,
+    "imag": torch.imag,
+    "conj": torch.conj,
+}
 
 
 def initial_values(cell: Cell, binding: Binding, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -203,8 +203,11 @@ def test_weights_are_found_whatever_pytorch_calls_its_cache_of_them(monkeypatch)
 def test_hooks_are_found_wherever_pytorch_keeps_them(monkeypatch, kind):
     moved = renamed(monkeypatch, nn.modules.module, r"_(for|back)ward_(pre_)?hooks\b").Module
     for method in ("__init__", *(f"register_{each}_hook" for each in HOOKS)):
+        # Once anything has been compiled, Dynamo has wrapped `__init__`.
+        function = getattr(nn.Module, method)
+        function = inspect.getclosurevars(function).nonlocals.get("init", function)
         # `super()` in these methods must still find the real class.
-        monkeypatch.setattr(getattr(nn.Module, method), "__code__", getattr(moved, method).__code__)
+        monkeypatch.setattr(function, "__code__", getattr(moved, method).__code__)
     theirs = nn.GRU(3, 5)
     getattr(theirs, f"register_{kind}_hook")(lambda *args: None)
     assert not hasattr(theirs, "_forward_hooks")
