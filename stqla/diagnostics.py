@@ -86,6 +86,7 @@ class CellError(ValueError):
         self.faults = distinct(found)
         self.text, self.main_file = text, file
         self.message, span = self.faults[0].message, self.faults[0].span
+        self.line: int | None
         self.file, self.line = file_and_line(text, file, span) if span else (file, None)
         self.column = span.column if span else None
 

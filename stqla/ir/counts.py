@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from typing import NamedTuple
 
 from stqla.diagnostics import Span, fault
 from stqla.ir.binding import Binding, Key
 from stqla.ir.calls import COMPLEX_PARTS, FUNCTIONS
 from stqla.ir.instances import Placement
-from stqla.ir.numbers import Real, calculate
+from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.resolve import NUMBERS, OPERATORS
 from stqla.ir.tasks import Task
+from stqla.syntax.limits import MAX_DELAY, MAX_ITERATIONS
 from stqla.syntax.tree import Expression, is_hidden, terms
 
 ASSUMED_COUNT = 2  # where there is no default: the least at which a function meets its own result
@@ -26,45 +28,54 @@ def is_arithmetic(term: Expression) -> bool:
 
 
 def bound(binding: Binding, key: Key) -> Real | None:
-    size = binding.sizes.get(key[1])
-    return binding.consts.get(key[1]) if key[0] == "const" else size and Fraction(size)
+    kind, name = key
+    if kind == "const":
+        return binding.consts.get(name)
+    return Fraction(binding.sizes[name]) if name in binding.sizes else None
+
+
+class Choice(NamedTuple):
+    """Which numbers an expansion is for. They are the defaults, unless there is a `binding`."""
+
+    binding: Binding | None = None
+    settled: Binding | None = None  # the defaults that only inference finds, such as a port's
+    nonzero: bool = False  # whether a count that is 0, and could be another, is ASSUMED_COUNT
 
 
 class Counts:
-    """Evaluates with a binding's numbers, or else with the defaults.
-
-    `default` is the task that expands a constant's or a size's default, if it has one. With
-    `nonzero`, a count that is 0 and could be another is taken as ASSUMED_COUNT.
-    """
+    """`default` is the task that expands a constant's or a size's default, if it has one."""
 
     def __init__(
         self,
         placement: Placement,
         default: Callable[[Key], Task[Expression | None]],
-        binding: Binding | None,
-        nonzero: bool,
+        choice: Choice,
     ) -> None:
-        self._placement, self._default = placement, default
-        self._binding, self._nonzero = binding, nonzero
+        self._placement, self._default, self._choice = placement, default, choice
         self._hidden: dict[Key, Real | None] = {}
         self.read: dict[Key, Real | None] = {}  # the numbers that the counts depend on
-        self.found: list[int] = []  # the counts, which decide what the expansion is
+        self.found: list[int] = []  # the counts and delays, which decide what the expansion is
         self.skips = False  # whether a count is 0 that could be another
 
-    def whole(self, term: Expression, what: str, most: int, span: Span) -> Task[int]:
-        """The value of an expanded term, which is written at `span`."""
+    def rounds(self, term: Expression, span: Span) -> Task[int]:
+        """The count of an `iterate`, given expanded. It is written at `span`."""
+        count = yield self._whole(term, "the count of `iterate`", MAX_ITERATIONS, span)
+        if count == 0 and _is_named(term):
+            self.skips = True
+            return ASSUMED_COUNT if self._choice.nonzero else 0
+        return count
+
+    def delay(self, term: Expression, span: Span) -> Task[int]:
+        return self._whole(term, "this delay", MAX_DELAY, span)
+
+    def _whole(self, term: Expression, what: str, most: int, span: Span) -> Task[int]:
         value = yield self._evaluate(term)
-        names = [t.text for t in terms(term) if t.form in ("name", "given")]
-        if value is None and names and not self._binding:
+        if value is None and _is_named(term) and not self._choice.binding:
             value = ASSUMED_COUNT
         if value is None or not (0 <= value <= most and value == int(value)):
             shown = "undefined" if value is None else f"{float(value):.12g}"
             advice = f"it must be a whole number from 0 to {most:,}"
-            labels = [(term.span, "")] * (term.span != span)
-            raise fault(f"{what} is {shown}", span, advice, *labels)
-        if value == 0 and names and what.startswith("the count"):
-            self.skips = True
-            value = ASSUMED_COUNT if self._nonzero else 0
+            raise fault(f"{what} is {shown}", span, advice, (term.span, ""))
         self.found.append(int(value))
         return int(value)
 
@@ -92,18 +103,24 @@ class Counts:
         name, placement = term.text, self._placement
         kind = placement.kinds.get(name) if term.form == "name" else None
         if not kind and name in NUMBERS:
-            return NUMBERS[name]
+            return exact(NUMBERS[name])
         key = (kind or ("size" if name in placement.spaces else "const"), name)
         table = self._hidden if is_hidden(name) else self.read
         if key in table:
             return table[key]
         table[key] = None  # A default that depends on itself is a fault for the resolver.
-        if self._binding and not is_hidden(name):
-            table[key] = bound(self._binding, key)
+        binding, settled, _ = self._choice
+        if binding and not is_hidden(name):
+            table[key] = bound(binding, key)
             if table[key] is None:
                 advice = "pass hidden_size" if name == "H" else f'pass sizes={{"{name}": ...}}'
                 raise fault(f"the size of {name} is not given", term.span, advice)
-        elif name not in placement.from_arguments:
-            default = yield self._default(key)
-            table[key] = (yield self._evaluate(default)) if default else _LONE_LAYER.get(name)
+        elif name not in placement.from_arguments and (default := (yield self._default(key))):
+            table[key] = yield self._evaluate(default)
+        else:
+            table[key] = bound(settled, key) if settled else _LONE_LAYER.get(name)
         return table[key]
+
+
+def _is_named(term: Expression) -> bool:
+    return any(each.form in ("name", "given") for each in terms(term))

@@ -3,10 +3,11 @@
 from fractions import Fraction
 
 from stqla.diagnostics import CellError, fault
-from stqla.ir.binding import Binding, Key
+from stqla.ir.binding import Key
 from stqla.ir.calls import FORMS
-from stqla.ir.counts import Counts
-from stqla.ir.functions import CallFrame, Functions
+from stqla.ir.counts import Choice, Counts
+from stqla.ir.frames import CallFrame
+from stqla.ir.functions import Functions
 from stqla.ir.instances import Placement, Site, TooLargeError
 from stqla.ir.library import Library, counted
 from stqla.ir.tasks import Task, finish
@@ -18,18 +19,12 @@ _SUBJECTS = {"const": 1, "param": 2, "buffer": 2, "input": 2, "equation": 2}
 
 
 class Expansion:
-    """Gives the flat `tree`, and the `counts` that decided it. `Counts` explains the options."""
+    """Gives the flat `tree`, and the `counts` that decided it."""
 
-    def __init__(
-        self,
-        library: Library,
-        cell: CellTree,
-        binding: Binding | None = None,
-        nonzero: bool = False,
-    ) -> None:
+    def __init__(self, library: Library, cell: CellTree, choice: Choice) -> None:
         self._placement = placement = Placement(library, cell)
         self._functions = Functions(placement, library.labels(cell))
-        self.counts = self._functions.counts = Counts(placement, self._default, binding, nonzero)
+        self.counts = self._functions.counts = Counts(placement, self._default, choice)
         self.spaces = placement.spaces  # those that are declared, or that ports name
         self._done: dict[int, list[Statement]] = {}
         self._begun: set[int] = set()

@@ -6,19 +6,17 @@ a hidden name. It is expanded `inline`, and so substituted, where no equation co
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
-from fractions import Fraction
-from typing import NamedTuple
 
 from stqla.diagnostics import Span, fault, suggest
 from stqla.ir.calls import DRAWS, FILLS, FUNCTIONS
 from stqla.ir.counts import Counts, is_arithmetic
+from stqla.ir.frames import Argument, CallFrame, Expanded, combined, whole_number
 from stqla.ir.instances import TOO_MANY, Placement, Site
 from stqla.ir.library import CALLABLE, GIVEN, counted
 from stqla.ir.resolve import NUMBERS
 from stqla.ir.scope import GIVEN_CONSTS
 from stqla.ir.tasks import Task
-from stqla.syntax.limits import MAX_DELAY, MAX_ITERATIONS, MAX_NESTING, MAX_STATEMENTS, MAX_TERMS
+from stqla.syntax.limits import MAX_NESTING, MAX_STATEMENTS, MAX_TERMS
 from stqla.syntax.tree import Expression, Statement, terms
 
 LONGEST_NUMBER = 32  # terms; a longer argument of numbers becomes a hidden constant
@@ -27,35 +25,6 @@ _VALUES = {name: record.arity for name, record in FUNCTIONS.items()} | DRAWS
 _VALUES |= dict.fromkeys(("dropout", "locked_dropout", "reshape", "at", "window", "split"), 1)
 _VALUES |= {"grad": 2, "solve": 2}
 _BY_NAME = {"window": 0, "split": 0, "grad": 1}  # the argument that must be a name
-
-
-class Expanded(NamedTuple):
-    term: Expression
-    size: int = 1  # terms, counting those that are shared each time
-    fixed: bool = False  # whether it is made of numbers, constants and spaces alone
-
-
-@dataclass
-class CallFrame:
-    """Where an expression is read: in a statement, or in one call of a function within it."""
-
-    site: Site
-    owner: str  # the name that the statement defines
-    hidden: list[Statement]  # those that the statement has needed so far
-    arguments: dict[str, "Argument"] = field(default_factory=dict)
-    sees_cell: bool = True
-    depth: int = 0
-
-
-@dataclass
-class Argument:
-    """What a call has passed: a term of the caller's frame, or else a value already expanded."""
-
-    given: Expression | Expanded
-    frame: CallFrame
-    name: str = ""  # for its equation
-    by_name: bool = False  # whether it needs an equation even if it is a number
-    read: dict[bool, Expanded] = field(default_factory=dict)  # by whether it is inline
 
 
 class Functions:
@@ -111,14 +80,14 @@ class Functions:
         is_cut = term.form == "call" and _BY_NAME.get(term.text) == 0 and not inline
         if is_cut and parts and parts[0].term.form not in ("name", "timed"):
             parts[0] = self._hide(parts[0], self._fresh(f"{frame.owner}._{term.text}"), frame)
-        return _combined(Expression(term.form, span, term.text, (), term.number), parts)
+        return combined(Expression(term.form, span, term.text, (), term.number), parts)
 
     def _name(self, name: str, span: Span, frame: CallFrame) -> Expanded:
         full = frame.site.prefix + name
         if (name in GIVEN or name == "scalar") and not (frame.sees_cell and full in self.kinds):
             # It keeps its built-in meaning, whatever the outermost cell has declared.
-            kind = self.kinds.get(name)
-            is_taken = kind and name in GIVEN and (kind, name in GIVEN_CONSTS) != ("const", True)
+            kind = self.kinds.get(name) if name in GIVEN else None
+            is_taken = kind and not (kind == "const" and name in GIVEN_CONSTS)
             fixed = name in (*NUMBERS, *GIVEN_CONSTS, "scalar")
             return Expanded(Expression("given" if is_taken else "name", span, name), 1, fixed)
         if not frame.sees_cell and name not in ("X", "H"):
@@ -144,9 +113,9 @@ class Functions:
         steps = [(yield self.expand(timed.args[0], frame, True))] if timed.args else []
         if steps and frame.depth and steps[0].fixed and steps[0].term.form != "name":
             back = steps[0].term
-            number = yield self.counts.whole(back, "this delay", MAX_DELAY, span)
-            steps = [_number(number, back.span)] if number else []
-        return _combined(Expression("timed", span, value.term.text), steps)
+            number = yield self.counts.delay(back, span)
+            steps = [whole_number(number, back.span)] if number else []
+        return combined(Expression("timed", span, value.term.text), steps)
 
     def _read(self, argument: Argument, inline: bool) -> Task[Expanded]:
         if inline not in argument.read:
@@ -214,29 +183,27 @@ class Functions:
             message = "`iterate` takes a function, a start and a count, by position"
             raise fault(message, span, "write, for example, `iterate(f, start, 4)`")
         function, takes = self._function(call.args[0], frame)
-        count, place = (yield self.expand(call.args[2], frame, True)), call.args[2].span
-        for term in terms(count.term):
+        count = (yield self.expand(call.args[2], frame, True)).term
+        for term in terms(count):
             if not (self._is_number(term) or is_arithmetic(term)):
                 message = "the count of `iterate` is made of numbers, constants and sizes"
                 if term.form == "name" and term.text not in self.kinds:
                     message = f"`{term.text}` is not declared"
                 raise fault(message, term.span, "", (span, "in this `iterate`"))
-        what = "the count of `iterate`"
-        times = yield self.counts.whole(count.term, what, MAX_ITERATIONS, frame.site.stamp(place))
-        value: Expression | Expanded = call.args[1]
-        if not times or isinstance(function, str):
-            value = yield self.expand(call.args[1], frame, inline)
+        times = yield self.counts.rounds(count, frame.site.stamp(call.args[2].span))
+        if isinstance(function, Statement) and times:
+            value = call.args[1]
+            for step in range(times):
+                arguments = [Argument(each, frame) for each in (value, whole_number(step, span))]
+                found = value = yield self._call(function, arguments[:takes], span, frame, inline)
+            return found
+        found = yield self.expand(call.args[1], frame, inline)
         for step in range(times):
-            given = [value, _number(step, span)][:takes]
-            if isinstance(function, str):
-                site = frame.site.enter("", next(self.placement.copies), span, None)
-                self.charge(takes, site)
-                value = _combined(Expression("call", site.stamp(call.span), function), given)  # type: ignore[arg-type]
-            else:
-                arguments = [Argument(each, frame) for each in given]
-                value = yield self._call(function, arguments, span, frame, inline)
-        assert isinstance(value, Expanded)
-        return value
+            site = frame.site.enter("", next(self.placement.copies), span, None)
+            self.charge(takes, site)
+            applied = Expression("call", site.stamp(call.span), str(function))
+            found = combined(applied, [found, whole_number(step, span)][:takes])
+        return found
 
     def _is_number(self, term: Expression) -> bool:
         if term.form == "name" and term.text in self.kinds:
@@ -298,17 +265,6 @@ class Functions:
         if self._terms > MAX_TERMS:
             message = f"written out, the calls come to more than {MAX_TERMS:,} terms"
             raise site.too_large(message)
-
-
-def _combined(term: Expression, parts: list[Expanded]) -> Expanded:
-    fixed = is_arithmetic(term) or term.form in ("number", "tuple", "arrow")
-    fixed = fixed and all(part.fixed for part in parts)
-    term = term._replace(args=tuple(part.term for part in parts)) if parts else term
-    return Expanded(term, 1 + sum(part.size for part in parts), fixed)
-
-
-def _number(value: int, span: Span) -> Expanded:
-    return Expanded(Expression("number", span, number=Fraction(value)), 1, True)
 
 
 def _ends_of_words(name: str) -> list[int]:

@@ -55,9 +55,7 @@ class Placement:
         self.placed: list[Placed] = []
         self.instances: dict[str, Instance] = {}
         self.spaces = set(_spaces(cell))
-        self.from_arguments: set[str] = (
-            set()
-        )  # the spaces that a call sizes, whatever their default
+        self.from_arguments: set[str] = set()  # the spaces that arguments size
         self.faults: list[Diagnostic] = []
         self.unclear: set[str] = set()
         self.copies = count(1)
@@ -119,8 +117,8 @@ class Placement:
             shape = self._agreed(statement, port, site)
         parts = [p if p.name == "_" else self._moved(p, site, outputs) for p in statement.parts]
         if shape:
-            axes, source, per = (axes and self._axes(axes, site) for axes in shape[:3])
-            shape = Annotation(axes, source, per, shape.complex)  # type: ignore[arg-type]
+            axes, source, per = (self._axes(axes or (), site) for axes in shape[:3])
+            shape = Annotation(axes, source or None, per, shape.complex)
         name, span = site.prefix + statement.name, site.stamp(statement.span)
         return Statement(statement.kind, name, span, shape, statement.value, tuple(parts))
 
@@ -157,18 +155,15 @@ class Placement:
         self._place_spaces(callee, spaces, given, site, caller)
 
         for port, argument in zip(inputs, call.args, strict=False):
-            equation = self._moved(
-                port._replace(kind="equation", shape=_port_shape(port)), site, {}
-            )
             value = Expression("enter", argument.span, name, (argument,))
-            self.placed.append(Placed(equation._replace(value=value), caller))
+            equation = Statement("equation", port.name, port.span, _port_shape(port), value)
+            self.placed.append(Placed(self._moved(equation, site, {}), caller))
         self._place(callee, site, given)
         for target, port in zip(statement.targets, outputs, strict=True):
-            if target in statement.kept:
+            if target.name != "_" or not statement.parts:
                 inside = (site.prefix + port.name).removeprefix(caller.prefix)
-                value = Expression(
-                    "leave", call.span, name, (Expression("name", port.span, inside),)
-                )
+                output = Expression("name", port.span, inside)
+                value = Expression("leave", call.span, name, (output,))
                 self.placed.append(Placed(target._replace(value=value), caller))
         if len(self.placed) > MAX_STATEMENTS:
             raise site.too_large(TOO_MANY)

@@ -1,7 +1,7 @@
 """Finds the function or cell that each call means, and the faults that need no call written out."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count, pairwise
 
 from stqla.diagnostics import CellError, Diagnostic, Span, fault, suggest
@@ -42,7 +42,7 @@ class Library:
         self._called: set[Span] = set()  # the cells that another one calls
         self._suggestions = 0
         for file in files.ordered:
-            for each in (*file.tree.functions, *file.tree.cells.values()):
+            for each in _defined(file):
                 self._named[each.name].append((file, each))
         self._check_clashes()
         for file in files.ordered:
@@ -106,7 +106,7 @@ class Library:
         for file in self.files.ordered:
             first: dict[tuple[str, type], tuple[File, Callee]] = {}
             for home in (*file.used, file):
-                for each in (*home.tree.functions, *home.tree.cells.values()):
+                for each in _defined(home):
                     other, earlier = first.setdefault((each.name, type(each)), (home, each))
                     if earlier is not each and not (home.in_catalog and other.in_catalog):
                         uses = [file.used[f].span for f in (other, home) if f is not file]
@@ -139,8 +139,9 @@ class Library:
             if first is not function:
                 message, labels = f"two functions are named `{first.name}`", ((first.span, ""),)
                 self.meanings[function.span] = Diagnostic(message, function.span, "", labels)
-        for each in (cell, *inner.values()):
-            self._read(each, file, cell, inner, declared)
+        self._read(cell, file, cell, inner, declared)
+        for function in inner.values():
+            self._read(function, file, cell, inner, declared)
 
     def _read(
         self,
@@ -182,7 +183,7 @@ class Library:
                     self._mentions[owner.span].append(term.span)
 
     def _meaning(
-        self, term: Expression, found: list[Callee], statement: Statement, owner: Callee
+        self, term: Expression, found: Sequence[Callee], statement: Statement, owner: Callee
     ) -> Callee | Diagnostic | None:
         if not found:
             return None
@@ -221,7 +222,7 @@ class Library:
         """Unless it must be `sure`, it leaves the fault to the resolver if it has no advice."""
         name, advice = call.text, ""
         if name not in declared and self._may_suggest():
-            defined = [n for f in (file, *file.used) for n in _defined(f)]
+            defined = [each.name for home in (file, *file.used) for each in _defined(home)]
             advice = suggest(name, [*inner, *defined, *(CALLABLE if sure else ())])
             entry = {each.replace("_", ""): each for each in entries()}.get(name.lower())
             if entry and name[0].isupper() and not advice:
@@ -278,8 +279,8 @@ def _declarations(cell: CellTree) -> Iterator[Statement]:
             yield from statement.kept
 
 
-def _defined(file: File) -> list[str]:
-    return [*(each.name for each in file.tree.functions), *file.tree.cells]
+def _defined(file: File) -> list[Callee]:
+    return [*file.tree.functions, *file.tree.cells.values()]
 
 
 def _with_formals(callee: Callee) -> list[str]:

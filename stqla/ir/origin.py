@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, distinct
 from stqla.ir import written
-from stqla.ir.binding import Binding, Key, check_defaults
+from stqla.ir.binding import Binding, Key, bind, check_defaults
 from stqla.ir.cell import Cell
-from stqla.ir.counts import bound
+from stqla.ir.counts import Choice, bound
 from stqla.ir.elaborate import elaborate
 from stqla.ir.expand import Expansion
 from stqla.ir.library import Library
 from stqla.ir.numbers import Real
 from stqla.ir.printer import shape, source
+from stqla.ir.scope import WEIGHTS
 from stqla.syntax.tree import CellTree
 
 MOST_KEPT = 64  # unrollings of one cell
@@ -32,12 +33,15 @@ class Written:
     def __init__(self, library: Library, tree: CellTree, stored: bool) -> None:
         self._library, self._tree, self._stored = library, tree, stored
         self._text = library.files.text
-        expansion = Expansion(library, tree)
+        expansion = Expansion(library, tree, choice := Choice())
         cell = self._elaborate(expansion)
+        if settled := _settled(cell, expansion.counts.read):
+            expansion = Expansion(library, tree, choice := Choice(settled=settled))
+            cell = self._elaborate(expansion)
         check_defaults(cell.core)
         if expansion.counts.skips:
             # What a count of 0 leaves out is still the cell's, since another count needs it.
-            whole = self._elaborate(Expansion(library, tree, nonzero=True))
+            whole = self._elaborate(Expansion(library, tree, choice._replace(nonzero=True)))
             cell = replace(_widened(cell, whole), warnings=whole.warnings)
         warnings = distinct([*cell.warnings, *self._warnings_of_callees(expansion.tree, cell)])
         self.cell = cell if warnings == cell.warnings else replace(cell, warnings=warnings)
@@ -65,7 +69,7 @@ class Written:
             if all(bound(binding, key) == value is not None for key, value in each.read.items()):
                 return each
         try:
-            expansion = Expansion(self._library, self._tree, binding)
+            expansion = Expansion(self._library, self._tree, Choice(binding))
             if expansion.tree.faults:
                 raise CellError(*expansion.tree.faults)
             counts = expansion.counts
@@ -92,19 +96,28 @@ class Written:
 
     def _warnings_of_callees(self, flat: CellTree, cell: Cell) -> list[Diagnostic]:
         """A caller may leave any part of an instance unused. The callee alone says what is idle."""
-        kept = {"equation": cell.equations, "param": cell.params, "buffer": cell.params}
-        tables = {**kept, "init": cell.inits}
-        dropped = (s.name for s in flat.statements if s.name not in tables.get(s.kind, [s.name]))
+        kept = {*cell.equations, *cell.params}
+        tables = {"init": set(cell.inits)} | dict.fromkeys(("equation", *WEIGHTS), kept)
+        dropped = (s.name for s in flat.statements if s.name not in tables.get(s.kind, {s.name}))
         holders = (flat.instances.get(name.rpartition(".")[0]) for name in dropped)
         suspects = {instance.definition for instance in holders if instance}
         warnings: list[Diagnostic] = []
         for callee in self._library.needed(self._tree) if suspects else ():
             if callee.span in suspects and isinstance(callee, CellTree):
                 with suppress(CellError):  # It may be valid only with the keywords of its calls.
-                    warnings += self._elaborate(
-                        Expansion(self._library, callee, nonzero=True)
-                    ).warnings
+                    alone = Expansion(self._library, callee, Choice(nonzero=True))
+                    warnings += self._elaborate(alone).warnings
         return warnings
+
+
+def _settled(cell: Cell, read: dict[Key, Real | None]) -> Binding | None:
+    """The cell's defaults, if they give a number that a count has had to do without."""
+    if unknown := [key for key, value in read.items() if value is None]:
+        with suppress(CellError):  # The cell may be valid only in a stack.
+            defaults = bind(cell, None, None, {}, {}, layer=0, layers=1, check=False)
+            if any(bound(defaults, key) is not None for key in unknown):
+                return defaults
+    return None
 
 
 def _widened(cell: Cell, whole: Cell) -> Cell:

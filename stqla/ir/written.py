@@ -5,6 +5,7 @@ from itertools import groupby, takewhile
 
 from stqla.diagnostics import Span
 from stqla.ir import nodes, printer
+from stqla.ir.binding import defaults_of
 from stqla.ir.library import Library
 from stqla.ir.nodes import ATOM, FACTOR, Printed, bracketed, spell
 from stqla.ir.resolve import OPERATORS
@@ -32,17 +33,16 @@ def _made_spaces(cell: TypedCell, tree: CellTree, made: list[str]) -> tuple[list
     """A `size` for those spaces of joins that can be declared to no effect, and the others."""
     own = {each.name for each in tree.statements if each.kind in WEIGHTS}
     shown = {space for name in own & set(cell.params) for space in cell.params[name].spaces}
-    left = dict.fromkeys(made)
+    left, defaults = dict.fromkeys(made), defaults_of(cell)
 
     def is_named(space: str) -> bool:
-        size = cell.sizes[space]
-        parts = {node.name for node in nodes.postorder(size.expr)} if size else {space}
+        parts = {node.name for node in nodes.postorder(defaults["size", space])}
         return space in shown and "." not in space and left.keys().isdisjoint(parts)
 
     sizes = []
     for space in takewhile(is_named, made):
         del left[space]
-        sizes.append(f"size {space} = {cell.sizes[space].expr}")  # type: ignore[union-attr]
+        sizes.append(f"size {space} = {defaults['size', space]}")
     return sizes, set(left)
 
 

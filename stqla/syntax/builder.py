@@ -246,7 +246,7 @@ class TreeBuilder(Transformer):
             span = span_of(name)._replace(column=span_of(name).end_column - len(last))
             raise fault("functions have no prefix", span, f"write `{last}(...)`")
         span, args = span_of(name).to(span_of(rest[-1])), _inner_terms(rest)
-        keywords = set()
+        keywords: set[str] = set()
         for arg in args:
             if arg.form != "keyword":
                 if keywords:

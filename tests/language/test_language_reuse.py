@@ -222,6 +222,16 @@ def test_a_count_and_the_axis_that_it_walks_change_together(size):
     torch.testing.assert_close(rnn(sequence())[0], sequence() * rnn.l0.w.prod())
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_argument_gives_an_instance_its_default_count(size):
+    callee = "cell Sum(v: K) -> s: scalar\nsize K = 8\ndef f(s, i) = s + at(v, K, i)\n"
+    caller = f"{HEAD}size N = {size}\nparam w: N\nu = Sum(w)\ny = u * x"
+    cell = stqla.parse(f"{callee}s = iterate(f, 0, K)\n{caller}")
+    assert sum(node.op == "at" for node in cell.reads) == size
+    rnn = build(cell)
+    torch.testing.assert_close(rnn(sequence())[0], sequence() * rnn.l0.w.sum())
+
+
 def test_unrollings_are_kept_and_told_apart():
     cell = stqla.parse(f"{HEAD}const n = 2\ny = iterate(tanh, x, min(n, 3))")
     default, three, four = (cell.unrolled(cell.bind(4, 4, consts={"n": n})) for n in (2, 3, 4))
@@ -363,6 +373,11 @@ def test_an_expansion_past_a_limit_is_refused_quickly(name):
         stqla.parse(TOO_LARGE[name])
     assert time.process_time() - start < 3
     assert caught.value.line > TOO_LARGE[name].partition(HEAD)[0].count("\n")
+
+
+def test_transposes_nest_only_so_deep():
+    with pytest.raises(CellError, match="transposes may nest at most"):
+        stqla.parse(f"def f(M) = 2 * M.T\n{HEAD}param W\ny = iterate(f, W, 999) @ x")
 
 
 def test_depth_needs_no_stack():
