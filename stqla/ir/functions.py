@@ -46,8 +46,10 @@ class Functions:
         self.charge(1, frame.site)
         span = frame.site.stamp(term.span)
         if term.form in ("name", "timed") and term.text in frame.arguments:
-            found = yield self._read(frame.arguments[term.text], inline)
-            self.charge(found.size - 1, frame.site)
+            argument = frame.arguments[term.text]
+            if inline in argument.read:  # Each further use is one more copy of it.
+                self.charge(argument.read[inline].size - 1, frame.site)
+            found = yield self._read(argument, inline)
             if found.term.form in ("name", "number") and found.term.text not in FILLS:
                 # A fault here is then shown both in the function and at its call.
                 found = Expanded(found.term._replace(span=span), 1, found.fixed)
