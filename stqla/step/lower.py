@@ -87,8 +87,8 @@ class Lowering:
         self.starts: dict[str, Value] = {}
         states: dict[Value, Value] = {}
         for name, histories in self._histories.items():
-            start = inits.get(name) or m.number(0, dtypes.real)
-            self.starts[name] = self._start(name, start)
+            start = self._start(name, inits[name]) if name in inits else None
+            self.starts[name] = start or m.number(0, dtypes.real)
             newest = self._settled(name, self._named[name], dtypes.real)
             own = [pair for each in map(History.states, histories, newest) for pair in each.items()]
             states |= dict(sorted(own, key=lambda pair: -pair[0].label.lag))

@@ -142,6 +142,12 @@ def test_a_wide_axis_is_not_traded_for_a_tiny_one_off_a_loop():
     assert [axis.size for axis in program.outputs["y"].axes] == [32]
 
 
+def test_a_complex_state_with_no_init_starts_from_a_number():
+    """Any other start is worked out at each call that gives no state."""
+    cell = stqla.parse("cell C(x: H) -> y\nparam a: complex H\nz = a * z[t-1] + x\ny = real(z)")
+    assert Lowering(cell, cell.bind(4, 4), Options(), Precision()).starts["z"].op == "number"
+
+
 def test_a_long_window_gives_a_short_program():
     text = "size L = {}; param w: L; u = sum(x); y: H = dot(w, window(u, L), L)"
     short, long = (program_of(text.format(length)) for length in (100, 50_000))

@@ -254,6 +254,8 @@ class _LlvmPrinter(Assembly):
         type = f"<{self.lanes} x {element}>" if stride else element
 
         def whole() -> str:
+            if stride > 1:
+                return self.alternate(pointer, element, BYTES[dtype])
             what = f"store {value}" if value else f"load {type}"
             return self.put("void" if value else type, f"{what}, {pointer}, align {BYTES[dtype]}")
 
@@ -270,14 +272,24 @@ class _LlvmPrinter(Assembly):
                 return self.call("void", f"llvm.masked.{name}", value, *where)
             return self.call(type, f"llvm.masked.{name}", *where, f"{type} zeroinitializer")
 
-        if stride <= 1 and not limit:
+        is_scattered = stride > (1 if value else 2)
+        if not (is_scattered or limit):
             return whole()
-        is_cheap = self.processor.has_masked_moves(BYTES[dtype])
-        if stride > 1 or is_cheap or limit[0].known is not None:
+        is_cheap = stride <= 1 and self.processor.has_masked_moves(BYTES[dtype])
+        if is_scattered or is_cheap or limit[0].known is not None:
             return masked()
         # Here a mask costs a branch for each lane, so only the vector at the end of a row uses one.
         is_whole = self.binary("icmp sge", self.operand(limit[0]), self.lanes)
         return self.either(is_whole, whole, masked)
+
+    def alternate(self, pointer: str, element: str, size: int) -> str:
+        """Every other element, such as one part of complex numbers, with no gather. The two loads
+        overlap, so that neither reads past the last one."""
+        type, lanes = f"<{self.lanes} x {element}>", self.lanes
+        later = self.put("ptr", f"getelementptr {element}, {pointer}, i64 {lanes - 1}")
+        a, b = (self.put(type, f"load {type}, {start}, align {size}") for start in (pointer, later))
+        order = [i + (i >= lanes) for i in range(0, 2 * lanes, 2)]
+        return self.put(type, f"shufflevector {a}, {b}, {vector_of('i32', order)}")
 
     def widen(self, x: str, dtype: str) -> str:
         """From the form that `dtype` has in memory to that in a register."""
