@@ -7,7 +7,7 @@ from stqla.ir.binding import Key
 from stqla.ir.calls import FORMS
 from stqla.ir.counts import Choice, Counts
 from stqla.ir.frames import CallFrame
-from stqla.ir.functions import Functions
+from stqla.ir.functions import Inliner
 from stqla.ir.instances import Placement, Site, TooLargeError
 from stqla.ir.library import Library, counted
 from stqla.ir.tasks import Task, finish
@@ -23,8 +23,8 @@ class Expansion:
 
     def __init__(self, library: Library, cell: CellTree, choice: Choice) -> None:
         self._placement = placement = Placement(library, cell)
-        self._functions = Functions(placement, library.labels(cell))
-        self.counts = self._functions.counts = Counts(placement, self._default, choice)
+        self._inliner = Inliner(placement, library.labels(cell))
+        self.counts = self._inliner.counts = Counts(placement, self._default, choice)
         self.spaces = placement.spaces  # those that are declared, or that ports name
         self._done: dict[int, list[Statement]] = {}
         self._begun: set[int] = set()
@@ -47,9 +47,7 @@ class Expansion:
             cell.name, cell.span, flat, faults, placement.unclear, placement.instances
         )
         # Whether the flat tree is what was written.
-        self.is_plain = not (
-            next(placement.copies) > 1 or self._functions.made or self.counts.found
-        )
+        self.is_plain = not (next(placement.copies) > 1 or self._inliner.made or self.counts.found)
         self.is_plain &= not any(each.parts or each.kind == "def" for each in cell.statements)
 
     def _statement(self, at: int) -> Task[list[Statement]]:
@@ -63,9 +61,9 @@ class Expansion:
             self._begun.add(at)
             if statement.parts:  # Each piece lists all the others.
                 call = site if site.copy else Site(copy=1, call=statement.value.span)
-                self._functions.charge(len(statement.kept) * len(statement.parts), call)
+                self._inliner.charge(len(statement.kept) * len(statement.parts), call)
             frame, is_equation = CallFrame(site, statement.name, []), statement.kind == "equation"
-            value = yield self._functions.expand(statement.value, frame, not is_equation)
+            value = yield self._inliner.expand(statement.value, frame, not is_equation)
             statement = statement._replace(value=value.term)
             own = _pieces(statement) if is_equation else [self._turned(statement)]
             self._done[at] = [*frame.hidden, *own]
@@ -73,7 +71,7 @@ class Expansion:
 
     def _default(self, key: Key) -> Task[Expression | None]:
         if key not in self._defaults:
-            return self._functions.constants.get(key[1])
+            return self._inliner.constants.get(key[1])
         return (yield self._statement(self._defaults[key]))[-1].value
 
     def _turned(self, statement: Statement) -> Statement:

@@ -27,7 +27,7 @@ _VALUES |= {"grad": 2, "solve": 2}
 _BY_NAME = {"window": 0, "split": 0, "grad": 1}  # the argument that must be a name
 
 
-class Functions:
+class Inliner:
     """`counts` is set by whoever can expand the defaults that they may read."""
 
     counts: Counts
