@@ -1,6 +1,6 @@
 """Measures stqla on a Linux machine's CPU, and prints Markdown.
 
-    pip install -e ".[bench]"
+    pip install -e ".[bench,authors]"
     python benchmarks/cpu.py --json results.json --write    # every figure in the manual
     python benchmarks/cpu.py dense --cells lstm gru --shape 128 32 256
 
@@ -25,13 +25,18 @@ from suites.tables import Table
 # The module that holds each suite. Child processes import this file, and should not load them all.
 MANUAL_SUITES = {
     **dict.fromkeys(["dense", "strong", "matrix", "tlstm"], "rivals"),
+    **dict.fromkeys(["language", "liquid", "hydrology", "filters"], "fields"),
     **dict.fromkeys(["steps", "masks"], "calls"),
     **dict.fromkeys(["memory", "dropped"], "memory"),
     **dict.fromkeys(["startup", "compiling"], "compiling"),
-    **{name: name for name in ("delays", "checking", "machines")},
+    **{name: name for name in ("spellings", "delays", "checking", "machines")},
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
-PACKAGES = ("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy")
+PACKAGES = (
+    *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
+    *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),
+    *("filterpy", "torchlpc", "scipy"),
+)
 HEAP_BYTES = 3 << 30
 ROOT = Path(__file__).resolve().parent.parent
 

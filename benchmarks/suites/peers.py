@@ -2,10 +2,12 @@
 
 A peer takes a `Trial` and returns a function from the output's gradient to a piece of work. The
 work runs forward and backward, and returns the output, the inputs' gradients and the weights'.
+Some peers also take None for that gradient, and then only run forward.
 """
 
 import warnings
 from functools import partial
+from itertools import islice
 from statistics import median_low
 
 import numpy as np
@@ -132,21 +134,24 @@ class Referee:
     rounding error can change the rest of a row.
     """
 
-    def __init__(self, trial):
-        self.trial, (seed,) = trial, trial.seeds
-        self.probe = seed.clone()
-        self.probe[CHECKED_STEPS:] = 0
-        y = trial.rnn(tuple(trial.inputs))[0]
-        found = gradients([y], [self.probe], [*trial.inputs, *trial.rnn.parameters()])
-        self.expected = [each[:CHECKED_STEPS].detach() for each in (y, *found[: len(trial.inputs)])]
+    def __init__(self, trial, training=True):
+        self.trial, self.seed, self.probe, found = trial, None, None, []
+        with torch.set_grad_enabled(training):
+            y = trial.rnn(tuple(trial.inputs))[0]
+        y = y[0] if isinstance(y, tuple) else y
+        if training:
+            self.seed, self.probe = trial.seeds[0], trial.seeds[0].clone()
+            self.probe[CHECKED_STEPS:] = 0
+            found = gradients([y], [self.probe], [*trial.inputs, *trial.rnn.parameters()])
+        self.expected = [_first_steps(each) for each in (y, *found[: len(trial.inputs)])]
 
     def admit(self, peer):
         """The peer's work, which has run once, or else the reason why it is not timed."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 seeded = peer(self.trial)
-                found = seeded(self.probe)()[: len(self.expected)]
-                results = [as_tensor(each)[:CHECKED_STEPS] for each in found]
+                found = islice(seeded(self.probe)(), len(self.expected))
+                results = [_first_steps(as_tensor(each)) for each in found]
         except ModuleNotFoundError as error:
             return f"{error.name} is not installed"
         except Exception as error:  # One broken peer must not cost the whole run.
@@ -156,7 +161,12 @@ class Referee:
             max(largest_error([found[:, row]], [wanted[:, row]]) for found, wanted in pairs)
             for row in range(self.trial.shape.batch)
         )
-        return seeded(self.trial.seeds[0]) if error <= TOLERANCE else f"differs by {error:.0e}"
+        return seeded(self.seed) if error <= TOLERANCE else f"differs by {error:.0e}"
+
+
+def _first_steps(tensor):
+    """What belongs to a static input counts as a single step."""
+    return (tensor[:CHECKED_STEPS] if tensor.ndim == 3 else tensor[None]).detach()
 
 
 def as_tensor(array):

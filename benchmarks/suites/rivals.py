@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from stqla.measure import lstm_pass, race
 
 from . import libraries
+from .alone import work_of
 from .dense_layers import DENSE, LOOP_WEIGHTS
 from .floor import products_alone
 from .matrix_layers import CHUNK_SIZES, CHUNKED, MATRIX
@@ -39,19 +40,20 @@ def peers_of(name, thorough=False):
     return peers | libraries.PEERS.get(name, {})
 
 
-def contest(table, settings, name, shapes, peers):
+def contest(table, settings, name, shapes, peers, make_trial=trial_of, training=True):
     """Adds a row for each shape to the table, and returns those rows."""
     rows = []
     for shape in shapes:
         progress(f"{table.title}:", name, shape)
-        trial = trial_of(name, shape)
-        referee, works = Referee(trial), {}
+        trial = make_trial(name, shape)
+        referee, works = Referee(trial, training), {}
         for label, peer in peers.items():
             if isinstance(work := referee.admit(peer), str):
                 table.note(f"{label} was not timed for {name} at {shape}: {work}")
             else:
                 works[label] = work
-        times = race({"stqla": trial.train} | works, settings.seconds, rivals=works)
+        own = work_of(trial, "training" if training else "inference", {})
+        times = race({"stqla": own} | works, settings.seconds, rivals=works)
         ours = times.pop("stqla")
         rows.append(_row(name, shape, ours, times))
         if settings.thorough:
@@ -83,7 +85,7 @@ def _times(ratio):
     return "no peer" if ratio is None else f"{ratio:.2f}×"
 
 
-def _in_full(row):
+def in_full(row):
     """A row as the manual shows it, less its cell."""
     times = {"stqla, ms": row["stqla, ms"], "Peer, ms": row.get("its ms")}
     return {"Shape": row["shape"], **times, "Speed-up": _times(row.get("speed-up"))}
@@ -95,7 +97,7 @@ def dense(settings):
         peers = peers_of(name, settings.thorough)
         for row in contest(table, settings, name, settings.shapes_or(SHAPES), peers):
             peer = {"Fastest peer": row.get("fastest peer")}
-            table.summary.append({"Cell": f"`{name}`"} | _in_full(row) | peer)
+            table.summary.append({"Cell": f"`{name}`"} | in_full(row) | peer)
     return table
 
 
@@ -118,7 +120,7 @@ def matrix(settings):
         for row in contest(table, settings, name, settings.shapes_or(MATRIX_SHAPES), peers):
             sizes = model_sizes(name, row["shape"].width)
             cell = {"Cell": f"`{name}`", "Sizes": ", ".join(f"{a} = {n}" for a, n in sizes.items())}
-            table.summary.append(cell | _in_full(row) | {"Fastest peer": row.get("fastest peer")})
+            table.summary.append(cell | in_full(row) | {"Fastest peer": row.get("fastest peer")})
     return table
 
 
@@ -129,5 +131,5 @@ def tlstm(settings):
         works = {"stqla": trial_of("tlstm", shape).train, "nn.LSTM": lstm_pass(shape)}
         times = timed(works, 2 * settings.seconds)
         table.rows.append(_row("tlstm", shape, times.pop("stqla"), times))
-    table.summary = [_in_full(row) for row in table.rows]
+    table.summary = [in_full(row) for row in table.rows]
     return table

@@ -44,7 +44,21 @@ def model_sizes(name, width):
         return {"G": width // head, "K": head, "V": head}
     if name == "mamba2":
         return {"G": max(1, 2 * width // 64), "N": head}
-    return {"N": 16, "R": ceil(width / 16)} if name == "mamba" else {}
+    narrow, wide = min(width, 64), min(width, 128)
+    others = {
+        "mamba": {"N": 16, "R": ceil(width / 16)},
+        "gated_deltanet": {"G": ceil(2 * width / wide), "K": wide},
+        "kda": {"G": ceil(2 * width / wide), "K": wide},
+        "deltaproduct": {"K": wide, "N": 2},
+        "rwkv7": {"K": narrow, "R": narrow, "Q": wide},
+        "ttt_linear": {"K": narrow},
+        "mamba2_grouped": {"G": 2, "P": narrow, "N": wide},
+        "ltc": {"X": narrow, "H": narrow},
+        "ealstm": {"X": 5, "S": 27},
+        "mclstm": {"X": 31, "H": narrow},
+        "kalman": {"X": 4, "H": min(width, 16)},
+    }
+    return others.get(name, {})
 
 
 def trial_of(name, shape, **options):

@@ -11,10 +11,15 @@ from torch.func import functional_call
 
 import stqla
 from stqla import catalog
+from stqla.measure import Shape, Trial
 from tests.catalog import loops
+from tests.catalog.trials import HEAVY, SIZES, nudged_trial
 
 HIDDEN = 6
-UNBOUNDED = ("lru.gamma", "lru.theta")  # the output needs their exponentials, which overflow
+# The output needs their exponentials or powers, which overflow, or else they are covariances.
+UNBOUNDED = {"lru.gamma", "lru.theta", "s4d.log_dt", "s4d.log_A_real", "biquad.sos"}
+UNBOUNDED |= {"kalman.Q", "kalman.R"}
+EQUAL_WIDTHS = ("allpole", "biquad", "residual", "s4d", "sru", "xlstm")
 
 
 def stack(w, prefix, gates):
@@ -73,31 +78,40 @@ PEERS = {
 }
 
 
-def compare(rnn, width, oracle, **tolerance):
-    weights = {name.removeprefix("l0."): weight for name, weight in rnn.named_parameters()}
-    with torch.no_grad():
-        for weight in weights.values():  # equal initial values would hide a swap
-            weight += 0.1 * torch.randn_like(weight)
-    x = torch.randn(9, 3, width, dtype=rnn.l0.get_parameter(next(iter(weights))).dtype)
-    leaves = [x.requires_grad_(), *weights.values()]
-    expected, found = torch.stack(list(oracle(SimpleNamespace(**weights), x))), rnn(x)[0]
+def compare(trial, oracle, **tolerance):
+    rnn, inputs = trial.rnn, tuple(trial.inputs)
+    w = SimpleNamespace(**rnn.l0.state_dict(keep_vars=True), sizes=SimpleNamespace(**trial.sizes))
+    if "noise" in trial.cell.equations:
+        torch.manual_seed(1)
+        w.noise = rnn.trace(inputs)["l0.noise"].detach()
+    torch.manual_seed(1)
+    found, expected = rnn(inputs)[0], torch.stack(list(oracle(w, *inputs)))
+    found = torch.cat(found, -1) if isinstance(found, tuple) else found
     torch.testing.assert_close(found, expected, **tolerance)
-    grad = torch.randn_like(expected)
+    leaves, grad = [*inputs, *rnn.parameters()], torch.cat(trial.seeds, -1)
     gradients = [torch.autograd.grad(y, leaves, grad) for y in (found, expected)]
     torch.testing.assert_close(*gradients, **tolerance)
 
 
-@pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize("name", catalog.names())
+def on_both_backends(names):
+    yield from ((name, "reference") for name in names)
+    for name in names:
+        yield pytest.param(name, "auto", marks=[pytest.mark.slow] * (name in HEAVY))
+
+
+@pytest.mark.parametrize("name, backend", list(on_both_backends(catalog.names())))
 def test_a_cell_equals_its_oracle(name, backend):
-    width, sizes = HIDDEN if name == "sru" else 5, {"G": 2} if name == "slstm" else {}
-    rnn = stqla.compile(name, width, HIDDEN, sizes=sizes, backend=backend, dtype=torch.float64)
-    compare(rnn, width, PEERS.get(name) or getattr(loops, name), rtol=1e-9, atol=1e-10)
+    sizes = SIZES.get(name, {}) | ({} if name in (*EQUAL_WIDTHS, "hbv") else {"X": 5})
+    # The longer runs pass the end of a mini-batch, or of a window.
+    shape = Shape(19 if name in ("ttt_linear", "hbv") else 9, 3, HIDDEN)
+    trial = nudged_trial(name, shape, sizes, backend=backend, dtype=torch.float64)
+    assert (trial.rnn.path == "reference") == (backend == "reference")
+    compare(trial, PEERS.get(name) or loops.find(name), rtol=1e-9, atol=1e-10)
 
 
 def test_mamba_equals_mambapy():
     # mambapy rounds A and D to float32, whatever the dtype.
-    compare(stqla.compile("mamba", HIDDEN, HIDDEN), HIDDEN, mambapy)
+    compare(nudged_trial("mamba", Shape(9, 3, HIDDEN)), mambapy)
 
 
 @pytest.mark.parametrize("name", catalog.names())
@@ -107,8 +121,35 @@ def test_a_cell_is_cited_and_fits_any_width(name):
     assert not cell.warnings
     assert stqla.parse(str(cell)) == cell
     for width in (1, 7):
-        y, _ = stqla.compile(cell, width, width, backend="reference")(torch.randn(5, 2, width))
-        assert y.shape == (5, 2, width) and y.isfinite().all()
+        trial = Trial(cell, Shape(5, 2, width), backend="reference")
+        y = trial.train()[0][0]
+        assert y.shape == (5, 2, 1 if name == "hbv" else width) and y.isfinite().all()
+        stqla.compile(cell, 3 if name == "hbv" else width, width, device="meta")
+
+
+def test_dales_noise_has_the_stated_size_and_its_neurons_keep_their_signs():
+    rnn = stqla.compile("dale", 1, 10, backend="reference")
+    noise = rnn.trace(torch.zeros(50, 20, 1))["l0.noise"]
+    assert noise.std().item() == pytest.approx(0.4**0.5 * 0.15, rel=0.03)
+
+    def step(r):
+        return rnn.step(torch.zeros(1, 1), {"l0.r": r[None], "l0.v": torch.zeros(1, 10)})[1]["l0.v"]
+
+    signs = torch.autograd.functional.jacobian(step, torch.ones(10))[0].sign()
+    assert torch.equal(signs, torch.tensor([1] * 8 + [-1] * 2) * (1 - torch.eye(10)))
+
+
+def test_mclstm_loses_no_mass():
+    trial = nudged_trial("mclstm", Shape(30, 2, 16), backend="reference", dtype=torch.float64)
+    h, state = trial.rnn(tuple(trial.inputs))
+    torch.testing.assert_close(h.sum((0, 2)) + state["l0.c"].sum(1), trial.inputs[1].sum((0, 2)))
+
+
+def test_ealstm_starts_as_in_neuralhydrology():
+    w = stqla.compile("ealstm", 4, HIDDEN, consts={"forget_bias": 3}).l0
+    assert torch.equal(w.Wh, torch.eye(HIDDEN).repeat(1, 3))
+    assert w.b.tolist() == [3] * HIDDEN + [0] * 2 * HIDDEN
+    torch.testing.assert_close(w.Wx @ w.Wx.T, torch.eye(4))
 
 
 @pytest.mark.parametrize("name", ["rnn", "lstm", "gru"])
@@ -126,15 +167,22 @@ def run_with_gradients(rnn, x):
 def at_extremes(name, backend):
     """Outputs and gradients for inputs of every size, and for each vector pushed far either way."""
     torch.manual_seed(0)
-    rnn, x = stqla.compile(name, HIDDEN, HIDDEN, backend=backend), torch.randn(4, 8, HIDDEN)
-    for scale in (0, 1e-20, 1e2, 1e4):
-        yield f"inputs of {scale}", run_with_gradients(rnn, scale * x)
-    for key, weight in rnn.l0.named_parameters():
-        if rnn.cell.params[key].source is None and f"{name}.{key}" not in UNBOUNDED:
+    trial = Trial(stqla.load(name), Shape(4, 8, HIDDEN), backend=backend)
+
+    def results():
+        values, slopes = trial.train()
+        return *values[: len(trial.seeds)], *slopes
+
+    x = trial.inputs[0].detach().clone()
+    for scale in (0, 1e-20, 1e2, 1e4, 1):
+        trial.inputs[0].data = scale * x
+        yield f"inputs of {scale}", results()
+    for key, weight in trial.rnn.l0.named_parameters():
+        if trial.cell.params[key].source is None and f"{name}.{key}" not in UNBOUNDED:
             start = weight.detach().clone()
             for shift in (100, -100):
                 weight.data = start + shift
-                yield f"{key} moved by {shift}", run_with_gradients(rnn, x)
+                yield f"{key} moved by {shift}", results()
             weight.data = start
 
 
@@ -142,7 +190,8 @@ def at_extremes(name, backend):
 @pytest.mark.parametrize(
     "name, backend",
     [(name, "reference") for name in catalog.names()]
-    + [(name, "auto") for name in ("mlstm", "slstm", "rwkv4", "rglru", "mamba2")],
+    + [(name, "auto") for name in ("mlstm", "slstm", "rwkv4", "rglru", "mamba2")]
+    + [pytest.param(name, "auto", marks=pytest.mark.slow) for name in (*HEAVY, "gated_deltanet")],
 )
 def test_values_and_gradients_stay_finite(name, backend):
     for case, results in at_extremes(name, backend):
@@ -158,7 +207,7 @@ def test_mlstm_is_right_where_its_stabiliser_would_overflow():
     # In float64 the paper's equations need no stabiliser at this size.
     def oracle(x):
         w = SimpleNamespace(**dict(rnn.l0.named_parameters()))
-        return (torch.stack(list(loops.mlstm(w, x))),)
+        return (torch.stack(list(loops.find("mlstm")(w, x))),)
 
     oracle.parameters = rnn.double().parameters
     for ours, theirs in zip(found, run_with_gradients(oracle, x.detach().double()), strict=True):

@@ -22,7 +22,8 @@ LEAKY = "cell Leaky(x) -> h\n param W\n h = 0.9 * h[t-1] + W @ x"
 
 
 def program_of(cell, **options):
-    sizes = (6, 6) if cell.inputs["x"] == ("H",) else (4, 6)
+    first, *_ = cell.inputs.values()
+    sizes = (6, 6) if first == ("H",) else (None if cell.sizes.get("X") else 4, 6)
     return compiler.step_program(Lowering(cell, cell.bind(*sizes), Options(**options), Precision()))
 
 
@@ -98,14 +99,16 @@ def test_the_verifier_names_the_rule_that_is_broken(program, rule):
 def assert_obeys_the_analysis(cell):
     """A matrix runs step by step in the plan exactly if `explain` shows it as firmware."""
     stages = stqla.check(cell).stages
-    firmware = {node.name for stage in stages for node in stage.firmware if node.op == "matmul"}
     program = program_of(cell)
     plan = compiler.plan(program, cpu, Task())
     loops = [each for each in plan.passes if isinstance(each, Loop)]
     stepped = [p for loop in loops for ps in loop.body if isinstance(ps, Products) for p in ps.each]
     ports = plan.signature.ports
     named = {ports[p.matrix.slot].name for p in stepped if p.matrix.role.name == "WEIGHT"}
-    assert named == {name for name in firmware if not cell.params[name].symmetric}
+    products = [node for stage in stages for node in stage.firmware if node.op == "matmul"]
+    firmware = {node.name for node in products}
+    formed = {node.name for node in products if node.weights.args}
+    assert named == {name for name in firmware - formed if not cell.params[name].symmetric}
     assert bool(stepped) == bool(firmware)
 
 

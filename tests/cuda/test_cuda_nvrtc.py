@@ -9,19 +9,25 @@ from stqla import catalog
 from stqla.targets.cuda import target
 from stqla.targets.cuda.nvrtc import compile_for
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
+from tests.catalog.trials import PORTED
 from tests.cuda.host import require_nvrtc
 from tests.kernels.harness import Subject
 
 CAPABILITIES = [75, 80, 90]
 DTYPES = [torch.float32, torch.bfloat16, torch.float32, torch.float16]
 SAMPLE = ["tlstm", "sru", "lnlstm", "gla", "mamba", "mingru"]
-# CI compiles every cell for every architecture. Other runs give a few cells one each.
+# CI compiles the small cells for every architecture. Other runs give a few of them one each.
 CASES = [
     (name, capability, DTYPES[(i + j) % 4])
-    for i, name in enumerate(catalog.names())
+    for i, name in enumerate(name for name in catalog.names() if name not in PORTED)
     for j, capability in enumerate(CAPABILITIES)
     if os.environ.get("CI") == "true" or name in SAMPLE[j::3]
+] + [
+    pytest.param(name, CAPABILITIES[i % 3], DTYPES[i % 4], marks=pytest.mark.slow)
+    for i, name in enumerate(PORTED)
 ]
+# Where a width of 320 is not allowed, or means a matrix of that side in every row.
+WIDTHS = {"hbv": (3, 16), "kalman": (4, 8), "ltc": (32, 32), "mclstm": (32, 64)}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +36,7 @@ def version():
 
 
 def source(name, dtype, **options):
-    return Subject(stqla.load(name), 320, 320, **options).source(target, dtype)
+    return Subject(stqla.load(name), *WIDTHS.get(name, (320, 320)), **options).source(target, dtype)
 
 
 @pytest.mark.parametrize(("name", "capability", "dtype"), CASES, ids=str)

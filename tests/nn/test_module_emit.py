@@ -54,7 +54,7 @@ def check_against_compiled(source_cell, *sizes, backend="reference", **options):
 
 @pytest.mark.parametrize("name", catalog.names())
 def test_the_catalog(name):
-    check_against_compiled(stqla.load(name), 16, 16)
+    check_against_compiled(stqla.load(name), 3 if name == "hbv" else 16, 16)
 
 
 @pytest.mark.parametrize("name", TEXTS)
