@@ -26,6 +26,6 @@ def run(args: Namespace) -> int:
     if args.top is None:
         print(generate(model, args.prompt, args.length, args.temperature, args.seed))
     else:
-        for word, chance in likeliest_words(model, args.prompt, args.top):
+        for word, chance in likeliest_words(model, args.prompt, args.top, args.seed):
             print(f"{chance:7.2%}  {word}")
     return 0

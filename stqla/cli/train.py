@@ -72,6 +72,9 @@ def configure(parser: ArgumentParser) -> None:
     setting(model, "--layers", int, "layers of the cell")
     setting(model, "--dropout", float, "on the embedding, between layers and before the logits")
     model.add_argument("--one-hot", action="store_true", help="feed tokens with no embedding")
+    model.add_argument(
+        "--residual", action="store_true", help="put each layer in a residual block, with norms"
+    )
     for name, kind in (("size", int), ("const", float)):
         form, about = f"NAME={kind.__name__}", f"override a `{name}` of the cells that have it"
         add_pairs(model, f"--{name}", kind, form, metavar="NAME=VALUE", help=about)
@@ -90,7 +93,7 @@ def configure(parser: ArgumentParser) -> None:
     setting(learning, "--weight-decay", float, "on matrices (default 0.05, or 0 for sgd)")
     setting(learning, "--clip", float, "largest norm of the gradient, or 0 for no limit")
     setting(learning, "--validate-every", int, "steps between checkpoints (default 25 to 1000)")
-    setting(learning, "--seed", int, "for the weights, the order of the text and dropout")
+    setting(learning, "--seed", int, "for the weights, the order of the text, dropout and noise")
 
 
 def run(args: Namespace) -> int:
@@ -142,10 +145,10 @@ def _is_text(argument: str) -> bool:
 def _load(source: str, args: Namespace, team: Team) -> list[Cell]:
     """A file that a run began with goes on, even if the language now refuses a spelling in it."""
     try:
-        return catalog.load_all(source)
+        return catalog.load_all(source, called=False)
     except CellError:
         if args.resume:
-            cells = catalog.load_all(source, stored=True)
+            cells = catalog.load_all(source, stored=True, called=False)
             if any(cell in cells for cell in team.on_leader(started_cells, args.out)):
                 return cells
         raise

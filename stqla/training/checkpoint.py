@@ -1,7 +1,8 @@
 """A run's folder and its checkpoint: tensors, numbers and text, which load without running code.
 
     format      1
-    cell        {name, text}
+    cell        {name, text}; the text holds every file that the cell uses
+    block       the text of the residual block, if the settings ask for one
     vocabulary  {unit, tokens}
     settings    the fields of `Settings`
     corpus      a digest of the tokens that were trained on
@@ -27,6 +28,7 @@ from stqla import catalog
 from stqla.ir.cell import Cell
 from stqla.storage import write_atomically
 from stqla.training.model import LanguageModel
+from stqla.training.residual import current_block
 from stqla.training.settings import Settings
 from stqla.training.text import Corpus, Vocabulary
 
@@ -51,7 +53,7 @@ def describe_run(cell: Cell, corpus: Corpus, settings: Settings) -> dict[str, An
         "vocabulary": {"unit": corpus.vocabulary.unit, "tokens": list(corpus.vocabulary.tokens)},
         "settings": settings.resolved(),
         "corpus": corpus.digest,
-    }
+    } | ({"block": current_block()} if settings.residual else {})
 
 
 def write_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
@@ -84,6 +86,7 @@ def load_model(folder: Path | str) -> LanguageModel:
         catalog.read(cell["text"], cell["name"]),
         Vocabulary(vocabulary["unit"], tuple(vocabulary["tokens"])),
         Settings(**checkpoint["settings"]),
+        checkpoint.get("block"),
     )
     model.load_state_dict(checkpoint["weights"])
     return model.eval()
@@ -119,6 +122,8 @@ def check_comparison(folder: Path, runs: dict[Path, dict[str, Any]], resume: boo
 
 def _require_same_run(folder: Path, checkpoint: dict[str, Any], run: dict[str, Any]) -> None:
     differences = [] if _cell(**checkpoint["cell"]) == _cell(**run["cell"]) else ["another cell"]
+    if len({catalog.read(each["block"]) for each in (checkpoint, run) if "block" in each}) > 1:
+        differences.append("another residual block")
     if checkpoint["corpus"] != run["corpus"]:
         differences.append("another text, unit or split")
     for name, value in Settings(**checkpoint["settings"]).resolved().items():

@@ -44,7 +44,7 @@ class Learner:
         self.model = LanguageModel(cell, corpus.vocabulary, settings).to(team.device)
         self.parallel = team.wrap(self.model)
         self.parameters = list(self.model.parameters())
-        self.optimizer = _optimizer(self.parameters, settings)
+        self.optimizer = _optimizer(self.model, settings)
         self.step = 0
         self.state: State = {}
 
@@ -52,7 +52,7 @@ class Learner:
         """Train on the next window. Returns the loss on this process's rows."""
         if self.step % self.windows.steps_per_epoch % WINDOWS_PER_RESET == 0:
             self.state = {}
-        self._seed_dropout()
+        self._seed_draws(self.step)
         loss = self.backpropagate(*self.windows.at(self.step, self.rows))
         if self.settings.clip:
             self._clip()
@@ -79,9 +79,9 @@ class Learner:
             for gradient in gradients:
                 gradient.mul_(self.settings.clip / norm)
 
-    def _seed_dropout(self) -> None:
-        """Masks follow from the seed and the step, so no generator's state need be saved."""
-        seed = crc32(f"{self.settings.seed} {self.step} {self.team.rank}".encode())
+    def _seed_draws(self, occasion: int | str) -> None:
+        """Masks and noise follow from the seed and the step, so no generator need be saved."""
+        seed = crc32(f"{self.settings.seed} {occasion} {self.team.rank}".encode())
         if self.team.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         else:
@@ -96,6 +96,7 @@ class Learner:
         hidden = None if team.leads else True  # With None, tqdm shows a bar only on a terminal.
         bar = tqdm(windows, "evaluating", leave=False, delay=SECONDS_BEFORE_BAR, disable=hidden)
         self.model.eval()
+        self._seed_draws("evaluation")  # Scores that are compared have met the same noise.
         for inputs, targets in bar:
             logits, state = self.model(inputs.to(team.device), state)
             targets = targets.to(team.device).flatten()
@@ -140,13 +141,14 @@ def schedule(step: int, steps: int) -> float:
     return min((step + 1) / rise, (steps - step) / (steps - rise + 1))
 
 
-def _optimizer(parameters: list[torch.nn.Parameter], settings: Settings) -> torch.optim.Optimizer:
+def _optimizer(model: LanguageModel, settings: Settings) -> torch.optim.Optimizer:
     lr, decay = (settings.resolved()[name] for name in ("lr", "weight_decay"))
-    groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-    ]
+    groups: list[dict[str, Any]] = [{"params": [], "weight_decay": each} for each in (decay, 0.0)]
+    matrices, vectors = groups
+    for name, parameter in model.named_parameters():
+        (matrices if model.has_several_axes(name) else vectors)["params"].append(parameter)
     if settings.optimizer == "soap":
+        vectors["rotate"] = False
         return Soap(groups, lr, betas=(settings.momentum, SOAP_BETA2))
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr, betas=(settings.momentum, ADAMW_BETA2), fused=True)

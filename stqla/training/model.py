@@ -11,34 +11,47 @@ from torch import Tensor, nn
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.nn import Recurrent
+from stqla.training import residual
 from stqla.training.settings import Settings
 from stqla.training.text import Vocabulary
 
 State = dict[str, Tensor]
 
 MAX_WIDTH = 2**15  # the widest model that a budget of parameters can choose
+NORM_EPS = 1e-5  # as in the language's `rmsnorm`
 WIDTHS_TRIED = 256  # in a row, before a cell is taken to accept none
 
 
 class LanguageModel(nn.Module):
-    """Maps tokens (time, batch) and a state to logits (time, batch, vocabulary) and a state."""
+    """Maps tokens (time, batch) and a state to logits (time, batch, vocabulary) and a state.
 
-    def __init__(self, cell: Cell, vocabulary: Vocabulary, settings: Settings) -> None:
+    With `settings.residual`, `block` is the text of the block round the cell, if not the catalog's.
+    """
+
+    def __init__(
+        self, cell: Cell, vocabulary: Vocabulary, settings: Settings, block: str | None = None
+    ) -> None:
         super().__init__()
         _require_one_vector_input(cell)
         self.cell, self.vocabulary = cell, vocabulary
         size = len(vocabulary)
         self.embedding = None if settings.one_hot else nn.Embedding(size, settings.width)
         self.dropout = nn.Dropout(settings.dropout)
+        sizes, consts = settings.sizes, settings.consts
+        if settings.residual:
+            cell = residual.wrap(cell, block or residual.current_block())
+            sizes, consts = residual.of_mixer(sizes), residual.of_mixer(consts)
         self.rnn = Recurrent(
             cell,
             size if settings.one_hot else settings.width,
             settings.width,
             num_layers=settings.layers,
             dropout=settings.dropout if settings.layers > 1 else 0.0,
-            sizes=settings.sizes,
-            consts=settings.consts,
+            sizes=sizes,
+            consts=consts,
         )
+        # The blocks normalise only their branches, so the sum grows with each of them.
+        self.norm = nn.RMSNorm(settings.width, NORM_EPS) if settings.residual else nn.Identity()
         self.head = nn.Linear(self.rnn.output_size, size)
 
     def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
@@ -50,6 +63,11 @@ class LanguageModel(nn.Module):
         y, state = self.rnn.step(self._embed(tokens), state)
         return self._logits(y), state
 
+    def has_several_axes(self, name: str) -> bool:
+        """Whether a parameter does. The two parts of a complex number are not an axis."""
+        param = self.rnn.cell.params.get(name.split(".", 2)[-1]) if name[:4] == "rnn." else None
+        return len(param.dimensions) > 1 if param else self.get_parameter(name).ndim > 1
+
     def _embed(self, tokens: Tensor) -> Tensor:
         if self.embedding is not None:
             return self.dropout(self.embedding(tokens))
@@ -60,7 +78,7 @@ class LanguageModel(nn.Module):
         )
 
     def _logits(self, y: Tensor | tuple[Tensor, ...]) -> Tensor:
-        return self.head(self.dropout(y[0] if isinstance(y, tuple) else y))
+        return self.head(self.dropout(self.norm(y[0] if isinstance(y, tuple) else y)))
 
 
 def _require_one_vector_input(cell: Cell) -> None:

@@ -2,6 +2,8 @@
 
 import math
 import string
+from collections.abc import Iterator
+from contextlib import contextmanager
 from heapq import nlargest
 from operator import itemgetter
 
@@ -26,36 +28,53 @@ def generate(
     """The prompt and `length` more tokens. At temperature 0 each is the likeliest."""
     if length < 0 or not 0 <= temperature < math.inf:
         raise ValueError("the length and the temperature must be 0 or more")
-    if seed is not None and not -(2**63) <= seed < 2**64:
-        raise ValueError(f"the seed must fit in 64 bits, and {seed} does not")
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if seed is None else seed)
-    logits, state = _feed_prompt(model, prompt)
     tokens = []
-    for _ in range(length):
-        scores = _log_probabilities(logits)[0]
-        if temperature:
-            weights = ((scores - scores.max()) / temperature).exp()
-            tokens.append(int(torch.multinomial(weights, 1, generator=generator)))
-        else:
-            tokens.append(int(scores.argmax()))
-        logits, state = model.step(torch.tensor(tokens[-1:], device=logits.device), state)
+    with _seeded(model, seed):
+        logits, state = _feed_prompt(model, prompt)
+        for _ in range(length):
+            scores = _log_probabilities(logits)[0]
+            if temperature:
+                weights = ((scores - scores.max()) / temperature).exp()
+                tokens.append(int(torch.multinomial(weights, 1)))
+            else:
+                tokens.append(int(scores.argmax()))
+            logits, state = model.step(torch.tensor(tokens[-1:], device=logits.device), state)
     text = model.vocabulary.decode(tokens)
     joins_words = model.vocabulary.unit == "word" and prompt[-1:].strip() and text[:1].strip()
     return prompt + (" " if joins_words else "") + text
 
 
 @torch.no_grad()
-def likeliest_words(model: LanguageModel, prompt: str, count: int) -> list[tuple[str, float]]:
-    """The words most likely to follow the prompt's last one, with their probabilities."""
+def likeliest_words(
+    model: LanguageModel, prompt: str, count: int, seed: int | None = None
+) -> list[tuple[str, float]]:
+    """The words most likely to follow the prompt's last one, with their probabilities.
+
+    The seed matters only to a cell with noise.
+    """
     if count < 1:
         raise ValueError(f"the number of words must be at least 1, not {count}")
     vocabulary = model.vocabulary
-    if vocabulary.unit != "word":
-        return _spell_words(model, prompt + " " if prompt[-1:].strip() else prompt, count)
-    chances = _log_probabilities(_feed_prompt(model, prompt)[0])[0].exp().tolist()
+    with _seeded(model, seed):
+        if vocabulary.unit != "word":
+            return _spell_words(model, prompt + " " if prompt[-1:].strip() else prompt, count)
+        chances = _log_probabilities(_feed_prompt(model, prompt)[0])[0].exp().tolist()
     words = zip(vocabulary.tokens, chances, strict=True)
     return nlargest(count, (w for w in words if w[0] not in (UNKNOWN, "\n")), key=itemgetter(1))
+
+
+@contextmanager
+def _seeded(model: LanguageModel, seed: int | None) -> Iterator[None]:
+    """Seeds the choice of tokens and the cell's noise, and restores PyTorch's generators after."""
+    if seed is not None and not -(2**63) <= seed < 2**64:
+        raise ValueError(f"the seed must fit in 64 bits, and {seed} does not")
+    device, seed = model.head.weight.device, torch.Generator().seed() if seed is None else seed
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
 
 
 def _spell_words(model: LanguageModel, prompt: str, count: int) -> list[tuple[str, float]]:

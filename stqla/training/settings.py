@@ -31,6 +31,7 @@ class Settings:
     clip: float = 1.0
     validate_every: int | None = None
     seed: int = 0
+    residual: bool = False
 
     def __post_init__(self) -> None:
         for name in ("width", "layers", "steps", "batch", "window", "lr", "validate_every"):
@@ -42,6 +43,8 @@ class Settings:
         self._require("seed", "at least 0 and less than 2**32", 0, 2**32)
         if self.optimizer not in OPTIMIZERS:
             raise ValueError(f"--optimizer must be one of {', '.join(OPTIMIZERS)}")
+        if self.residual and self.one_hot:
+            raise ValueError("--residual adds to an embedding, so it cannot go with --one-hot")
 
     def _require(self, name: str, wanted: str, low: float, high: float) -> None:
         value = getattr(self, name)

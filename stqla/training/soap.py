@@ -17,7 +17,8 @@ EPSILON = 1e-8  # added to Adam's denominator
 
 class Soap(torch.optim.Optimizer):
     def __init__(self, groups: Iterable[Any], lr: float, betas: tuple[float, float]) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": 0.0})
+        """A group with `rotate=False` gets plain AdamW, whatever its parameters' shapes."""
+        super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": 0.0, "rotate": True})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -25,6 +26,8 @@ class Soap(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     state = self.state[parameter]
+                    if not state:
+                        state.update(_fresh_state(parameter.grad, group["rotate"]))
                     direction = _direction(parameter.grad, state, *group["betas"])
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.sub_(direction, alpha=group["lr"])
@@ -32,8 +35,6 @@ class Soap(torch.optim.Optimizer):
 
 def _direction(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: float) -> Tensor:
     """Adam's direction. Its two averages are kept in the rotated coordinates."""
-    if not state:
-        state.update(_fresh_state(gradient))
     for side, covariance in state["covariances"].items():
         rows = gradient.movedim(side, 0)
         covariance.addmm_(rows, rows.T, beta=beta2, alpha=1 - beta2)
@@ -50,8 +51,9 @@ def _direction(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: flo
     return direction
 
 
-def _fresh_state(like: Tensor) -> dict[str, Any]:
-    sides = {side: n for side, n in enumerate(like.shape) if like.ndim == 2 and n <= LONGEST_SIDE}
+def _fresh_state(like: Tensor, rotate: bool) -> dict[str, Any]:
+    lengths = like.shape if rotate and like.ndim == 2 else ()
+    sides = {side: n for side, n in enumerate(lengths) if n <= LONGEST_SIDE}
     return {
         "step": 0,
         "mean": torch.zeros_like(like),

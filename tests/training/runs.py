@@ -4,6 +4,8 @@ import json
 
 import torch
 
+from stqla.training.learner import Learner
+
 SMALL = ["--width", "8", "--batch", "4", "--window", "16", "--device", "cpu", "--quiet"]
 
 
@@ -16,6 +18,18 @@ def metrics(folder):
 
 def saved(folder):
     return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def after_step(patch, step, action):
+    advance = Learner.advance
+
+    def advance_and_act(learner):
+        loss = advance(learner)
+        if learner.step == step:
+            action(learner)
+        return loss
+
+    patch.setattr(Learner, "advance", advance_and_act)
 
 
 def assert_same_run(one, other, tolerance=0.0):

@@ -10,9 +10,8 @@ import torch
 import stqla
 from stqla.training import load_model
 from stqla.training.checkpoint import occupy, starting_point, write_checkpoint
-from stqla.training.learner import Learner
 from stqla.training.settings import Settings
-from tests.training.runs import SMALL, assert_same_run, metrics, saved
+from tests.training.runs import SMALL, after_step, assert_same_run, metrics, saved
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -27,18 +26,6 @@ class Killed(BaseException):
 
 def kill(*_):
     raise Killed
-
-
-def after_step(patch, step, action):
-    advance = Learner.advance
-
-    def advance_and_act(learner):
-        loss = advance(learner)
-        if learner.step == step:
-            action(learner)
-        return loss
-
-    patch.setattr(Learner, "advance", advance_and_act)
 
 
 @pytest.mark.parametrize(

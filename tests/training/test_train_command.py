@@ -54,9 +54,16 @@ def test_it_learns_and_the_test_loss_is_the_saved_models(command, text, tmp_path
 
 
 @pytest.mark.parametrize("name", catalog.names())
-def test_every_catalog_cell_makes_a_model_with_the_defaults(name):
-    model = outline(stqla.load(name), Vocabulary("char", tuple("abc")), Settings())
-    assert model.head.weight.shape == (3, model.rnn.output_size)
+@pytest.mark.parametrize("residual", [False, True])
+def test_every_catalog_cell_makes_a_model_or_is_refused_for_its_inputs(name, residual):
+    cell, vocabulary = stqla.load(name), Vocabulary("char", tuple("abc"))
+    settings = Settings(residual=residual, **{"width": 64} if name == "kalman" else {})
+    if len(cell.inputs) > 1:
+        with pytest.raises(ValueError, match=f"can feed its input '{[*cell.inputs][1]}'"):
+            outline(cell, vocabulary, settings)
+    else:
+        model = outline(cell, vocabulary, settings)
+        assert model.head.weight.shape == (3, model.rnn.output_size)
 
 
 def test_state_is_carried_across_windows(tmp_path):
