@@ -3,20 +3,28 @@
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, distinct
 from stqla.ir import written
-from stqla.ir.binding import Binding, check_defaults
+from stqla.ir.binding import Binding, Key, bind, check_defaults
 from stqla.ir.cell import Cell
-from stqla.ir.counts import Key, bound
+from stqla.ir.counts import Choice, bound
 from stqla.ir.elaborate import elaborate
 from stqla.ir.expand import Expansion
 from stqla.ir.library import Library
 from stqla.ir.numbers import Real
 from stqla.ir.printer import shape, source
+from stqla.ir.scope import WEIGHTS
 from stqla.syntax.tree import CellTree
 
 MOST_KEPT = 64  # unrollings of one cell
+
+
+class _Unrolling(NamedTuple):
+    read: dict[Key, Real | None]  # the numbers that the counts depend on
+    counts: list[int]
+    cell: Cell
 
 
 class Written:
@@ -25,18 +33,21 @@ class Written:
     def __init__(self, library: Library, tree: CellTree, stored: bool) -> None:
         self._library, self._tree, self._stored = library, tree, stored
         self._text = library.files.text
-        expansion = Expansion(library, tree)
+        expansion = Expansion(library, tree, choice := Choice())
         cell = self._elaborate(expansion)
+        if settled := _settled(cell, expansion.counts.read):
+            expansion = Expansion(library, tree, choice := Choice(settled=settled))
+            cell = self._elaborate(expansion)
         check_defaults(cell.core)
         if expansion.counts.skips:
             # What a count of 0 leaves out is still the cell's, since another count needs it.
-            whole = self._elaborate(Expansion(library, tree, nonzero=True))
+            whole = self._elaborate(Expansion(library, tree, choice._replace(nonzero=True)))
             cell = replace(_widened(cell, whole), warnings=whole.warnings)
         warnings = distinct([*cell.warnings, *self._warnings_of_callees(expansion.tree, cell)])
         self.cell = cell if warnings == cell.warnings else replace(cell, warnings=warnings)
         self._made = [space for space in cell.sizes if space not in expansion.spaces]
-        self._first = expansion.counts.read, expansion.counts.found, self.cell
-        self._others = deque[tuple[dict[Key, Real | None], list[int], Cell]](maxlen=MOST_KEPT)
+        self._first = _Unrolling(expansion.counts.read, expansion.counts.found, self.cell)
+        self._others = deque[_Unrolling](maxlen=MOST_KEPT)
         if not expansion.is_plain:
             self.cell.origin = self
 
@@ -47,31 +58,37 @@ class Written:
         return written.source(self._library, self._tree, cell, self._made)
 
     def unrolled(self, binding: Binding) -> Cell:
+        return self._unrolling(binding).cell
+
+    def counted(self, binding: Binding) -> list[Key]:
+        return list(self._unrolling(binding).read)
+
+    def _unrolling(self, binding: Binding) -> _Unrolling:
         known = [self._first, *self._others]
-        for read, _, cell in known:
-            if all(bound(binding, key) == value is not None for key, value in read.items()):
-                return cell
+        for each in known:
+            if all(bound(binding, key) == value is not None for key, value in each.read.items()):
+                return each
         try:
-            expansion = Expansion(self._library, self._tree, binding)
-            read, counts = expansion.counts.read, expansion.counts.found
-            same = (
-                cell for _, found, cell in known if found == counts and not expansion.tree.faults
-            )
-            cell = next(same, None) or self._unroll(expansion, binding)
+            expansion = Expansion(self._library, self._tree, Choice(binding))
+            if expansion.tree.faults:
+                raise CellError(*expansion.tree.faults)
+            counts = expansion.counts
+            same = (each.cell for each in known if each.counts == counts.found)
+            cell = next(same, None) or self._unroll(expansion)
         except CellError as error:
             raise CellError(*error.faults, text=self._text, file=self.cell.file) from None
-        self._others.append((read, counts, cell))
-        return cell
+        if cell is not self.cell:
+            cell.origin, cell.unrolled_for = self, binding
+        self._others.append(found := _Unrolling(counts.read, counts.found, cell))
+        return found
 
-    def _unroll(self, expansion: Expansion, binding: Binding) -> Cell:
+    def _unroll(self, expansion: Expansion) -> Cell:
         cell = self._elaborate(expansion)
         for name, param in cell.params.items():
             if name not in self.cell.params or shape(param) != shape(self.cell.params[name]):
                 message = f"`{name}` is not the same parameter at every count of `iterate`"
                 raise cell.error(message, param.span, "state its shape, and use it at the default")
-        cell = _widened(cell, self.cell)
-        cell.origin, cell.unrolled_for = self, binding
-        return cell
+        return _widened(cell, self.cell)
 
     def _elaborate(self, expansion: Expansion) -> Cell:
         file = self._library.files.name
@@ -79,19 +96,28 @@ class Written:
 
     def _warnings_of_callees(self, flat: CellTree, cell: Cell) -> list[Diagnostic]:
         """A caller may leave any part of an instance unused. The callee alone says what is idle."""
-        kept = {"equation": cell.equations, "param": cell.params, "buffer": cell.params}
-        tables = {**kept, "init": cell.inits}
-        dropped = (s.name for s in flat.statements if s.name not in tables.get(s.kind, [s.name]))
+        kept = {*cell.equations, *cell.params}
+        tables = {"init": set(cell.inits)} | dict.fromkeys(("equation", *WEIGHTS), kept)
+        dropped = (s.name for s in flat.statements if s.name not in tables.get(s.kind, {s.name}))
         holders = (flat.instances.get(name.rpartition(".")[0]) for name in dropped)
         suspects = {instance.definition for instance in holders if instance}
         warnings: list[Diagnostic] = []
         for callee in self._library.needed(self._tree) if suspects else ():
             if callee.span in suspects and isinstance(callee, CellTree):
                 with suppress(CellError):  # It may be valid only with the keywords of its calls.
-                    warnings += self._elaborate(
-                        Expansion(self._library, callee, nonzero=True)
-                    ).warnings
+                    alone = Expansion(self._library, callee, Choice(nonzero=True))
+                    warnings += self._elaborate(alone).warnings
         return warnings
+
+
+def _settled(cell: Cell, read: dict[Key, Real | None]) -> Binding | None:
+    """The cell's defaults, if they give a number that a count has had to do without."""
+    if unknown := [key for key, value in read.items() if value is None]:
+        with suppress(CellError):  # The cell may be valid only in a stack.
+            defaults = bind(cell, None, None, {}, {}, layer=0, layers=1, check=False)
+            if any(bound(defaults, key) is not None for key in unknown):
+                return defaults
+    return None
 
 
 def _widened(cell: Cell, whole: Cell) -> Cell:

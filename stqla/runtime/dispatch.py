@@ -5,10 +5,12 @@ Whatever records a graph sees the custom op `stqla::forward`. Whatever needs mor
 gradient, and any device with no kernels, gets the reference.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from stqla.compiler import Task
 from stqla.runtime import draws, extras, ops
@@ -28,7 +30,7 @@ def run_layer(
 
     `mode` has the fields of a `Mode`, which is made only if the call is not like a recent one.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return _record_layer(routine, tensors, Mode(*mode))
     if routine.has_extras and not extras_added:
         return _run_with_extras(routine, tensors, Mode._make(mode))
@@ -68,7 +70,9 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
     if routine.started and (forgets or any(entries[name] is None for name in routine.started)):
         leaves = [*tensors[:inputs], *tensors[given - len(cell.params) : given]]
         named = dict(zip([*cell.inputs, *cell.params], leaves, strict=True))
-        starts = extras.starts(routine, named, rows, x, mode.layer)
+        # Autocast would round the result of a product in an `init`, and not only its factors.
+        with torch.autocast(x.device.type, enabled=False) if mode.autocast else nullcontext():
+            starts = extras.starts(routine, named, rows, x, mode.layer)
         for name, start in starts.items():
             if entries[name] is None:
                 entries[name] = start.expand((*rows, *routine.entries[name]))

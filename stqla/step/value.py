@@ -321,7 +321,7 @@ class Operations(Namespace):
         axes = union(args)
         if op == "inverse":
             return self.inverse(args[0], over)
-        if primitive.ordered:
+        if primitive.ordered and over:
             gone = over[:1] if op in SOLVERS else over if op == "logdet" else ()
             return Value(op, args, tuple(a for a in axes if a not in gone), dtype, along=over)
         if primitive.mixes:

@@ -30,6 +30,11 @@ PAIRS = {
         """param W, V, a, b; u = a * tanh(v[t-1]) + W @ x; v = b * u[t-1] + V @ x
         y = u[t-1] * v[t-1]""",
     ),
+    "a joined state of several axes": (
+        """size G = 4; size K = 16; size Z = G * K; param W; u, v = split(s[t-1], H, H)
+        s = reshape(tanh([v + W @ x, u]), Z -> (G, K)); y = u * v""",
+        "param W; u = tanh(v[t-1] + W @ x); v = tanh(u[t-1]); y = u[t-1] * v[t-1]",
+    ),
     "a convolution": (
         "size L = 4; param W; param w: (H, L); u = W @ x; y = silu(sum(w * window(u, L), L))",
         """param W, a, b, c, d; u = W @ x
@@ -135,6 +140,12 @@ def test_a_wide_axis_is_not_traded_for_a_tiny_one_off_a_loop():
         y = u * sum(amax(reshape(u, H -> (G, K)), K))"""
     )
     assert [axis.size for axis in program.outputs["y"].axes] == [32]
+
+
+def test_a_complex_state_with_no_init_starts_from_a_number():
+    """Any other start is worked out at each call that gives no state."""
+    cell = stqla.parse("cell C(x: H) -> y\nparam a: complex H\nz = a * z[t-1] + x\ny = real(z)")
+    assert Lowering(cell, cell.bind(4, 4), Options(), Precision()).starts["z"].op == "number"
 
 
 def test_a_long_window_gives_a_short_program():

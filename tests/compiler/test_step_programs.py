@@ -11,7 +11,7 @@ from stqla import catalog, compiler, testing
 from stqla.compiler import Task
 from stqla.fusion import fuse
 from stqla.schedule.plan import Loop, Products
-from stqla.step.lower import Lowering, Options, Precision
+from stqla.step.lower import Draw, Lowering, Options, Precision
 from stqla.step.passes import RESET
 from stqla.step.value import Axis, Value, m
 from stqla.step.verify import MalformedProgram, verify
@@ -22,7 +22,8 @@ LEAKY = "cell Leaky(x) -> h\n param W\n h = 0.9 * h[t-1] + W @ x"
 
 
 def program_of(cell, **options):
-    sizes = (6, 6) if cell.inputs["x"] == ("H",) else (4, 6)
+    first, *_ = cell.inputs.values()
+    sizes = (6, 6) if first == ("H",) else (None if cell.sizes.get("X") else 4, 6)
     return compiler.step_program(Lowering(cell, cell.bind(*sizes), Options(**options), Precision()))
 
 
@@ -48,6 +49,21 @@ def test_values_that_differ_only_in_the_sign_of_zero_stay_apart():
     assert m.number(0.0, "f32") == m.number(0, "f32") != m.number(-0.0, "f32")
 
 
+def test_released_masks_are_drawn_first_and_noise_also_outside_training():
+    cell = stqla.parse(
+        """cell C(x: H) -> y
+        y = normal(a, 1) + dropout(a, 0.25) + bernoulli(sigmoid(x))
+        a = dropout(locked_dropout(x, 0.5), 0.125)"""
+    )
+    training, plain = (
+        [*Lowering(cell, cell.bind(6, 6), Options(training=on), Precision()).draws.values()]
+        for on in (True, False)
+    )
+    assert plain == [Draw("normal"), Draw("uniform")]
+    masks = [Draw("dropout", 0.25), Draw("dropout", 0.125), Draw("locked_dropout", 0.5, "a._mask")]
+    assert training == masks + plain
+
+
 def faults():
     program = program_of(stqla.parse(LEAKY))
     (x,), (W,), (past,) = program.inputs, program.parameters, program.states
@@ -63,10 +79,15 @@ def faults():
         "removes axes": Value("sum", (past,), x.axes, "f32"),
         "fits both of its ends": Value("matmul", (W, past), past.axes, "f32", transposed=(False,)),
         "have its dtype": Value("matmul", (W, x), past.axes, "f16", transposed=(False,)),
+        "lies within it": m.slice(past, *past.axes, 3, x.axes),
+        "has the axes of the whole": m.join([x, x], past.axes, *past.axes),
+        "the axes that it walks": m.cumsum(past, over=x.axes),
         "no step reads a total": past + m.total(past),
     }.items():
         yield pytest.param(replace(program, outputs={"h": output}), rule, id=rule)
     yield pytest.param(replace(program, states={past: x}), "a state keeps its type", id="state")
+    half = replace(past, axes=x.axes, label=past.label._replace(part=past.part))
+    yield pytest.param(replace(program, outputs={}, states={half: x}), "fill its tensor", id="part")
 
 
 @pytest.mark.parametrize(("program", "rule"), list(faults()))
@@ -78,14 +99,16 @@ def test_the_verifier_names_the_rule_that_is_broken(program, rule):
 def assert_obeys_the_analysis(cell):
     """A matrix runs step by step in the plan exactly if `explain` shows it as firmware."""
     stages = stqla.check(cell).stages
-    firmware = {node.name for stage in stages for node in stage.firmware if node.op == "matmul"}
     program = program_of(cell)
     plan = compiler.plan(program, cpu, Task())
     loops = [each for each in plan.passes if isinstance(each, Loop)]
     stepped = [p for loop in loops for ps in loop.body if isinstance(ps, Products) for p in ps.each]
     ports = plan.signature.ports
     named = {ports[p.matrix.slot].name for p in stepped if p.matrix.role.name == "WEIGHT"}
-    assert named == {name for name in firmware if not cell.params[name].symmetric}
+    products = [node for stage in stages for node in stage.firmware if node.op == "matmul"]
+    firmware = {node.name for node in products}
+    formed = {node.name for node in products if node.weights.args}
+    assert named == {name for name in firmware - formed if not cell.params[name].symmetric}
     assert bool(stepped) == bool(firmware)
 
 
