@@ -47,8 +47,8 @@ def rank_axes(program: Program) -> Shape:
     values = (*program.inputs, *program.parameters, *program.values)
     axes = sorted(dict.fromkeys(axis for value in values for axis in value.axes), key=faults)
     # Small matrices that are transposed or inverted are best kept in scalar registers throughout.
-    scalar = any(axis.size < FEW_LANES for axis in walks)
-    return tuple(axis for axis in axes if axis.size >= FEW_LANES or not scalar)
+    fewest = FEW_LANES if any(axis.size < FEW_LANES for axis in walks) else 2
+    return tuple(axis for axis in axes if axis.size >= fewest)
 
 
 def swept(program: Program, scalar_work: int) -> set[Value]:
