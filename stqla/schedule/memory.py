@@ -10,8 +10,8 @@ from dataclasses import replace
 from itertools import count as numbers
 
 from stqla.graphs import postorder
+from stqla.schedule.layouts import can_hold
 from stqla.schedule.partition import ALIASES, PRODUCTS, lane_of
-from stqla.schedule.products import can_hold
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, KEPT_PARTS, WORKING, Role
 from stqla.step.program import Program
@@ -34,14 +34,7 @@ class Memory:
         self.places: dict[Value, Ref] = {}  # where a value can be read
         self.pending: dict[Value, list[Ref]] = defaultdict(list)  # where it is yet to be written
         self._serials = numbers(1)
-        whole = [value for value in program.values if value.op in (*PRODUCTS, "total", "view")]
-        self._row_major = {end for value in whole for end in (value, *value.args)}
-        for value in program.values:
-            if value.op == "join" and any(part.op in PRODUCTS for part in value.args):
-                self._row_major.add(value)
-        for value in reversed(program.values):
-            if value.op == "slice" and value in self._row_major:
-                self._row_major.add(value.args[0])
+        self._row_major = row_major(program)
 
     def buffer(self, role: Role, axes: Shape, dtype: DType, copies: int = 1) -> Ref:
         """A new buffer, with that many copies of a value in each row."""
@@ -53,25 +46,25 @@ class Memory:
         self.row_bytes[role] += padded
         return ref
 
-    def working(self, value: Value) -> Ref:
-        """A new buffer in row-major order, which lasts as long as the value is of use."""
-        return self.buffer(_role_for(value), value.axes, value.dtype)
-
-    def private(self, role: Role, value: Value) -> Ref:
-        """A buffer that only sweeps touch, so its axes can be in the order that suits them."""
-        lane = lane_of(value.axes, self.ranking)
+    def holding(self, role: Role, value: Value, plain: bool = False) -> Ref:
+        """A new buffer for a value. Unless it must be in `plain` row-major order, its axes are in
+        the order that suits sweeps."""
+        lane = None if plain else lane_of(value.axes, self.ranking)
         order = tuple(sorted(value.axes, key=lambda axis: axis == lane))
         return self.buffer(role, order, value.dtype).reordered(value.axes)
+
+    def working(self, value: Value, plain: bool) -> Ref:
+        """The same, for as long as the value is of use within a call."""
+        return self.holding(Role.SCRATCH if value.varies else Role.ONCE, value, plain)
 
     def settle(self, value: Value) -> Ref:
         """Gives a value a place from which later passes can read it."""
         if value not in self.places:
             refs = self.pending[value]
             if value.op not in (*PRODUCTS, "total"):
-                refs = [ref for ref in refs if ref.role in LASTING and ref.is_contiguous]
+                refs = [ref for ref in refs if ref.role in LASTING and ref.is_compact]
             if not refs:
-                plain = value in self._row_major
-                refs = [self.working(value) if plain else self.private(_role_for(value), value)]
+                refs = [self.working(value, value in self._row_major)]
                 self.pending[value].insert(0, refs[0])
             self.places[value] = refs[0]
         return self.places[value]
@@ -149,17 +142,16 @@ class Memory:
         return list(dict.fromkeys(writers))
 
 
-def alias(value: Value, argument: Ref) -> Ref | None:
-    """The place of a slice or a view, given its argument's, if strides can say where it is."""
-    if argument.role is Role.LINE:  # Its steps lie in two tensors.
-        return None
-    if value.op == "view":
-        return argument.viewed(value.axes)
-    return argument.sliced(value.along[0], value.offset, value.axes)
-
-
-def _role_for(value: Value) -> Role:
-    return Role.SCRATCH if value.varies else Role.ONCE
+def row_major(program: Program) -> set[Value]:
+    """The values whose memory is also read or written by something other than a sweep."""
+    whole = [value for value in program.values if value.op in (*PRODUCTS, "total", "view")]
+    found = {end for value in whole for end in (value, *value.args)}
+    for value in reversed(program.values):
+        if value.op == "join" and any(part.op in PRODUCTS for part in value.args):
+            found.add(value)
+        elif value.op == "slice" and value in found:
+            found.add(value.args[0])
+    return found
 
 
 def _on_loops(program: Program, values: list[Value]) -> set[Value]:

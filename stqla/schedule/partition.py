@@ -5,6 +5,7 @@ on a loop. States, products and sums have one home. Any other value is computed 
 needed, which costs less than a trip through memory.
 """
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -39,10 +40,13 @@ def rank_axes(program: Program) -> Shape:
     on_loops = {value for loop in program.separation.loops for value in loop.nodes}
     looped = {axis for value in on_loops for axis in value.over}
     looped.update(axis for value in on_loops.intersection(walking) for axis in walked(value))
+    looped_users = Counter(axis for value in on_loops for axis in value.axes)
 
     def faults(axis: Axis) -> tuple:
         outer = axis in strided or axis.name in (BLOCKS, ROWS)
-        return axis.size < FEW_LANES, outer, axis in looped, axis in summed, -axis.size
+        # If a loop sums along every axis, the one that most of its values have is best.
+        users = looped_users[axis] if axis in looped else 0
+        return axis.size < FEW_LANES, outer, axis in looped, -users, axis in summed, -axis.size
 
     values = (*program.inputs, *program.parameters, *program.values)
     axes = sorted(dict.fromkeys(axis for value in values for axis in value.axes), key=faults)
@@ -94,7 +98,8 @@ class _Traits(NamedTuple):
     makes: int  # a set of values, as bits
     needs: int
     lane_sums: int  # those that it makes by summing along the lanes
-    looped_sum: bool  # whether one of these lies on a loop
+    wide_sums: int  # those of these that lie on no loop, and span other axes too
+    looped_sum: bool  # whether one along the lanes lies on a loop
     state_rank: int  # the most axes that one of its states has, or -1 if it has none
 
 
@@ -239,9 +244,9 @@ def _traits(unit: _Unit, bits: Bits[Value]) -> _Traits:
     rank = max((len(past.axes) for past in unit.states), default=-1)
     stage = unit.level if unit.kind == "matmul" else 0
     looped_sum = sums and len(unit.values) > 1
-    return _Traits(
-        unit.kind, unit.lane, stage, makes, bits.of(unit.needs), makes * sums, looped_sum, rank
-    )
+    is_wide = sums and not looped_sum and len(unit.values[0].over) > 1
+    made = makes, bits.of(unit.needs), makes * sums, makes * is_wide
+    return _Traits(unit.kind, unit.lane, stage, *made, looped_sum, rank)
 
 
 def _likeness(traits: _Traits) -> tuple:
@@ -254,6 +259,7 @@ def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
         makes=a.makes | b.makes,
         needs=a.needs | b.needs,
         lane_sums=a.lane_sums | b.lane_sums,
+        wide_sums=a.wide_sums | b.wide_sums,
         looped_sum=a.looped_sum or b.looped_sum,
         state_rank=max(a.state_rank, b.state_rank),
     )
@@ -268,4 +274,5 @@ def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
     if a.lane and both.state_rank >= 0 and both.lane_sums & both.needs and not both.looped_sum:
         vectors = hardware.matrix_vectors if both.state_rank > 1 else hardware.vectors
         return both if a.lane.size <= vectors * hardware.lanes else None
-    return both
+    # Even then its heads can be tasks, unless a norm over all of them joins it.
+    return None if both.looped_sum and both.wide_sums & both.needs else both

@@ -3,31 +3,21 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from functools import partial
 from math import prod
 
 from stqla.graphs import postorder
-from stqla.schedule.memory import Memory, alias
-from stqla.schedule.partition import ALIASES, PRODUCTS, Region, lane_of, partition, rank_axes, swept
-from stqla.schedule.plan import (
-    Carried,
-    Gradients,
-    Hardware,
-    Loop,
-    Pass,
-    Plan,
-    Product,
-    Products,
-    Sweep,
-)
-from stqla.schedule.products import as_matrix, as_rows, extents, outer_terms
+from stqla.schedule.memory import Memory, row_major
+from stqla.schedule.moves import Mover
+from stqla.schedule.partition import PRODUCTS, Region, partition, rank_axes, swept
+from stqla.schedule.plan import Carried, Hardware, Loop, Plan, Sweep
+from stqla.schedule.products import ProductPlanner
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Footprint, Port, Role, Signature, signature_of
 from stqla.schedule.tiling import tile
 from stqla.schedule.totals import Totals, in_memory
 from stqla.step.adjoint import Adjoint, differentiate
 from stqla.step.program import Program
-from stqla.step.value import TOTALS, Axis, Term, Value, m
+from stqla.step.value import TOTALS, Value, m
 from stqla.step.walks import FEW_LANES
 
 _KEPT_PORT = Port(Role.KEPT, "the saved bytes", (), "u8")
@@ -61,8 +51,8 @@ class _Planner:
         self.memory = memory = Memory(program, self.ranking, swept(program, hardware.scalar_work))
         self.readers = Counter(s for value in program.values for s in program.sources(value))
         self.totals = Totals(program.values, memory)
-        self.planned: list[Pass] = []  # so far, of the passes that run together
-        self.begun: dict[Value, set[int]] = {}  # the terms of each product that have been planned
+        self.mover = Mover(memory, hardware)
+        self.multiplier = ProductPlanner(self.mover)
 
         given = [value for value in program.inputs if value.label.role != "stand-in"]
         for slot, value in enumerate([*given, *program.parameters]):
@@ -76,9 +66,11 @@ class _Planner:
         self.checkpoints: dict[Value, Ref] = {}
         if _KEPT_PORT in signature.ports:
             full = differentiate(forward, *forward.differentiable)
-            self.saved = {v: memory.buffer(Role.SAVED, v.axes, v.dtype) for v in full.saved}
+            plain = row_major(forward)
+            for value in full.saved:
+                self.saved[value] = memory.holding(Role.SAVED, value, value in plain)
             replayed = filter(full.program.replayed.__contains__, forward.states)
-            self.checkpoints = {past: memory.private(Role.CHECKPOINT, past) for past in replayed}
+            self.checkpoints = {past: memory.holding(Role.CHECKPOINT, past) for past in replayed}
 
     def argument(self, slot: int, value: Value) -> Ref:
         port = self.signature.ports[slot]
@@ -92,8 +84,10 @@ class _Planner:
             for past in pasts:
                 shape, offset, strides = past.part
                 offset += (pasts[0].label.lag - past.label.lag) * prod(shape)
-                within = {"offset": offset, "strides": strides, "span": prod(shape)}
-                refs[past] = replace(self.argument(slot, past), **within, length=past.label.length)
+                whole = replace(self.argument(slot, past), span=prod(shape))
+                refs[past] = replace(
+                    whole, offset=offset, strides=strides, length=past.label.length
+                )
         return refs
 
     def line(self, past: Value) -> Ref:
@@ -121,7 +115,7 @@ class _Planner:
         parts = memory.assemble(gradients, ready, ends=set(totals))
         passes = self.passes([*stepped, *terms], ready)
         drains = [
-            replace(self.copies([(past, line, self.final[past])])[0], drains=line.length)
+            replace(self.mover.copies([(past, line, self.final[past])])[0], drains=line.length)
             for past, line in self.lines.items()
         ]
         after = self.passes(gradients, ready | {v: memory.places[v] for v in totals}, parts)
@@ -139,21 +133,10 @@ class _Planner:
         fillers = {part for part in parts if part.op == "spread" and part.args[0].op == "number"}
         weights = [value for value in program.weights if value.args and value not in fillers]
         ready = dict(memory.places)
-        self.planned = self.passes(weights, ready, kept=weights)
-        memory.places |= {value: self.locate(value, ready) for value in weights}
+        self.mover.planned = self.passes(weights, ready, kept=weights)
+        memory.places |= {value: self.mover.locate(value, ready) for value in weights}
         matrices = {term.matrix for value in program.values for term in value.terms}
-        moves = []
-        for value in weights:
-            ref = memory.places[value]
-            if value in matrices:
-                if not as_matrix(ref):
-                    moves.append((value, ref, memory.working(value)))
-            elif ref.stride(lane_of(value.axes, self.ranking)) > 1 and value.op in ALIASES:
-                if not self.hardware.gathers:  # Such as one tap of a convolution.
-                    moves.append((value, ref, memory.private(Role.ONCE, value)))
-        memory.places |= {value: place for value, _, place in moves}
-        self.planned += self.copies(moves)
-        return self.planned
+        return self.mover.planned + self.mover.gather(weights, matrices)
 
     def deliver(self, value: Value, ref: Ref, ready: Collection[Value]) -> Value:
         """Has a value written to a tensor of the caller's. That is the home of a product only if
@@ -170,14 +153,14 @@ class _Planner:
         kept: Collection[Value] = (),
     ) -> list:
         """The passes that compute the roots. Those that are `kept` can be read afterwards."""
-        memory, outer, known = self.memory, self.planned, dict(ready)
-        self.planned = []
+        memory, outer, known = self.memory, self.mover.planned, dict(ready)
+        self.mover.planned = []
         parts = memory.assemble(roots, ready, kept) if parts is None else parts
         regions = partition(self.program, roots, ready.keys(), parts, self.ranking, self.hardware)
         loaded = {value for region in regions for value in region.loads}.union(kept)
         loaded = {memory.aliased(value, ready)[-1] for value in loaded}
         for region in regions:
-            loads = {value: self.locate(value, known) for value in region.loads}
+            loads = {value: self.mover.locate(value, known) for value in region.loads}
             if region.kind == "dense":
                 self.dense(region, loads, loaded)
                 continue
@@ -185,41 +168,21 @@ class _Planner:
                 if value in loaded and value not in ready:
                     memory.settle(value)
             if region.kind == "sweep":
-                self.planned += self.sweeps(region, loads)
+                self.mover.planned += self.sweeps(region, loads)
             elif region.kind == "matmul":
-                self.products(region.values, loads)
+                self.multiplier.products(region.values, loads)
             else:
-                self.gradients(region.values, loads)
-        passes, self.planned = self.planned, outer
+                self.multiplier.gradients(region.values, loads)
+        passes, self.mover.planned = self.mover.planned, outer
         return passes
-
-    def locate(self, value: Value, known: dict[Value, Ref]) -> Ref:
-        """Where a value can be read. An alias is copied only if strides cannot express it."""
-        *aliases, base = self.memory.aliased(value, known)
-        ref = known.get(base) or self.memory.places[base]
-        for each in reversed(aliases):
-            if not alias(each, ref):
-                ref = known[each.args[0]] = self.compacted(each.args[0], ref)
-            found = alias(each, ref)
-            assert found
-            ref = known[each] = found
-        return ref
-
-    def compacted(self, value: Value, ref: Ref) -> Ref:
-        """Plans a copy of a value in row-major order."""
-        place = self.memory.working(value)
-        self.planned += self.copies([(value, ref, place)])
-        return place
 
     def sweeps(self, region: Region, loads: dict[Value, Ref]) -> list[Sweep]:
         memory, nexts = self.memory, self.program.states
-        values = [value for value in region.values if value.op != "total"]
         stores = [(value, ref) for value in region.results for ref in memory.pending.pop(value, [])]
         totals = self.totals.added_by(value for value in region.values if value.op == "total")
-        values = postorder(
-            [*values, *(value for value, _ in totals)], lambda v: () if v in loads else v.args
-        )
-        values = [value for value in values if value not in loads and value.op != "past"]
+        roots = [*region.values, *(value for value, _ in totals)]
+        cone = postorder(roots, lambda value: () if value in loads else value.args)
+        values = [v for v in cone if v not in loads and v.op not in ("past", "total")]
         sweep = Sweep(values, loads, stores, region.lane, totals=totals)
         for value in region.values:
             if value in self.lines:
@@ -231,45 +194,6 @@ class _Planner:
                 ends = self.initial[value], self.final[value]
                 sweep.states[value] = Carried(nexts[value], self.checkpoints.get(value), *ends)
         return tile(sweep, self.hardware, memory)
-
-    def products(self, values: list[Value], loads: dict[Value, Ref]) -> None:
-        """Plans those terms of the values whose operands are at hand, if they are not yet."""
-        product, passes = partial(self.product, loads), [Products([])]
-        for value in values:
-            begun = self.begun.setdefault(value, set())
-            # Threads share a result by its shape, so its terms of each shape get their own pass.
-            shapes: dict[tuple[int, ...], int] = {}
-            for i, term in enumerate(value.terms):
-                if term.operand in loads and i not in begun:
-                    turn = shapes.setdefault(extents(term)[:2], len(shapes))
-                    passes += [Products([])] * (turn == len(passes))
-                    ends = value, self.memory.settle(value), loads[term.matrix]
-                    passes[turn].each.append(product(term, *ends, adds=bool(begun)))
-                    begun.add(i)
-        self.planned += [each for each in passes if each.each]
-
-    def gradients(self, matrices: list[Value], loads: dict[Value, Ref]) -> None:
-        each = [
-            self.product(loads, term, left, loads[left], self.memory.settle(matrix), adds=i > 0)
-            for matrix in matrices
-            for i, (left, term) in enumerate(outer_terms(matrix))
-        ]
-        self.planned.append(Gradients(each))
-
-    def product(
-        self, loads: dict[Value, Ref], term: Term, result: Value, at: Ref, matrix: Ref, adds: bool
-    ) -> Product:
-        repeats, *sizes = extents(term)
-
-        def rows(value: Value, ref: Ref) -> Ref | None:
-            if not as_rows(ref, repeats):
-                ref = loads[value] = self.compacted(value, ref)
-            return as_rows(ref, repeats)
-
-        left, blocks = rows(result, at), as_matrix(matrix)
-        right = rows(term.operand, loads[term.operand])
-        assert left and blocks and right
-        return Product(left, blocks, right, repeats, *sizes, term.transposed, adds)
 
     def dense(self, region: Region, loads: dict[Value, Ref], loaded: set[Value]) -> None:
         """Cut at its states, a loop is a program with no loops, and is planned like any other."""
@@ -284,30 +208,21 @@ class _Planner:
         for value in roots:
             if value in loaded:
                 memory.settle(value)
-        self.products([value for value in region.values if value.op == "matmul"], loads)
+        self.multiplier.products([value for value in region.values if value.op == "matmul"], loads)
         ready = loads | rings
         for value, ring in rings.items():
             new = m.cast(nexts[pasts[value]], value.dtype)
             roots.append(memory.write(new, replace(ring, ahead=True), ready))
         roots = [value for value in roots if value not in rings or memory.pending[value]]
 
-        self.totals.shared = rows = {}
-        body = [in_memory(p) if isinstance(p, Sweep) else p for p in self.passes(roots, ready)]
-        self.totals.shared = None
+        with self.totals.sharing() as rows:
+            body = self.passes(roots, ready)
+        body = [in_memory(each) if isinstance(each, Sweep) else each for each in body]
         held = {value: ring for value, ring in rings.items() if not value.is_line}
         starts = [(v, self.initial[pasts[v]], ring) for v, ring in held.items()]
-        zeros = [(m.spread(m.number(0, r.dtype), r.axes), None, r) for r in rows.values()]
+        zeros = [(m.spread(m.number(0, r.dtype), r.axes), None, r) for r in rows]
         ends = [
             (v, replace(r, ahead=True), self.final[v]) for v, r in held.items() if v.op == "past"
         ]
-        self.planned.append(Loop(self.copies([*starts, *zeros]), body, self.copies(ends)))
-
-    def copies(self, moves: list[tuple[Value, Ref | None, Ref]]) -> list[Sweep]:
-        """Sweeps that take each value from one place to another, or compute it if it has none."""
-        sweeps: dict[Axis | None, Sweep] = {}
-        for value, source, destination in moves:
-            lane = lane_of(value.axes, self.ranking)
-            sweep = sweeps.setdefault(lane, Sweep([], {}, [], lane))
-            sweep.loads.update({value: source} if source else {})
-            sweep.stores.append((value, destination))
-        return [tile(sweep, self.hardware, self.memory)[0] for sweep in sweeps.values()]
+        enter, leave = self.mover.copies([*starts, *zeros]), self.mover.copies(ends)
+        self.mover.planned.append(Loop(enter, body, leave))

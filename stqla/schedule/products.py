@@ -1,47 +1,57 @@
-"""The layouts that a matrix product can read and write where they lie."""
+"""Plans the passes of matrix products, and of their gradients."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 
+from stqla.schedule.layouts import as_matrix, as_rows, extents
+from stqla.schedule.moves import Mover
+from stqla.schedule.plan import Gradients, Product, Products
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import Role
-from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, Term, Value, count
-
-REPEATS, ENTRIES = "#repeats", "#entries"
+from stqla.step.value import Term, Value
 
 
-def extents(term: Term) -> tuple[int, int, int, int]:
-    """The repeats, the blocks, and the sizes of a block's result and of its operand."""
-    *blocks, rows, columns = term.matrix.axes
-    height, width = (columns, rows) if term.transposed else (rows, columns)
-    repeats = count(term.operand.axes) // count([*blocks, width])
-    return repeats, count(blocks), height.size, width.size
+class ProductPlanner:
+    """Adds to the mover's passes. `loads` are the places of the values that are at hand."""
+
+    def __init__(self, mover: Mover) -> None:
+        self.mover, self.memory = mover, mover.memory
+        self.begun: dict[Value, set[int]] = defaultdict(set)  # the terms planned of each product
+
+    def products(self, values: Iterable[Value], loads: dict[Value, Ref]) -> None:
+        """Plans the terms whose operands are at hand, unless they are planned already."""
+        turns: dict[int, list[Product]] = defaultdict(list)
+        for value in values:
+            begun = self.begun[value]
+            # Threads share a result by its repeats and blocks, so other counts wait for a turn.
+            shapes: dict[tuple[int, int], int] = {}
+            for i, term in enumerate(value.terms):
+                if term.operand in loads and i not in begun:
+                    turn = shapes.setdefault(extents(term)[:2], len(shapes))
+                    result, operand = self.memory.settle(value), self._factor(term, loads)
+                    product = _product(term, result, loads[term.matrix], operand, bool(begun))
+                    turns[turn].append(product)
+                    begun.add(i)
+        self.mover.planned += map(Products, turns.values())
+
+    def gradients(self, matrices: Iterable[Value], loads: dict[Value, Ref]) -> None:
+        each = []
+        for matrix in matrices:
+            for i, pair in enumerate(zip(matrix.args[::2], matrix.args[1::2], strict=True)):
+                back, term = Term(matrix, pair[0], True), Term(matrix, pair[1], False)
+                left, right = self._factor(back, loads), self._factor(term, loads)
+                each.append(_product(term, left, self.memory.settle(matrix), right, i > 0))
+        self.mover.planned.append(Gradients(each))
+
+    def _factor(self, term: Term, loads: dict[Value, Ref]) -> Ref:
+        """A place from which a product can read the operand."""
+        operand = term.operand
+        if not as_rows(loads[operand], extents(term)[0]):
+            loads[operand] = self.mover.compacted(operand, loads[operand])
+        return loads[operand]
 
 
-def as_rows(ref: Ref, repeats: int) -> Ref | None:
-    """An operand or a result, as evenly spaced repeats that each have no gaps."""
-    return _with_unit_stride(ref, {REPEATS: repeats, ENTRIES: count(ref.axes) // repeats})
-
-
-def as_matrix(ref: Ref) -> Ref | None:
-    """A matrix, as evenly spaced blocks of evenly spaced rows that each have no gaps."""
-    *blocks, rows, columns = ref.axes
-    return _with_unit_stride(ref, {BLOCKS: count(blocks), ROWS: rows.size, COLUMNS: columns.size})
-
-
-def can_hold(ref: Ref, value: Value) -> bool:
-    """Whether a product or a total can be written straight to a place."""
-    if value.op == "matmul":
-        return all(as_rows(ref, extents(term)[0]) for term in value.terms)
-    return bool(as_matrix(ref)) if value.op == "outer_total" else ref.is_contiguous
-
-
-def outer_terms(matrix: Value) -> Iterator[tuple[Value, Term]]:
-    """Each pair of an `outer_total`, as the result and the term of a product."""
-    for left, right in zip(matrix.args[::2], matrix.args[1::2], strict=True):
-        yield left, Term(matrix, right, False)
-
-
-def _with_unit_stride(ref: Ref, sizes: dict[str, int]) -> Ref | None:
-    axes = tuple(Axis(*pair) for pair in sizes.items())
-    viewed = None if ref.role is Role.LINE else ref.viewed(axes)
-    return viewed if viewed and viewed.strides[-1] == 1 else None
+def _product(term: Term, result: Ref, matrix: Ref, operand: Ref, adds: bool) -> Product:
+    repeats, blocks, height, width = extents(term)
+    left, middle, right = as_rows(result, repeats), as_matrix(matrix), as_rows(operand, repeats)
+    assert left and middle and right
+    return Product(left, middle, right, repeats, blocks, height, width, term.transposed, adds)

@@ -53,6 +53,11 @@ class Ref:
         return self._runs() in ([], [(count(self.axes), 1)])
 
     @property
+    def is_compact(self) -> bool:
+        """Whether its entries lie in some order with no gaps."""
+        return self.reordered(tuple(axis for axis, _ in self.layout)).is_contiguous
+
+    @property
     def layout(self) -> list[tuple[Axis, int]]:
         """Each axis and its stride, outermost first."""
         return sorted(zip(self.axes, self.strides, strict=True), key=lambda pair: -pair[1])

@@ -1,6 +1,7 @@
 """Sums over all steps, of which each row of the batch holds a part until the steps end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from stqla.schedule.memory import Memory
@@ -22,11 +23,18 @@ class Totals:
             for arg in value.args
         }
         self.sums: dict[Ref, Ref] = {}  # the rows of a total, and where their sum goes
-        self.shared: dict[Value, Ref] | None = None  # within a dense loop, the rows of each total
+        self._shared: dict[Value, Ref] | None = None  # within a dense loop, the rows of each total
+
+    @contextmanager
+    def sharing(self) -> Iterator[Iterable[Ref]]:
+        """Gives the rows of the sweeps planned meanwhile, which take turns to add to them."""
+        self._shared = {}
+        yield self._shared.values()
+        self._shared = None
 
     def added_by(self, terms: Iterable[Value]) -> list[tuple[Value, Ref]]:
         """What a sweep adds to the rows of each total."""
-        rows = {} if self.shared is None else self.shared
+        rows = {} if self._shared is None else self._shared
         added: dict[Ref, Value] = {}
         for term in terms:
             whole, (value,) = self.wholes[term], term.args

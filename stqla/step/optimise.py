@@ -5,6 +5,7 @@ from stqla.step.coalesce import coalesce
 from stqla.step.cut import cut
 from stqla.step.passes import gather_products
 from stqla.step.program import Program
+from stqla.step.small import spell_out_products
 from stqla.step.value import INDEXING
 from stqla.step.verify import verify
 
@@ -13,7 +14,12 @@ ROUNDS = 8  # Each undoes one level of joins and splits that lie within each oth
 
 def optimise(program: Program) -> Program:
     """Inputs and outputs keep their order and layout, but may get other axes."""
-    program = verify(gather_products(program))
+    program = _rearranged(verify(gather_products(program)))
+    spelled = spell_out_products(program)
+    return program if spelled is program else _rearranged(verify(spelled))
+
+
+def _rearranged(program: Program) -> Program:
     for _ in range(ROUNDS):
         before = program.identity
         for rewrite in (coalesce, cut, split_products):

@@ -278,7 +278,10 @@ class Operations(Namespace):
         """A matrix applied to an operand, whose entries it takes in row-major order."""
         if term.operand.varies:
             return self.matmul([term], axes, dtype)
-        # A single row would not repay a library's product.
+        return self.summed_product(term, axes)  # A single row would not repay a library's product.
+
+    def summed_product(self, term: Term, axes: Shape) -> Value:
+        """The same, as coordinatewise work and a sum."""
         *blocks, rows, columns = term.matrix.axes
         source, target = (rows, columns) if term.transposed else (columns, rows)
         shared = stretch(count(term.operand.axes) // count((*blocks, source)), ())

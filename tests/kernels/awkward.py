@@ -156,8 +156,10 @@ REARRANGED = {
         size M = N
         param W: X -> N
         param F: (N, M)
+        param U: N -> N
         k = W @ x
-        P: (N, M) = tanh(reshape(P[t-1], (N, M) -> (M, N)) * F + outer(k, reshape(m[t-1], N -> M)))
+        P: (N, M) = tanh(U @ reshape(P[t-1], (N, M) -> (M, N)) * F +
+            outer(k, reshape(m[t-1], N -> M)))
         m = reshape(solve(P + 4 * identity, k, N -> M), M -> N)""",
     "long window": """cell C(x) -> h
         size L = 70
@@ -165,7 +167,8 @@ REARRANGED = {
         param W
         param w: (H, L)
         param a, b: H
-        h = tanh(a * h[t-1] + sum(w * window(h[t-1], L), L) / 50 + amax(window(W @ x, M), M)) * b""",
+        u = a * h[t-1] + sum(w * window(h[t-1], L), L) / 50
+        h = tanh(u + amax(window(W @ x, M), M)) * b""",
     "renamed axis": """cell C(x) -> v
         size M = H
         param W

@@ -38,8 +38,10 @@ class ProductWriter:
             with self._ends(share, p, 0) as (_, ends):
                 share.k.call(
                     self.tiles.name("product"),
-                    *(*ends, matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
-                    *(share.workers, p.blocks, p.height, is_packed, *p.matrix.strides[:2]),
+                    *ends,
+                    *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
+                    *(share.workers, p.blocks, p.height, is_packed),
+                    *p.matrix.strides[:2],
                 )
 
     def pack(self, share: Share) -> None:
