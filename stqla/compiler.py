@@ -14,6 +14,7 @@ from stqla.step.adjoint import differentiate
 from stqla.step.lower import Lowering
 from stqla.step.optimise import optimise
 from stqla.step.passes import mask_padding, restart
+from stqla.step.ports import chunked_loops, enclose
 from stqla.step.program import Program
 from stqla.step.static import add_up_held, cut
 from stqla.step.verify import verify
@@ -74,11 +75,13 @@ def _padded(program: Program, lowering: Lowering) -> Program:
 
 def plan(program: Program, target: Target, task: Task) -> Plan:
     program = verify(target.prepare(program))
+    hardware = target.hardware(program)
+    program, loops = enclose(program, chunked_loops(program, hardware.chunker))
     if not (task.wanted or task.wanted_states):
-        return plan_forward(program, target.hardware(program), task.save)
+        return plan_forward(program, loops, hardware, task.save)
     adjoint = differentiate(program, task.wanted, task.wanted_states)
     adjoint = adjoint._replace(program=verify(add_up_held(adjoint.program)))
-    return plan_backward(program, adjoint, target.hardware(program))
+    return plan_backward(program, loops, adjoint, hardware)
 
 
 def build(program: Program, target: Target, task: Task) -> Executable:

@@ -67,6 +67,6 @@ class Frame(ABC):
 
     def index(self, ref: Ref, step: Reg) -> Reg:
         """Which of a buffer's steps serves a step of the call."""
-        if ref.role is Role.CHECKPOINT:
-            return step // self.plan.signature.footprint.interval
+        if spacing := self.plan.signature.footprint.spacing(ref.role):
+            return step // spacing
         return (step + int(ref.ahead)) % 2 if ref.role is Role.RING else step

@@ -11,7 +11,7 @@ from itertools import count as numbers
 
 from stqla.graphs import postorder
 from stqla.schedule.layouts import can_hold
-from stqla.schedule.partition import ALIASES, PRODUCTS, lane_of
+from stqla.schedule.partition import ALIASES, HOMED, PRODUCTS, lane_of
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, KEPT_PARTS, WORKING, Role
 from stqla.step.program import Program
@@ -61,7 +61,7 @@ class Memory:
         """Gives a value a place from which later passes can read it."""
         if value not in self.places:
             refs = self.pending[value]
-            if value.op not in (*PRODUCTS, "total"):
+            if value.op not in HOMED:
                 refs = [ref for ref in refs if ref.role in LASTING and ref.is_compact]
             if not refs:
                 refs = [self.working(value, value in self._row_major)]
@@ -86,7 +86,7 @@ class Memory:
                 break
             value, ref = value.args[0], inner
         # What no sweep computes has one home. Unless that can be `ref`, a sweep copies it.
-        homed = value.op in (*PRODUCTS, "total")
+        homed = value.op in HOMED
         taken = homed and (self.pending[value] or value in self.places or not can_hold(ref, value))
         if taken or self.is_alias(value, ready) or (value.args and value in ready):
             value = self.copy(value)

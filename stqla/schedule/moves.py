@@ -66,6 +66,8 @@ def _alias(value: Value, argument: Ref) -> Ref | None:
     """The place of a slice or a view, given its argument's, if strides can say where it is."""
     if argument.role is Role.LINE:  # Its steps lie in two tensors.
         return None
+    if value.op == "inlet":
+        return argument
     if value.op == "view":
         return argument.viewed(value.axes)
     return argument.sliced(value.along[0], value.offset, value.axes)

@@ -20,10 +20,11 @@ from stqla.step.value import BLOCKS, INDEXING, REDUCTIONS, ROWS, Axis, Shape, Va
 from stqla.step.walks import FEW_LANES, covered, is_dense, walked
 
 PRODUCTS = ("matmul", "outer_total")
-ALIASES = ("slice", "view")
+ALIASES = ("slice", "view", "inlet")
+HOMED = (*PRODUCTS, "total", "outlet")  # Each is written to one place, by a pass of its own.
 # No sweep computes these, unless they move entries on its own loop. It loads them.
-WHOLE = (*PRODUCTS, "total", *INDEXING)
-Kind = Literal["sweep", "matmul", "outer_total", "indexing", "dense"]
+WHOLE = (*HOMED, *INDEXING, "inlet")
+Kind = Literal["sweep", "matmul", "outer_total", "indexing", "dense", "chunks"]
 Sources = Callable[[Value], Sequence[Value]]
 LONGEST_RECOMPUTED = 32  # operations in a chain, after which a value gets a home
 
@@ -32,7 +33,7 @@ def rank_axes(program: Program) -> Shape:
     """The axes that may lie along the lanes of a vector, in order of their fitness."""
     stored = [v for v in program.values if v.op in ("input", "matmul")]
     stored += program.outputs.values()
-    stored += (value for value in program.values if value.varies and value.op in ALIASES)
+    stored += (value for value in program.values if value.varies and value.op in ("slice", "view"))
     strided = {axis for value in stored for axis in value.axes[:-1]}
     walking = [v for v in program.values if v.op not in INDEXING] + [*swept(program, 0)]
     walks = {axis for value in walking for axis in walked(value)}
@@ -68,7 +69,7 @@ def lane_of(axes: Container[Axis], ranking: Shape) -> Axis | None:
 
 class Region(NamedTuple):
     """A `sweep` has no products, and a `dense` region is a loop that has some, or that
-    passes through memory."""
+    passes through memory. The values of `chunks` are only a loop's outlets and its state."""
 
     kind: Kind
     lane: Axis | None
@@ -112,12 +113,14 @@ def partition(
     hardware: Hardware,
 ) -> list[Region]:
     """The regions that compute the roots, given that the `ready` values are in memory. `parts`
-    gives the values that are written into each join."""
+    gives the values that are written into each join. For each result of a loop with ports, it
+    gives the inlets and all the results, which makes them one region."""
 
     def sources(value: Value) -> Sequence[Value]:
         return () if value in ready else parts.get(value) or program.sources(value)
 
-    needs = _find_units(program, roots, ready, sources, ranking, hardware)
+    enclosed = {value for value in parts if value.op != "join"}
+    needs = _find_units(program, roots, ready, sources, enclosed, ranking, hardware)
 
     # Fuse first where the most would otherwise be written out, or replayed twice.
     links = [
@@ -139,8 +142,11 @@ def partition(
         if kind == "indexing":
             stored.update(own)
             continue
-        cone = postorder(own, lambda v: () if v in stored else program.sources(v))
-        cone = postorder(cone, lambda v: () if v in stored else v.args)
+        if kind == "chunks":
+            cone = [*parts[own[0]]]
+        else:
+            cone = postorder(own, lambda v: () if v in stored else program.sources(v))
+            cone = postorder(cone, lambda v: () if v in stored else v.args)
         results = [value for value in own if value in wanted]
         values, loads = [v for v in cone if v not in stored], [v for v in cone if v in stored]
         regions.append(Region(kind, lane, values, loads, results))
@@ -153,6 +159,7 @@ def _find_units(
     roots: list[Value],
     ready: Set[Value],
     sources: Sources,
+    enclosed: Container[Value],
     ranking: Shape,
     hardware: Hardware,
 ) -> dict[_Unit, list[_Unit]]:
@@ -165,10 +172,12 @@ def _find_units(
     def new_unit(values: list[Value]) -> _Unit:
         first, level = values[0], levels[values[0]]
         kind: Kind = "sweep"
-        if values[1:]:
+        if first in enclosed:
+            kind = "chunks"
+        elif values[1:]:
             kind = "dense" if is_dense(values, hardware.scalar_work) else kind
-        elif first not in ready and first.op in PRODUCTS + INDEXING:
-            kind = "indexing" if first.op in INDEXING else first.op  # type: ignore[assignment]
+        elif first not in ready and first.op in PRODUCTS + INDEXING + ALIASES:
+            kind = first.op if first.op in PRODUCTS else "indexing"  # type: ignore[assignment]
         axes = {axis for value in values for axis in covered(value)}
         axes.difference_update(*map(walked, values))
         lane = lane_of(axes, ranking) if kind == "sweep" else None
@@ -265,7 +274,7 @@ def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
     )
     if a.kind == "dense":  # It takes in the plain work that follows it.
         return both if b.kind == "sweep" and a.makes & b.needs and b.state_rank < 0 else None
-    if a.kind == "indexing" or _likeness(a) != _likeness(b):
+    if a.kind in ("indexing", "chunks") or _likeness(a) != _likeness(b):
         return None
     if a.kind != "sweep":
         return None if both.makes & both.needs else both

@@ -6,6 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role, Signature
+from stqla.step.chunk import Chunked
+from stqla.step.ports import Chunker
 from stqla.step.value import Axis, DType, Value
 
 T = TypeVar("T")
@@ -23,6 +25,8 @@ class Hardware(NamedTuple):
     # The operations of a step that are better done with no vectors than by a pass through memory.
     scalar_work: int = 0
     gathers: bool = False  # whether it costs little to load lanes that are not side by side
+    chunker: Chunker | None = None
+    chunk_checkpoints: Role = Role.CHECKPOINT  # where the loops that it chunks keep theirs
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,26 @@ class Loop(Generic[T]):
     leave: list[T]  # run at the last step of the call, after the body
 
 
-Pass = Sweep | Products | Gradients | Loop
+@dataclass(frozen=True)
+class Chunks:
+    """The loop of a linear memory, and two ways to do its work: in chunks, or by the `twin`.
+
+    Its places go by position in `chunked`, and have a row for each step. Either way overwrites
+    the same ones, so a target may choose for each window, or redo one, if it still has the state.
+    """
+
+    chunked: Chunked  # the forward program, in both directions
+    inputs: list[Ref]
+    outputs: list[Ref | None]  # Forward writes them. Backward finds at least the looped ones.
+    seeds: list[Ref | None]  # the gradients of the outputs, which backward reads
+    gradients: list[Ref | None]  # those of the inputs, which backward writes
+    initial: Ref | None  # of the state, or backward of its gradient if that is carried
+    final: Ref | None
+    checkpoint: Ref | None  # of the forward state
+    twin: list[Sweep]  # the same work step by step, with no totals
+
+
+Pass = Sweep | Products | Gradients | Loop | Chunks
 
 
 @dataclass(frozen=True)
@@ -125,6 +148,11 @@ def unlooped(passes: Iterable[Any]) -> Iterator[Any]:
     """The passes, with each loop replaced by those within it."""
     for each in passes:
         yield from (*each.enter, *each.body, *each.leave) if isinstance(each, Loop) else (each,)
+
+
+def in_steps(passes: Iterable[Pass]) -> list[Pass]:
+    """The passes, with each `Chunks` replaced by its twin."""
+    return [p for each in passes for p in (each.twin if isinstance(each, Chunks) else [each])]
 
 
 def block_axis(axis: Axis, block: int) -> Axis:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from math import prod
 
 from stqla.graphs import postorder
+from stqla.schedule.chunks import ChunkPlanner, States
 from stqla.schedule.memory import Memory, row_major
 from stqla.schedule.moves import Mover
-from stqla.schedule.partition import PRODUCTS, Region, partition, rank_axes, swept
+from stqla.schedule.partition import HOMED, Region, partition, rank_axes, swept
 from stqla.schedule.plan import Carried, Hardware, Loop, Plan, Sweep
 from stqla.schedule.products import ProductPlanner
 from stqla.schedule.ref import Ref
@@ -16,6 +17,7 @@ from stqla.schedule.signature import Footprint, Port, Role, Signature, signature
 from stqla.schedule.tiling import tile
 from stqla.schedule.totals import Totals, in_memory
 from stqla.step.adjoint import Adjoint, differentiate
+from stqla.step.ports import Enclosed
 from stqla.step.program import Program
 from stqla.step.value import TOTALS, Value, m
 from stqla.step.walks import FEW_LANES
@@ -23,17 +25,19 @@ from stqla.step.walks import FEW_LANES
 _KEPT_PORT = Port(Role.KEPT, "the saved bytes", (), "u8")
 
 
-def plan_forward(program: Program, hardware: Hardware, save: bool) -> Plan:
+def plan_forward(program: Program, loops: list[Enclosed], hardware: Hardware, save: bool) -> Plan:
     signature = signature_of(program)
     signature = signature._replace(writes=signature.writes + (_KEPT_PORT,) * save)
-    planner = _Planner(program, program, signature, hardware)
+    planner = _Planner(program, program, loops, signature, hardware)
     return planner.plan([planner.memory.write(*pair) for pair in planner.saved.items()])
 
 
-def plan_backward(forward: Program, adjoint: Adjoint, hardware: Hardware) -> Plan:
+def plan_backward(
+    forward: Program, loops: list[Enclosed], adjoint: Adjoint, hardware: Hardware
+) -> Plan:
     reads, writes, *_ = signature_of(adjoint.program)
     signature = Signature((*reads, _KEPT_PORT), writes, backwards=True)
-    planner = _Planner(adjoint.program, forward, signature, hardware)
+    planner = _Planner(adjoint.program, forward, loops, signature, hardware)
     for value, stand_in in adjoint.saved.items():
         planner.memory.places[stand_in] = planner.saved[value]
     return planner.plan([])
@@ -41,7 +45,12 @@ def plan_backward(forward: Program, adjoint: Adjoint, hardware: Hardware) -> Pla
 
 class _Planner:
     def __init__(
-        self, program: Program, forward: Program, signature: Signature, hardware: Hardware
+        self,
+        program: Program,
+        forward: Program,
+        loops: list[Enclosed],
+        signature: Signature,
+        hardware: Hardware,
     ) -> None:
         self.program, self.signature, self.hardware = program, signature, hardware
         # An adjoint may have axes of its own, for the gaps between slices.
@@ -69,8 +78,12 @@ class _Planner:
             plain = row_major(forward)
             for value in full.saved:
                 self.saved[value] = memory.holding(Role.SAVED, value, value in plain)
-            replayed = filter(full.program.replayed.__contains__, forward.states)
-            self.checkpoints = {past: memory.holding(Role.CHECKPOINT, past) for past in replayed}
+            roles = {loop.chunked.state: hardware.chunk_checkpoints for loop in loops}
+            for past in filter(full.program.replayed.__contains__, forward.states):
+                self.checkpoints[past] = memory.holding(roles.get(past, Role.CHECKPOINT), past)
+        states = States(self.initial, self.final, self.checkpoints)
+        self.chunks = ChunkPlanner(loops, self.mover, self.saved, states)
+        self.least_chunk = min((loop.chunked.steps.now.size for loop in loops), default=1)
 
     def argument(self, slot: int, value: Value) -> Ref:
         port = self.signature.ports[slot]
@@ -113,14 +126,17 @@ class _Planner:
         terms = [*self.totals.wholes, *(value for value in totals if value.op != "total")]
         # The steps write their totals straight into the joins that the gradients are made of.
         parts = memory.assemble(gradients, ready, ends=set(totals))
-        passes = self.passes([*stepped, *terms], ready)
+        inlets = self.chunks.inlets
+        roots = [*stepped, *terms, *inlets]
+        parts_of_steps = memory.assemble(roots, ready, inlets) | self.chunks.sources
+        passes = self.passes(roots, ready, parts_of_steps)
         drains = [
             replace(self.mover.copies([(past, line, self.final[past])])[0], drains=line.length)
             for past, line in self.lines.items()
         ]
         after = self.passes(gradients, ready | {v: memory.places[v] for v in totals}, parts)
 
-        footprint = Footprint(memory.row_bytes, self.hardware.interval)
+        footprint = Footprint(memory.row_bytes, self.hardware.interval, self.least_chunk)
         signature = self.signature._replace(footprint=footprint)
         sums = self.totals.sums
         return Plan(self.hardware, signature, before, passes, drains, sums, after, self.saved)
@@ -141,8 +157,12 @@ class _Planner:
     def deliver(self, value: Value, ref: Ref, ready: Collection[Value]) -> Value:
         """Has a value written to a tensor of the caller's. That is the home of a product only if
         nothing else reads it."""
-        if value.op in PRODUCTS + TOTALS and self.readers[value]:
+        if value.op in HOMED and self.readers[value]:
             value = self.memory.copy(value)
+        elif value.op == "cast" and value.args[0].op == "outlet":  # A store rounds it.
+            value = (
+                value.args[0] if self.readers[value] + self.readers[value.args[0]] == 1 else value
+            )
         return self.memory.write(value, ref, ready)
 
     def passes(
@@ -169,6 +189,8 @@ class _Planner:
                     memory.settle(value)
             if region.kind == "sweep":
                 self.mover.planned += self.sweeps(region, loads)
+            elif region.kind == "chunks":
+                self.chunks.plan(region.values, loads, ready, self.passes)
             elif region.kind == "matmul":
                 self.multiplier.products(region.values, loads)
             else:

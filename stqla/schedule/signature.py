@@ -23,6 +23,7 @@ class Role(IntEnum):
     # The parts of those bytes.
     SAVED = auto()  # a row for each step and batch entry
     CHECKPOINT = auto()  # a row for each interval of steps and batch entry
+    BOUNDARY = auto()  # the same for each chunk of a linear memory, if a target wants these apart
     # Working memory, which is dead once the call returns.
     SCRATCH = auto()  # a row for each step of one chunk and batch entry
     RING = auto()  # the state of a dense loop at even steps, then at odd ones
@@ -32,7 +33,7 @@ class Role(IntEnum):
     SEGMENT = auto()  # a row for each segment of a sweep that is split in time, and batch entry
 
 
-KEPT_PARTS = (Role.SAVED, Role.CHECKPOINT)
+KEPT_PARTS = (Role.SAVED, Role.CHECKPOINT, Role.BOUNDARY)
 WORKING = (Role.SCRATCH, Role.RING, Role.LINE, Role.TOTAL, Role.ONCE)
 # What a kernel is told of each of the caller's tensors, besides its address: strides in elements,
 # and whether a state is given. One that is not reads as zeros.
@@ -51,11 +52,16 @@ class Footprint(NamedTuple):
 
     row_bytes: dict[Role, int]  # of all buffers of a role together
     interval: int  # steps between checkpoints
+    boundary: int = 1  # steps between the rows of that role
+
+    def spacing(self, role: Role) -> int | None:
+        """The steps from one row of checkpoints to the next. None for any other role."""
+        return {Role.CHECKPOINT: self.interval, Role.BOUNDARY: self.boundary}.get(role)
 
     def rows(self, role: Role, steps: Any, batch: Any, chunk: Any) -> Any:
-        if role is Role.CHECKPOINT:
+        if spacing := self.spacing(role):
             # Rounding up exactly would tie an exported program to one length.
-            return (steps // self.interval + 2) * batch
+            return (steps // spacing + 2) * batch
         each = {Role.SAVED: steps, Role.SCRATCH: chunk, Role.RING: 2}.get(role, 1)
         return 1 if role is Role.ONCE else each * batch
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import NamedTuple
 
-from stqla.analysis.memory import Column, Matrix, Memory, NotAMemory, Write
+from stqla.analysis.memory import Column, Gate, Matrix, Memory, NotAMemory, Write
 from stqla.graphs import reachable
 from stqla.step.program import Program
 from stqla.step.value import Axis, Label, Shape, Value, m, replaced
@@ -43,6 +43,8 @@ class Steps(NamedTuple):
 
     def decay(self, gate: Value, restarts: Value, op: str = "decay") -> Value:
         """The product of the gates since the last restart, without each step's own."""
+        if gate.op == "number" and gate.number == 1:
+            return gate
         gate = self.stepped(gate)
         carried, added = m.where(restarts, 0, gate), m.where(restarts, gate, 0)
         return m.where(restarts, 1, m.apply(op, carried, added, over=(self.now,)))
@@ -54,7 +56,7 @@ class Steps(NamedTuple):
 
 
 Scores = Callable[[Steps, Axis, Value, Value, Value], Value]
-"""(steps, key axis, gate, query, key) -> Σ query[t] * key[s] * decay(s + 1, t), or 0 unless s < t"""
+"""(steps, key axis, gate, query, key) -> Σ query[t] * key[s] * decay(s + 1, t) if s < t, else 0"""
 
 
 def channelwise_scores(steps: Steps, axis: Axis, gate: Value, query: Value, key: Value) -> Value:
@@ -71,7 +73,8 @@ class Chunked(NamedTuple):
 
     state: Value
     inputs: list[Value]
-    outputs: list[Value]  # every read, and whatever else of the loop is used outside it
+    outputs: list[Value]  # the reads
+    looped: list[Value]  # those of them that what is written depends on
     members: list[Value]  # the values that it replaces
     steps: Steps
     key: Axis
@@ -79,17 +82,26 @@ class Chunked(NamedTuple):
 
 
 def chunk(
-    program: Program, state: Value, size: int, scores: Scores = channelwise_scores
+    program: Program,
+    state: Value,
+    size: int,
+    scores: Scores = channelwise_scores,
+    ragged: bool = False,
 ) -> Chunked | None:
-    """None unless the state is a linear memory, all of whose columns share their keys."""
+    """None unless the state is a linear memory, all of whose columns share their keys.
+
+    A `ragged` chunk has one more input, last, which is false at steps that leave the state alone.
+    """
     for key in state.axes if len(state.axes) > 1 and not state.is_line else ():
         with suppress(NotAMemory):
-            return _Chunker(program, state, key, Steps.of(size), scores).result()
+            return _Chunker(program, state, key, Steps.of(size), scores, ragged).result()
     return None
 
 
 class _Chunker:
-    def __init__(self, program: Program, state: Value, key: Axis, steps: Steps, scores: Scores):
+    def __init__(
+        self, program: Program, state: Value, key: Axis, steps: Steps, scores: Scores, ragged: bool
+    ):
         self.program, self.state, self.key, self.steps = program, state, key, steps
         self.channelwise, self.one = scores, m.number(1, program.real)
         self.inputs: dict[Value, Value] = {}
@@ -98,6 +110,15 @@ class _Chunker:
         self.step = self.memory.matrix(program.states[state])
         if not (self.step.gate and self.memory.reads):
             raise NotAMemory(state, "is not kept, or not read")
+        self.flags = [Value("input", (), (steps.now,), "bool", label=Label("live"))] * ragged
+        for within in self.flags:
+            gate = Gate(*(g if g == self.one else m.where(within, g, 1) for g in self.step.gate))
+            writes = {
+                write: {read: m.where(within, c, 0) for read, c in column.items()}
+                for write, column in self.step.writes.items()
+            }
+            self.step = Matrix(gate, writes)
+        assert self.step.gate
         self.gate = self.step.gate.keyed * self.step.gate.plain
         index = m.index(steps.now, program.real)
         self.first, self.last = m.eq(index, 0), m.eq(index, steps.now.size - 1)
@@ -106,13 +127,13 @@ class _Chunker:
         if value.op == "number":
             return value
         label = Label("named", str(len(self.inputs)))
-        lifted = Value("input", (), (self.steps.now, *value.axes), value.dtype, label=label)
+        lifted = Value("input", (), (self.steps.now, *value.axes), self.program.real, label=label)
         return self.inputs.setdefault(value, lifted)
 
     def result(self) -> Chunked:
         program, memory, steps = self.program, self.memory, self.steps
-        outputs = list(dict.fromkeys([*memory.reads, *self._used_outside()]))
-        self._check(outputs)
+        outputs = [*memory.reads]
+        self._check([*self._used_outside()])
         reads = self._looped_reads()
         for read, matrix in memory.reads.items():
             if read not in reads:
@@ -129,9 +150,11 @@ class _Chunker:
             for place, value in enumerate(outputs)
         }
         states = {self.state: m.conform(new, self.state)}
-        chunked = Program(program.real, tuple(self.inputs.values()), (), results, states)
+        chunked = Program(program.real, (*self.inputs.values(), *self.flags), (), results, states)
         members = [value for value in program.values if value in memory.forms]
-        return Chunked(self.state, [*self.inputs], outputs, members, steps, self.key, chunked)
+        return Chunked(
+            self.state, [*self.inputs], outputs, self._looped(), members, steps, self.key, chunked
+        )
 
     def _used_outside(self) -> Iterator[Value]:
         program, moving = self.program, self.memory.moving

@@ -1,0 +1,85 @@
+"""Marks the boundary of each loop that will run in chunks.
+
+All that enters such a loop passes an *inlet*, and each of its reads passes an *outlet*. Both leave
+a value as it is, and each is the other's adjoint. So the backward program has the same boundary,
+and the planner can give the work within it to either algorithm.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+from stqla.graphs import components
+from stqla.step.chunk import Chunked
+from stqla.step.program import Program, rebuild
+from stqla.step.value import Value, m
+
+Chunker = Callable[[Program, Value], Chunked | None]
+"""A target's choice for a state: its loop in chunks, or None to leave it in steps."""
+
+
+class Enclosed(NamedTuple):
+    """A loop, and the serial number of the port on each of its inputs and outputs."""
+
+    chunked: Chunked
+    inlets: list[int]
+    outlets: list[int]
+
+
+def chunked_loops(program: Program, chunker: Chunker | None) -> list[Chunked]:
+    """The loops that the target wants in chunks, and that can each run apart from the rest."""
+    found = [chunker(program, state) for state in program.states] if chunker else []
+    loops = {each.state: each for each in found if each}
+    owners = {read: state for state, each in loops.items() for read in each.outputs}
+
+    def needs(value: Value) -> Iterable[Value]:
+        if value in loops:
+            return loops[value].inputs
+        return [owners[value]] if value in owners else program.sources(value)
+
+    # A loop takes all its inputs before it gives any read, so none may wait for one of those.
+    alone = {part[0] for part in components(loops, needs) if len(part) == 1}
+    return [
+        each
+        for state, each in loops.items()
+        if state in alone and all(owners.get(value, state) == state for value in each.members)
+    ]
+
+
+def enclose(program: Program, loops: list[Chunked]) -> tuple[Program, list[Enclosed]]:
+    """The same program with ports. Work that is used on both sides of them is done on both."""
+    if not loops:
+        return program, []
+    serials, real = count(1), program.real
+    inlets = {each.state: {value: next(serials) for value in each.inputs} for each in loops}
+    outlets = {read: next(serials) for each in loops for read in each.outputs}
+    owners: dict[Value, list[Value]] = defaultdict(list)
+    for each in loops:
+        for value in each.members:
+            owners[value].append(each.state)
+    within: dict[Value, dict[Value, Value]] = {each.state: {} for each in loops}
+
+    def visit(value: Value, args: tuple[Value, ...]) -> Value:
+        for state in owners.get(value, ()):
+            inner = within[state]
+            for old, new in zip(value.args, args, strict=True):
+                if old not in inner:
+                    serial = inlets[state].get(old)
+                    inner[old] = m.port("inlet", new, serial, real) if serial else old
+            inner[value] = rebuild(value, tuple(inner[old] for old in value.args))
+            if value in outlets:
+                return m.port("outlet", inner[value], outlets[value], real)
+        return rebuild(value, args)
+
+    new = program.mapped(visit)
+    outputs = {name: new[value] for name, value in program.outputs.items()}
+    states = {past: within.get(past, new)[value] for past, value in program.states.items()}
+    # The backward pass of a chunk may read any of these, where that of a step might not.
+    pinned = [within[each.state][v] for each in loops for v in (each.state, *each.inputs)]
+    pinned += [new[read] for each in loops for read in each.looped]
+    return replace(program, outputs=outputs, states=states, pinned=tuple(pinned)), [
+        Enclosed(each, [*inlets[each.state].values()], [outlets[read] for read in each.outputs])
+        for each in loops
+    ]
