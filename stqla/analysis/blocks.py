@@ -72,13 +72,13 @@ def states(cell: TypedCell, among: Iterable[Typed]) -> list[str]:
     return [n.name for n in sorted(set(delayed), key=lambda n: (n.span, cell.position[n]))]
 
 
-def is_nameless(cell: TypedCell, state: str) -> bool:
-    """Whether a state is a block with no name of its own. In `s = [h, c]` both blocks have one."""
+def holder_of(cell: TypedCell, state: str) -> str:
+    """The name under which a state is computed. In `s = [h, c]`, that of `s[1]` is c."""
     node = cell.values[state]
-    while "[" in state and node.op in ("equation", "reshape"):
+    while labels_of(state) and node.op in ("equation", "reshape"):
         [read] = cell.reads[node]
-        named = node.op == "equation" and "[" not in node.name and not is_hidden(node.name)
+        named = node.op == "equation" and not is_hidden(node.name)
         if named and read.op not in ("equation", "reshape", "delay"):
-            return False
+            return node.name
         node = read
-    return "[" in state
+    return state

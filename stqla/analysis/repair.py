@@ -86,8 +86,9 @@ def _rewire(cell: Cell, changes: list[Rewiring]) -> Repair:
             sizes[space] = Definition(reduce(add, map(Typed.m.count, layout)), (), False)
             operand = Join("", (space,), parts, layout)
         for name in (matrix.name for matrix in product.matrices):
-            shape = {"source": operand.axes, "axes": product.axes, "per": (), "symmetric": False}
-            params[name] = replace(params[name], **shape)
+            params[name] = replace(
+                params[name], source=operand.axes, axes=product.axes, per=(), symmetric=False
+            )
         weights = fold(product.weights, _upright)
         rewired[product] = product.but(operands=(operand,), detail=weights)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from stqla.analysis.blocks import is_nameless, written_name
+from stqla.analysis.blocks import holder_of, written_name
 from stqla.analysis.classify import Feedback, mixes
 from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.proofs import Circuit
@@ -28,9 +28,9 @@ def mixers(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list
 
 def _exchanged(cell: TypedCell, loop: list[Typed]) -> list[Typed]:
     """The delays by which a loop passes from one block of a vector to another."""
-    delays = [node for node in loop if node.op == "delay" and is_nameless(cell, node.name)]
-    blocks = Counter(map(written_name, {node.name for node in delays}))
-    return [node for node in delays if blocks[written_name(node.name)] > 1]
+    holders = {node: holder_of(cell, node.name) for node in loop if node.op == "delay"}
+    blocks = Counter(map(written_name, set(holders.values())))
+    return [node for node, holder in holders.items() if blocks[written_name(holder)] > 1]
 
 
 def _twists(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list[Typed]:

@@ -40,14 +40,15 @@ def bound(algebra: Algebra, loop: Feedback[Typed]) -> Gradient:
         rows = jacobian(algebra, loop)
     except NoJacobian as reason:
         return Gradient(False, str(reason))
-    proof, assumed = _prove(algebra, loop, rows), ()
-    if not proof and (needed := _needed(algebra.cell, loop)):
-        assumed, algebra = needed, Algebra(algebra.cell, assumed=needed)
-    # Assumptions change only ranges, so the entries are those of `rows`, in the same order.
-    same = jacobian(algebra, loop) if assumed else rows
+    proof, same = _prove(algebra, loop, rows), rows
+    if assumed := () if proof else _needed(algebra.cell, loop):
+        # Assumptions change only ranges, so these entries are those of `rows`, in the same order.
+        algebra = Algebra(algebra.cell, assumed=assumed)
+        same = jacobian(algebra, loop)
+        proof = _prove(algebra, loop, same)
     pairs = zip(_entries(rows), _entries(same), strict=True)
     ranges = {entry: _range(algebra, twin) for entry, twin in pairs}
-    if proof := proof or (assumed and _prove(algebra, loop, same)):
+    if proof:
         ranges = {entry: meet(found, Interval(-1, 1)) for entry, found in ranges.items()}
         return Gradient(True, proof, rows, ranges, assumed)
     return Gradient(False, _obstacle(algebra, loop, rows), rows, ranges)

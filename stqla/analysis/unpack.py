@@ -81,7 +81,7 @@ class _Unpacker:
 
     def unpacked(self) -> Unpacked:
         cell = self.cell
-        blocks = {
+        blocks: dict[str, list[tuple[Typed, Place]]] = {
             name: [(self._named(value, place), place) for place in self.blocking.places(value, {})]
             for name, value in cell.values.items()
         }
@@ -100,7 +100,7 @@ class _Unpacker:
         values = {name: node for name, node in values.items() if node in live}
         rank = {name: place for place, name in enumerate(cell.params)}
         params = sorted(self.params, key=lambda name: rank[written_name(name)])
-        changes = {
+        changes: dict[str, Any] = {
             "inputs": inputs,
             "outputs": outputs,
             "params": {name: self.params[name] for name in params},

@@ -4,7 +4,7 @@ It takes the cell's meaning as given: its unpacked form, the primitives' records
 does to coordinates. To trust a verdict about that, this is the only file that has to be read.
 """
 
-from stqla.analysis.blocks import is_nameless, written_name
+from stqla.analysis.blocks import holder_of, written_name
 from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.proofs import Case, Chain, Circuit, Derivation, Gates, Refutation, Typing
 from stqla.analysis.unpack import unpack
@@ -112,13 +112,14 @@ class _Checker:
 
     def _moving(self, loop: set[Typed]) -> set[Typed]:
         """The operations by which a loop that mixes no coordinates moves some."""
-        states = {n.name for n in loop if n.op == "delay" and is_nameless(self.cell, n.name)}
+        held = {n: holder_of(self.cell, n.name) for n in loop if n.op == "delay"}
         first: dict[str, str] = {}
-        shared = {written_name(s) for s in states if first.setdefault(written_name(s), s) != s}
-        blocks = {state for state in states if written_name(state) in shared}
+        twice = {
+            written_name(b) for b in held.values() if first.setdefault(written_name(b), b) != b
+        }
         reshapes = {n for n in loop if n.op == "reshape"}
-        if blocks or not reshapes:
-            return {n for n in loop if n.op == "delay" and n.name in blocks}
+        if twice or not reshapes:  # Two blocks of one vector are on the loop, or nothing can move.
+            return {n for n, block in held.items() if written_name(block) in twice}
         # One entry is followed from the first value. Every way must take it to the same place.
         readers = self._readers(loop)
         order = postorder([min(loop, key=self.cell.position.__getitem__)], readers.__getitem__)
@@ -160,7 +161,7 @@ class _Checker:
         first: dict[int, Typed] = {}
         # A matrix that is shared over further axes also has one type in several spaces.
         crossing = {types[n] for n in types if n.op in _CROSSING}
-        crossing |= {types.get(v) for n in self.reads if self._shared(n) for v in (n, *n.operands)}
+        crossing |= {types[v] for n in self.reads if self._shared(n) for v in (n, *n.operands)}
         for n, kind in types.items():
             args = self.reads[n]
             _require(kind in range(len(typing.names)), "its type is unknown", n)

@@ -11,7 +11,7 @@ from sympy.printing.str import StrPrinter
 
 from stqla.analysis.blocks import labels_of, written_name
 from stqla.analysis.calls import called
-from stqla.ir.latex import COMPARISONS, decimals, tex_delayed, tex_function, tex_name
+from stqla.ir.latex import COMPARISONS, decimals, tex_function, tex_name
 from stqla.primitives import PRIMITIVES
 
 
@@ -27,11 +27,13 @@ def tex_block(name: str, index: str = "") -> str:
     """A name that may be of a block, as `W[0,1].T` is."""
     name, transposed = name.removesuffix(".T"), ".T" * name.endswith(".T")
     whole = written_name(name)
-    return (tex_name(whole + transposed, index) if whole else "") + _tex_labels(name)
+    labels = labels_of(name).replace("rest", r"\text{rest}").replace(" ", r"\,")
+    return (tex_name(whole + transposed, index) if whole else "") + labels.replace(":", "{:}")
 
 
-def _tex_labels(name: str) -> str:
-    return labels_of(name).replace("rest", r"\text{rest}").replace(" ", r"\,").replace(":", "{:}")
+def _tex_names(text: str) -> str:
+    """Names, with the numbers and signs between them left as they are."""
+    return re.sub(r"[^\d ,()+-][^ ,()+-]*", lambda found: tex_name(found[0]), text)
 
 
 class _Text(StrPrinter):
@@ -63,12 +65,9 @@ class _Text(StrPrinter):
 class _Tex(LatexPrinter):
     def _print_Symbol(self, expr: Symbol, style: str = "") -> str:
         if " -> " in expr.name:  # the axes of a reshape
-            sides = expr.name.split(" -> ")
-            return r" \to ".join(re.sub(r"[^ ,()]+", lambda m: tex_name(m[0]), s) for s in sides)
+            return r" \to ".join(map(_tex_names, expr.name.split(" -> ")))
         name, _, back = expr.name.partition("[t-")
-        if back:
-            return tex_delayed(written_name(name), back[:-1]) + _tex_labels(name)
-        return tex_block(name)
+        return tex_block(name, f"t-{_tex_names(back[:-1])}" * bool(back))
 
     def _print_Indexed(self, expr: Any) -> str:
         return tex_block(expr.base.name, self._print(expr.indices[0]))

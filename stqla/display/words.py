@@ -41,11 +41,13 @@ def _sketch(root: Typed, width: int) -> str:
     for at, node in reversed(list(enumerate(found))):
         operands = tuple(found[inner[at]])
         if node.operands and not operands:
-            found[at] = Const("...")
+            found[at] = Const("...", node.axes)
         elif node.op == "portion":
-            found[at] = Const(f"{operands[0]}{node.name}")
+            found[at] = Const(f"{operands[0]}{node.name}", node.axes)
         else:
-            found[at] = Join("", (), operands) if node.op == "gather" else node.func(*operands)
+            found[at] = (
+                Join("", node.axes, operands) if node.op == "gather" else node.func(*operands)
+            )
     return str(found[0])
 
 

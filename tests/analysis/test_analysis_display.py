@@ -91,7 +91,7 @@ def test_every_cell_can_be_shown(cell):
     assert json.loads(json.dumps(report.to_json())) == report.to_json()
     assert report.explain().splitlines()[0] == str(report).splitlines()[0]
     assert report.latex().count("{") == report.latex().count("}")
-    assert len(dataflow(report).boxes) >= len(cell.values)
+    assert len(dataflow(report).boxes) >= len(report.unpacked.values)
 
 
 @pytest.mark.parametrize("weakness", ["", " + A @ u"], ids=["strong", "weak"])

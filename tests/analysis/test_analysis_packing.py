@@ -166,6 +166,15 @@ SQUARE = (
         ("param W; a, b = split(h[t-1], K, V); h = [a, tanh(b)] + W @ x", ["affine", "pointwise"]),
         ("param W; a, b = split(h[t-1], K, K); h = [b, a] + W @ x", ["dense"]),
         ("param W; a, b = split(s[t-1], H, H); h = b + W @ x; c = -a; s: D = [h, c]", ["affine"]),
+        (
+            "param W; a, b = split(s[t-1], H, H); p = b + W @ x; q = -a; s: D = [p, q]; "
+            "u, v = split(p, K, V); h = [tanh(u), v]",
+            ["affine", "affine"],
+        ),
+        (
+            "param W: X -> (G, H); s = where(index(G) > 0, at(s[t-1], G, 0), W @ x); h = sum(s, G)",
+            [],
+        ),
         ("param W; h = at(window(h[t-1], L), L, 1) / 2 + W @ x", ["affine"]),
         ("param W; h = sum(window(h[t-1], L), L) + W @ x", ["dense"]),
         ("param W; h = cumsum(h[t-1]) + W @ x", ["dense"]),
@@ -200,6 +209,7 @@ def test_random_packings_agree_with_brute_force_on_their_written_out_form(stacke
     assert len(seen) >= 3
 
 
+@pytest.mark.slow
 def test_joins_of_joins_are_not_cut_without_end():
     lines = [f"v{i + 1} = [v{i}, tanh(v{i})]" for i in range(28)]
     report = judge("; ".join(["v0 = x", *lines, "h = x + sum(v28)"]), "(x: H) -> h: H")

@@ -223,14 +223,17 @@ def test_loops_behave_as_their_kind_says(cell):
     report = stqla.check(cell)
     verify(cell, report.proof or report.refutation)
     rnn, x = build(cell), inputs(cell, 4)
-    for loop in (loop for loop in report.loops if loop.kind != "dense"):
+    # The other blocks of a packed state are no part of the loop, so only whole states are tried.
+    for loop in (x for x in report.loops if x.kind != "dense" and x.blocks == x.states):
         run, point = through_time(rnn, x, loop)
         sizes = cell.bind(2, 2).sizes
         width = prod(sizes[axis] for axis in cell.equations[loop.states[0]].axes)
         rows = torch.autograd.functional.jacobian(run, point)
-        for row in rows:
-            for block, state in zip(row, point, strict=True):
-                links = block.reshape(-1, width, state.numel() // width, width).abs().amax((0, 2))
+        parts = [1 + cell.values[name].complex for name in loop.states]
+        for row, ours in zip(rows, parts, strict=True):
+            for block, state, theirs in zip(row, point, parts, strict=True):
+                shape = -1, width, ours, state.numel() // (width * theirs), width, theirs
+                links = block.reshape(shape).abs().amax((0, 2, 3, 5))
                 assert torch.equal(links, links.diag().diag())
                 assert not loop.stable or links.max() <= 1 + 1e-12
         if loop.kind == "affine":
@@ -246,16 +249,16 @@ def test_the_split_preserves_values(cell):
     """Changing a stage's states changes nothing in its learnware or before it."""
     report = stqla.check(cell)
     rnn, x = build(cell), inputs(cell, 3)
-    whole, earlier = rnn.trace(x), []
+    whole, earlier, unpacked = rnn.trace(x), [], report.unpacked
     for stage in report.stages:
         earlier += stage.learnware
-        assert all(arg in earlier for n in stage.learnware for arg in cell.reads[n])
+        assert all(arg in earlier for n in stage.learnware for arg in unpacked.reads[n])
         states = {f"l0.{n.name}" for n in stage.firmware if n.op == "delay"}
         changed = rnn.trace(x, {k: v + 1 for k, v in rnn.initial_state(1).items() if k in states})
-        for key in (f"l0.{n.name}" for n in earlier if n.op == "equation"):
+        for key in (f"l0.{n.name}" for n in earlier if n.name in cell.traced and n.stored):
             assert torch.equal(changed[key], whole[key])
         earlier += stage.firmware
-    assert sorted(earlier, key=cell.position.get) == list(cell.reads)
+    assert sorted(earlier, key=unpacked.position.get) == list(unpacked.reads)
 
 
 def traced(cell, steps):
