@@ -22,8 +22,8 @@ def coalesce(program: Program) -> Program:
     looped = {value for loop in program.separation.loops for value in loop.nodes}
     # Where not all can go, one on a loop costs the most.
     for view in sorted(views, key=lambda view: view not in looped):
-        ends = ([dimensions.of[end][axis] for axis in end.axes] for end in (view.args[0], view))
-        merger.merge(*ends, urgent=view in looped)
+        left, right = ([dimensions.of[end][a] for a in end.axes] for end in (view.args[0], view))
+        merger.merge(left, right, urgent=view in looped)
     found = merger.shapes()
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
@@ -91,11 +91,12 @@ class _Merger:
         return found
 
     def merge(self, left: list[int], right: list[int], urgent: bool) -> None:
+        """Takes the two sides of a view. Only an `urgent` one is worth narrower vectors."""
         for dimension in dict.fromkeys(self.current(left + right)):
             if self.axis[dimension].size == 1 and dimension not in self.whole:
                 self.replace(dimension, [])
         groups = list(self.groups(self.current(left), self.current(right)))
-        if all(self.allows(*group, urgent) for group in groups):
+        if all(self.allows(few, many, urgent) for few, many in groups):
             for group in groups:
                 few, many = sorted(map(self.current, group), key=_coarser)
                 if few != many and self.allows(few, many, urgent):

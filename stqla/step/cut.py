@@ -18,8 +18,8 @@ from stqla.step.walks import FEW_LANES
 
 MOST_PIECES = 128
 FEW_PIECES = 4  # A cut into no more than this is made whatever the program's length.
-MOST_VALUES = 1024  # that any other cut may make, and MOST_LOOPED if it frees a loop
-MOST_LOOPED = 16384
+MOST_VALUES = 1024  # that any other cut may make
+MOST_LOOPED = 16384  # the same, if it takes a slice or a join off a loop
 FEW_OPERATIONS = 4  # that may lose their vectors to a cut, since that saves a trip through memory
 
 Spans = list[tuple[int, Shape]]
@@ -33,7 +33,7 @@ def cut(program: Program) -> Program:
         return program
     cutter = _Cutter(dimensions, cuts)
     new = program.mapped(cutter.visit)
-    states = {}
+    states: dict[Value, Value] = {}
     for past, value in program.states.items():
         if found := cutter.cut_of(past):
             nexts = cutter.pieces_of(value, *found)
@@ -56,11 +56,12 @@ def _choose(program: Program, dimensions: Dimensions) -> dict[int, Spans]:
 
     cuts: dict[int, Spans] = {}
     for dimension in sorted(movers, key=lambda each: looped.isdisjoint(movers[each])):
-        axis, values, moves = (
-            each[dimension] for each in (dimensions.axis, dimensions.values, movers)
-        )
-        if any(v.op not in INDEXING for v in moves) or dimensions.beside[dimension] & cuts.keys():
+        axis, values = dimensions.axis[dimension], dimensions.values[dimension]
+        moves = movers[dimension]
+        is_walked = any(value.op not in INDEXING for value in moves)  # by an ordered primitive
+        if is_walked or any(other in cuts for other in dimensions.beside[dimension]):
             continue
+        # The pieces' axes must differ from all that they will meet.
         beside = [dimensions.axis[other] for other in dimensions.beside[dimension]]
         passing = (v for v in values if v.op == "join" and axis not in v.along)
         beside += (other for v in passing for part in v.args for other in part.axes)
@@ -130,10 +131,10 @@ class _Cutter:
         return self.wholes[value]
 
     def whole(self, value: Value, args: tuple[Value, ...]) -> Value:
-        if value.op == "slice" and value.args[0] in self.pieces:
-            axis, spans = self.cut_of(value.args[0])  # type: ignore[misc]
-            if axis in value.along:
-                return _run(value, spans, self.pieces[value.args[0]])
+        if value.op == "slice" and (pieces := self.pieces.get(value.args[0])):
+            (dimension,) = self.dimensions.along(value)
+            if dimension in self.cuts:
+                return _run(value, self.cuts[dimension], pieces)
         found = self.cut_of(value)
         if not found or value.op in ("input", "matmul", "view"):
             return rebuild(value, args)
@@ -189,8 +190,13 @@ def _run(value: Value, spans: Spans, pieces: list[Value]) -> Value:
     return m.view(m.join(within, replaced(whole.axes, value.along[0], (flat,)), flat), value.axes)
 
 
-def _reduced(value: Value, axis: Axis, each: list[tuple[Sequence[Value], Shape]]) -> Value | None:
-    """A reduction over the pieces in their order, so a window's newest step is waited for last."""
+def _reduced(
+    value: Value, axis: Axis, each: Sequence[tuple[Sequence[Value], Shape]]
+) -> Value | None:
+    """A reduction over the pieces in their order, so a window's newest step is waited for last.
+
+    `each` has a piece's arguments and its axes. None means that the reduction needs the whole.
+    """
     rest = tuple(other for other in value.over if other != axis)
     if value.op != "amax":
         sums = (m.sum(reduce(m.mul, args), over=own) for args, own in each)

@@ -78,7 +78,7 @@ class Lowering:
         self.made: list[Value] = []  # a value for each operation, in the order of evaluation
 
         for name in cell.order:
-            value = self._expression(name, cell.equations[name].expr)
+            value = self._promoted(name, self._expression(name, cell.equations[name].expr))
             self._named[name] = _each(partial(_widened, axes=self._axes(name)), value)
             self.made += _parts(self._named[name])
         inits = {name: self._expression(name, init.expr) for name, init in cell.inits.items()}
@@ -110,9 +110,12 @@ class Lowering:
     def _is_complex(self, name: str) -> bool:
         return self.cell.values[name].complex
 
+    def _promoted(self, name: str, value: Lowered) -> Lowered:
+        """A complex name may be given a real value."""
+        return Complex(value) if isinstance(value, Value) and self._is_complex(name) else value
+
     def _settled(self, name: str, value: Lowered, dtype: DType) -> list[Value]:
         """The parts of a name's value. The order of axes is settled only where they are stored."""
-        value = Complex(value) if isinstance(value, Value) and self._is_complex(name) else value
         return [m.cast(m.spread(part, self._axes(name)), dtype) for part in _parts(value)]
 
     def _stored(self, name: str, value: Lowered, dtype: DType) -> Value:
@@ -122,7 +125,7 @@ class Lowering:
     def _start(self, name: str, start: Lowered) -> Value:
         if isinstance(start, Value) and not (start.varies or self._is_complex(name)):
             return start if start.op == "number" else m.spread(start, self._axes(name))
-        return self._stored(name, start, self.dtypes.real)
+        return self._stored(name, self._promoted(name, start), self.dtypes.real)
 
     def _leaf(self, op: str, name: str, axes: Shape) -> Value:
         dtype = self._narrow.get(name, self.dtypes.real)
@@ -168,7 +171,7 @@ class Lowering:
             case nodes.Number() | nodes.Const() | nodes.Size():
                 return m.number(self.binding.number(node), real)
             case nodes.Index():
-                return m.index(*self._shape(node.axes), real)
+                return m.index(self._shape(node.axes)[0], real)
             case nodes.Identity():
                 return m.eq(*(m.index(axis, real) for axis in self._shape(node.axes)))
             case nodes.Input() | nodes.Variable():
@@ -190,7 +193,8 @@ class Lowering:
             case nodes.Apply() if name in ("dropout", "locked_dropout"):
                 return self._dropout(owner, node, args[0])
             case nodes.Apply() if name == "pow" and node.operands[0].complex:
-                return apply(name, args[0], m.number(self.binding.number(node.operands[1]), real))
+                exponent = m.number(self.binding.number(node.operands[1]), real)
+                return apply(name, _whole(_parts(args[0])), exponent)
             case nodes.Apply():
                 return apply(name, *args, over=self._shape(node.over))
         return self._moved(node, args)

@@ -99,7 +99,7 @@ class Program:
 
         def line(value: Value) -> str:
             leaf = value.number if value.op == "number" else value.label.name or value.label.role
-            operands = " ".join(names[arg] for arg in value.args) or leaf
+            operands = " ".join(names[arg] for arg in value.args) or str(leaf)
             if value.op == "index":
                 operands = value.axes[0].name
             if value.along:

@@ -112,9 +112,10 @@ def test_a_state_in_parts_restarts_from_a_value_of_its_own_row():
 def test_a_complex_name_may_be_given_real_values():
     rnn = compiled(
         """cell C(x: X) -> y: H
+        size L = 2
         f: complex X = x
         init f = complex(0, 2)
-        y: H = cumsum(sum(imag(f[t-1])))"""
+        y: H = cumsum(sum(imag(window(f, L) + f ** 2), L, X))"""
     )
     x = torch.randn(2, 1, 4).double()
     y, state = rnn(x)
