@@ -45,7 +45,7 @@ class Gate(NamedTuple):
     plain: Any
 
 
-class Write(NamedTuple):
+class Outer(NamedTuple):
     key: Any
     over: tuple = ()  # further axes, over which its terms are summed
 
@@ -53,7 +53,7 @@ class Write(NamedTuple):
 @dataclass(frozen=True)
 class Matrix:
     gate: Gate | None = None
-    writes: dict[Write, Column] = field(default_factory=dict)
+    writes: dict[Outer, Column] = field(default_factory=dict)
 
 
 class NotAMemory(Exception):
@@ -63,7 +63,7 @@ class NotAMemory(Exception):
         self.node, self.reason = node, reason
 
 
-class Memory(Generic[T]):
+class Forms(Generic[T]):
     """The forms of all that moves with a state. Raises `NotAMemory` for a value that has none.
 
     `moving` lists the state's loop and the values after it that still have the key axis, with the
@@ -101,9 +101,9 @@ class Memory(Generic[T]):
         if isinstance(form, Matrix):
             return form
         if self.key in node.axes:
-            return Matrix(None, {Write(self.leaf(node)): {None: self.one}})
+            return Matrix(None, {Outer(self.leaf(node)): {None: self.one}})
         column = self.column(node)
-        return Matrix(None, {Write(self.one): column} if column else {})
+        return Matrix(None, {Outer(self.one): column} if column else {})
 
     def column(self, node: T) -> Column:
         if node in self.moving:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import NamedTuple
 
-from stqla.analysis.memory import Column, Gate, Matrix, Memory, NotAMemory, Write
+from stqla.analysis.memory import Column, Gate, Matrix, Forms, NotAMemory, Outer
 from stqla.graphs import reachable
 from stqla.step.program import Program
 from stqla.step.value import Axis, Label, Shape, Value, m, replaced
@@ -106,7 +106,7 @@ class _Chunker:
         self.channelwise, self.one = scores, m.number(1, program.real)
         self.inputs: dict[Value, Value] = {}
         moving = _moving(program, state, key)
-        self.memory = Memory(state, key, moving, lambda value: value.args, self._input, self.one)
+        self.memory = Forms(state, key, moving, lambda value: value.args, self._input, self.one)
         self.step = self.memory.matrix(program.states[state])
         if not (self.step.gate and self.memory.reads):
             raise NotAMemory(state, "is not kept, or not read")
@@ -190,7 +190,7 @@ class _Chunker:
         needed = reachable(within(self.step), lambda read: within(reads[read]))
         return [read for read in reads if read in needed]
 
-    def _scores(self, matrix: Matrix, write: Write) -> Value:
+    def _scores(self, matrix: Matrix, write: Outer) -> Value:
         """How much a read takes from the column that each earlier step wrote under a key."""
         assert matrix.gate and self.step.gate
         (query, scale), (keyed, plain), steps = matrix.gate, self.step.gate, self.steps
@@ -201,7 +201,7 @@ class _Chunker:
         scores = m.sum(query * steps.earlier(key), over=(self.key,))
         return scores * (scale * steps.between(self.gate, self.one))
 
-    def _own_score(self, write: Write) -> Value:
+    def _own_score(self, write: Outer) -> Value:
         """The same for a term of the read's own step."""
         return _contracted(write.key, self.one, (self.key,))
 
