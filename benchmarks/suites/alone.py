@@ -82,7 +82,7 @@ def work_of(trial, mode, arguments):
     if mode == "inference":
         return torch.no_grad()(partial(rnn, inputs, **arguments))
     first = {key: flags[0] for key, flags in arguments.items()}
-    step = partial(rnn.step, tuple(x[0] for x in inputs), **first)
+    step = partial(rnn.step, tuple(x[0] if x.ndim == 3 else x for x in inputs), **first)
     with torch.no_grad():
         state = rnn.initial_state(trial.shape.batch)
     return torch.no_grad()(partial(step, state))

@@ -41,7 +41,7 @@ def _comparable_trial(name, shape):
     trial = trial_of(name, shape, consts={"sigma": 1e-7} if name == "dale" else None)
     if name == "mclstm":  # The peer's gates read the stores divided by their sum over all rows.
         for key in "Wi", "Wo", "Wr":
-            trial.rnn.l0.get_parameter(key).data[:, -shape.width :] = 0
+            trial.rnn.l0.get_parameter(key).data[:, -trial.sizes["H"] :] = 0
     return make_realistic(name, trial)
 
 

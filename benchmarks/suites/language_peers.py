@@ -18,7 +18,8 @@ from torch.nn import functional as F
 
 from .authors import adopt, batch_first, peer
 
-CHUNKS = (32, 64)  # Longer and shorter ones are slower at the sizes that are timed.
+CHUNKS = (32, 64, 128)
+SHORT_CHUNKS = (8, 16, 32)  # With a decay for each coordinate, the work within a chunk is dearer.
 
 
 @cache
@@ -261,11 +262,11 @@ def _of_both(layer, **options):
 
 PEERS = {
     "gated_deltanet": _of_both(gated_deltanet),
-    "kda": _of_both(kda, chunks=(8, 16)),
-    "rwkv7": _forms(rwkv7, "fla", chunks=(8, 16)),
+    "kda": _of_both(kda, chunks=SHORT_CHUNKS),
+    "rwkv7": _forms(rwkv7, "fla", chunks=SHORT_CHUNKS),
     "deltaproduct": _forms(deltaproduct, "fla"),
     "ttt_linear": {"fla": ttt_linear},
-    "xlstm": {"xlstm, parallel": xlstm} | _forms(xlstm, "xlstm", chunks=(64, 128), steps=False),
+    "xlstm": {"xlstm, parallel": xlstm} | _forms(xlstm, "xlstm", chunks=(128, 256), steps=False),
     "mamba2_grouped": _of_both(mamba2_grouped, steps=False),
     "s4d": {"PyTorch FFT": s4d, "PyTorch FFT, powers in blocks": partial(s4d, block=32)},
 }

@@ -36,11 +36,12 @@ PAIRS = {
 
 
 @torch.no_grad()
-def trials_of(construct, shape):
+def trials_of(construct, shape, **options):
     """The trials of both spellings, with the same weights and data."""
     name, cut = PAIRS[construct]
     file = Path(__file__).with_suffix(".cell")
-    short, long = (Trial(stqla.load(file, each), shape) for each in (name, f"{name}_by_hand"))
+    cells = stqla.load(file, name), stqla.load(file, f"{name}_by_hand")
+    short, long = (Trial(cell, shape, **options) for cell in cells)
     given = [*cut(dict(short.rnn.l0.state_dict())), *short.inputs, *short.seeds]
     for copy, tensor in zip(
         [*long.rnn.parameters(), *long.inputs, *long.seeds], given, strict=True
@@ -49,9 +50,9 @@ def trials_of(construct, shape):
     return {"written": short, "by hand": long}
 
 
-def difference(construct):
+def difference(construct, **options):
     """The largest error between the spellings, in the output and in the first input's gradient."""
-    results = (trial.train() for trial in trials_of(construct, CHECKED_SHAPE).values())
+    results = (trial.train() for trial in trials_of(construct, CHECKED_SHAPE, **options).values())
     return largest_error(*([values[0], slopes[0]] for values, slopes in results))
 
 

@@ -25,7 +25,7 @@ WITH_GRADIENTS = {
 def trial_for(name, **options):
     # `neuralhydrology`'s MC-LSTM mixes its rows. Some chunked forms take only whole chunks.
     shape = Shape(
-        128 if name in ("kda", "rwkv7", "xlstm") else 70, 1 if name == "mclstm" else 2, WIDTH
+        {"kda": 64, "rwkv7": 64, "xlstm": 256}.get(name, 70), 1 if name == "mclstm" else 2, WIDTH
     )
     consts = {"sigma": 0} if name == "dale" else None
     return nudged_trial(name, shape, SIZES.get(name), consts=consts, **options)
