@@ -10,11 +10,11 @@ from stqla.runtime.extras import Walk
 from stqla.runtime.reference import state_dtype
 from stqla.runtime.stages import repeated
 from stqla.schedule.signature import Role
-from stqla.step.lower import Draw
+from stqla.step.lower import Randomness
 from stqla.targets.binder import FLOATS, expect, is_readable
 
 
-def fresh(draw: Draw, width: int, x: Tensor) -> Tensor:
+def fresh(draw: Randomness, width: int, x: Tensor) -> Tensor:
     """Noise or a mask for each step and row, laid out like `x`."""
     generate = torch.randn if draw.kind == "normal" else torch.rand
     drawn = generate((*x.shape[:-1], width), dtype=state_dtype(x.dtype), device=x.device)
@@ -29,7 +29,7 @@ def signs(entry: Tensor | None, key: str, shape: tuple[int, ...], x: Tensor) -> 
     return entry.detach().sign().to(state_dtype(x.dtype))
 
 
-def locked(draw: Draw, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tensor, Tensor]:
+def locked(draw: Randomness, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tensor, Tensor]:
     """A locked mask for each step and row, laid out like `x`, and its entry in the final state."""
     layout, real = walk.layout, state_dtype(x.dtype)
     time, batch = layout.extents(x)
@@ -56,5 +56,5 @@ def locked(draw: Draw, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tensor, Te
     return masks, (given if time == 0 else final).reshape(entry.shape)
 
 
-def _mask(kept: Tensor, draw: Draw) -> Tensor:
+def _mask(kept: Tensor, draw: Randomness) -> Tensor:
     return kept * (1 / (1 - draw.rate) if draw.rate < 1 else 0)

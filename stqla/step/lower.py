@@ -51,7 +51,7 @@ class Precision(NamedTuple):
     narrow: tuple[tuple[str, DType], ...] = ()
 
 
-class Draw(NamedTuple):
+class Randomness(NamedTuple):
     """What the caller draws for a mask or for noise.
 
     A mask is 0 as often as its rate p says, and otherwise 1 / (1 - p). Noise is standard normal,
@@ -74,7 +74,7 @@ class Lowering:
         self._named: dict[str, Lowered] = dict(zip(cell.inputs, inputs, strict=True))
         self._histories = {name: self._history(name) for name in cell.delays}
         self._drawn: dict[nodes.Typed, Value] = {}
-        self._draws: dict[str, dict[Value, Draw]] = defaultdict(dict)  # of each equation
+        self._draws: dict[str, dict[Value, Randomness]] = defaultdict(dict)  # of each equation
         self.made: list[Value] = []  # a value for each operation, in the order of evaluation
 
         for name in cell.order:
@@ -246,7 +246,7 @@ class Lowering:
         (a, b), (x, y) = weights.parts, operand.parts
         return Complex(product(a, x) - product(b, y), product(a, y) + product(b, x))
 
-    def _draw(self, owner: str, node: nodes.Typed, draw: Draw) -> Value:
+    def _draw(self, owner: str, node: nodes.Typed, draw: Randomness) -> Value:
         """The input for a node, which is one draw however many equations hold it."""
         if node not in self._drawn:
             name = f"{owner} {len(self._draws[owner])}"
@@ -259,17 +259,19 @@ class Lowering:
         if not self.options.training:
             return value
         rate = float(self.binding.number(node.operands[1]))
-        draw = Draw(node.name, rate, self.cell.locked.get(node, ""))
+        draw = Randomness(node.name, rate, self.cell.locked.get(node, ""))
         return apply("mul", value, self._draw(owner, node, draw))
 
     def _noise(self, owner: str, node: nodes.Typed, args: Sequence[Value]) -> Value:
-        noise = self._draw(owner, node, Draw("normal" if node.name == "normal" else "uniform"))
+        noise = self._draw(
+            owner, node, Randomness("normal" if node.name == "normal" else "uniform")
+        )
         if node.name == "bernoulli":
             return m.lt(noise, args[0])
         spread = noise * (args[1] if node.name == "normal" else args[1] - args[0])
         return spread if args[0] == m.number(0, self.dtypes.real) else args[0] + spread
 
-    def _ordered_draws(self) -> dict[Value, Draw]:
+    def _ordered_draws(self) -> dict[Value, Randomness]:
         """Dropout's masks, then locked ones, then noise, each in the order written."""
         written = [pair for name in self.cell.equations for pair in self._draws[name].items()]
         rank = {"dropout": 0, "locked_dropout": 1}

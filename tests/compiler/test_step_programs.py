@@ -11,19 +11,20 @@ from stqla import catalog, compiler, testing
 from stqla.compiler import Task
 from stqla.fusion import fuse
 from stqla.schedule.plan import Loop, Products
-from stqla.step.lower import Draw, Lowering, Options, Precision
+from stqla.step.lower import Lowering, Options, Precision, Randomness
 from stqla.step.passes import RESET
 from stqla.step.value import Axis, Value, m
 from stqla.step.verify import MalformedProgram, verify
+from stqla.step.walks import FEW_LANES
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cuda import target as cuda
 
 LEAKY = "cell Leaky(x) -> h\n param W\n h = 0.9 * h[t-1] + W @ x"
 
 
-def program_of(cell, **options):
+def program_of(cell, width=6, **options):
     first, *_ = cell.inputs.values()
-    sizes = (6, 6) if first == ("H",) else (None if cell.sizes.get("X") else 4, 6)
+    sizes = (width, width) if first == ("H",) else (None if cell.sizes.get("X") else 4, width)
     return compiler.step_program(Lowering(cell, cell.bind(*sizes), Options(**options), Precision()))
 
 
@@ -59,8 +60,12 @@ def test_released_masks_are_drawn_first_and_noise_also_outside_training():
         [*Lowering(cell, cell.bind(6, 6), Options(training=on), Precision()).draws.values()]
         for on in (True, False)
     )
-    assert plain == [Draw("normal"), Draw("uniform")]
-    masks = [Draw("dropout", 0.25), Draw("dropout", 0.125), Draw("locked_dropout", 0.5, "a._mask")]
+    assert plain == [Randomness("normal"), Randomness("uniform")]
+    masks = [
+        Randomness("dropout", 0.25),
+        Randomness("dropout", 0.125),
+        Randomness("locked_dropout", 0.5, "a._mask"),
+    ]
     assert training == masks + plain
 
 
@@ -99,15 +104,16 @@ def test_the_verifier_names_the_rule_that_is_broken(program, rule):
 def assert_obeys_the_analysis(cell):
     """A matrix runs step by step in the plan exactly if `explain` shows it as firmware."""
     stages = stqla.check(cell).stages
-    program = program_of(cell)
+    program = program_of(cell, FEW_LANES)  # A narrower filter's products are spelled out.
     plan = compiler.plan(program, cpu, Task())
     loops = [each for each in plan.passes if isinstance(each, Loop)]
     stepped = [p for loop in loops for ps in loop.body if isinstance(ps, Products) for p in ps.each]
     ports = plan.signature.ports
     named = {ports[p.matrix.slot].name for p in stepped if p.matrix.role.name == "WEIGHT"}
     products = [node for stage in stages for node in stage.firmware if node.op == "matmul"]
-    firmware = {node.name for node in products}
-    formed = {node.name for node in products if node.weights.args}
+    matrices = {node: node.name.partition("[")[0] for node in products}  # and not their blocks
+    firmware = set(matrices.values())
+    formed = {name for node, name in matrices.items() if node.weights.args}
     assert named == {name for name in firmware - formed if not cell.params[name].symmetric}
     assert bool(stepped) == bool(firmware)
 
