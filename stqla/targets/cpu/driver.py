@@ -35,7 +35,7 @@ class ThreadDriver:
     def __init__(self, plan: Plan, tiles: MatmulTiles, name: str) -> None:
         self.plan, self.name = plan, name
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
-        self.products = products = ProductWriter(tiles)
+        self.products = products = ProductWriter(plan, tiles)
         self.kernels: list[Kernel] = []
         sweeps = (each for each in unlooped(plan.passes) if isinstance(each, Sweep))
         self.is_large = sum(map(_operations, sweeps)) > LARGE

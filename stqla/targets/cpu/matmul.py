@@ -19,7 +19,7 @@ DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
 _GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
-ROUTINES = ("pack", "product", "outer", "add")  # those that cells call
+ROUTINES = ("pack", "product", "dot", "outer", "add")  # those that cells call
 
 Part = tuple[Operand, Reg]  # the start and the end of a range
 

@@ -1,12 +1,13 @@
 """Writes a plan's passes of products, as calls to the routines in matmul.py."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.schedule.memory import aligned
-from stqla.schedule.plan import Gradients, Product, Products
+from stqla.schedule.plan import Gradients, Plan, Product, Products, unlooped
 from stqla.schedule.ref import Ref
 from stqla.step.value import count, strides_of
 from stqla.targets.cpu.matmul import DEPTH_BLOCK
@@ -14,35 +15,59 @@ from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
+BAND = 8  # rows of a matrix that stay in cache while each block of their columns is read
 
 
 class ProductWriter:
     """Keeps track of the memory that products need: packed matrices, and copies of gradients."""
 
-    def __init__(self, tiles: MatmulTiles) -> None:
+    def __init__(self, plan: Plan, tiles: MatmulTiles) -> None:
         self.tiles, self.size = tiles, tiles.size
+        self.blocked = _blocked_results(plan)
         self.packed: dict[tuple[Ref, bool], tuple[Product, int]] = {}  # with its offset
         self.copies: dict[Ref, tuple[Product, int]] = {}
         self.packed_bytes = self.copy_bytes = 0
 
     def products(self, share: Share, products: Products) -> None:
+        k = share.k
         for p in products.each:
-            key = p.matrix, p.transposed
-            if key not in self.packed:
-                self.packed[key] = p, self.packed_bytes
-                self.packed_bytes += p.blocks * self.tiles.packed_bytes(p.height, p.width)
-            if p.repeats > self.packed[key][0].repeats:  # It is packed if any reader needs that.
-                self.packed[key] = p, self.packed[key][1]
-            is_packed = self._is_packed(share, p)
-            matrix = share.k.where(is_packed, self._packed_at(share, p), share.base(p.matrix))
-            with self._ends(share, p, 0) as (_, ends):
-                share.k.call(
-                    self.tiles.name("product"),
-                    *ends,
-                    *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
-                    *(share.workers, p.blocks, p.height, is_packed),
-                    *p.matrix.strides[:2],
-                )
+            if not (terms := self.blocked.get(p.result)):
+                self._product(share, p)
+                continue
+            streams = k.where(k.eq(share[STEPS], 1), 1 - self._is_packed(share, p), 0)
+            with k.when(1 - streams):
+                self._product(share, p)
+            if p is terms[-1]:
+                with k.when(streams):
+                    self._in_bands(share, terms)
+
+    def _in_bands(self, share: Share, terms: list[Product]) -> None:
+        """A single step is bound by reading the matrix. Half of each row costs nearly as much as
+        all of it, since the processor reads ahead. So all its blocks are taken in one pass."""
+        k, (first, last) = share.k, share.part(terms[0].height, BAND)
+        with k.loop(first, last, BAND) as row:
+            for p in terms:
+                with self._ends(share, p, 0) as (_, ends):
+                    band = share.base(p.matrix), p.width, row, k.min(row + BAND, last)
+                    k.call(self.tiles.name("dot"), *ends, *band, int(p.adds), p.matrix.strides[1])
+
+    def _product(self, share: Share, p: Product) -> None:
+        key = p.matrix, p.transposed
+        if key not in self.packed:
+            self.packed[key] = p, self.packed_bytes
+            self.packed_bytes += p.blocks * self.tiles.packed_bytes(p.height, p.width)
+        if p.repeats > self.packed[key][0].repeats:  # It is packed if any reader needs that.
+            self.packed[key] = p, self.packed[key][1]
+        is_packed = self._is_packed(share, p)
+        matrix = share.k.where(is_packed, self._packed_at(share, p), share.base(p.matrix))
+        with self._ends(share, p, 0) as (_, ends):
+            share.k.call(
+                self.tiles.name("product"),
+                *ends,
+                *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
+                *(share.workers, p.blocks, p.height, is_packed),
+                *p.matrix.strides[:2],
+            )
 
     def pack(self, share: Share) -> None:
         for p, _ in self.packed.values():
@@ -137,3 +162,17 @@ class ProductWriter:
 
     def _copies_at(self, share: Share, p: Product) -> Reg:
         return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)
+
+
+def _blocked_results(plan: Plan) -> dict[Ref, list[Product]]:
+    """The terms, in order, of each result that adds up blocks of one matrix's columns."""
+    terms = defaultdict(list)
+    for each in unlooped(plan.passes):
+        for p in each.each if isinstance(each, Products) else ():
+            terms[p.result].append(p)
+    return {
+        result: own
+        for result, own in terms.items()
+        if len({p.matrix.buffer for p in own}) < len({p.matrix for p in own})
+        and all(p.repeats == p.blocks == 1 and not p.transposed for p in own)
+    }
