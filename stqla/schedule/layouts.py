@@ -17,13 +17,13 @@ def extents(term: Term) -> tuple[int, int, int, int]:
 
 def as_rows(ref: Ref, repeats: int) -> Ref | None:
     """An operand or a result, as evenly spaced repeats that each have no gaps."""
-    return _with_unit_stride(ref, {REPEATS: repeats, ENTRIES: count(ref.axes) // repeats})
+    return _viewed(ref, {REPEATS: repeats, ENTRIES: count(ref.axes) // repeats}, 1)
 
 
-def as_matrix(ref: Ref) -> Ref | None:
-    """A matrix, as evenly spaced blocks of evenly spaced rows that each have no gaps."""
+def as_matrix(ref: Ref, spacing: int = 1) -> Ref | None:
+    """A matrix, as evenly spaced blocks of rows whose columns lie at most `spacing` apart."""
     *blocks, rows, columns = ref.axes
-    return _with_unit_stride(ref, {BLOCKS: count(blocks), ROWS: rows.size, COLUMNS: columns.size})
+    return _viewed(ref, {BLOCKS: count(blocks), ROWS: rows.size, COLUMNS: columns.size}, spacing)
 
 
 def can_hold(ref: Ref, value: Value) -> bool:
@@ -33,7 +33,7 @@ def can_hold(ref: Ref, value: Value) -> bool:
     return bool(as_matrix(ref)) if value.op == "outer_total" else ref.is_contiguous
 
 
-def _with_unit_stride(ref: Ref, sizes: dict[str, int]) -> Ref | None:
+def _viewed(ref: Ref, sizes: dict[str, int], spacing: int) -> Ref | None:
     axes = tuple(Axis(*pair) for pair in sizes.items())
     viewed = None if ref.role is Role.LINE else ref.viewed(axes)
-    return viewed if viewed and viewed.strides[-1] == 1 else None
+    return viewed if viewed and viewed.strides[-1] <= spacing else None

@@ -37,12 +37,12 @@ class Mover:
 
     def gather(self, weights: Iterable[Value], matrices: Container[Value]) -> list[Sweep]:
         """Sweeps that close the gaps in weights, once a call and not at each step. One tap of a
-        convolution has such gaps, and so does the real part of a complex matrix."""
+        convolution has such gaps, and so may the real part of a complex matrix."""
         memory, moves = self.memory, []
         for value in weights:
             ref = memory.places[value]
             if value in matrices:
-                scattered = not as_matrix(ref)
+                scattered = not as_matrix(ref, self.hardware.spacing)
             else:
                 strided = ref.stride(lane_of(value.axes, memory.ranking)) > 1
                 scattered = strided and value.op in ALIASES and not self.hardware.gathers

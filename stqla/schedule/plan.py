@@ -22,6 +22,7 @@ class Hardware(NamedTuple):
     half: bool = False  # whether the outputs are rounded to half precision
     # The operations of a step that are better done with no vectors than by a pass through memory.
     scalar_work: int = 0
+    spacing: int = 1  # the most elements from column to column of a matrix that a product reads
     gathers: bool = False  # whether it costs little to load lanes that are not side by side
 
 

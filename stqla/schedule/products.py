@@ -28,7 +28,7 @@ class ProductPlanner:
                 if term.operand in loads and i not in begun:
                     turn = shapes.setdefault(extents(term)[:2], len(shapes))
                     result, operand = self.memory.settle(value), self._factor(term, loads)
-                    product = _product(term, result, loads[term.matrix], operand, bool(begun))
+                    product = self._product(term, result, loads[term.matrix], operand, bool(begun))
                     turns[turn].append(product)
                     begun.add(i)
         self.mover.planned += map(Products, turns.values())
@@ -39,7 +39,7 @@ class ProductPlanner:
             for i, pair in enumerate(zip(matrix.args[::2], matrix.args[1::2], strict=True)):
                 back, term = Term(matrix, pair[0], True), Term(matrix, pair[1], False)
                 left, right = self._factor(back, loads), self._factor(term, loads)
-                each.append(_product(term, left, self.memory.settle(matrix), right, i > 0))
+                each.append(self._product(term, left, self.memory.settle(matrix), right, i > 0))
         self.mover.planned.append(Gradients(each))
 
     def _factor(self, term: Term, loads: dict[Value, Ref]) -> Ref:
@@ -49,9 +49,9 @@ class ProductPlanner:
             loads[operand] = self.mover.compacted(operand, loads[operand])
         return loads[operand]
 
-
-def _product(term: Term, result: Ref, matrix: Ref, operand: Ref, adds: bool) -> Product:
-    repeats, blocks, height, width = extents(term)
-    left, middle, right = as_rows(result, repeats), as_matrix(matrix), as_rows(operand, repeats)
-    assert left and middle and right
-    return Product(left, middle, right, repeats, blocks, height, width, term.transposed, adds)
+    def _product(self, term: Term, result: Ref, matrix: Ref, operand: Ref, adds: bool) -> Product:
+        repeats, blocks, height, width = extents(term)
+        left, right = as_rows(result, repeats), as_rows(operand, repeats)
+        middle = as_matrix(matrix, self.mover.hardware.spacing)
+        assert left and middle and right
+        return Product(left, middle, right, repeats, blocks, height, width, term.transposed, adds)

@@ -19,34 +19,50 @@ DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
 _GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
-ROUTINES = ("pack", "product", "dot", "outer", "add")  # those that cells call
+# Of the columns of a matrix that is read in place. Those of a complex one's parts lie 2 apart.
+SPACINGS = (1, 2)
+# Those that cells call.
+ROUTINES = (
+    "outer",
+    "add",
+    *(f"{name}{n}" for name in ("pack", "product", "dot") for n in SPACINGS),
+)
 
 Part = tuple[Operand, Reg]  # the start and the end of a range
 
 
 def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from tiles.kernels()
-    yield from (routine(tiles) for routine in (_pack, _product, _multiply, _dot, _outer, _add))
+    yield from (routine(tiles) for routine in (_multiply, _outer, _add))
+    yield from (routine(tiles, n) for routine in (_pack, _product, _dot) for n in SPACINGS)
 
 
-def _pack(tiles: MatmulTiles) -> Kernel:
+def _pack(tiles: MatmulTiles, spacing: int) -> Kernel:
     """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
-    k, parameters = tiles.start("pack", f"packed matrix height depth transposed first last {_GAPS}")
+    k, parameters = tiles.start(
+        f"pack{spacing}", f"packed matrix height depth transposed first last {_GAPS}"
+    )
     packed, matrix, height, depth, transposed, first, last, stride, pitch = parameters
     panels = (height + (tiles.panel - 1)) // tiles.panel
     with k.loop(first, last) as i:
         block, column = matrix + i // panels * stride * tiles.size, i % panels * tiles.panel
         panel, columns = packed + i * tiles.panel_bytes(depth), k.min(height - column, tiles.panel)
         with k.when(transposed), k.loop(0, depth) as d:
-            tiles.pack_row(k, panel, d, block + (d * pitch + column) * tiles.size, columns)
+            tiles.pack_row(
+                k, panel, d, block + (d * pitch + column * spacing) * tiles.size, columns, spacing
+            )
         with k.when(1 - transposed):
-            tiles.pack_columns(k, panel, block + column * pitch * tiles.size, pitch, depth, columns)
+            tiles.pack_columns(
+                k, panel, block + column * pitch * tiles.size, pitch, depth, columns, spacing
+            )
     return k
 
 
-def _product(tiles: MatmulTiles) -> Kernel:
+def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
-    k, parameters = tiles.start("product", f"{_PRODUCT} workers blocks height packed {_GAPS}")
+    k, parameters = tiles.start(
+        f"product{spacing}", f"{_PRODUCT} workers blocks height packed {_GAPS}"
+    )
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch = rest
 
@@ -60,7 +76,7 @@ def _product(tiles: MatmulTiles) -> Kernel:
                 k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds)
             with k.when(1 - packed):
                 block = matrix + i * stride * tiles.size
-                k.call(tiles.name("dot"), *ends, block, depth, *columns, adds, pitch)
+                k.call(tiles.name(f"dot{spacing}"), *ends, block, depth, *columns, adds, pitch)
 
     def part(chosen: Reg, extent: Reg, unit: int = 1) -> Part:
         start, stop = part_of(k, extent, first, last, workers, unit)
@@ -102,9 +118,9 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     return k
 
 
-def _dot(tiles: MatmulTiles) -> Kernel:
+def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
     """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
-    k, parameters = tiles.start("dot", f"{_PRODUCT} pitch")
+    k, parameters = tiles.start(f"dot{spacing}", f"{_PRODUCT} pitch")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     matrix, depth, first, last, adds, pitch = rest
     real, size = tiles.real, tiles.size
@@ -121,7 +137,9 @@ def _dot(tiles: MatmulTiles) -> Kernel:
             for d, count in k.vectors(0, depth):
                 operand = k.load(x, d, real, 1, count)
                 for i, line in enumerate(lines):
-                    sums[i] = k.fma(k.load(line, d, real, 1, count), operand, sums[i])
+                    sums[i] = k.fma(
+                        k.load(line, d * spacing, real, spacing, count), operand, sums[i]
+                    )
             before = [k.where(adds, k.load(y, output, real), 0.0) for output in outputs]
             for i, output in enumerate(outputs):
                 k.store(before[i] + k.reduce("add", sums[i]), y, output, real)

@@ -105,14 +105,16 @@ class MatmulTiles:
                         k.call(tile, left, a_rows + skipped, c_rows + skipped, *rest)
         return k
 
-    def pack_row(self, k: Kernel, panel: Reg, row: Reg, source: Reg, columns: Reg) -> None:
+    def pack_row(
+        self, k: Kernel, panel: Reg, row: Reg, source: Reg, columns: Reg, spacing: int = 1
+    ) -> None:
         """panel[row] = source[:columns]"""
         for j in range(0, self.panel, self.lanes):
-            vector = k.load(source, j, self.real, 1, columns - j)
+            vector = k.load(source, j * spacing, self.real, spacing, columns - j)
             k.store(vector, panel + row * (self.panel * self.size), j, self.real, 1)
 
     def pack_columns(
-        self, k: Kernel, panel: Reg, source: Reg, pitch: Reg, depth: Reg, columns: Reg
+        self, k: Kernel, panel: Reg, source: Reg, pitch: Reg, depth: Reg, columns: Reg, spacing: int
     ) -> None:
         """panel[d, j] = source[j, d], for d below `depth`. The source's rows lie `pitch` apart."""
         lanes = self.lanes
@@ -121,7 +123,9 @@ class MatmulTiles:
             with k.loop(0, lanes) as lane:
                 rows[lane] = source + k.min(j + lane, columns - 1) * pitch * self.size
             for d, count in k.vectors(0, depth):
-                square = [k.load(rows[i], d, self.real, 1, count) for i in range(lanes)]
+                square = [
+                    k.load(rows[i], d * spacing, self.real, spacing, count) for i in range(lanes)
+                ]
                 for _ in range(lanes.bit_length() - 1):  # That many perfect shuffles transpose it.
                     pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
                     square = [k.emit(op, [a, b], "real", True) for a, b in pairs for op in ZIPS]

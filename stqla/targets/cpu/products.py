@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
@@ -15,7 +16,7 @@ from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
-BAND = 8  # rows of a matrix that stay in cache while each block of their columns is read
+BAND = 8  # rows of a matrix that stay in cache while each part of them is read
 
 
 class ProductWriter:
@@ -23,7 +24,7 @@ class ProductWriter:
 
     def __init__(self, plan: Plan, tiles: MatmulTiles) -> None:
         self.tiles, self.size = tiles, tiles.size
-        self.blocked = _blocked_results(plan)
+        self.interleaved = _interleaved(plan)
         self.packed: dict[tuple[Ref, bool], tuple[Product, int]] = {}  # with its offset
         self.copies: dict[Ref, tuple[Product, int]] = {}
         self.packed_bytes = self.copy_bytes = 0
@@ -31,7 +32,7 @@ class ProductWriter:
     def products(self, share: Share, products: Products) -> None:
         k = share.k
         for p in products.each:
-            if not (terms := self.blocked.get(p.result)):
+            if not (terms := self.interleaved.get(p.result)):
                 self._product(share, p)
                 continue
             streams = k.where(k.eq(share[STEPS], 1), 1 - self._is_packed(share, p), 0)
@@ -43,13 +44,13 @@ class ProductWriter:
 
     def _in_bands(self, share: Share, terms: list[Product]) -> None:
         """A single step is bound by reading the matrix. Half of each row costs nearly as much as
-        all of it, since the processor reads ahead. So all its blocks are taken in one pass."""
+        all of it, since the processor reads ahead. So all its parts are taken in one pass."""
         k, (first, last) = share.k, share.part(terms[0].height, BAND)
         with k.loop(first, last, BAND) as row:
             for p in terms:
                 with self._ends(share, p, 0) as (_, ends):
                     band = share.base(p.matrix), p.width, row, k.min(row + BAND, last)
-                    k.call(self.tiles.name("dot"), *ends, *band, int(p.adds), p.matrix.strides[1])
+                    k.call(self._reader("dot", p), *ends, *band, int(p.adds), p.matrix.strides[1])
 
     def _product(self, share: Share, p: Product) -> None:
         key = p.matrix, p.transposed
@@ -62,7 +63,7 @@ class ProductWriter:
         matrix = share.k.where(is_packed, self._packed_at(share, p), share.base(p.matrix))
         with self._ends(share, p, 0) as (_, ends):
             share.k.call(
-                self.tiles.name("product"),
+                self._reader("product", p),
                 *ends,
                 *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
                 *(share.workers, p.blocks, p.height, is_packed),
@@ -74,7 +75,7 @@ class ProductWriter:
             places = self._packed_at(share, p), share.base(p.matrix)
             panels = p.blocks * -(-p.height // self.tiles.panel) * self._is_packed(share, p)
             shape, gaps = (p.height, p.width, int(p.transposed)), p.matrix.strides[:2]
-            share.k.call(self.tiles.name("pack"), *places, *shape, *share.part(panels), *gaps)
+            share.k.call(self._reader("pack", p), *places, *shape, *share.part(panels), *gaps)
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
         k = share.k
@@ -150,6 +151,10 @@ class ProductWriter:
                 ends += [corner, inner, row]
             yield turn, [*ends, others, share.rows]
 
+    def _reader(self, routine: str, p: Product) -> str:
+        """The version of a routine that suits the spacing of the matrix's columns."""
+        return self.tiles.name(f"{routine}{p.matrix.strides[-1]}")
+
     def _is_packed(self, share: Share, p: Product) -> Reg:
         k, rows = share.k, share[STEPS] * share[BATCH] * p.repeats
         return k.cast(1 if p.transposed else k.gt(rows, FEW_ROWS), "int")
@@ -164,15 +169,23 @@ class ProductWriter:
         return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)
 
 
-def _blocked_results(plan: Plan) -> dict[Ref, list[Product]]:
-    """The terms, in order, of each result that adds up blocks of one matrix's columns."""
-    terms = defaultdict(list)
-    for each in unlooped(plan.passes):
-        for p in each.each if isinstance(each, Products) else ():
+def _interleaved(plan: Plan) -> dict[Ref, list[Product]]:
+    """For each result whose terms read parts of a matrix's rows, those terms in order, along with
+    those of the other results that read the same matrices and are complete in the same pass."""
+    passes = [each.each for each in unlooped(plan.passes) if isinstance(each, Products)]
+    terms, last = defaultdict(list), {}
+    for number, each in enumerate(passes):
+        for p in each:
             terms[p.result].append(p)
-    return {
-        result: own
+            last[p.result] = number
+    keys = {
+        result: (last[result], frozenset(p.matrix.buffer for p in own), own[0].height)
         for result, own in terms.items()
-        if len({p.matrix.buffer for p in own}) < len({p.matrix for p in own})
-        and all(p.repeats == p.blocks == 1 and not p.transposed for p in own)
+        if all(p.repeats == p.blocks == 1 and not p.transposed for p in own)
     }
+    groups = defaultdict(list)
+    for p in chain(*passes):
+        if p.result in keys:
+            groups[keys[p.result]].append(p)
+    gapped = [g for g in groups.values() if sum(not p.matrix.is_contiguous for p in g) > 1]
+    return {p.result: group for group in gapped for p in group}

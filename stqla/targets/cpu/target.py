@@ -8,7 +8,7 @@ from stqla.step.passes import round_products
 from stqla.step.program import Program
 from stqla.targets.cpu.driver import ThreadDriver
 from stqla.targets.cpu.jit import compile_objects, host_key
-from stqla.targets.cpu.matmul import library
+from stqla.targets.cpu.matmul import SPACINGS, library
 from stqla.targets.cpu.microkernel import HEIGHT, MatmulTiles
 from stqla.targets.cpu.printer import heap_layout, print_modules
 from stqla.targets.cpu.processor import host
@@ -41,7 +41,8 @@ def prepare(program: Program) -> Program:
 def hardware(program: Program) -> Hardware:
     interval = MATRIX_INTERVAL if any(len(past.axes) > 1 for past in program.states) else INTERVAL
     lanes = host().vector_bytes // BYTES[program.real]
-    return Hardware(program.real, lanes, TASK_VECTORS, MATRIX_TASK_VECTORS, interval)
+    vectors = TASK_VECTORS, MATRIX_TASK_VECTORS
+    return Hardware(program.real, lanes, *vectors, interval, spacing=max(SPACINGS))
 
 
 def generate(plan: Plan) -> ObjectCode:
