@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stqla.diagnostics import UNNAMED, CellError, CellWarning, Diagnostic, Span, distinct, suggest
+from stqla.expansion.library import Library
+from stqla.expansion.origin import Written
 from stqla.ir.cell import Cell
-from stqla.ir.library import Library
-from stqla.ir.origin import Written
 from stqla.storage import data_folder
 from stqla.syntax.files import Files, encoding_fault, read_text
 from stqla.syntax.files import entries as names

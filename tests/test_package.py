@@ -16,7 +16,8 @@ from hatchling.builders.wheel import WheelBuilder
 ROOT = Path(__file__).parent.parent
 # Each may import only from those before it.
 LAYERS = """
-    graphs fusion storage cache forks diagnostics primitives syntax ir catalog analysis display
+    graphs tasks fusion storage cache forks diagnostics primitives syntax ir expansion catalog
+    analysis display
     report testing step schedule codegen targets compiler runtime autoload nn capacity measure dmm
     training cli __main__ __init__
 """.split()  # noqa: SIM905

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from stqla.analysis.order import ClassLink, Part
+from stqla.analysis.order import ClassLink, Subproblem
 from stqla.analysis.proofs import Case, CaseSplit, Chain, Gates, Step, Typing, type_name
 from stqla.analysis.rules import Constraints
 from stqla.analysis.search import DeadEnd, Search
@@ -38,7 +38,7 @@ def _classes(cell: TypedCell, constraints: Constraints, gates: Gates) -> Classes
     return dict(zip(position, leaders(len(position), numbered), strict=True))
 
 
-def _parts(cell: TypedCell, constraints: Constraints, leader: Classes) -> list[Part]:
+def _parts(cell: TypedCell, constraints: Constraints, leader: Classes) -> list[Subproblem]:
     """The independent problems, smallest first, because that one has the shortest refutation."""
 
     def links(operations: list[Typed] | Gates) -> Iterator[ClassLink]:
@@ -69,7 +69,7 @@ def _parts(cell: TypedCell, constraints: Constraints, leader: Classes) -> list[P
         inner, apart = _within(number, into), _within(number, two_way)
         if inner or apart:
             choices = {link.node: link for link in sorted(inner) if len(link.sources) == 2}
-            parts.append(Part(len(group), inner, choices, apart))
+            parts.append(Subproblem(len(group), inner, choices, apart))
     return sorted(parts, key=lambda part: part.size)
 
 

@@ -21,7 +21,7 @@ class ClassLink(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class Subproblem:
     """Classes that no choice of gates can put on a cycle with any other, numbered from 0.
 
     A class is a set of values that have one type whatever the gates are.
@@ -53,7 +53,7 @@ class Move(NamedTuple):
 class Order:
     """For each class, the set of those strictly upstream of it, as the bits of an integer."""
 
-    def __init__(self, part: Part, gates: Gates) -> None:
+    def __init__(self, part: Subproblem, gates: Gates) -> None:
         self.part = part
         self.work = part.size  # done so far, in links followed; the search has a budget of it
         self.leader = leader = part.leaders(gates)
@@ -113,7 +113,7 @@ class Order:
         self.work += self.part.size // _CLASSES_PER_WORK
 
 
-def cycle(part: Part, gates: Gates, root: int) -> list[Move]:
+def cycle(part: Subproblem, gates: Gates, root: int) -> list[Move]:
     """The moves that show a class to be downstream of itself. `root` must be circular."""
     leader = part.leaders(gates)
     for link in part.two_way:
@@ -127,7 +127,7 @@ Place = tuple[int, bool]
 """A class, and whether it is known to lie strictly below the root rather than at or below it."""
 
 
-def _descend(part: Part, gates: Gates, root: int, goal: Place, matrices: bool) -> list[Move]:
+def _descend(part: Subproblem, gates: Gates, root: int, goal: Place, matrices: bool) -> list[Move]:
     """The shortest way down that rests on the earliest gates, so that the search jumps far back."""
     exits: list[list[Move]] = [[] for _ in range(part.size)]
     for link in part.links if matrices else []:

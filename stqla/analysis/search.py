@@ -7,7 +7,7 @@ end. The dead ends, joined case by case, are the refutation.
 from collections import Counter
 from dataclasses import dataclass
 
-from stqla.analysis.order import Move, Order, Part, cycle
+from stqla.analysis.order import Move, Order, Subproblem, cycle
 from stqla.analysis.proofs import CaseSplit, Gates
 from stqla.ir.nodes import Typed
 
@@ -37,7 +37,7 @@ class Search:
         self.cases: list[DeadEnd | CaseSplit] = []
         self._blame: Counter[Typed] = Counter()  # the dead ends that each product took part in
 
-    def solve(self, part: Part) -> Gates | None:
+    def solve(self, part: Subproblem) -> Gates | None:
         """Gates that settle every product of the part, or None when the last case refutes all."""
         if (found := self._guess(part)) is not None:
             return found
@@ -59,7 +59,7 @@ class Search:
                 if not self._back_up(gates, failed):
                     return None
 
-    def _guess(self, part: Part) -> Gates | None:
+    def _guess(self, part: Subproblem) -> Gates | None:
         """One pass that never looks ahead. It spares most cells the quadratic `_extend`."""
         gates: Gates = {}
         order = Order(part, gates)
@@ -99,7 +99,7 @@ class Search:
             pending = free
         return True
 
-    def _record(self, part: Part, gates: Gates, roots: list[int]) -> None:
+    def _record(self, part: Subproblem, gates: Gates, roots: list[int]) -> None:
         # A refutation with no cases is the one that people read, so it is worth making short.
         tried = roots[: 1 if gates else _ROOTS_TRIED]
         moves = min((cycle(part, gates, c) for c in tried), key=len)

@@ -26,9 +26,9 @@ from stqla.graphs import reachable
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Apply, Axes, Delay, MatMul, Reshape, Spread, Typed, fold
 from stqla.ir.numbers import Real, calculate
-from stqla.ir.tasks import Task, finish
 from stqla.ir.typed import Definition, Param, TypedCell
 from stqla.primitives import PRIMITIVES
+from stqla.tasks import Task, finish
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "remainder", "lt", "le", "eq", "gt", "ge", "ne")
 

@@ -143,7 +143,7 @@ class Calls:
         newest, axis_name = self._read(term, value, timed=True), self._axis(axis)
         reach = nodes.Reach(axis_name, newest.detail or 0)
         oldest = Op(nodes.Delay, newest.name, term.span, detail=reach)
-        return Op(nodes.Window, newest.name, term.span, 2, axis_name), [newest, oldest]
+        return Op(nodes.SlidingWindow, newest.name, term.span, 2, axis_name), [newest, oldest]
 
     def _grad(self, term: Expression, place: Place) -> Resolved:
         _allow(term, place, STEP)

@@ -216,7 +216,7 @@ class _Backpropagation:
                 cuts.setdefault(node.detail[:2], [[] for _ in node.parts])[node.place].append(g)
             case nodes.At():
                 self._send(m.where(m.eq(_index(node.name), node.index), g, 0), reads[0])
-            case nodes.Window():
+            case nodes.SlidingWindow():
                 self._from_window(node, whole)
             case nodes.Apply() if node not in self.definitions:
                 ordered = PRIMITIVES[node.op].ordered

@@ -100,7 +100,7 @@ def _rearranged(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
         case nodes.At():
             index = nodes.fold(node.index, _print)[0]
             return rf"\left[{operands[0][0]}\right]_{{{tex_name(node.name)} = {index}}}", ATOM
-        case nodes.Window():
+        case nodes.SlidingWindow():
             return _call(tex_function("window"), tex_name(node.axis), operands[:1])
         case nodes.Grad():
             return rf"\nabla_{{{operands[1][0]}}}\,{first}", FACTOR

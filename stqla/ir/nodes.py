@@ -245,7 +245,7 @@ class At(Typed):
     attached: Any = property(lambda node: (node.index,))
 
 
-class Window(Typed):
+class SlidingWindow(Typed):
     """The last values of the input or equation `name` along `axis`, oldest first.
 
     Its operands are the newest of them, and a Delay with a `Reach` that stands for the others.
@@ -337,7 +337,7 @@ def _source(node: Typed, operands: Sequence[Printed]) -> Printed:
             return f"split({arguments[0]}, {', '.join(map(spell, node.parts))})[{node.place}]", ATOM
         case At():
             return f"at({arguments[0]}, {node.name}, {node.index})", ATOM
-        case Window():
+        case SlidingWindow():
             return f"window({arguments[0]}, {node.axis})", ATOM
         case Spread():
             return operands[0]

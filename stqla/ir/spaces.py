@@ -159,7 +159,7 @@ class Spaces:
                 return self._current(self._without(operands[0], op.detail[0], op) + op.detail[1])
             case nodes.At:
                 return self._without(operands[0], (op.name,), op)
-            case nodes.Window:
+            case nodes.SlidingWindow:
                 return self._current((*operands[0], op.detail))
             case nodes.Join:
                 self._totals.setdefault(self._unknown(op), op.span)

@@ -181,7 +181,7 @@ class Lowering:
             case nodes.Delay():
                 lag = self.binding.lag(node.steps)
                 return _whole([history.at(lag) for history in self._histories[name]])
-            case nodes.Window():
+            case nodes.SlidingWindow():
                 lag = self.binding.lag(node.operands[1].steps.steps)
                 (axis,) = self._shape([node.axis])
                 pairs = zip(self._histories[name], _parts(args[0]), strict=True)

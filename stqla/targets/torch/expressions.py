@@ -120,7 +120,7 @@ class Printer(Functions):
                 operand, index = args[0], self.whole(self.expression(node.index))
                 dim = operand.axes.index(name) - len(operand.axes)
                 return operand.then(f".select({dim}, {index})", axes=others(operand.axes, (name,)))
-            case nodes.Window():
+            case nodes.SlidingWindow():
                 return self._window(node, args[0])
         if node.op in _RANDOM:
             return self._dropout(node, *args)

@@ -8,16 +8,16 @@ a hidden name. It is expanded `inline`, and so substituted, where no equation co
 from collections import Counter
 
 from stqla.diagnostics import Span, fault, suggest
+from stqla.expansion.counts import Counts, is_arithmetic
+from stqla.expansion.frames import Argument, CallFrame, Expanded, combined, whole_number
+from stqla.expansion.instances import TOO_MANY, Placement, Site
+from stqla.expansion.library import CALLABLE, GIVEN, counted
 from stqla.ir.calls import DRAWS, FILLS, FUNCTIONS
-from stqla.ir.counts import Counts, is_arithmetic
-from stqla.ir.frames import Argument, CallFrame, Expanded, combined, whole_number
-from stqla.ir.instances import TOO_MANY, Placement, Site
-from stqla.ir.library import CALLABLE, GIVEN, counted
 from stqla.ir.resolve import NUMBERS
 from stqla.ir.scope import GIVEN_CONSTS
-from stqla.ir.tasks import Task
 from stqla.syntax.limits import MAX_NESTING, MAX_STATEMENTS, MAX_TERMS
 from stqla.syntax.tree import Expression, Statement, terms
+from stqla.tasks import Task
 
 LONGEST_NUMBER = 32  # terms; a longer argument of numbers becomes a hidden constant
 # How many arguments of a built-in are values. Axes, indices and options follow them.

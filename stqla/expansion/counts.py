@@ -5,14 +5,14 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from stqla.diagnostics import Span, fault
+from stqla.expansion.instances import Placement
 from stqla.ir.binding import Binding, Key
 from stqla.ir.calls import COMPLEX_PARTS, FUNCTIONS
-from stqla.ir.instances import Placement
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.resolve import NUMBERS, OPERATORS
-from stqla.ir.tasks import Task
 from stqla.syntax.limits import MAX_DELAY, MAX_ITERATIONS
 from stqla.syntax.tree import Expression, is_hidden, terms
+from stqla.tasks import Task
 
 ASSUMED_COUNT = 2  # where there is no default: the least at which a function meets its own result
 _LONE_LAYER = {"layer": Fraction(0), "layers": Fraction(1)}

@@ -5,8 +5,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from stqla.diagnostics import Span, fault
-from stqla.ir.counts import is_arithmetic
-from stqla.ir.instances import Site
+from stqla.expansion.counts import is_arithmetic
+from stqla.expansion.instances import Site
 from stqla.syntax.limits import MAX_NESTING
 from stqla.syntax.tree import Expression, Statement
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, distinct
-from stqla.ir import written
+from stqla.expansion import written
+from stqla.expansion.counts import Choice, bound
+from stqla.expansion.expand import Expansion
+from stqla.expansion.library import Library
 from stqla.ir.binding import Binding, Key, bind, check_defaults
 from stqla.ir.cell import Cell
-from stqla.ir.counts import Choice, bound
 from stqla.ir.elaborate import elaborate
-from stqla.ir.expand import Expansion
-from stqla.ir.library import Library
 from stqla.ir.numbers import Real
 from stqla.ir.printer import shape, source
 from stqla.ir.scope import WEIGHTS

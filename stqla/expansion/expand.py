@@ -3,16 +3,16 @@
 from fractions import Fraction
 
 from stqla.diagnostics import CellError, fault
+from stqla.expansion.counts import Choice, Counts
+from stqla.expansion.frames import CallFrame
+from stqla.expansion.functions import Inliner
+from stqla.expansion.instances import Placement, Site, TooLargeError
+from stqla.expansion.library import Library, counted
 from stqla.ir.binding import Key
 from stqla.ir.calls import FORMS
-from stqla.ir.counts import Choice, Counts
-from stqla.ir.frames import CallFrame
-from stqla.ir.functions import Inliner
-from stqla.ir.instances import Placement, Site, TooLargeError
-from stqla.ir.library import Library, counted
-from stqla.ir.tasks import Task, finish
 from stqla.syntax.builder import is_current, mirror
 from stqla.syntax.tree import CellTree, Expression, Statement
+from stqla.tasks import Task, finish
 
 # Of two names that are compared, an assumption is about the one that comes later here.
 _SUBJECTS = {"const": 1, "param": 2, "buffer": 2, "input": 2, "equation": 2}

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from itertools import groupby, takewhile
 
 from stqla.diagnostics import Span
+from stqla.expansion.library import Library
 from stqla.ir import nodes, printer
 from stqla.ir.binding import defaults_of
-from stqla.ir.library import Library
 from stqla.ir.nodes import ATOM, FACTOR, Printed, bracketed, spell
 from stqla.ir.resolve import OPERATORS
 from stqla.ir.scope import WEIGHTS

@@ -4,7 +4,7 @@ from itertools import count
 from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, Label, Span, fault, suggest
-from stqla.ir.library import Library, counted
+from stqla.expansion.library import Library, counted
 from stqla.ir.scope import GIVEN_CONSTS
 from stqla.syntax.limits import MAX_CELL_NESTING, MAX_STATEMENTS
 from stqla.syntax.tree import Annotation, CellTree, Expression, Instance, Statement

@@ -1,0 +1,1 @@
+"""Writes out what a cell reuses: imports, functions, instances and `iterate`."""
