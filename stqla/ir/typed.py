@@ -173,11 +173,6 @@ class TypedCell:
             return owner.axes
         return tuple(axis for axis in self.sizes if axis in node.axes)
 
-    def states(self, among: Iterable[Typed]) -> list[str]:
-        """The names that these nodes delay, in the order written."""
-        delayed = {node.name for node in among if isinstance(node, Delay)}
-        return sorted(delayed, key=lambda name: self.values[name].span)
-
     def error(
         self, message: str, span: Span | None = None, help: str = "", *labels: Label
     ) -> CellError:

@@ -77,7 +77,7 @@ class Typer:
         axes = self.spaces.flow(op, [operand.axes for operand in operands])
         if operands and self.is_initial:  # Its parts are broadcast over the parameter's axes.
             axes = tuple(dict.fromkeys(axis for operand in operands for axis in operand.axes))
-        check = getattr(self, f"_{op.kind.__name__.lower()}", None)
+        check = getattr(self, f"_{getattr(op.kind, 'op', 'apply')}", None)
         detail = check(op, *operands) if check else op.detail
         inner = tuple([operand.node for operand in operands])
         complex = _is_complex(self.complex, op, [node.complex for node in inner])

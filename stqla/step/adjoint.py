@@ -11,7 +11,6 @@ from stqla.graphs import reachable
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program, rebuild
 from stqla.step.value import (
-    PORTS,
     Axis,
     Label,
     Term,
@@ -45,8 +44,7 @@ def differentiate(
     wanted = {value for value in leaves if value.label.name in names}
     wanted.update(past for past in forward.states if past.label.name in state_names)
     saved = {value: stand_in("input", "saved", value) for value in _worth_saving(forward)}
-    given = saved | {value.args[0]: saved[value] for value in saved if value.op == "outlet"}
-    known = forward.mapped(lambda value, args: given.get(value) or rebuild(value, args))
+    known = forward.mapped(lambda value, args: saved.get(value) or rebuild(value, args))
     flow = _GradientFlow(forward, wanted, known)
 
     seeds = [
@@ -55,7 +53,11 @@ def differentiate(
     ]
     # A name's tensor has one gradient, so all of its states are carried or none is.
     moving = {past.label.name for past in forward.states if past in flow.active}
-    carried = {past: carried_gradient(past) for past in forward.states if past.label.name in moving}
+    carried = {
+        past: replace(past, label=past.label._replace(role="gradient"))
+        for past in forward.states
+        if past.label.name in moving
+    }
     for seed, output in zip(seeds, forward.outputs.values(), strict=True):
         flow.send(seed, seed, output)
     for past, seed in carried.items():
@@ -74,8 +76,7 @@ def differentiate(
 
     replayable = {past: known[new] for past, new in forward.states.items() if past not in saved}
     nexts = replayable | states
-    pinned = tuple(known[value] for value in forward.pinned)
-    roots = [*outputs.values(), *gradients.values(), *states, *pinned]
+    roots = [*outputs.values(), *gradients.values(), *states]
     needed = reachable(roots, lambda value: (nexts[value],) if value.op == "past" else value.args)
     replayed = {past: new for past, new in replayable.items() if past in needed}
     saved = {value: stand for value, stand in saved.items() if stand in needed}
@@ -86,28 +87,19 @@ def differentiate(
         states=states | replayed,
         gradients=gradients,
         replayed=frozenset(replayed),
-        pinned=pinned,
     )
     return Adjoint(program, saved)
 
 
-def carried_gradient(past: Value) -> Value:
-    """The state of an adjoint that holds the gradient of a forward one."""
-    return replace(past, label=past.label._replace(role="gradient"))
-
-
 def _worth_saving(program: Program) -> list[Value]:
-    """What mixes coordinates, and the states that no sweep can replay. Of a loop with ports, that
-    is only its outlets, since a chunk computes nothing else that a step does."""
-    reads = [value.args[0] for value in program.values if value.op == "outlet"]
-    enclosed = reachable(reads, lambda value: () if value.op == "inlet" else program.sources(value))
+    """What mixes coordinates, and the states that no sweep can replay."""
     loops = [loop.nodes for loop in program.separation.loops]
     dense = {value for loop in loops if is_dense(loop) for value in loop}
 
     def costly(value: Value) -> bool:
         if value.op == "past":
             return value.is_line or value in dense
-        return value.op == "outlet" or (value.varies and mixes(value) and value not in enclosed)
+        return value.varies and mixes(value)
 
     return list(filter(costly, program.values))
 
@@ -179,11 +171,6 @@ class _GradientFlow:
             for part, span in zip(value.args, value.spans, strict=True):
                 piece = m.slice(g, value.along[0], *span)
                 self.send(piece, m.copy(piece), part)  # Its reader has its axes, and no others.
-        elif value.op in PORTS:
-            other = "inlet" if value.op == "outlet" else "outlet"
-            self.send(
-                m.port(other, m.spread(g, value.axes), value.offset, value.dtype), value, first
-            )
         elif value.op in ("spread", "cast"):
             self.send(g, value, first)
         elif rule := PRIMITIVES[value.op].grads:

@@ -29,7 +29,6 @@ class Program:
     # states, which are the forward program's.
     gradients: Mapping[str, Value] = field(default_factory=dict)
     replayed: frozenset[Value] = frozenset()
-    pinned: tuple[Value, ...] = ()  # values that a plan may read, though nothing here need
 
     def __post_init__(self) -> None:
         for name in ("outputs", "states", "gradients"):
@@ -43,7 +42,7 @@ class Program:
     def values(self) -> tuple[Value, ...]:
         """Every value that is needed, each after its arguments."""
         results = [*self.states.values(), *self.outputs.values(), *self.gradients.values()]
-        return tuple(postorder([*self.states, *results, *self.pinned], lambda value: value.args))
+        return tuple(postorder([*self.states, *results], lambda value: value.args))
 
     @cached_property
     def entries(self) -> dict[str, list[Value]]:

@@ -102,7 +102,6 @@ class Term(NamedTuple):
 
 REDUCTIONS = ("sum", "amax", "dot")
 TOTALS = ("total", "outer_total")
-PORTS = ("inlet", "outlet")
 INDEXING = ("view", "slice", "join")  # These move entries to other coordinates.
 
 
@@ -120,7 +119,6 @@ class Value(Arithmetic):
                   that axis's place: several in row-major order, one, or none for a single entry
     join          its arguments end to end on the axis `along`: each is a slice of the result
     index         0, 1, 2, ... on its one axis
-    inlet, outlet its argument at each step, as it enters or leaves a loop that runs in chunks
     cast          its argument, held in `dtype`
     sum, amax     its argument, reduced over the axes that are missing from `axes`
     dot           the product of its two arguments, summed likewise
@@ -147,7 +145,7 @@ class Value(Arithmetic):
 
     def __post_init__(self) -> None:
         phase = max([arg.phase for arg in self.args], default=Phase.BEFORE)
-        phase = Phase.STEP if self.op in ("input", "past", *PORTS) else phase
+        phase = Phase.STEP if self.op in ("input", "past") else phase
         object.__setattr__(self, "phase", Phase.AFTER if self.op in TOTALS else phase)
         attributes = self.transposed, self.along, self.offset
         detail = ([a.digest for a in self.args], attributes) if self.args else self.label
@@ -231,9 +229,6 @@ class Operations(Namespace):
     def copy(self, value: Value) -> Value:
         """The value under another identity, so that it can be stored apart."""
         return Value("spread", (value,), value.axes, value.dtype)
-
-    def port(self, op: str, value: Value, serial: int, dtype: DType) -> Value:
-        return Value(op, (value,), value.axes, dtype, offset=serial)
 
     def view(self, value: Value, axes: Shape) -> Value:
         value = value.args[0] if value.op == "view" else value

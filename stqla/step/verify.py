@@ -5,7 +5,7 @@ from math import prod
 
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program
-from stqla.step.value import PORTS, REDUCTIONS, Phase, Value, count, replaced, union
+from stqla.step.value import REDUCTIONS, Phase, Value, count, replaced, union
 
 
 class MalformedProgram(Exception):
@@ -49,7 +49,7 @@ def _rules(program: Program, value: Value, declared: set[Value]) -> Iterator[tup
         yield len(axes) == 1, "an index has one axis"
     elif op == "total":
         yield all(set(arg.axes) == axes for arg in args), "it has the axes of each argument"
-    elif op in ("cast", *PORTS):
+    elif op == "cast":
         yield value.axes == args[0].axes, "it keeps its argument's axes"
     elif op in ("matmul", "outer_total"):
         yield all(arg.dtype == value.dtype for arg in args), "its factors have its dtype"
