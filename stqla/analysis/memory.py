@@ -1,7 +1,7 @@
 """Recognises a linear memory: a state S that steps by a gate and by terms of rank one.
 
-One of its axes is the *key*, along which it is read. Whatever its spelling, each value that moves
-with such a state has one of two forms, in which the coefficients do not depend on the state.
+Its *key* is the axes along which it is read. Whatever its spelling, each value that moves with
+such a state has one of two forms, in which the coefficients do not depend on the state.
 
     Matrix   gate * S + Σ key ⊗ column
     Column   offset + Σ coefficient * read,   where a read is a Matrix summed along the key
@@ -39,7 +39,7 @@ PRODUCTS = ("mul", "outer", "dot")
 
 
 class Gate(NamedTuple):
-    """The product of a factor that has the key axis, and one that has not."""
+    """The product of a factor that has a key axis, and one that has not."""
 
     keyed: Any
     plain: Any
@@ -48,6 +48,7 @@ class Gate(NamedTuple):
 class Outer(NamedTuple):
     key: Any
     over: tuple = ()  # further axes, over which its terms are summed
+    outside: Any = None  # a factor of that sum, whose axes of those names are not summed
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,14 @@ class NotAMemory(Exception):
 class Forms(Generic[T]):
     """The forms of all that moves with a state. Raises `NotAMemory` for a value that has none.
 
-    `moving` lists the state's loop and the values after it that still have the key axis, with the
+    `moving` lists the state's loop and the values after it that still have a key axis, with the
     reads of those, each after its operands. `leaf` spells the other values in coefficients.
     """
 
     def __init__(
         self,
         state: T,
-        key: Any,
+        key: tuple,
         moving: Sequence[T],
         operands: Callable[[T], Sequence[T]],
         leaf: Callable[[T], Any],
@@ -100,7 +101,7 @@ class Forms(Generic[T]):
         form = self.forms.get(node)
         if isinstance(form, Matrix):
             return form
-        if self.key in node.axes:
+        if self._keyed(node):
             return Matrix(None, {Outer(self.leaf(node)): {None: self.one}})
         column = self.column(node)
         return Matrix(None, {Outer(self.one): column} if column else {})
@@ -115,7 +116,7 @@ class Forms(Generic[T]):
 
     def _is_made_of_terms(self, node: T) -> bool:
         linear = node.op in (*COPIES, *PRODUCTS, "add", "sub", "neg", "div", "where", "sum")
-        return linear and self._is_wide(node) and self.key not in self._summed(node)
+        return linear and self._is_wide(node) and not self._in_key(self._summed(node))
 
     def _summed(self, node: T) -> tuple:
         axes = dict.fromkeys(axis for each in self.operands(node) for axis in each.axes)
@@ -123,7 +124,7 @@ class Forms(Generic[T]):
 
     def _form(self, node: T) -> Matrix | Column:
         op, args, m, summed = node.op, self.operands(node), self.state.m, self._summed(node)
-        form_of = self.matrix if self.key in node.axes + summed else self.column
+        form_of = self.matrix if self._in_key(node.axes + summed) else self.column
         if op in COPIES or op == "sum":
             form = form_of(args[0])
         elif op == "neg":
@@ -150,7 +151,10 @@ class Forms(Generic[T]):
         return self._scaled(form_of(main), lambda x: x * by, factor)
 
     def _keyed(self, node: T | None) -> bool:
-        return node is not None and self.key in node.axes
+        return node is not None and self._in_key(node.axes)
+
+    def _in_key(self, axes: tuple) -> bool:
+        return any(axis in self.key for axis in axes)
 
     def _selected(self, condition: T, a: Any, b: Any) -> Matrix | Column:
         where, test = self.state.m.where, self.leaf(condition)
@@ -158,22 +162,32 @@ class Forms(Generic[T]):
         return _total(a, self._scaled(b, lambda x: where(test, 0, x), condition), self.one)
 
     def _scaled(self, form: Any, scale: Scaling, factor: T | None = None) -> Any:
-        """A factor that has the key axis joins the keys, and any other the columns."""
+        """A factor that has a key axis joins the keys, and any other the columns."""
         if not isinstance(form, Matrix):
             return {read: scale(coefficient) for read, coefficient in form.items()}
-        gate, writes = form.gate, form.writes.items()
-        if self._keyed(factor):
-            gate = gate and gate._replace(keyed=scale(gate.keyed))
-            return Matrix(gate, {w._replace(key=scale(w.key)): column for w, column in writes})
-        gate = gate and gate._replace(plain=scale(gate.plain))
-        return Matrix(gate, {write: self._scaled(column, scale) for write, column in writes})
+        gate, writes, keyed = form.gate, {}, self._keyed(factor)
+        if gate and keyed:
+            gate = gate._replace(keyed=scale(gate.keyed))
+        elif gate:
+            gate = gate._replace(plain=scale(gate.plain))
+        for write, column in form.writes.items():
+            if factor is not None and set(factor.axes) & set(write.over):
+                outside = self.one if write.outside is None else write.outside
+                writes[write._replace(outside=scale(outside))] = column
+            elif keyed:
+                writes[write._replace(key=scale(write.key))] = column
+            else:
+                writes[write] = self._scaled(column, scale)
+        return Matrix(gate, writes)
 
     def _sum(self, node: T, form: Any, over: tuple) -> Matrix | Column:
-        if over == (self.key,):
+        if set(over) == set(self.key):
             self.reads[node] = form
             return {node: self.one}
         if not isinstance(form, Matrix) or form.gate or set(over) & set(self.state.axes):
             raise NotAMemory(node, "sums along another axis than the key")
+        if any(set(write.over) & set(over) or write.outside is not None for write in form.writes):
+            raise NotAMemory(node, "sums a second time along one axis")
         return Matrix(None, {w._replace(over=w.over + over): c for w, c in form.writes.items()})
 
 

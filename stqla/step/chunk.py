@@ -106,7 +106,7 @@ class _Chunker:
         self.channelwise, self.one = scores, m.number(1, program.real)
         self.inputs: dict[Value, Value] = {}
         moving = _moving(program, state, key)
-        self.memory = Forms(state, key, moving, lambda value: value.args, self._input, self.one)
+        self.memory = Forms(state, (key,), moving, lambda value: value.args, self._input, self.one)
         self.step = self.memory.matrix(program.states[state])
         if not (self.step.gate and self.memory.reads):
             raise NotAMemory(state, "is not kept, or not read")
