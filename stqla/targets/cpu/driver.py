@@ -14,10 +14,32 @@ from stqla.codegen.frame import BATCH, STEPS, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.codegen.maths import MATHS
 from stqla.codegen.tiles import count_tasks
-from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Products, Sweep, unlooped
+from stqla.schedule.plan import (
+    Chunks,
+    Gradients,
+    Loop,
+    Pass,
+    Plan,
+    Products,
+    Sweep,
+    in_steps,
+    unlooped,
+)
+from stqla.targets.cpu.blocks.strided import BlockKernel
+from stqla.targets.cpu.blocks.task import ChunkWriter
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.products import ProductWriter
-from stqla.targets.cpu.share import CHUNK, GROUPS, LOOP_WORKERS, WORKERS, Share, field_order
+from stqla.targets.cpu.share import (
+    CHUNK,
+    GROUPS,
+    LOOP_WORKERS,
+    STEPWISE,
+    TURN_ROWS,
+    WORKERS,
+    Share,
+    field_order,
+)
 from stqla.targets.cpu.sweep import ThreadSweep
 from stqla.targets.cpu.threads import repays_threads
 
@@ -37,7 +59,8 @@ class ThreadDriver:
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
         self.products = products = ProductWriter(plan, tiles)
         self.kernels: list[Kernel] = []
-        sweeps = (each for each in unlooped(plan.passes) if isinstance(each, Sweep))
+        self.memories: list[ChunkWriter] = []
+        sweeps = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Sweep))
         self.is_large = sum(map(_operations, sweeps)) > LARGE
         walk = self._function("walk", self._walk)
 
@@ -51,17 +74,17 @@ class ThreadDriver:
             for sweep in sweeps:
                 steps = sweep.drains or 1
                 team = workers if repays_threads(sweep, steps) else 1
-                self._run(k, [self._pass(sweep)], [fields, 0, 0, rows, 0, steps, 0, team])
+                self._run(k, [self._pass(sweep)], [fields, 0, 0, 0, rows, 0, steps, 0, team])
 
-        whole: list[Operand] = [fields, 0, 0, batch, 0, 0, 0]
+        whole: list[Operand] = [fields, 0, 0, 0, batch, 0, 0, 0]
         once(plan.before, 1)
         if products.packed:
             self._run(k, [self._function("pack", products.pack)], [*whole, workers])
-        context = _stored(k, [*whole, workers])
+        in_groups = self._groups(walk)
         with k.when(k.eq(groups, 1)):
-            k.call(walk, 0, 1, context)
+            k.call(in_groups, 0, 1, fields)
         with k.when(k.gt(groups, 1)):
-            _parallel_for(k, groups, self._groups(walk), fields)
+            _parallel_for(k, groups, in_groups, fields)
             if products.copies:
                 self._run(k, [self._function("add", products.add_copies)], [*whole, workers])
         once(plan.drains, batch)
@@ -81,15 +104,29 @@ class ThreadDriver:
         write(Share(k, self.plan, self.slots))
         return k.name
 
+    def _in_blocks(self, label: str, write: Writer) -> str:
+        name, hardware = f"{self.name}_{label}{len(self.kernels)}", self.plan.hardware
+        self.kernels.append(
+            BlockKernel(name, hardware.real, hardware.lanes, host().vector_registers)
+        )
+        write(Share(self.kernels[-1], self.plan, self.slots))
+        return name
+
     # Threads
 
     def _groups(self, walk: str) -> str:
         k = self._kernel(f"{self.name}_groups")
         first, last, fields = k.declare("first", "last", "fields")
-        batch, groups = (k.load(fields, self.slots[field], "i64") for field in (BATCH, GROUPS))
+        batch, groups, workers, most = (
+            k.load(fields, self.slots[f], "i64") for f in (BATCH, GROUPS, WORKERS, TURN_ROWS)
+        )
+        team = k.where(k.eq(groups, 1), workers, 1)
         with k.loop(first, last) as group:
             start, stop = (batch * (group + i) // groups for i in (0, 1))
-            k.call(walk, 0, 1, _stored(k, [fields, group, start, stop - start, 0, 0, 0, 1]))
+            turns = (stop - start + most - 1) // most
+            with k.loop(0, turns) as turn:
+                row, end = (start + (stop - start) * (turn + i) // turns for i in (0, 1))
+                k.call(walk, 0, 1, _stored(k, [fields, group, turn, row, end - row, 0, 0, 0, team]))
         return k.name
 
     def _run(self, k: Kernel, functions: list[str], context: Sequence[Operand]) -> None:
@@ -109,10 +146,11 @@ class ThreadDriver:
         k, steps, chunk = share.k, share[STEPS], share[CHUNK]
         with self._in_time_order(k, k.integer(0), (steps + chunk - 1) // chunk) as i:
             window = Window(i * chunk, k.min((i + 1) * chunk, steps), i * chunk)
-            for looped, passes in groupby(self.plan.passes, lambda each: isinstance(each, Loop)):
-                if looped:
-                    for loop in passes:
-                        self._loop(share, loop, window)
+            for apart, passes in groupby(self.plan.passes, lambda p: isinstance(p, Loop | Chunks)):
+                if apart:
+                    for each in passes:
+                        write = self._loop if isinstance(each, Loop) else self._chunks
+                        write(share, each, window)
                 else:
                     self._passes(share, passes, window, share.workers)
 
@@ -124,7 +162,7 @@ class ThreadDriver:
     def _passes(
         self, share: Share, passes: Iterable[Pass], window: Window, workers: Operand
     ) -> None:
-        self._run(share.k, list(map(self._pass, passes)), [*share.context[:4], *window, workers])
+        self._run(share.k, list(map(self._pass, passes)), [*share.whose, *window, workers])
 
     def _loop(self, share: Share, loop: Any, window: Window) -> None:
         k, last = share.k, share[STEPS] - 1
@@ -138,19 +176,56 @@ class ThreadDriver:
             with k.when(k.eq(t, closing)):
                 self._passes(share, loop.leave, step, 1)
 
+    def _chunks(self, share: Share, chunks: Any, window: Window) -> None:
+        """The twin takes the steps after the last whole chunk, and the rows whose chunks fail."""
+        k, writer, size = share.k, ChunkWriter(chunks), chunks.chunked.steps.now.size
+        self.memories.append(writer)
+
+        def whole_chunks(share: Share, window: Window) -> Reg:
+            return (window.stop - window.start) // size * size * (1 - share[STEPWISE])
+
+        def redo(sweep: Sweep, share: Share) -> None:
+            tried = whole_chunks(share, share.window)
+            _sweep(share, sweep, lambda row: share.k.where(tried, writer.failed(share, row), 1))
+
+        def run(functions: list[str], window: Window) -> None:
+            self._run(k, functions, [*share.whose, *window, share.workers])
+
+        twin = [self._function("twin", partial(redo, sweep)) for sweep in chunks.twin]
+        split = window.start + whole_chunks(share, window)
+        parts = [window._replace(stop=split), window._replace(start=split)]
+        for part in parts[:: -1 if self.plan.backwards else 1]:
+            with k.when(k.lt(part.start, part.stop)):
+                if part is parts[1]:
+                    run(twin, part)
+                    continue
+                run([self._in_blocks("chunks", writer.run)], part)
+                any_failed = writer.judge(share)
+                run([self._in_blocks("commit", writer.commit)], part)
+                with k.when(any_failed):
+                    run(twin, part)
+
     def _pass(self, each: Pass) -> str:
         def write(share: Share) -> None:
             match each:
                 case Sweep():
-                    tasks = count_tasks(each)
-                    with share.k.loop(*share.part(share.rows * tasks)) as task:
-                        ThreadSweep(share, each, share.window, task // tasks, task % tasks).write()
+                    _sweep(share, each)
                 case Products():
                     self.products.products(share, each)
                 case Gradients():
                     self.products.gradients(share, each)
 
         return self._function(type(each).__name__.lower(), write)
+
+
+def _sweep(share: Share, sweep: Sweep, chosen: Callable[[Reg], Reg] | None = None) -> None:
+    """The share's tasks, in all rows or in the chosen ones."""
+    k, tasks = share.k, count_tasks(sweep)
+    with (
+        k.loop(*share.part(share.rows * tasks)) as task,
+        k.when(*[chosen(task // tasks)] if chosen else []),
+    ):
+        ThreadSweep(share, sweep, share.window, task // tasks, task % tasks).write()
 
 
 def _stored(k: Kernel, values: Sequence[Operand]) -> Reg:

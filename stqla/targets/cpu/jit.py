@@ -29,7 +29,7 @@ def host_key() -> str:
 def compile_objects(kernels: Iterable[Kernel]) -> list[bytes]:
     """Relocatable object files for this processor.
 
-    If the kernels are written in pieces, those do all the arithmetic. What is left is long and only
+    If a kernel is written in pieces, those do all its arithmetic. What is left is long and only
     finds addresses, so it is not worth optimising.
     """
     *callers, arithmetic = print_modules(kernels, host(), apart=True)

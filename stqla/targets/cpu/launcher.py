@@ -13,19 +13,21 @@ import torch
 from torch import Tensor
 
 from stqla.cache import cached
-from stqla.schedule.memory import aligned
+from stqla.schedule.memory import CACHE_LINE, aligned
 from stqla.schedule.signature import NOTE_BYTES, WORKING, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
 from stqla.targets.cpu.matmul import ROUTINES, library
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.share import bytes_of
 from stqla.targets.cpu.symbols import outside_symbols
 from stqla.targets.cpu.target import ENTRY, ObjectCode
-from stqla.targets.cpu.threads import choose_schedule
+from stqla.targets.cpu.threads import Schedule, Settled, choose_schedule
 from stqla.targets.internals import empty_strided_cpu
 
 RETAINED_BYTES = 1 << 27  # of working memory, for each thread that calls
 HUGE_PAGE = 1 << 21
+NOTE = struct.Struct("<HI?x")  # a `Settled`
 
 
 class CpuCode:
@@ -50,40 +52,61 @@ class CpuCall(Call):
         super().__init__(*arguments)
         large = any(prod(shape) * dtype.itemsize >= HUGE_PAGE for shape, _, dtype in self.results)
         self._empty = _empty_on_huge_pages if large else empty_strided_cpu
-        # The groups decide the layout of the kept bytes, so the forward run notes their number.
-        self._notes_groups = self.batch > 1 and (self.saves or self.signature.backwards)
+        # The forward run notes how it laid out the kept bytes, where there is a choice.
+        chooses = self.batch > 1 or self.code.needs.work.has_chunks
+        self._notes = chooses and (self.saves or self.signature.backwards)
         self._arranged: dict[tuple[int, int], tuple[bytes, int, int]] = {}
 
     def allocate(self) -> list[Tensor]:
         return [*starmap(self._empty, self.results)]
 
     def launch(self, tensors: list[Tensor]) -> None:
-        addresses, groups = self.addresses(tensors), 0
-        if self._notes_groups:
+        addresses, noted = self.addresses(tensors), 0
+        if self._notes:
             slot = self.signature.kept_slot
-            note = ctypes.c_int64.from_address(addresses[slot] + len(tensors[slot]) - NOTE_BYTES)
-            groups = 0 if self.saves else min(max(note.value, 1), self.batch)
-        choice = torch.get_num_threads(), groups
-        fields, size, groups = self._arranged.get(choice) or self._arrange(tensors, *choice)
-        if self._notes_groups and self.saves:
-            note.value = groups
+            note = ctypes.c_uint64.from_address(addresses[slot] + len(tensors[slot]) - NOTE_BYTES)
+            noted = 0 if self.saves else note.value
+        choice = torch.get_num_threads(), noted
+        fields, size, noted = self._arranged.get(choice) or self._arrange(tensors, *choice)
+        if self._notes and self.saves:
+            note.value = noted
         _, work, held = memory = _retained.memory
         if size > held:
             _, work, _ = memory = _working_memory(size)  # noqa: F841  It must outlive the run.
         self.code.run(self.code.pack_addresses(work, *addresses) + fields)
 
-    def _arrange(self, tensors: list[Tensor], threads: int, groups: int) -> tuple[bytes, int, int]:
-        """The fields that follow the addresses, the bytes of working memory, and the groups."""
+    def _arrange(self, tensors: list[Tensor], threads: int, noted: int) -> tuple[bytes, int, int]:
+        """The fields that follow the addresses, the bytes of working memory, and the note."""
         needs, steps, batch = self.code.needs, self.steps, self.batch
-        schedule = choose_schedule(needs.work, steps, batch, threads, groups)
-        packed = self.signature.footprint.extent(WORKING, steps, batch, schedule.chunk)
+        schedule = choose_schedule(needs.work, steps, batch, threads, _settled(noted, batch))
+        under_way = schedule.groups * schedule.turn_rows
+        packed = bytes_of(
+            self.signature.footprint, WORKING, steps, batch, schedule.chunk, under_way
+        )
         copies = packed + needs.work.matrix_bytes
-        heap = aligned(copies + needs.copy_bytes * (schedule.groups - 1))
+        stages = aligned(copies + needs.copy_bytes * (schedule.groups - 1))
+        fixed, each_step = (0, 0) if schedule.stepwise else needs.stage_bytes
+        stage = fixed + each_step * schedule.chunk
+        heap = stages + stage * under_way + CACHE_LINE  # A twin looks at a flag in any case.
         size = heap + needs.heap_bytes * max(schedule.groups, schedule.workers)
         fields = self.descriptions(tensors, self.missing)
-        fields += steps, batch, self.reverse, *schedule, packed, copies, heap, needs.heap_bytes
-        arranged = struct.pack(f"{len(fields)}q", *fields), size, schedule.groups
-        return self._arranged.setdefault((threads, groups), arranged)
+        fields += steps, batch, self.reverse, *schedule, packed, copies, stages, stage
+        fields += heap, needs.heap_bytes
+        arranged = struct.pack(f"{len(fields)}q", *fields), size, _note(schedule)
+        return self._arranged.setdefault((threads, noted), arranged)
+
+
+def _note(schedule: Schedule) -> int:
+    return int.from_bytes(
+        NOTE.pack(schedule.groups, schedule.turn_rows, schedule.stepwise), "little"
+    )
+
+
+def _settled(noted: int, batch: int) -> Settled | None:
+    """No note, however wrong, may lead outside the memory."""
+    groups, turn_rows, stepwise = NOTE.unpack(noted.to_bytes(NOTE_BYTES, "little"))
+    groups, turn_rows = (min(max(number, 1), batch) for number in (groups, turn_rows))
+    return Settled(groups, turn_rows, stepwise) if noted else None
 
 
 @cache

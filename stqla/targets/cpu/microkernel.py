@@ -126,9 +126,15 @@ class MatmulTiles:
                 square = [
                     k.load(rows[i], d * spacing, self.real, spacing, count) for i in range(lanes)
                 ]
-                for _ in range(lanes.bit_length() - 1):  # That many perfect shuffles transpose it.
-                    pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-                    square = [k.emit(op, [a, b], "real", True) for a, b in pairs for op in ZIPS]
                 corner = panel + (d * self.panel + j) * self.size
-                for i, vector in enumerate(square):
+                for i, vector in enumerate(transposed(k, square)):
                     k.store(vector, corner, i * self.panel, self.real, 1)
+
+
+def transposed(k: Kernel, square: list[Reg]) -> list[Reg]:
+    """The columns of as many vectors as each has lanes."""
+    half = k.lanes // 2
+    for _ in range(half.bit_length()):  # That many perfect shuffles do it.
+        pairs = zip(square[:half], square[half:], strict=True)
+        square = [k.emit(op, [a, b], "real", True) for a, b in pairs for op in ZIPS]
+    return square

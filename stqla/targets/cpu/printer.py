@@ -24,17 +24,20 @@ REALS = {"f32": "float", "f64": "double"}
 IN_MEMORY = {**REALS, "f16": "i16", "bf16": "i16", "bool": "i8", "i64": "i64"}
 INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "mod": "srem"}
 INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd", "copysign": "copysign"}
+FLUSHING = 0x8040  # the bits of x86's MXCSR that make denormal operands and results 0
 STACK_BYTES = 1 << 15  # of a kernel's arrays of reals, at most, since a thread's stack may be small
 
 
 def print_modules(kernels: Iterable[Kernel], processor: Processor, apart: bool) -> list[str]:
-    """One module, or if `apart`, a second for any pieces of the kernels."""
+    """One module, or if `apart`, first another for any kernels that are written in pieces."""
+    kernels = list(kernels)
     declarations: dict[str, str] = {}
     names: dict[str, str] = {}  # of each piece's text
     functions = {k.name: _LlvmPrinter(k, processor, declarations, names).text() for k in kernels}
     pieces = {name: text for text, name in names.items()}
+    callers = {k.name: functions.pop(k.name) for k in kernels if k.in_pieces and apart and pieces}
     modules = []
-    for defined in [functions, pieces] if apart and pieces else [functions | pieces]:
+    for defined in filter(None, [callers, functions | pieces]):
         lines = [f"define void @{name}{text}" for name, text in defined.items()]
         lines += [text for name, text in declarations.items() if name not in defined]
         modules.append("\n\n".join(lines) + "\n")
@@ -172,6 +175,11 @@ class _LlvmPrinter(Assembly):
                 pointer = self.convert("inttoptr", self.operand(args[0]), "ptr")
                 locality = f"i32 {4 - args[1].known}"
                 return self.call("void", "llvm.prefetch.p0", pointer, "i32 0", locality, "i32 1")
+            case "flush_denormals":
+                return self.flush_denormals()
+            case "restore_mode":
+                self.set_mode(self.operand(args[0]))
+                return None
             case "valid":
                 return self.mask(args[0])
             case "count_from" if instruction.result:
@@ -238,6 +246,22 @@ class _LlvmPrinter(Assembly):
         # The biased exponent goes into the lowest bits of 2^fraction, which adds the two.
         bits = self.binary("or", self.binary("lshr", bits, fraction), (bias + fraction) << fraction)
         return self.binary("fsub", self.convert("bitcast", bits, self.real), 2.0**fraction + bias)
+
+    def flush_denormals(self) -> str:
+        """Gives the mode as it was. ARM is as fast with denormal numbers as without."""
+        if self.processor.is_arm:
+            return "i64 0"
+        slot = self.put("ptr", "alloca i32")
+        self.call("void", "llvm.x86.sse.stmxcsr", slot)
+        mode = self.convert("zext", self.put("i32", f"load i32, {slot}"), "i64")
+        self.set_mode(self.binary("or", mode, FLUSHING))
+        return mode
+
+    def set_mode(self, mode: str) -> None:
+        if not self.processor.is_arm:
+            slot = self.put("ptr", "alloca i32")
+            self.put("void", f"store {self.convert('trunc', mode, 'i32')}, {slot}")
+            self.call("void", "llvm.x86.sse.ldmxcsr", slot)
 
     # Memory
 

@@ -90,7 +90,7 @@ class ProductWriter:
                 own if own == compact else k.where(share.group, compact, own)
                 for own, compact in zip(p.matrix.strides, strides_of(p.matrix.axes), strict=True)
             )
-            adds = k.where(share.opens(share.window), int(p.adds), 1)
+            adds = k.where(share.turn, 1, k.where(share.opens(share.window), int(p.adds), 1))
             with k.loop(0, p.blocks) as i, self._ends(share, p, i) as (earlier, ends):
                 k.call(
                     self.tiles.name("outer"),

@@ -2,41 +2,56 @@
 
 The rows of the batch are cut into groups that never wait for each other. Each has its own part
 of every buffer, and its own copy of the matrices' gradients. When there is one group, workers
-share each pass instead, and meet at its end.
+share each pass instead, and meet at its end. A group with large states takes its rows in turns,
+a few at a time through the whole call, so that those states stay in cache.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window, port_fields
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.schedule.plan import Plan
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role, Signature
+from stqla.schedule.signature import (
+    BYTES,
+    DESCRIBED_BY,
+    KEPT_PARTS,
+    WORKING,
+    Footprint,
+    Role,
+    Signature,
+)
 
+# A call's `Schedule`.
 CHUNK, GROUPS, WORKERS, LOOP_WORKERS = map(Field, ("chunk", "groups", "workers", "loop_workers"))
+TURN_ROWS, STEPWISE = map(Field, ("turn_rows", "stepwise"))
 WORK_AT = Field("work")  # the address of the working memory
-# The bytes into it at which the packed matrices, the gradients' copies and the heap begin.
-PACKED, COPIES, HEAP = map(Field, ("packed", "copies", "heap"))
+# The bytes into it at which the packed matrices, the gradients' copies, the stages of linear
+# memories and the heap begin.
+PACKED, COPIES, STAGES, HEAP = map(Field, ("packed", "copies", "stages", "heap"))
+STAGE_BYTES = Field("stage_bytes")  # for each row of a turn
 HEAP_BYTES = Field("heap_bytes")  # for each thread
 HEADER = (
-    STEPS,
-    BATCH,
-    REVERSE,
-    CHUNK,
-    GROUPS,
-    WORKERS,
-    LOOP_WORKERS,
-    PACKED,
-    COPIES,
-    HEAP,
-    HEAP_BYTES,
+    *(STEPS, BATCH, REVERSE),
+    *(CHUNK, GROUPS, WORKERS, LOOP_WORKERS, TURN_ROWS, STEPWISE),
+    *(PACKED, COPIES, STAGES, STAGE_BYTES, HEAP, HEAP_BYTES),
 )
-CONTEXT = ("fields", "group", "first_row", "rows", "start", "stop", "origin", "workers")
+CONTEXT = ("fields", "group", "turn", "first_row", "rows", "start", "stop", "origin", "workers")
 
 
 def field_order(signature: Signature) -> list[Field]:
     """A call is described by an array of these. The addresses, which change most, come first."""
     return [WORK_AT, *port_fields(signature), *HEADER]
+
+
+def bytes_of(
+    footprint: Footprint, roles: Iterable[Role], steps: Any, batch: Any, chunk: Any, under_way: Any
+) -> Any:
+    """As `Footprint.extent`, where only the rows that are under way need scratch memory."""
+    rows = {Role.SCRATCH: under_way}
+    return sum(footprint.extent([role], steps, rows.get(role, batch), chunk) for role in roles)
 
 
 def part_of(
@@ -61,7 +76,10 @@ class Share(Frame):
         self.first_worker, self.last_worker, context = k.declare("first", "last", "context")
         with k.inside(k.prologue):
             self.context = [k.load(context, i, "i64") for i in range(len(CONTEXT))]
-            self._array, self.group, self.first_row, self.rows, *window, self.workers = self.context
+            self._array, self.group, self.turn, self.first_row, self.rows = self.whose = (
+                self.context[:5]
+            )
+            *window, self.workers = self.context[5:]
             self.window = Window(*window)
             # A call has several groups or several workers, never both.
             k.heap = self.working(HEAP) + (self.group + self.first_worker) * self[HEAP_BYTES]
@@ -80,6 +98,14 @@ class Share(Frame):
         k = self.k
         return k.eq(window.stop, self[STEPS]) if self.plan.backwards else k.eq(window.start, 0)
 
+    def stage(self, row: Reg) -> Reg:
+        return self.working(STAGES) + (self.group * self[TURN_ROWS] + row) * self[STAGE_BYTES]
+
+    def index(self, ref: Ref, step: Reg) -> Reg:
+        """The steps after the last whole chunk of a linear memory get the next checkpoint."""
+        spacing = self.plan.signature.footprint.spacing(ref.role) or 1
+        return super().index(ref, step + (spacing - 1))
+
     def strides(self, ref: Ref) -> tuple[Reg, Reg]:
         """The elements from one step to the next, and from one row to the next."""
         if ref.role in DESCRIBED_BY:
@@ -97,7 +123,10 @@ class Share(Frame):
                 if ref.role in DESCRIBED_BY:
                     start, rows = self[Field("at", ref.slot)], self.first_row
                 else:
-                    start, rows = self._buffer(ref), self._rows(ref.role, self.first_row)
+                    first = (
+                        self.group * self[TURN_ROWS] if ref.role is Role.SCRATCH else self.first_row
+                    )
+                    start, rows = self._buffer(ref), self._rows(ref.role, first)
                 elements = rows * self.strides(ref)[1] + ref.offset
                 self._bases[ref] = start + elements * BYTES[ref.dtype]
         return self._bases[ref]
@@ -113,9 +142,11 @@ class Share(Frame):
         signature, start = self.plan.signature, WORK_AT
         if ref.role in KEPT_PARTS:
             roles, start = KEPT_PARTS, Field("at", signature.kept_slot)
-        extents = self[STEPS], self[BATCH], self[CHUNK]
-        earlier = signature.footprint.extent(roles[: roles.index(ref.role)], *extents)
-        return self[start] + earlier + ref.slot * self._rows(ref.role, self[BATCH])
+        under_way = self[GROUPS] * self[TURN_ROWS]
+        extents = self[STEPS], self[BATCH], self[CHUNK], under_way
+        earlier = bytes_of(signature.footprint, roles[: roles.index(ref.role)], *extents)
+        rows = self._rows(ref.role, under_way if ref.role is Role.SCRATCH else self[BATCH])
+        return self[start] + earlier + ref.slot * rows
 
     def _rows(self, role: Role, batch: Reg) -> Reg:
         return self.plan.signature.footprint.rows(role, self[STEPS], batch, self[CHUNK])

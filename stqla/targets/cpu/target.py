@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 from stqla.schedule.plan import Hardware, Plan
 from stqla.schedule.signature import BYTES
+from stqla.step.chunk import Chunked, chunk
 from stqla.step.passes import round_products
+from stqla.step.ports import chunked_loops
 from stqla.step.program import Program
+from stqla.step.value import Value
+from stqla.targets.cpu.blocks.head import Head
 from stqla.targets.cpu.driver import ThreadDriver
 from stqla.targets.cpu.jit import compile_objects, host_key
 from stqla.targets.cpu.matmul import SPACINGS, library
@@ -17,7 +21,10 @@ from stqla.targets.cpu.threads import Workload, measure
 ENTRY = "run"
 TASK_VECTORS, MATRIX_TASK_VECTORS = 48, 4
 # A matrix state is costly to write, so its checkpoints are rarer.
-INTERVAL, MATRIX_INTERVAL = 16, 32
+INTERVAL, MATRIX_INTERVAL, CHUNKED_INTERVAL = 16, 32, 64
+# Chunks save no arithmetic here. They keep it in registers, for which a few steps are enough.
+CHUNK_STEPS = 16
+FEWEST_KEYS, FEWEST_COLUMNS = 32, 32  # of a linear memory that gains from chunks
 
 
 class ObjectCode(NamedTuple):
@@ -28,9 +35,12 @@ class ObjectCode(NamedTuple):
     work: Workload
     copy_bytes: int  # of gradients, for each group after the first
     heap_bytes: int  # for each thread
+    stage_bytes: tuple[int, int]  # for each row that is under way, and for each of its steps
 
 
-identity = host_key
+def identity() -> str:
+    """Tests and benchmarks change these limits, to choose the algorithm."""
+    return f"{host_key()} {CHUNK_STEPS} {FEWEST_KEYS} {FEWEST_COLUMNS}"
 
 
 def prepare(program: Program) -> Program:
@@ -40,9 +50,20 @@ def prepare(program: Program) -> Program:
 
 def hardware(program: Program) -> Hardware:
     interval = MATRIX_INTERVAL if any(len(past.axes) > 1 for past in program.states) else INTERVAL
+    if chunked_loops(program, _chunker):
+        interval = CHUNKED_INTERVAL
     lanes = host().vector_bytes // BYTES[program.real]
     vectors = TASK_VECTORS, MATRIX_TASK_VECTORS
-    return Hardware(program.real, lanes, *vectors, interval, spacing=max(SPACINGS))
+    return Hardware(
+        program.real, lanes, *vectors, interval, spacing=max(SPACINGS), chunker=_chunker
+    )
+
+
+def _chunker(program: Program, state: Value) -> Chunked | None:
+    if not (chunked := chunk(program, state, CHUNK_STEPS)):
+        return None
+    head = Head(chunked)
+    return chunked if head.key.size >= FEWEST_KEYS and head.column.size >= FEWEST_COLUMNS else None
 
 
 def generate(plan: Plan) -> ObjectCode:
@@ -50,9 +71,10 @@ def generate(plan: Plan) -> ObjectCode:
     driver = ThreadDriver(plan, tiles, ENTRY)
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
     work = measure(plan, driver.products.packed_bytes)
-    return ObjectCode(
-        compile_objects(driver.kernels), tiles, work, driver.products.copy_bytes, heap_bytes
-    )
+    stages = [(each.state_bytes, each.step_bytes) for each in driver.memories]
+    stage_bytes = max((s[0] for s in stages), default=0), max((s[1] for s in stages), default=0)
+    files = compile_objects(driver.kernels)
+    return ObjectCode(files, tiles, work, driver.products.copy_bytes, heap_bytes, stage_bytes)
 
 
 def source(plans: dict[str, Plan]) -> str:

@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from stqla.schedule.plan import Loop, Pass, Plan, Sweep
+from stqla.schedule.plan import Chunks, Loop, Pass, Plan, Sweep, in_steps
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
 from stqla.step.walks import covered, passes_over
@@ -15,6 +15,8 @@ MEETING_COST = 200_000  # multiply-adds that take about as long as a meeting of 
 OPERATION_COST = 4  # multiply-adds that take about as long as one of a sweep's operations
 FEW_ROWS = 4  # With fewer, reading a matrix takes longer than the arithmetic.
 BALANCE = 0.75  # The least share of the threads' time that groups of rows must keep busy.
+MATRIX_STEPS = 256  # that a matrix state should stay in cache for, once it is there
+FEWEST_STEPS = 16  # of a call that runs its linear memories in chunks
 
 
 class Workload(NamedTuple):
@@ -25,6 +27,8 @@ class Workload(NamedTuple):
     row_bytes: int  # that the passes read and write
     matrix_bytes: int
     interval: int
+    has_matrix_states: bool  # and no dense loop, which would rather have many rows
+    has_chunks: bool
 
 
 class Schedule(NamedTuple):
@@ -32,6 +36,16 @@ class Schedule(NamedTuple):
     groups: int
     workers: int
     loop_workers: int  # within a dense loop
+    turn_rows: int  # that a group takes through the call at once
+    stepwise: bool  # whether linear memories are left to their twins
+
+
+class Settled(NamedTuple):
+    """The choices that lay out the kept bytes, so that backward must make them as forward did."""
+
+    groups: int
+    turn_rows: int
+    stepwise: bool
 
 
 def measure(plan: Plan, matrix_bytes: int) -> Workload:
@@ -43,18 +57,30 @@ def measure(plan: Plan, matrix_bytes: int) -> Workload:
     row_bytes = sum(signature.footprint.row_bytes[role] for role in (Role.SCRATCH, Role.SAVED))
     sequences = [port for port in signature.ports if port.role is Role.SEQUENCE]
     row_bytes += sum(prod(port.shape) * BYTES[port.dtype] for port in sequences)
-    return Workload(cost, min(loops, default=0), row_bytes, matrix_bytes, plan.hardware.interval)
+    states = (past for p in in_steps(plan.passes) if isinstance(p, Sweep) for past in p.states)
+    traits = (
+        not loops and any(len(past.axes) > 1 for past in states),
+        any(isinstance(each, Chunks) for each in plan.passes),
+    )
+    interval = plan.hardware.interval
+    return Workload(cost, min(loops, default=0), row_bytes, matrix_bytes, interval, *traits)
 
 
-def choose_schedule(work: Workload, steps: int, batch: int, threads: int, groups: int) -> Schedule:
-    """`groups` is 0 unless the forward run has settled it."""
+def choose_schedule(
+    work: Workload, steps: int, batch: int, threads: int, settled: Settled | None = None
+) -> Schedule:
     workers = _worthwhile(max(steps * batch, FEW_ROWS) * work.cost, threads)
-    groups = groups or _groups(work.matrix_bytes, steps, batch, workers)
+    groups = settled.groups if settled else _groups(work.matrix_bytes, steps, batch, workers)
     rows = max(CHUNK_BYTES // work.row_bytes, CHUNK_ROWS) * max(workers, groups)
-    chunks = max(round(steps * batch / rows), 1)
+    turn_rows, stepwise = -(-batch // groups), steps < FEWEST_STEPS
+    if settled:
+        _, turn_rows, stepwise = settled
+    elif work.has_matrix_states:
+        turn_rows = min(turn_rows, -(-rows // (groups * min(steps, MATRIX_STEPS))))
+    chunks = max(round(steps * min(batch, groups * turn_rows) / rows), 1)
     chunk = min(steps, -(-steps // (chunks * work.interval)) * work.interval)
     loop_workers = _worthwhile(max(batch, FEW_ROWS) * work.loop_cost, workers)
-    return Schedule(chunk, groups, workers, loop_workers)
+    return Schedule(chunk, groups, workers, loop_workers, turn_rows, stepwise)
 
 
 def repays_threads(sweep: Sweep, steps: int) -> bool:
@@ -78,6 +104,8 @@ def _worthwhile(cost: int, threads: int) -> int:
 def _cost(each: Pass) -> int:
     if isinstance(each, Loop):
         return sum(map(_cost, each.body))
+    if isinstance(each, Chunks):
+        return sum(map(_cost, each.twin))
     if isinstance(each, Sweep):
         return OPERATION_COST * sum(count(covered(v)) * passes_over(v) for v in each.values)
     return sum(p.repeats * p.blocks * p.height * p.width for p in each.each)

@@ -1,0 +1,1 @@
+"""Code for chunk programs, whose values are small matrices in a task's own memory."""

@@ -1,0 +1,177 @@
+"""Writes coordinatewise work, decays and sums of one shape, with the steps of a chunk spelled out.
+
+Steps are then known as the code is written. So masks fold away, decays are chains in registers,
+and what is 0 for a pair of steps costs nothing.
+"""
+
+import operator
+from collections.abc import Iterator, Mapping
+
+from stqla.codegen.kernel import Operand, Reg
+from stqla.step.chunk import Steps
+from stqla.step.value import Axis, Shape, Value
+from stqla.targets.cpu.blocks.strided import BlockKernel, Position, Strided, every
+
+_FOLDS = {"add": operator.add, "sub": operator.sub, "neg": operator.neg, "eq": operator.eq}
+
+
+def write_nest(
+    k: BlockKernel,
+    steps: Steps,
+    axes: Shape,
+    lane: Axis | None,
+    given: Mapping[Value, Strided],
+    results: Mapping[Value, Strided],
+) -> None:
+    """From the outside in, it covers any other axes, `steps.then`, the lanes and `steps.now`."""
+    lane = None if lane == steps.now else lane
+    outer = [axis for axis in axes if axis not in (lane, steps.now)]
+    # A sum over an outer axis grows in memory, and one over the lanes in a register for each step.
+    growing = [value for value in results if any(axis in outer for axis in value.over)]
+    for value in growing:
+        for at in every(k, (axis for axis in value.axes if axis != lane)):
+            for start in _vectors(k, lane if lane in value.axes else None):
+                results[value].at({**at, **start}).store(0.0, lane)
+
+    def finish(value: Value, at: Position, now: int, result: Operand) -> None:
+        block = results[value].at(at).at({steps.now: now})
+        if value not in growing:
+            block.store(result, lane)
+        elif result != 0:
+            block.store(block.load(lane) + result, lane)
+
+    nows = range(steps.now.size if steps.now in axes else 1)
+    for at in every(k, (axis for axis in outer if axis != steps.then)):
+        for then in range(steps.then.size if steps.then in outer else 1):
+            at = {**at, steps.then: then} if steps.then in outer else at
+            lanewise = {
+                (value, now): k.array(1, vector=True)
+                for value in results
+                if lane in value.over
+                for now in (nows if steps.now in value.axes else [0])
+            }
+            for running in lanewise.values():
+                running[0] = 0.0
+            used = set()
+            for start in _vectors(k, lane):
+                column = _Column(k, steps.now, lane, {**at, **start}, given)
+                for now in nows:
+                    for value in results:
+                        if steps.now in value.axes:
+                            summed = [now]
+                        elif now == nows[-1]:
+                            summed = [*nows]
+                        else:
+                            continue
+                        own = now if steps.now in value.axes else 0
+                        if running := lanewise.get((value, own)):
+                            before = running[0]
+                            if (after := column.summed(value, summed, before)) is not before:
+                                running[0] = column.within(after, before)
+                                used.add(running)
+                        elif value in growing:
+                            block = results[value].at(column.at).at({steps.now: own})
+                            before = block.load(lane)
+                            if (after := column.summed(value, summed, before)) is not before:
+                                block.store(after, lane)
+                        elif value.over:
+                            finish(value, column.at, own, column.summed(value, summed, 0.0))
+                        else:
+                            finish(value, column.at, own, column.entry(value, now))
+            for (value, now), running in lanewise.items():
+                finish(value, at, now, k.reduce("add", running[0]) if running in used else 0.0)
+
+
+def _vectors(k: BlockKernel, lane: Axis | None) -> Iterator[Position]:
+    if lane is None:
+        yield {}
+        return
+    with k.loop(0, lane.size, k.lanes) as start:
+        yield {lane: start}
+
+
+class _Column:
+    """The entries of values at each step, for one position on all other axes.
+
+    Each is computed when it is first asked for. One that is known already is a Python number.
+    """
+
+    def __init__(
+        self,
+        k: BlockKernel,
+        now: Axis,
+        lane: Axis | None,
+        at: Position,
+        given: Mapping[Value, Strided],
+    ) -> None:
+        self.k, self.now, self.lane, self.at, self.given = k, now, lane, at, given
+        self._entries: dict[tuple[Value, int], Operand] = {}
+
+    def entry(self, value: Value, now: int) -> Operand:
+        key = value, now if self.now in value.axes else 0
+        if key not in self._entries:
+            self._entries[key] = self._computed(*key)
+        return self._entries[key]
+
+    def summed(self, value: Value, nows: list[int], total: Operand) -> Operand:
+        """Adds the terms of a sum at those steps."""
+        for now in nows:
+            if value.op == "dot":
+                total = self._fma(*(self.entry(arg, now) for arg in value.args), total)
+            else:
+                total = self._plus(total, value.args[0], now)
+        return total
+
+    def within(self, value: Operand, beyond: Operand) -> Operand:
+        """One value for the lanes that lie on the axis, and another for the spare ones."""
+        assert self.lane
+        if self.lane.size % self.k.lanes == 0:
+            return value
+        return self.k.where(self.k.valid(self.lane.size - self.at[self.lane]), value, beyond)
+
+    def _computed(self, value: Value, now: int) -> Operand:
+        k, op, args = self.k, value.op, value.args
+        if value in self.given:
+            return self.given[value].at(self.at).at({self.now: now}).load(self.lane)
+        if op == "number":
+            return value.number
+        if op == "index":
+            index = {**self.at, self.now: now}[axis := value.axes[0]]
+            return (
+                k.count_from(index, axis == self.lane) if isinstance(index, Reg) else float(index)
+            )
+        if op in ("spread", "cast", "held"):
+            return self.entry(args[0], now)
+        if op in ("decay", "decay_back"):
+            other = now - 1 if op == "decay" else now + 1
+            if not 0 <= other < self.now.size:
+                return 0.0
+            return self._fma(self.entry(value, other), *(self.entry(arg, other) for arg in args))
+        if op == "add":
+            first, second = sorted(args, key=self._is_product)
+            return self._plus(self.entry(first, now), second, now)
+        if op == "where" and not isinstance(chosen := self.entry(args[0], now), Reg):
+            return self.entry(args[1] if chosen else args[2], now)
+        entries = [self.entry(arg, now) for arg in args]
+        if op == "mul":
+            return self._fma(entries[0], entries[1], 0.0)
+        if op in _FOLDS and not any(isinstance(entry, Reg) for entry in entries):
+            return float(_FOLDS[op](*entries))  # type: ignore[operator]
+        return k.apply(op, *entries)
+
+    def _is_product(self, value: Value) -> bool:
+        return value.op == "mul" and value not in self.given
+
+    def _plus(self, total: Operand, value: Value, now: int) -> Operand:
+        if self._is_product(value):
+            return self._fma(self.entry(value.args[0], now), self.entry(value.args[1], now), total)
+        return self._fma(self.entry(value, now), 1.0, total)
+
+    def _fma(self, a: Operand, b: Operand, c: Operand) -> Operand:
+        """A known 0 says that there is no such term, so it also cancels an infinity."""
+        if a == 0 or b == 0:
+            return c
+        if a == 1 or b == 1 or not (isinstance(a, Reg) or isinstance(b, Reg)):
+            product = b if a == 1 else a if b == 1 else a * b
+            return product if c == 0 else product + c
+        return a * b if c == 0 else self.k.fma(a, b, c)

@@ -1,0 +1,217 @@
+"""A task's walk through the chunks of a window, and what makes its results final.
+
+A task leaves its last state, and its part of any shared gradient, in its row's *stage*. If any of
+a row's tasks finds a result that is not finite, the state before the window is thus still there,
+and the twin does that row's window again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stqla.codegen.frame import Field
+from stqla.codegen.kernel import Operand, Reg
+from stqla.graphs import reachable
+from stqla.schedule.memory import aligned
+from stqla.schedule.plan import Chunks, block_axis
+from stqla.schedule.ref import Ref
+from stqla.schedule.signature import BYTES, Role
+from stqla.step.value import Axis, Value, m
+from stqla.targets.cpu.blocks.head import Head, HeadAdjoint
+from stqla.targets.cpu.blocks.jobs import BlockWriter, Update
+from stqla.targets.cpu.blocks.strided import BlockKernel, Strided, add_up, copy
+from stqla.targets.cpu.share import Share
+
+
+class ChunkWriter:
+    """A stage holds flags, for its row and each task, then the state, then each step's parts."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self.chunks, self.head = chunks, Head(chunks.chunked)
+        head, self.real = self.head, chunks.chunked.program.real
+        flag_bytes = aligned((1 + head.count) * BYTES[self.real])
+        self.staged = Ref(
+            Role.SCRATCH, (*head.heads, head.key, head.columns), self.real, flag_bytes
+        )
+        self.state_bytes, self.step_bytes = flag_bytes + aligned(self.staged.row_bytes), 0
+        self.parts: dict[int, Ref] = {}  # by the position of their input
+        for i, ref in enumerate(chunks.gradients):
+            if ref and (sharing := head.sharing(chunks.chunked.inputs[i])):
+                axes = (*map(self.counter, sharing), *(axis for axis, _ in ref.layout))
+                self.parts[i] = Ref(Role.SCRATCH, axes, self.real, self.step_bytes)
+                self.step_bytes += aligned(self.parts[i].row_bytes)
+
+    def counter(self, axis: Axis) -> Axis:
+        """The axis that counts the tasks along another."""
+        return block_axis(axis, axis.size // self.head.tasks[axis])
+
+    def run(self, share: Share) -> None:
+        assert isinstance(share.k, BlockKernel)
+        with share.k.without_denormals():
+            for task in self._tasks(share):
+                task.run(BlockWriter(share.k, self.head))
+
+    def judge(self, share: Share) -> Reg:
+        """Flags each row that has failed, and tells whether there is any."""
+        k = share.k
+        anywhere, here = k.array(1), k.array(1)
+        anywhere[0] = 0.0
+        with k.loop(0, share.rows) as row:
+            here[0] = 0.0
+            with k.loop(0, self.head.count) as task:
+                here[0] += k.load(share.stage(row), 1 + task, self.real)
+            k.store(here[0], share.stage(row), 0, self.real)
+            anywhere[0] += here[0]
+        return k.ne(anywhere[0], 0.0)
+
+    def failed(self, share: Share, row: Reg) -> Reg:
+        return share.k.cast(share.k.ne(share.k.load(share.stage(row), 0, self.real), 0.0), "int")
+
+    def commit(self, share: Share) -> None:
+        k, window = share.k, share.window
+        for task in self._tasks(share) if self.chunks.final else ():
+            with k.when(k.eq(self.failed(share, task.row), 0)):
+                copy(k, task.staged(), task.block(self.chunks.final, window.start))
+        steps = window.stop - window.start
+        for place, parts in self.parts.items():
+            with k.loop(*share.part(share.rows * steps)) as i:
+                row, step, ref = i // steps, window.start + i % steps, self.chunks.gradients[place]
+                assert ref
+                total = Strided.of(share.row(ref, window, step, row), replace(ref, offset=0))
+                add_up(k, Strided.of(self.parts_at(share, row, step) + parts.slot, parts), total)
+
+    def parts_at(self, share: Share, row: Reg, step: Reg) -> Reg:
+        return share.stage(row) + self.state_bytes + (step - share.window.origin) * self.step_bytes
+
+    def _tasks(self, share: Share) -> Iterator["_Task"]:
+        with share.k.loop(*share.part(share.rows * self.head.count)) as i:
+            yield _Task(self, share, i // self.head.count, i % self.head.count)
+
+
+class _Task:
+    def __init__(self, owner: ChunkWriter, share: Share, row: Reg, number: Reg) -> None:
+        self.owner, self.share, self.row, self.number = owner, share, row, number
+        self.k, self.chunks, self.head = share.k, owner.chunks, owner.head
+        self.now, self.interval = self.head.steps.now, share.plan.hardware.interval
+        self.position: dict[Axis, Operand] = {}
+        for axis, tasks in reversed(self.head.tasks.items()):
+            self.position[owner.counter(axis)] = turn = number % tasks
+            self.position[axis], number = turn * (axis.size // tasks), number // tasks
+
+    # Places
+
+    def block(self, ref: Ref | None, step: Reg) -> Strided:
+        """The task's share of a row."""
+        assert ref
+        address = self.share.row(ref, self.share.window, step, self.row)
+        return self._own(Strided.of(address, replace(ref, offset=0)))
+
+    def staged(self) -> Strided:
+        ref = self.owner.staged
+        return self._own(Strided.of(self.share.stage(self.row) + ref.slot, ref))
+
+    def _own(self, whole: Strided) -> Strided:
+        block = whole.at(self.position).renamed(self.head.columns, self.head.column)
+        kept = (a for a in block.strides if a == self.head.column or a not in self.position)
+        return replace(block, strides={axis: block.strides[axis] for axis in kept})
+
+    def _chunk(self, ref: Ref | None, step: Reg) -> Strided:
+        """A task's steps lie far apart in memory, where the processor does not look ahead."""
+        assert ref
+        block, stride = self.block(ref, step), self.share.strides(ref)[0]
+        ahead = stride * (
+            self.now.size * BYTES[ref.dtype] * (-1 if self.share.plan.backwards else 1)
+        )
+        return replace(block, strides={self.now: stride, **block.strides}, ahead=ahead)
+
+    def _gradient(self, place: int, step: Reg) -> Strided:
+        if not (parts := self.owner.parts.get(place)):
+            return self._chunk(self.chunks.gradients[place], step)
+        address = self.owner.parts_at(self.share, self.row, step) + parts.slot
+        block, stride = self._own(Strided.of(address, parts)), self.owner.step_bytes
+        return replace(block, strides={self.now: stride // BYTES[parts.dtype], **block.strides})
+
+    def _inputs(self, step: Reg) -> dict[Value, Strided]:
+        pairs = zip(self.head.program.inputs, self.chunks.inputs, strict=True)
+        return {value: self._chunk(ref, step) for value, ref in pairs if ref}
+
+    # Time
+
+    def run(self, writer: BlockWriter) -> None:
+        k, past = self.k, self.head.state
+        state = writer.reserve(past)
+        writer.begin_check()
+        if self.chunks.initial:
+            self._begin(writer, state)
+        (self._backward if self.share.plan.backwards else self._forward)(writer, state)
+        if self.chunks.initial:  # Whatever was not finite in a state stays so.
+            writer.write({past: state}, checked=[past])
+            copy(writer.k, state, self.staged())
+        k.store(writer.found_trouble(), self.share.stage(self.row), 1 + self.number, k.real)
+
+    def _begin(self, writer: BlockWriter, state: Strided) -> None:
+        """A later window goes on from where the one before left off."""
+        k, share, chunks, past = writer.k, self.share, self.chunks, self.head.state
+        assert chunks.initial
+        opens, start = k.cast(share.opens(share.window), "int"), share.window.start
+        given = share[Field("given", chunks.initial.slot)]
+        with k.when(k.eq(opens, 0)):
+            copy(k, self.block(chunks.final, start), state)
+        with k.when(opens, given):
+            copy(k, self.block(chunks.initial, start), state)
+        with k.when(opens, k.eq(given, 0)):
+            writer.write({}, update=Update(m.spread(m.number(0, past.dtype), past.axes), state))
+
+    def _forward(self, writer: BlockWriter, state: Strided) -> None:
+        k, head, chunks, window = writer.k, self.head, self.chunks, self.share.window
+        with k.loop(window.start, window.stop, self.now.size) as step:
+            if chunks.checkpoint:
+                with k.when(k.eq(step % self.interval, 0)):
+                    copy(k, state, self.block(chunks.checkpoint, step))
+            pairs = zip(head.outputs, chunks.outputs, strict=True)
+            results = [(value, self._chunk(ref, step)) for value, ref in pairs if ref]
+            update = Update(head.program.states[head.state], state)
+            blocks = self._inputs(step) | {head.state: state}
+            writer.write(blocks, results, update, [value for value, _ in results])
+
+    def _backward(self, writer: BlockWriter, gradient: Strided) -> None:
+        """For each interval, last to first, it replays the state before each chunk onto a tape."""
+        k, head, chunks, window = writer.k, self.head, self.chunks, self.share.window
+        outputs, seeds, wanted = (
+            [i for i, ref in enumerate(refs) if ref]
+            for refs in (chunks.outputs, chunks.seeds, chunks.gradients)
+        )
+        adjoint, size = HeadAdjoint(head, outputs, seeds, wanted), self.now.size
+        replays = head.state in reachable(adjoint.gradients.values(), lambda value: value.args)
+        taped = Axis("#taped", self.interval // size)
+        tape = writer.reserve(head.state, taped)
+
+        def blocks(start: Reg, i: Reg) -> dict[Value, Strided]:
+            step = start + i * size
+            found = self._inputs(step) | {
+                head.state: _nth(tape, taped, i),
+                adjoint.carried: gradient,
+            }
+            for values, refs in (adjoint.saved, chunks.outputs), (adjoint.seeds, chunks.seeds):
+                found |= {value: self._chunk(refs[place], step) for place, value in values.items()}
+            return found
+
+        intervals = (window.stop - window.start + (self.interval - 1)) // self.interval
+        with k.loop(0, intervals) as done:
+            start = window.start + (intervals - 1 - done) * self.interval
+            count = k.min(window.stop - start, self.interval) // size
+            if replays:
+                copy(k, self.block(chunks.checkpoint, start), _nth(tape, taped, 0))
+                with k.loop(0, count - 1) as i:
+                    update = Update(adjoint.replayed, _nth(tape, taped, i + 1))
+                    writer.write(blocks(start, i), update=update)
+            with k.loop(0, count) as later:
+                i = count - 1 - later
+                places = (self._gradient(place, start + i * size) for place in adjoint.gradients)
+                results = zip(adjoint.gradients.values(), places, strict=True)
+                carry = Update(adjoint.next, gradient) if chunks.initial else None
+                writer.write(blocks(start, i), results, carry, adjoint.gradients.values())
+
+
+def _nth(blocks: Strided, axis: Axis, index: Operand) -> Strided:
+    block = blocks.at({axis: index})
+    return replace(block, strides={a: stride for a, stride in block.strides.items() if a != axis})

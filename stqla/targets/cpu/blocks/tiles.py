@@ -1,0 +1,122 @@
+"""Products and triangular systems of static shapes, a tile of the result at a time in registers."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stqla.codegen.kernel import Operand, Reg
+from stqla.step.value import Axis, Shape, Value
+from stqla.targets.cpu.blocks.strided import BlockKernel, Position, Strided, every, stretches
+from stqla.targets.cpu.microkernel import HEIGHT
+
+TALLEST = 16  # rows of a tile that is one vector wide
+UNROLLED_DEPTH = 2
+
+
+class _Tile(NamedTuple):
+    k: BlockKernel
+    lane: Axis
+    rows: Axis
+    corner: Position
+    height: int
+    width: int  # in vectors
+
+    def cells(self) -> list[Position]:
+        across = range(0, self.width * self.k.lanes, self.k.lanes)
+        return [{self.rows: i, self.lane: j} for i in range(self.height) for j in across]
+
+    def load(self, block: Strided) -> Iterator[Reg]:
+        """Each cell's entry, in a block that starts at the corner. None is loaded twice."""
+        loaded: dict[int, Reg] = {}
+        for cell in map(block.at, self.cells()):
+            if cell.offset not in loaded:
+                loaded[cell.offset] = cell.load(self.lane)
+            yield loaded[cell.offset]
+
+
+class _Sums:
+    def __init__(self, tile: _Tile, starts: Sequence[Operand]) -> None:
+        self.tile, self.sums = tile, tile.k.array(len(starts), vector=True)
+        for n, start in enumerate(starts):
+            self.sums[n] = start
+
+    def add(self, a: Strided, b: Strided) -> None:
+        for n, pair in enumerate(zip(self.tile.load(a), self.tile.load(b), strict=True)):
+            self.sums[n] = self.tile.k.fma(*pair, self.sums[n])
+
+    def store(self, result: Strided) -> None:
+        for n, cell in enumerate(self.tile.cells()):
+            result.at(self.tile.corner).at(cell).store(self.sums[n], self.tile.lane)
+
+
+def write_product(
+    k: BlockKernel, value: Value, args: list[Strided | float], result: Strided
+) -> None:
+    (lane, rows), (x, y, *factors) = value.along, args
+    depths = [_depth(value, a, b) for a, b in zip(value.args[2::2], value.args[3::2], strict=True)]
+    # The outer loop walks the larger operand, so that the smaller stays in the nearest cache.
+    by_rows = rows.size > depths[0][-1].size
+    for tile in _tiles(k, value.axes, lane, rows, by_rows):
+        cells = len(tile.cells())
+        xs, ys = (
+            tile.load(s.at(tile.corner)) if isinstance(s, Strided) else [s] * cells for s in (x, y)
+        )
+        sums = _Sums(tile, [p if y == 1 else p * q for p, q in zip(xs, ys, strict=True)])
+        for a, b, (*outer, depth) in zip(factors[::2], factors[1::2], depths, strict=True):
+            assert isinstance(a, Strided) and isinstance(b, Strided)
+            for at in every(k, outer):
+                for start, length in stretches(k, depth.size, UNROLLED_DEPTH):
+                    pair = [block.at(tile.corner).at({**at, depth: start}) for block in (a, b)]
+                    for i in range(length):
+                        sums.add(*(block.at({depth: i}) for block in pair))
+        sums.store(result)
+
+
+def write_substitution(
+    k: BlockKernel, value: Value, lane: Axis, matrix: Strided, right: Strided, result: Strided
+) -> None:
+    rows, columns = value.along
+    if value.op == "substitute_back":
+        matrix, right = matrix.mirrored(rows, columns), right.mirrored(rows)
+        result = result.mirrored(columns)
+    solved = result.renamed(columns, rows)
+    for tile in _tiles(k, (*(a for a in value.axes if a != columns), rows), lane, rows, True):
+        sums, top = _Sums(tile, [*tile.load(right.at(tile.corner))]), tile.corner[rows]
+        with k.loop(0, top) as earlier:
+            sums.add(*(block.at(tile.corner).at({columns: earlier}) for block in (matrix, result)))
+        near = matrix.at(tile.corner).at({columns: top})
+        for n, cell in enumerate(tile.cells()):
+            for i in range(n // tile.width):
+                share = near.at(cell).at({columns: i}).load(lane)
+                sums.sums[n] = k.fma(
+                    share, sums.sums[i * tile.width + n % tile.width], sums.sums[n]
+                )
+        sums.store(solved)
+
+
+def _depth(product: Value, a: Value, b: Value) -> Shape:
+    """The axes that a term sums over, the longest last."""
+    return tuple(sorted({*a.axes, *b.axes} - {*product.axes}, key=lambda axis: (axis.size, axis)))
+
+
+def _tiles(k: BlockKernel, axes: Shape, lane: Axis, rows: Axis, by_rows: bool) -> Iterator[_Tile]:
+    vectors = -(-lane.size // k.lanes)
+    widest = min(vectors, k.registers // (HEIGHT + 2))
+    tallest = min((k.registers - widest - 2) // widest, TALLEST)
+    cuts = [(rows, rows.size, tallest, 1), (lane, vectors, widest, k.lanes)]
+    (outer, *first, outer_unit), (inner, *second, inner_unit) = cuts if by_rows else cuts[::-1]
+    for at in every(k, (axis for axis in axes if axis not in (lane, rows))):
+        for i, outer_size in _evenly(k, *first):
+            for j, inner_size in _evenly(k, *second):
+                sizes = {outer: outer_size, inner: inner_size}
+                corner = {**at, outer: i * outer_unit, inner: j * inner_unit}
+                yield _Tile(k, lane, rows, corner, sizes[rows], sizes[lane])
+
+
+def _evenly(k: BlockKernel, size: int, most: int) -> Iterator[tuple[Reg, int]]:
+    """As `stretches`, with lengths that differ by one at most: a short tile waits on itself."""
+    length, longer = divmod(size, -(-size // most))
+    split = longer * (length + 1)
+    for start, stop, step in (0, split, length + 1), (split, size, length):
+        if start < stop:
+            with k.loop(start, stop, step) as i:
+                yield i, step
