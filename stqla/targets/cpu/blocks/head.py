@@ -26,7 +26,9 @@ class Head:
         self.chunked, self.key, self.steps = chunked, chunked.key, chunked.steps
         whole, others = chunked.program, [a for a in chunked.state.axes if a != chunked.key]
         keyed = {a for v in whole.inputs if self.key in v.axes for a in v.axes}
-        self.columns = max(others, key=lambda axis: (axis not in keyed, axis.size))
+        gated = {a for v in whole.values if v.op == "decay" for a in v.args[0].axes}
+        # Products pay best along an axis whose entries share their keys and their gates.
+        self.columns = max(others, key=lambda a: (a not in keyed, a not in gated, a.size))
         self.heads = [axis for axis in others if axis != self.columns]
         self.column = Axis(self.columns.name, self._width(BYTES[whole.real]))
         # The number of tasks along each axis that they divide.
