@@ -14,7 +14,7 @@ from stqla.step.adjoint import differentiate
 from stqla.step.lower import Lowering
 from stqla.step.optimise import optimise
 from stqla.step.passes import mask_padding, restart
-from stqla.step.ports import chunked_loops, enclose
+from stqla.step.ports import choose, enclose
 from stqla.step.program import Program
 from stqla.step.static import add_up_held, cut
 from stqla.step.verify import verify
@@ -51,6 +51,13 @@ class Executable(NamedTuple):
     code: Any
 
 
+class Schedule(NamedTuple):
+    """How a state's loop runs."""
+
+    chunk: int | None  # the steps in a chunk, or None if it takes one step at a time
+    reason: str = ""  # for that, which goes on from "The state"
+
+
 def step_program(lowering: Lowering) -> Program:
     """The whole step, in which a static input is like any other."""
     return _padded(_unpadded(lowering), lowering)
@@ -76,12 +83,25 @@ def _padded(program: Program, lowering: Lowering) -> Program:
 def plan(program: Program, target: Target, task: Task) -> Plan:
     program = verify(target.prepare(program))
     hardware = target.hardware(program)
-    program, loops = enclose(program, chunked_loops(program, hardware.chunker))
+    program, loops = enclose(program, hardware.chunker)
     if not (task.wanted or task.wanted_states):
         return plan_forward(program, loops, hardware, task.save)
     adjoint = differentiate(program, task.wanted, task.wanted_states)
     adjoint = adjoint._replace(program=verify(add_up_held(adjoint.program)))
     return plan_backward(program, loops, adjoint, hardware)
+
+
+def schedules(program: Program, target: Target) -> dict[str, Schedule]:
+    """That of each name on a loop. Chunks still leave short calls and last steps to single ones."""
+    program = target.prepare(program)
+    program, choices = choose(program, target.hardware(program).chunker)
+    found: dict[str, Schedule] = {}
+    for state in (value for loop in program.separation.loops for value in loop.nodes):
+        if isinstance(choice := choices.get(state), str):
+            found.setdefault(state.label.name, Schedule(None, choice))
+        elif choice:
+            found[state.label.name] = Schedule(choice.steps.now.size)
+    return found
 
 
 def build(program: Program, target: Target, task: Task) -> Executable:

@@ -38,13 +38,14 @@ class Adjoint(NamedTuple):
 
 
 def differentiate(
-    forward: Program, names: Collection[str], state_names: Collection[str]
+    forward: Program, names: Collection[str], state_names: Collection[str], saves: bool = True
 ) -> Adjoint:
-    """The adjoint for the inputs and parameters with these names, and for these initial states."""
+    """The adjoint for the inputs and parameters with these names, and for these initial states.
+    Unless forward `saves` anything, it computes everything again."""
     names, leaves = set(names), (*forward.inputs, *forward.parameters)
     wanted = {value for value in leaves if value.label.name in names}
     wanted.update(past for past in forward.states if past.label.name in state_names)
-    saved = {value: stand_in("input", "saved", value) for value in _worth_saving(forward)}
+    saved = {value: stand_in("input", "saved", value) for value in _worth_saving(forward) if saves}
     given = saved | {value.args[0]: saved[value] for value in saved if value.op == "outlet"}
     known = forward.mapped(lambda value, args: given.get(value) or rebuild(value, args))
     flow = _GradientFlow(forward, wanted, known)

@@ -9,15 +9,17 @@ with S, and one of a triangular matrix of scores with the columns. Reads that th
 solve a triangular system. No decay is ever divided by, so gates may be 0, negative or above 1.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
-from stqla.analysis.memory import Column, Gate, Matrix, Forms, NotAMemory, Outer
-from stqla.graphs import reachable
-from stqla.step.program import Program
-from stqla.step.value import Axis, Label, Shape, Value, m, replaced
+from stqla.analysis.memory import Column, Gate, Matrix, NotAMemory, Outer
+from stqla.step.adjoint import differentiate
+from stqla.step.memories import LinearMemory, survey
+from stqla.step.program import Program, rebuild
+from stqla.step.value import Axis, Label, Shape, Value, count, m, replaced
 
 
 class Steps(NamedTuple):
@@ -75,10 +77,12 @@ class Chunked(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]  # the reads
     looped: list[Value]  # those of them that what is written depends on
-    members: list[Value]  # the values that it replaces
+    members: set[Value]  # the values that it replaces
     steps: Steps
     key: Axis
     program: Program
+    # The same for `adjoint_of`. It solves no system, but takes the looped reads as its last inputs.
+    resumed: Program
 
 
 def chunk(
@@ -88,185 +92,211 @@ def chunk(
     scores: Scores = channelwise_scores,
     ragged: bool = False,
 ) -> Chunked | None:
-    """None unless the state is a linear memory, all of whose columns share their keys.
+    """None unless the state is a linear memory, with one key axis.
 
-    A `ragged` chunk has one more input, last, which is false at steps that leave the state alone.
+    A `ragged` chunk has one more input, which is false at steps that leave the state alone.
     """
-    for key in state.axes if len(state.axes) > 1 and not state.is_line else ():
-        with suppress(NotAMemory):
-            return _Chunker(program, state, key, Steps.of(size), scores, ragged).result()
-    return None
+    try:
+        memory = survey(program).memory(state)
+    except NotAMemory:
+        return None
+    return None if memory.key[1:] else _Chunker(memory, Steps.of(size), scores, ragged).result()
+
+
+def adjoint_of(
+    resumed: Program, seeded: Collection[int], wanted: Collection[int], carried: bool
+) -> Program:
+    """The adjoint of a chunk, given the positions of the outputs that have gradients and of the
+    inputs that need them. It computes all again from its inputs, which end with those gradients,
+    and the replayed state. That state's gradient is `carried`, or else only if an input needs it.
+    """
+    seen = replace(resumed, outputs={str(at): resumed.outputs[str(at)] for at in seeded})
+    states = [*resumed.entries] if carried else []
+    adjoint = differentiate(seen, [*map(str, wanted)], states, saves=False).program
+
+    def visit(value: Value, args: tuple[Value, ...]) -> Value:
+        if value.op in ("surrogate", "stopgrad"):
+            return m.spread(args[0], value.axes)
+        return rebuild(value, args)
+
+    return adjoint.rewritten(visit)
 
 
 class _Chunker:
-    def __init__(
-        self, program: Program, state: Value, key: Axis, steps: Steps, scores: Scores, ragged: bool
-    ):
-        self.program, self.state, self.key, self.steps = program, state, key, steps
-        self.channelwise, self.one = scores, m.number(1, program.real)
-        self.inputs: dict[Value, Value] = {}
-        moving = _moving(program, state, key)
-        self.memory = Forms(state, (key,), moving, lambda value: value.args, self._input, self.one)
-        self.step = self.memory.matrix(program.states[state])
-        if not (self.step.gate and self.memory.reads):
-            raise NotAMemory(state, "is not kept, or not read")
-        self.flags = [Value("input", (), (steps.now,), "bool", label=Label("live"))] * ragged
-        for within in self.flags:
-            gate = Gate(*(g if g == self.one else m.where(within, g, 1) for g in self.step.gate))
-            writes = {
-                write: {read: m.where(within, c, 0) for read, c in column.items()}
-                for write, column in self.step.writes.items()
-            }
-            self.step = Matrix(gate, writes)
-        assert self.step.gate
-        self.gate = self.step.gate.keyed * self.step.gate.plain
-        index = m.index(steps.now, program.real)
-        self.first, self.last = m.eq(index, 0), m.eq(index, steps.now.size - 1)
+    def __init__(self, memory: LinearMemory, steps: Steps, scores: Scores, ragged: bool) -> None:
+        self.state, self.steps, self.channelwise = memory.state, steps, scores
+        (self.key,), self.real = memory.key, memory.state.dtype
+        self.one = m.number(1, self.real)
+        self.spelling = spelling = memory.spelled((steps.now,))
+        self.reads, self.looped = spelling.reads, spelling.looped
+        assert spelling.step.gate
+        self.gates, self.writes = spelling.step.gate, spelling.step.writes
+        self.inputs = tuple(spelling.inputs.values())
+        if ragged:
+            self._skip_unless(Value("input", (), (steps.now,), "bool", label=Label("live")))
+        self.gate = self.gates.keyed * self.gates.plain
+        if self.key in self.gate.axes and self.gate.axes == self.gates.keyed.axes:
+            self.gates = Gate(self.gate, self.one)  # One decay then serves for both.
+        columns = spelling.columns(self.state, memory.key)
+        self.column = max(columns, key=lambda axis: (axis.size, axis not in self.gate.axes))
+        self.now, self.then = (m.index(axis, self.real) for axis in steps)
+        self.first, self.last = m.eq(self.now, 0), m.eq(self.now, steps.now.size - 1)
 
-    def _input(self, value: Value) -> Value:
-        if value.op == "number":
-            return value
-        label = Label("named", str(len(self.inputs)))
-        lifted = Value("input", (), (self.steps.now, *value.axes), self.program.real, label=label)
-        return self.inputs.setdefault(value, lifted)
+    def _skip_unless(self, within: Value) -> None:
+        self.inputs += (within,)
+        self.gates = Gate(*(g if g == self.one else m.where(within, g, 1) for g in self.gates))
+        self.writes = {
+            write: {read: m.where(within, c, 0) for read, c in column.items()}
+            for write, column in self.writes.items()
+        }
 
     def result(self) -> Chunked:
-        program, memory, steps = self.program, self.memory, self.steps
-        outputs = [*memory.reads]
-        self._check([*self._used_outside()])
-        reads = self._looped_reads()
-        for read, matrix in memory.reads.items():
-            if read not in reads:
-                reads[read] = self._read(matrix, lambda column: _evaluated(column, reads))
+        """Each looped read is what the offsets alone give, plus its share of each earlier one."""
+        looped, (inputs, members, *_) = self.looped, self.spelling
+        offsets = [self._read(read, lambda column: column.get(None)) for read in looped]
+        program = self._program(self._solved(offsets, lambda system: system), self.inputs)
 
-        after = [steps.decay(gate, self.last, "decay_back") for gate in self.step.gate or ()]
-        new = m.sum(m.where(self.first, self.gate * after[0] * after[1], 0), over=(steps.now,))
-        new = new * self.state
-        for write, column in self.step.writes.items():
-            key, written = write.key * after[0], _evaluated(column, reads) * after[1]
-            new = new + _contracted(key, written, (steps.now, *write.over))
-        results = {
-            str(place): m.spread(_evaluated(memory.forms[value], reads), (steps.now, *value.axes))
-            for place, value in enumerate(outputs)
+        # Where the reads are known, their gradient still passes through the system, but the
+        # system's own is that of the whole columns. This saves a product.
+        saved = {
+            read: Value("input", (), self._axes(read), self.real, label=Label("stand-in", f"#{at}"))
+            for at, read in enumerate(looped)
         }
-        states = {self.state: m.conform(new, self.state)}
-        chunked = Program(program.real, (*self.inputs.values(), *self.flags), (), results, states)
-        members = [value for value in program.values if value in memory.forms]
-        return Chunked(
-            self.state, [*self.inputs], outputs, self._looped(), members, steps, self.key, chunked
-        )
+        wholes = [self._read(read, lambda column: _evaluated(column, saved)) for read in looped]
+        solved = self._solved(wholes, m.stopgrad)
+        known = {read: m.surrogate(saved[read], solved[read]) for read in looped}
+        resumed = self._program(known, (*self.inputs, *saved.values()))
+        boundary = [*inputs], [*self.reads], looped, members
+        return Chunked(self.state, *boundary, self.steps, self.key, program, resumed)
 
-    def _used_outside(self) -> Iterator[Value]:
-        program, moving = self.program, self.memory.moving
-        others = (value for value in program.values if value not in moving)
-        used = (*(s for value in others for s in program.sources(value)), *program.outputs.values())
-        return filter(moving.__contains__, used)
+    def _axes(self, read: Value) -> Shape:
+        return (self.steps.now, *read.axes)
 
-    def _check(self, outputs: list[Value]) -> None:
-        memory, state = self.memory, self.state
-        for value in outputs:
-            if isinstance(memory.forms[value], Matrix):
-                raise NotAMemory(value, "is used whole")
-        if not memory.moving.isdisjoint(reachable(self.inputs, self.program.sources)):
-            raise NotAMemory(state, "is read by what it has given")
-        matrices = [self.step, *memory.reads.values()]
-        keyed = [write.key for each in matrices for write in each.writes]
-        keyed += [each.gate.keyed for each in matrices if each.gate]
-        if not set(state.axes) - {self.key, *(axis for each in keyed for axis in each.axes)}:
-            raise NotAMemory(state, "has no columns that share their keys")
-        summed = {axis for write in self.step.writes for axis in write.over}
-        for read in memory.reads:
-            further = set(read.axes) - set(state.axes)
-            if further & summed or (further and read in self._looped()):
-                raise NotAMemory(read, "has further axes")
+    def _program(self, reads: dict[Value, Value], inputs: tuple[Value, ...]) -> Program:
+        """The rest of a chunk, given its looped reads."""
+        steps, outputs = self.steps, {}
+        for at, read in enumerate(self.reads):
+            if read not in reads:
+                reads[read] = self._read(read, lambda column: _evaluated(column, reads))
+            outputs[str(at)] = m.spread(reads[read], self._axes(read))
 
-    def _looped(self) -> list[Value]:
-        """The reads that what is written depends on."""
+        after = Gate(*(steps.decay(gate, self.last, "decay_back") for gate in self.gates))
+        new = self.state
+        if self.gate != self.one:
+            whole = m.where(self.first, self.gate * after.keyed * after.plain, 0)
+            new = m.sum(whole, over=(steps.now,)) * new
+        for write, column in self.writes.items():
+            key, written = write.key * after.keyed, _evaluated(column, reads) * after.plain
+            new = new + _contracted(key, written, (steps.now, *write.over))
+        return Program(self.real, inputs, (), outputs, {self.state: m.conform(new, self.state)})
 
-        def within(matrix: Matrix) -> list[Value]:
-            return [read for column in matrix.writes.values() for read in column if read]
-
-        reads = self.memory.reads
-        needed = reachable(within(self.step), lambda read: within(reads[read]))
-        return [read for read in reads if read in needed]
+    def _read(self, read: Value, value_of: Callable[[Column], Value | None]) -> Value:
+        """A read at each step of the chunk, given what each column comes to."""
+        steps, matrix, parts = self.steps, self.reads[read], []
+        for write, column in matrix.writes.items():
+            if value := value_of(column):
+                own = self._own_score(write)
+                parts.append(_contracted(own, _bound(value, write), _primed(write.over)))
+        if matrix.gate:
+            before = Gate(*(steps.decay(gate, self.first) for gate in self.gates))
+            query, scale = matrix.gate.keyed * before.keyed, matrix.gate.plain * before.plain
+            # Within the query, a scale gets its gradient from the query's, with no other product.
+            if self.column not in scale.axes:
+                query, scale = query * scale, self.one
+            parts.append(m.sum(query * self.state, over=(self.key,)) * scale)
+            for write, column in self.writes.items():
+                if value := value_of(column):
+                    written, over = steps.earlier(_bound(value, write)), _primed(write.over)
+                    scores = self._scores(matrix, write)
+                    parts.append(_contracted(scores, written, (steps.then, *over)))
+        return self._added(parts)
 
     def _scores(self, matrix: Matrix, write: Outer) -> Value:
         """How much a read takes from the column that each earlier step wrote under a key."""
-        assert matrix.gate and self.step.gate
-        (query, scale), (keyed, plain), steps = matrix.gate, self.step.gate, self.steps
-        key = steps.stepped(m.spread(write.key, tuple(dict.fromkeys([*write.key.axes, self.key]))))
+        assert matrix.gate
+        (query, scale), (keyed, plain), steps = matrix.gate, self.gates, self.steps
+        key = steps.stepped(_broadcast(_bound(write.key, write), (self.key,)))
         if self.key in keyed.axes:
             scores = self.channelwise(steps, self.key, keyed, query, key)
             return scores * scale * (1 if plain == self.one else steps.between(plain, self.one))
         scores = m.sum(query * steps.earlier(key), over=(self.key,))
+        if self.gate == self.one:
+            return m.where(m.lt(self.then, self.now), scores * scale, 0)
         return scores * (scale * steps.between(self.gate, self.one))
 
     def _own_score(self, write: Outer) -> Value:
         """The same for a term of the read's own step."""
-        return _contracted(write.key, self.one, (self.key,))
+        return _contracted(_bound(write.key, write), write.outside or self.one, (self.key,))
 
-    def _read(self, matrix: Matrix, value_of: Callable[[Column], Value | None]) -> Value:
-        """A read at each step of the chunk, given what each column comes to."""
-        steps, parts = self.steps, []
-        for write, column in matrix.writes.items():
-            if value := value_of(column):
-                parts.append(_contracted(self._own_score(write), value, write.over))
-        if matrix.gate:
-            before = [steps.decay(gate, self.first) for gate in self.step.gate or ()]
-            held = m.sum(matrix.gate.keyed * before[0] * self.state, over=(self.key,))
-            parts.append(held * (matrix.gate.plain * before[1]))
-            for write, column in self.step.writes.items():
-                if value := value_of(column):
-                    scores, over = self._scores(matrix, write), (steps.then, *write.over)
-                    parts.append(_contracted(scores, steps.earlier(value), over))
-        return _added(parts, self.one)
-
-    def _looped_reads(self) -> dict[Value, Value]:
-        """Each is what the offsets alone give, plus its share of every earlier one."""
-        looped, steps, matrices = self._looped(), self.steps, self.memory.reads
+    def _solved(self, known: list[Value], guard: Callable[[Value], Value]) -> dict[Value, Value]:
+        """The looped reads. The `guard` is applied to the matrix of their system."""
+        looped, steps = self.looped, self.steps
+        further = [self._further(read) for read in looped]
+        shares = [[self._share(read, other) for other in looped] for read in looped]
         if not looped:
             return {}
-        known = [self._read(matrices[read], lambda column: column.get(None)) for read in looped]
-        shares = [[self._share(matrices[read], other) for other in looped] for read in looped]
-        if len(looped) == 1:
-            solved = m.substitute(shares[0][0], steps.stepped(known[0]), over=tuple(steps))
+        if further == [()]:
+            solved = m.substitute(guard(shares[0][0]), steps.stepped(known[0]), over=tuple(steps))
             return {looped[0]: steps.later(solved)}
-        # The system has a row for each step and read, in the order in which they happen.
-        which, rows = Steps.of(len(looped), " read"), Steps.of(len(looped) * steps.now.size, " row")
-        lines = [_stacked(line, steps.then, which.then, rows.then) for line in shares]
-        system, right = (_stacked(each, steps.now, which.now, rows.now) for each in (lines, known))
-        solved = m.substitute(system, right, over=tuple(rows))
+        # The system has a row for each step, read and key, in the order in which they happen.
+        each_step = sum(map(count, further))
+        which, rows = Steps.of(each_step, " read"), Steps.of(each_step * steps.now.size, " row")
+        earlier = [*map(_primed, further)], steps.then, which.then, rows.then
+        lines = [_stacked(line, *earlier) for line in shares]
+        system, right = (
+            _stacked(x, further, steps.now, which.now, rows.now) for x in (lines, known)
+        )
+        solved = m.substitute(guard(system), right, over=tuple(rows))
         solved = m.view(solved, replaced(solved.axes, rows.then, (steps.now, which.now)))
-        return {read: m.slice(solved, which.now, at, ()) for at, read in enumerate(looped)}
+        starts = accumulate(map(count, further), initial=0)
+        places = zip(looped, starts, further, strict=False)
+        return {read: m.slice(solved, which.now, at, axes) for read, at, axes in places}
 
-    def _share(self, matrix: Matrix, other: Value) -> Value:
-        steps = self.steps
-        same = m.eq(*(m.index(axis, self.program.real) for axis in steps))
-        own = [self._own_score(w) * c[other] for w, c in matrix.writes.items() if other in c]
-        parts = [m.where(same, each, 0) for each in own]
-        for write, column in self.step.writes.items() if matrix.gate else ():
+    def _further(self, read: Value) -> Shape:
+        """The axes along which a read takes several keys in one step."""
+        return tuple(axis for axis in read.axes if axis not in self.state.axes)
+
+    def _share(self, read: Value, other: Value) -> Value:
+        """How much of another read, at an earlier step or its own, a read takes."""
+        steps, matrix, further, parts = self.steps, self.reads[read], self._further(other), []
+
+        def share(score: Value, coefficient: Value, write: Outer) -> Value:
+            over = tuple(axis for axis in write.over if axis not in further)
+            return _contracted(score, coefficient, _primed(over))
+
+        for write, column in matrix.writes.items():
             if other in column:
-                parts.append(self._scores(matrix, write) * steps.earlier(column[other]))
-        total = _added(parts, self.one)
-        return m.spread(total, tuple(dict.fromkeys([*total.axes, *steps])))
+                own = share(self._own_score(write), _bound(column[other], write), write)
+                free = tuple(axis for axis in further if axis not in write.over)
+                for pair in (steps, *zip(free, _primed(free), strict=True)):
+                    own = m.where(m.eq(*(m.index(axis, self.real) for axis in pair)), own, 0)
+                parts.append(own)
+        for write, column in self.writes.items() if matrix.gate else ():
+            if other in column:
+                coefficient = steps.earlier(_bound(column[other], write))
+                parts.append(share(self._scores(matrix, write), coefficient, write))
+        return _broadcast(self._added(parts), tuple(steps))
 
-
-def _moving(program: Program, state: Value, key: Axis) -> list[Value]:
-    """The state's loop, the matrices that are made from it, and the reads of those."""
-    loop = next((set(loop.nodes) for loop in program.separation.loops if state in loop.nodes), ())
-    found = {state: None}
-    for value in program.values:
-        if value in loop or any(arg in found and key in arg.axes for arg in value.args):
-            found[value] = None
-    return [*found]
+    def _added(self, parts: Iterable[Value]) -> Value:
+        return reduce(m.add, [*parts] or [m.number(0, self.real)])
 
 
 def _evaluated(column: Column, reads: dict[Value, Value]) -> Value:
     return reduce(m.add, (c if read is None else c * reads[read] for read, c in column.items()))
 
 
-def _added(parts: Iterable[Value], one: Value) -> Value:
-    return reduce(m.add, [*parts] or [one - 1])
+def _primed(axes: Shape) -> Shape:
+    return tuple(Axis(f"#{name}'", size) for name, size in axes)
+
+
+def _bound(value: Value, write: Outer) -> Value:
+    """Renames the axes that a write sums along, since a read may have its own of those names."""
+    names = dict(zip(write.over, _primed(write.over), strict=True))
+    return m.view(value, tuple(names.get(axis, axis) for axis in value.axes))
+
+
+def _broadcast(value: Value, axes: Shape) -> Value:
+    return m.spread(value, tuple(dict.fromkeys(value.axes + axes)))
 
 
 def _contracted(a: Value, b: Value, over: Shape) -> Value:
@@ -276,8 +306,10 @@ def _contracted(a: Value, b: Value, over: Shape) -> Value:
     return m.sum(product, over=over) * m.count(constant)
 
 
-def _stacked(parts: list[Value], step: Axis, which: Axis, rows: Axis) -> Value:
-    """The parts side by side within each step, along one axis for both."""
-    rest = tuple(dict.fromkeys(a for part in parts for a in part.axes if a != step))
-    joined = m.join([m.spread(part, (step, *rest)) for part in parts], (step, which, *rest), which)
-    return m.view(joined, (rows, *rest))
+def _stacked(parts: list[Value], own: list[Shape], step: Axis, which: Axis, rows: Axis) -> Value:
+    """The parts side by side within each step, along one axis for the steps and their own axes."""
+    pairs = [*zip(parts, own, strict=True)]
+    others = (axis for part, axes in pairs for axis in part.axes if axis not in (step, *axes))
+    rest = tuple(dict.fromkeys(others))
+    parts = [m.spread(part, (step, *axes, *rest)) for part, axes in pairs]
+    return m.view(m.join(parts, (step, which, *rest), which), (rows, *rest))

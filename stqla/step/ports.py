@@ -11,8 +11,11 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+from stqla.analysis.memory import NotAMemory
 from stqla.graphs import components
 from stqla.step.chunk import Chunked
+from stqla.step.keys import single_keys
+from stqla.step.memories import survey
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m
 
@@ -28,10 +31,13 @@ class Enclosed(NamedTuple):
     outlets: list[int]
 
 
-def chunked_loops(program: Program, chunker: Chunker | None) -> list[Chunked]:
-    """The loops that the target wants in chunks, and that can each run apart from the rest."""
-    found = [chunker(program, state) for state in program.states] if chunker else []
-    loops = {each.state: each for each in found if each}
+def choose(program: Program, chunker: Chunker | None) -> tuple[Program, dict[Value, Chunked | str]]:
+    """The program made ready for chunks, and for each state its chunks or why it has none."""
+    if not chunker:
+        return program, dict.fromkeys(program.states, "runs on a target that has no chunks")
+    program = single_keys(program)
+    found = {state: _choice(program, state, chunker) for state in program.states}
+    loops = {state: each for state, each in found.items() if isinstance(each, Chunked)}
     owners = {read: state for state, each in loops.items() for read in each.outputs}
 
     def needs(value: Value) -> Iterable[Value]:
@@ -41,17 +47,29 @@ def chunked_loops(program: Program, chunker: Chunker | None) -> list[Chunked]:
 
     # A loop takes all its inputs before it gives any read, so none may wait for one of those.
     alone = {part[0] for part in components(loops, needs) if len(part) == 1}
-    return [
-        each
-        for state, each in loops.items()
-        if state in alone and all(owners.get(value, state) == state for value in each.members)
-    ]
+    for state, each in loops.items():
+        if state not in alone:
+            found[state] = "is read with what it has given in the same step"
+        elif any(owners.get(value, state) != state for value in each.members):
+            found[state] = "is combined with another state"
+    return program, found
 
 
-def enclose(program: Program, loops: list[Chunked]) -> tuple[Program, list[Enclosed]]:
+def _choice(program: Program, state: Value, chunker: Chunker) -> Chunked | str:
+    try:
+        if survey(program).memory(state).key[1:]:
+            return "has a key whose axes do not lie side by side"
+    except NotAMemory as refusal:
+        return refusal.reason
+    return chunker(program, state) or "would gain nothing from chunks at these sizes"
+
+
+def enclose(program: Program, chunker: Chunker | None) -> tuple[Program, list[Enclosed]]:
     """The same program with ports. Work that is used on both sides of them is done on both."""
-    if not loops:
+    ready, choices = choose(program, chunker)
+    if not (loops := [each for each in choices.values() if isinstance(each, Chunked)]):
         return program, []
+    program = ready
     serials, real = count(1), program.real
     inlets = {each.state: {value: next(serials) for value in each.inputs} for each in loops}
     outlets = {read: next(serials) for each in loops for read in each.outputs}

@@ -1,72 +1,169 @@
-"""A chunk equals its steps."""
+"""A chunk equals its steps, and so does its adjoint.
+
+All numbers are small multiples of a power of two, so float64 rounds nothing, and results are equal.
+"""
 
 import pytest
 import torch
 
 import stqla
-from stqla.compiler import step_program
-from stqla.runtime import reference
-from stqla.step.chunk import chunk
-from stqla.step.lower import Lowering, Options, Precision
-from stqla.step.program import Program
-from stqla.step.value import Value, count
+from stqla.runtime.reference import evaluate, shape_of
+from stqla.step.chunk import Chunked, adjoint_of, chunk
+from stqla.step.ports import choose
+from stqla.step.program import rebuild
+from stqla.step.value import stand_in
 from stqla.step.verify import verify
+from tests.compiler.memories import MEMORIES, READ, cell_of, program_of, random_memory
 
-HEAD = """cell C(x: G, q: (G, K), k: (G, K), p: (G, K), a: (G, K), v: (G, V), g: G, b: G) -> y: (G, V)
-    size G = 2
-    size K = 3
-    size V = 4
-"""
-READ = "\ny = dot(S, q, K)"
-MEMORIES = {
-    "plain": "S = S[t-1] + outer(k, v)" + READ,
-    "scalar gate": "S = g * S[t-1] + outer(k, v)" + READ,
-    "key gate": "S = a * S[t-1] + outer(k, v)\ny = dot(S[t-1], q, K) + sum(S, K)",
-    "value gate": "S = tanh(v) * S[t-1] + outer(k, v)" + READ,
-    "gated delta": "o = g * S[t-1]\nS = o + outer(k, b * (v - dot(o, k, K)))" + READ,
-    "distributed": "S = S[t-1] - b * outer(k, sum(S[t-1] * k, K)) + outer(b * k, v) / 2" + READ,
-    "diagonal plus rank one": "S = a * S[t-1] - outer(p, dot(S[t-1], k, K)) + outer(k, v)" + READ,
-    "two reflections": "M = g * S[t-1] + outer(k, b * (v - dot(g * S[t-1], k, K)))\n"
-    "S = M + outer(p, v * v - dot(M, p, K))" + READ,
-    "gradient": "e = dot(S[t-1], k, K) - v\nS: (G, K, V) = S[t-1] - b * grad(e ** 2, S[t-1])\n"
-    "y = e + dot(S, q, K)",
+FLAGS = {"reset": True, "lengths": True}
+EXACT_BELOW = 2**32  # which leaves bits for the halves
+CATALOG = {  # the products of a chunk, and whether its gate has the key axis
+    "gla": (5, True),
+    "deltanet": (8, False),
+    "mamba2": (5, False),
+    "mlstm": (5, False),
+    "gated_deltanet": (8, False),
+    "kda": (8, True),
+    "rwkv7": (13, True),
+    "deltaproduct": (20, False),
+    "mamba2_grouped": (5, False),
+    "xlstm": (5, False),
 }
 
 
-def run_both(body, size, **options):
-    cell = stqla.parse(HEAD + body)
-    lowering = Lowering(
-        cell, cell.bind(2, None), Options(**options), Precision("f64", "f64", "f64")
-    )
-    program = step_program(lowering)
-    [state] = program.states
-    found = chunk(program, state, size)
-    verify(found.program)
-
-    steps, batch = 3 * size, 2
-    tensors = [
-        torch.randn(steps, batch, count(v.axes), dtype=torch.float64) for v in program.inputs
-    ]
-    for place, value in enumerate(program.inputs):
-        if value.label.role == "reset":
-            tensors[place] = torch.rand(steps, batch, 1) < 0.2
-        elif value.label.role == "live":
-            tensors[place] = torch.tensor([steps - 2, size + 1])
-    start = torch.randn(batch, *(axis.size for axis in state.axes), dtype=torch.float64)
-    ports = {str(place): value for place, value in enumerate([*found.inputs, *found.outputs])}
-    ports = {name: Value.m.cast(value, "f64") for name, value in ports.items()}
-    exposed = Program("f64", program.inputs, (), ports, program.states)
-    stepped = reference.run(exposed, [*tensors, start], False)
-
-    def in_chunks(sequence):
-        return sequence.unflatten(0, (-1, size)).transpose(1, 2).flatten(2)
-
-    given = [in_chunks(each) for each in stepped[: len(found.inputs)]]
-    *outputs, final = reference.run(found.program, [*given, start], False)
-    return [*outputs, final], [*map(in_chunks, stepped[len(found.inputs) : -1]), stepped[-1]]
+def chunks_of(program, size=3, ragged=False):
+    """The program, and its one loop in chunks."""
+    program, choices = choose(program, lambda *loop: chunk(*loop, size, ragged=ragged))
+    found = [each for each in choices.values() if isinstance(each, Chunked)]
+    assert len(found) == 1, choices
+    verify(found[0].program), verify(found[0].resumed)
+    return program, found[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"reset": True, "lengths": True}], ids=["", "flags"])
+def small(value):
+    """Gates are 0, negative and above 1 among the rest."""
+    choices = torch.tensor([-1, -1, 0, 1, 1, 1, 2], dtype=torch.float64)
+    return choices[torch.randint(len(choices), shape_of(value))]
+
+
+def take_steps(program, chunked, inputs, state, steps):
+    """The reads at each step, and the last state."""
+    leaves = {value: stand_in("input", "given", value) for value in chunked.inputs}
+    new = program.mapped(lambda value, args: leaves.get(value) or rebuild(value, args))
+    results, reads = [new[v] for v in (*chunked.outputs, program.states[chunked.state])], []
+    for step in range(steps):
+        known = {leaf: x[step] for leaf, x in zip(leaves.values(), inputs, strict=True)}
+        *found, state = evaluate(results, known | {chunked.state: state}, None)
+        reads.append(found)
+    return [*map(torch.stack, zip(*reads, strict=True))], state
+
+
+def assert_equal(got, expected):
+    assert all(each.abs().max() < EXACT_BELOW for each in expected)
+    torch.testing.assert_close(list(got), list(expected), rtol=0, atol=0)
+
+
+def check(body, size=3, padding=0, **options):
+    program, chunked = chunks_of(program_of(cell_of(body), **options), size, ragged=padding > 0)
+    forward, state, steps = chunked.program, chunked.state, size - padding
+    inputs = [small(value).requires_grad_() for value in forward.inputs[: len(chunked.inputs)]]
+    within = [torch.arange(size) < steps] * (padding > 0)
+    start = small(state).requires_grad_()
+    reads, last = take_steps(program, chunked, inputs, start, steps)
+
+    known = dict(zip((state, *forward.inputs), (start, *inputs, *within), strict=True))
+    *outputs, final = evaluate([*forward.outputs.values(), forward.states[state]], known, None)
+    assert_equal([*(each[:steps] for each in outputs), final], [*reads, last])
+
+    *seeds, carried = map(small, [*forward.outputs.values(), state])
+    for seed in seeds:
+        seed[steps:] = 0
+    loss = sum((seed[:steps] * read).sum() for seed, read in zip(seeds, reads, strict=True))
+    loss = loss + (carried * last).sum()
+    expected = torch.autograd.grad(loss, [*inputs, start], materialize_grads=True)
+
+    adjoint = verify(adjoint_of(chunked.resumed, range(len(seeds)), range(len(inputs)), True))
+    saved = [outputs[chunked.outputs.index(read)] for read in chunked.looped]
+    (past,) = set(adjoint.states) - adjoint.replayed
+    known = dict(zip(adjoint.inputs, [*inputs, *within, *saved, *seeds], strict=True))
+    known |= {state: start, past: carried}
+    assert_equal(evaluate([*adjoint.outputs.values(), adjoint.states[past]], known, None), expected)
+    assert not any(value.op == "substitute" for value in adjoint.values)
+
+
 @pytest.mark.parametrize("name", MEMORIES)
-def test_a_chunk_equals_its_steps(name, options):
-    torch.testing.assert_close(*run_both(MEMORIES[name], 4, **options))
+def test_a_chunk_equals_its_steps(name):
+    torch.manual_seed(0)
+    check(MEMORIES[name])
+    check(MEMORIES[name], 4, padding=1, **FLAGS)
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 250), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_random_memories_equal_their_steps(seeds):
+    for seed in seeds:
+        torch.manual_seed(seed)
+        size, flags = 1 + seed % 4, FLAGS if seed % 3 == 0 else {}
+        try:
+            check(random_memory(seed), size, size > 1 and seed % 5 == 0, **flags)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}:\n{random_memory(seed)}") from error
+
+
+def work(chunked, op):
+    return [value for value in chunked.program.values if value.op.startswith(op)]
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_the_catalog_has_lean_chunks(name):
+    for options in ({}, FLAGS):
+        _, chunked = chunks_of(program_of(stqla.load(name), 16, 16, **options))
+        products, has_key = CATALOG[name]
+        assert len(work(chunked, "dot")) == products
+        assert {chunked.key in each.axes for each in work(chunked, "decay")} <= {has_key}
+
+
+def test_a_gate_of_one_is_not_scanned():
+    assert not work(chunks_of(program_of(cell_of(MEMORIES["delta"])))[1], "decay")
+
+
+def test_scalar_factors_do_not_part_a_key_from_itself():
+    factored, distributed = (
+        chunks_of(program_of(cell_of(MEMORIES[name])))[1] for name in ("delta", "distributed")
+    )
+    assert len(work(distributed, "dot")) == len(work(factored, "dot"))
+
+
+def test_heads_that_share_their_keys_share_their_scores():
+    _, chunked = chunks_of(
+        program_of(cell_of("S = g * S[t-1] + outer(outer(b, k1), v)\ny = dot(S, k1, K)"))
+    )
+    (scores,) = (each for each in work(chunked, "dot") if chunked.steps.then in each.axes)
+    assert set(scores.axes) == set(chunked.steps)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("S = tanh(S[t-1]) + outer(k, v)" + READ, "is not linear"),
+        ("S: (G, K, V) = S[t-1] + outer(k, tanh(dot(S[t-1], k, K)))" + READ, "is not linear"),
+        ("S = exp(outer(a, u)) * S[t-1] + outer(k, v)" + READ, "has no columns"),
+        ("S = S[t-1] + tanh(outer(k, v))" + READ, "has no columns"),
+        ("S = S[t-2] + outer(k, v)" + READ, "shares its loop"),
+        ("S = S[t-1] + outer(k, v)\ny = dot(S, q, K) + dot(S[t-3], q, K)", "is used whole"),
+        ("S = S[t-1] + outer(k, v)\ny = amax(S, K)", "is not linear"),
+        ("S = S[t-1] + outer(k, v)\ny = dot(S, q * sum(dot(S, p, K), V), K)", "has given"),
+        ("S = S[t-1] + outer(k, v)\ny = u * dot(dot(S, u, V), q, K) + dot(S, q, K)", "one key"),
+    ],
+)
+def test_other_loops_are_refused_with_a_reason(body, reason):
+    _, choices = choose(program_of(cell_of(body)), lambda *loop: chunk(*loop, 4))
+    assert any(reason in each for each in choices.values()), choices
+    assert all(isinstance(each, str) for each in choices.values())
+
+
+@pytest.mark.parametrize("name", ["mamba", "s4d", "ttt_linear"])
+def test_matrix_states_outside_the_family_are_refused(name):
+    program = program_of(stqla.load(name), 16, 16)
+    assert not any(chunk(program, state, 4) for state in program.states)

@@ -1,0 +1,216 @@
+"""Finds the linear memories of a step program, and the boundary of each one's loop."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from stqla.analysis.memory import Column, Forms, Gate, Matrix, NotAMemory, Outer
+from stqla.graphs import postorder, reachable
+from stqla.step.program import Program
+from stqla.step.value import Label, Shape, Value, count, m
+
+
+class Spelling(NamedTuple):
+    """A loop's work in terms of its inputs, which are named by their positions."""
+
+    inputs: dict[Value, Value]  # each one's stand-in
+    members: set[Value]  # the values that do that work step by step
+    step: Matrix  # the next state
+    reads: dict[Value, Matrix]
+
+    @property
+    def looped(self) -> list[Value]:
+        """The reads that what is written depends on."""
+
+        def within(matrix: Matrix) -> list[Value]:
+            return [read for column in matrix.writes.values() for read in column if read]
+
+        needed = reachable(within(self.step), lambda read: within(self.reads[read]))
+        return [read for read in self.reads if read in needed]
+
+    def columns(self, state: Value, key: Shape) -> Shape:
+        """The axes of the state along which all keys, queries and keyed gates are the same."""
+        matrices = [self.step, *self.reads.values()]
+        keyed = [write.key for each in matrices for write in each.writes]
+        keyed += [write.outside for each in matrices for write in each.writes if write.outside]
+        keyed += [each.gate.keyed for each in matrices if each.gate]
+        taken = {*key, *(axis for each in keyed for axis in each.axes)}
+        return tuple(axis for axis in state.axes if axis not in taken)
+
+
+@dataclass(frozen=True)
+class LinearMemory:
+    state: Value
+    next: Value
+    key: Shape
+    moving: list[Value]  # its loop, the matrices that are made from it, and the reads of those
+    # Keys that count as the loop's own work, so that their scalar factors can join the columns.
+    opened: frozenset[Value] = frozenset()
+
+    def spelled(self, lead: Shape = ()) -> Spelling:
+        """The stand-ins have the `lead` axes first. Raises `NotAMemory` if there is no spelling."""
+        real, inputs = self.state.dtype, dict[Value, Value]()
+        spelled: dict[Value, Value] = {}
+
+        def unspelled(value: Value) -> tuple[Value, ...]:
+            return value.args if value in self.opened and value not in spelled else ()
+
+        def leaf(root: Value) -> Value:
+            for value in postorder([root], unspelled):
+                if value in spelled or value.op == "number":
+                    spelled.setdefault(value, value)
+                elif value in self.opened:
+                    args = [spelled[arg] for arg in value.args]
+                    spelled[value] = args[0] if value.op == "spread" else m.apply(value.op, *args)
+                else:
+                    label = Label("named", str(len(inputs)))
+                    stand_in = Value("input", (), lead + value.axes, real, label=label)
+                    spelled[value] = inputs[value] = stand_in
+            return spelled[root]
+
+        one = m.number(1, real)
+        forms = Forms(self.state, self.key, self.moving, lambda value: value.args, leaf, one)
+        step = _lean(forms.matrix(self.next), self.key, one)
+        reads = {read: _lean(matrix, self.key, one) for read, matrix in forms.reads.items()}
+        return Spelling(inputs, {*forms.forms, *self.opened}, step, reads)
+
+
+class Survey:
+    """What one walk over a program tells of its states. `survey` keeps it with the program."""
+
+    def __init__(self, program: Program) -> None:
+        self.nexts = program.states
+        self.position = {value: at for at, value in enumerate(program.values)}
+        self.loops: dict[Value, list[Value]] = {}  # of the states that may be memories
+        self.refusals: dict[Value, str] = {}
+        for loop in program.separation.loops:
+            states = [value for value in loop.nodes if value.op == "past"]
+            for state in states:
+                if len(state.axes) < 2:
+                    self.refusals[state] = "is not a matrix"
+                elif state.is_line or states[1:]:
+                    self.refusals[state] = "shares its loop with other states or delays"
+                else:
+                    self.loops[state] = loop.nodes
+
+        # A value holds a state if it is computed from all of its entries, and has their axes.
+        holds = {state: state for state in self.loops}
+        self.users: dict[Value, list[Value]] = defaultdict(list)  # of the values that hold each
+        for value in program.values:
+            states = list(dict.fromkeys(holds[arg] for arg in value.args if arg in holds))
+            for state in sorted(states, key=lambda state: -len(state.axes)):
+                self.users[state].append(value)
+                if _covers(value, state) and holds.setdefault(value, state) != state:
+                    self.refusals.setdefault(state, "is combined with another state")
+        passed = (new for past, new in program.states.items() if holds.get(new) != past)
+        for value in filter(holds.__contains__, [*passed, *program.outputs.values()]):
+            self.refusals.setdefault(holds[value], "is used whole")
+
+    def reads(self, state: Value) -> list[Value]:
+        return [value for value in self.users[state] if set(value.over) & set(state.axes)]
+
+    def key(self, state: Value) -> Shape:
+        """The axes that all reads sum along, but for heads, which both sides of a write have."""
+        reads = self.reads(state)
+        summed = tuple(axis for axis in state.axes if all(axis in read.over for read in reads))
+
+        def matrices(value: Value) -> list[Value]:
+            return [arg for arg in value.args if _covers(arg, state)]
+
+        terms = postorder([self.nexts[state]], matrices) if summed[1:] else []
+        outers = [term for term in terms if term.op == "mul" and not matrices(term)]
+        heads = {a for term in outers for a in term.args[0].axes if a in term.args[1].axes}
+        return tuple(axis for axis in summed if axis not in heads) or summed
+
+    def memory(self, state: Value) -> LinearMemory:
+        """Raises `NotAMemory` unless the state is one, all of whose columns share their keys."""
+        if state in self.refusals or state not in self.loops:
+            raise NotAMemory(state, self.refusals.get(state, "lies on no loop"))
+        if not (self.reads(state) and (key := self.key(state))):
+            raise NotAMemory(state, "is not read by sums along one key")
+        moving = sorted({*self.loops[state], *self.users[state]}, key=self.position.__getitem__)
+        memory = LinearMemory(state, self.nexts[state], key, moving)
+        memory = replace(memory, opened=_worth_opening(memory.spelled().inputs, key, {*moving}))
+        spelling = memory.spelled()
+        if not spelling.step.gate:
+            raise NotAMemory(state, "keeps nothing of its last value")
+        if not spelling.columns(state, key):
+            raise NotAMemory(state, "has no columns that share their keys and gates")
+        return memory
+
+
+_SURVEYS = WeakKeyDictionary[Program, Survey]()
+
+
+def survey(program: Program) -> Survey:
+    if program not in _SURVEYS:
+        _SURVEYS[program] = Survey(program)
+    return _SURVEYS[program]
+
+
+def _covers(value: Value, state: Value) -> bool:
+    return set(value.axes) >= set(state.axes)
+
+
+def _is_keyed(value: Value, key: Shape) -> bool:
+    return any(axis in key for axis in value.axes)
+
+
+def _worth_opening(inputs: Iterable[Value], key: Shape, moving: Container[Value]) -> frozenset:
+    """The keys whose scalar factors hide that they are another key, or are shared among heads."""
+
+    def unscaled(value: Value) -> list[Value]:
+        if not _is_keyed(value, key) or any(arg in moving for arg in value.args):
+            return []
+        keyed = [arg for arg in value.args if _is_keyed(arg, key)]
+        if value.op in ("spread", "neg") or (value.op == "div" and keyed == [value.args[0]]):
+            return [value.args[0]]
+        return keyed if value.op == "mul" and len(keyed) == 1 else []
+
+    # Each chain starts at a key that has no scalar factor, and ends at an input.
+    chains = [postorder([value], unscaled) for value in inputs]
+    sharers = Counter(value for chain in chains for value in chain)
+    return frozenset(
+        value
+        for root, *scaled in chains
+        for value in scaled
+        if sharers[value] < sharers[root] or count(value.axes) > count(root.axes)
+    )
+
+
+def _lean(matrix: Matrix, key: Shape, one: Value) -> Matrix:
+    """Moves the scalar factors out of its keys, and adds up the terms whose keys are then equal."""
+    writes: dict[Outer, Column] = defaultdict(dict)
+    for write, column in matrix.writes.items():
+        keyed, scale = _factored(write.key, key, one)
+        total = writes[write._replace(key=keyed)]
+        for read, coefficient in column.items():
+            term = coefficient * scale
+            total[read] = total[read] + term if read in total else term
+    if not matrix.gate:
+        return Matrix(None, dict(writes))
+    keyed, scale = _factored(matrix.gate.keyed, key, one)
+    return Matrix(Gate(keyed, matrix.gate.plain * scale), dict(writes))
+
+
+def _factored(product: Value, key: Shape, one: Value) -> Gate:
+    def factors(value: Value) -> tuple[Value, ...]:
+        if value.op == "where" and not _is_keyed(value.args[0], key):
+            return value.args[1:] if _is_keyed(value, key) else ()
+        return value.args if value.op in ("mul", "div", "neg") and _is_keyed(value, key) else ()
+
+    found: dict[Value, Gate] = {}
+    for value in postorder([product], factors):
+        parts = [found[arg] for arg in factors(value)]
+        if not parts:
+            found[value] = Gate(value, one) if _is_keyed(value, key) else Gate(one, value)
+        elif value.op == "neg":
+            found[value] = parts[0]._replace(plain=-parts[0].plain)
+        elif value.op == "where":
+            pairs = zip(*parts, strict=True)
+            found[value] = Gate(*(a if a == b else m.where(value.args[0], a, b) for a, b in pairs))
+        else:
+            found[value] = Gate(*(m.apply(value.op, *pair) for pair in zip(*parts, strict=True)))
+    return found[product]

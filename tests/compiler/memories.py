@@ -1,0 +1,102 @@
+"""Cells that hold linear memories: awkward ones by hand, and random ones."""
+
+import random
+import re
+
+import stqla
+from stqla.compiler import step_program
+from stqla.step.lower import Lowering, Options, Precision
+
+SIZES = {"G": 2, "K": 3, "V": 4, "N": 2, "A": 2}
+INPUTS = {
+    **dict.fromkeys("qkpa", "(G, K)"),
+    **dict.fromkeys("vu", "(G, V)"),
+    **dict.fromkeys("gb", "G"),
+    **{"ks": "(N, G, K)", "qs": "(N, G, K)", "vs": "(N, G, V)", "bs": "(N, G)"},
+    **{"k2": "(G, A, K)", "q2": "(G, A, K)", "k1": "K", "v1": "V"},
+}
+READ = "\ny = dot(S, q, K)"
+DELTA = "S: (G, K, V) = S[t-1] + outer(k, b * (v - dot(S[t-1], k, K)))"
+
+MEMORIES = {
+    "plain": "S = S[t-1] + outer(k, v)" + READ,
+    "scalar gate": "S = g * S[t-1] + outer(k, v)" + READ,
+    "key gate": "S = a * S[t-1] + outer(k, v)\ny = dot(S[t-1], q, K) + sum(S, K)",
+    "value gate": "S = u * S[t-1] + outer(k, v)" + READ,
+    "delta": DELTA + READ,
+    "distributed": "S = S[t-1] - b * outer(k, sum(S[t-1] * k, K)) + outer(b * k, v) / 2" + READ,
+    "diagonal plus rank one": "S = a * S[t-1] - outer(p, dot(S[t-1], k, K)) + outer(k, v)" + READ,
+    "two reflections": "M = g * S[t-1] + outer(k, b * (v - dot(g * S[t-1], k, K)))\n"
+    "S = M + outer(p, v * v - dot(M, p, K))" + READ,
+    "gradient": "e = dot(S[t-1], k, K) - v\nS: (G, K, V) = S[t-1] - b * grad(e ** 2, S[t-1])\n"
+    "y = e + dot(S, q, K)",
+    "write used outside": "w = outer(k, v - dot(S[t-1], k, K))\nS: (G, K, V) = S[t-1] + w\n"
+    "y = dot(S, q, K) + sum(w * w, K)",
+    "write shared by heads": "S: (G, K, V) = g * S[t-1] + outer(k1, v1)\ny = dot(S, k1 * k1, K)",
+    "several writes": "S: (G, K, V) = a * S[t-1] + sum(outer(ks, vs), N)" + READ,
+    "several keys, one read": "S: (G, K, V) = S[t-1] + sum(outer(ks, vs * dot(S[t-1], k, K) + v), N)"
+    + READ,
+    "mini-batch": "S: (G, K, V) = g * S[t-1] + sum(outer(ks, bs * (vs - dot(S[t-1], ks, K))), N)\n"
+    "y = sum(vs * dot(S, qs, K), N)",
+    "two mini-batches": "M = S[t-1] + sum(outer(ks, vs - dot(S[t-1], ks, K)), N)\n"
+    "P = M + outer(k, dot(M, p, K))\nS: (G, K, V) = P - sum(outer(qs, dot(P, qs, K)), N)" + READ,
+    "two key axes": "S: (G, A, K, V) = a * S[t-1] + outer(k2, v - dot(S[t-1], k2, A, K))\n"
+    "y = dot(S, q2, A, K)",
+    "summed over heads": DELTA + "\ny = u * dot(S, q, G, K)",
+    "number to start from": "init S = 2\n" + DELTA + READ,
+    "outer product to start from": "param c: K\nparam d: V\ninit S = outer(c, d)\n" + DELTA + READ,
+}
+
+
+def cell_of(body, sizes=SIZES):
+    """The body finds all `INPUTS` that it names, and gives `y`."""
+    words = set(re.findall(r"\w+", body))
+    inputs = [f"{name}: {space}" for name, space in INPUTS.items() if name in words]
+    spaces = set(re.findall(r"\w+", " ".join([body, *inputs, "G V"])))
+    lines = [f"size {name} = {size}" for name, size in sizes.items() if name in spaces]
+    return stqla.parse("\n".join([f"cell C({', '.join(inputs)}) -> y: (G, V)", *lines, body]))
+
+
+def program_of(cell, *sizes, **options):
+    binding = cell.bind(*sizes or (None, None))
+    return step_program(Lowering(cell, binding, Options(**options), Precision("f64", "f64", "f64")))
+
+
+def random_memory(seed):
+    """A few gates, writes and corrections in turn, each in one of its spellings."""
+    pick = random.Random(seed).choice
+
+    def key():
+        return pick(["k", "p", "k1", "(b * k)", "(-p)", "(a * k)"])
+
+    def read(matrix):
+        query = key()
+        return pick([f"dot({matrix}, {query}, K)", f"sum({query} * {matrix} * g, K)"])
+
+    def column(matrices):
+        first, second = read(pick(matrices)), read(pick(matrices))
+        return pick(
+            ["v", "b * u", "v1", first, f"b * (v - {first})", f"{first} - g * {second} / 2"]
+        )
+
+    def update(matrices):
+        last, gate = matrices[-1], pick(["g", "a", "u", "2", "(g * a)", "(1 - b)"])
+        write = f"outer({key()}, {column(matrices)})"
+        return pick(
+            [
+                f"{gate} * {last}",
+                f"{last} - b * {last}",
+                f"{last} + {write}",
+                f"{gate} * ({write} + {last})",
+                f"{gate} * {last} - b * {write}",
+                f"where(b > 0, {last} + {write}, g * {pick(matrices)})",
+                f"{last} + sum(outer(ks, vs - dot({pick(matrices)}, ks, K)), N)",
+            ]
+        )
+
+    matrices, lines = ["S[t-1]"], []
+    for name in pick([["M"], ["M", "P"]]):
+        lines.append(f"{name}: (G, K, V) = {update(matrices)}")
+        matrices.append(name)
+    lines.append(f"S: (G, K, V) = {matrices[-1]} + outer({key()}, {column(matrices)})")
+    return "\n".join([*lines, f"y = dot(S, q, K) + {column(matrices)}"])
