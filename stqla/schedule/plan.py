@@ -1,6 +1,6 @@
 """A plan: the passes that run a program, and the memory between them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -28,6 +28,7 @@ class Hardware(NamedTuple):
     gathers: bool = False  # whether it costs little to load lanes that are not side by side
     chunker: Chunker | None = None
     chunk_checkpoints: Role = Role.CHECKPOINT  # where the loops that it chunks keep theirs
+    retile: "Callable[[Sweep], Sweep] | None" = None  # has the last word on a sweep's blocks
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Sweep:
     # If this is not 0, the sweep copies a delay line to the final state, and has a step for each
     # of the steps that the line holds.
     drains: int = 0
+    spread: Axis | None = None  # an axis of which each group of lanes takes a part
 
     @property
     def lines(self) -> list[Value]:

@@ -13,7 +13,9 @@ from stqla.step.walks import covered, walked
 
 def tile(sweep: Sweep, hardware: Hardware, memory: Memory) -> list[Sweep]:
     """The sweep with its blocks chosen, then any sweeps that finish sums which span its tasks."""
-    blocks, computed = _blocks(sweep, hardware), set(sweep.values)
+    sweep = replace(sweep, blocks=_blocks(sweep, hardware))
+    sweep = hardware.retile(sweep) if hardware.retile else sweep
+    blocks, computed = sweep.blocks, set(sweep.values)
     stores, wholes = [], dict[Value, Value]()
     finishing: dict[Axis | None, Sweep] = {}
     for value, ref in sweep.stores:
@@ -34,7 +36,7 @@ def tile(sweep: Sweep, hardware: Hardware, memory: Memory) -> list[Sweep]:
             finish.loads[parts] = place
         finish.stores.append((wholes[value], ref))
     finished = [tile(each, hardware, memory)[0] for each in finishing.values()]
-    return [replace(sweep, blocks=blocks, stores=stores), *finished]
+    return [replace(sweep, stores=stores), *finished]
 
 
 def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:

@@ -55,6 +55,10 @@ def choose(program: Program, chunker: Chunker | None) -> tuple[Program, dict[Val
     return program, found
 
 
+def chunked_loops(program: Program, chunker: Chunker | None) -> list[Chunked]:
+    return [each for each in choose(program, chunker)[1].values() if isinstance(each, Chunked)]
+
+
 def _choice(program: Program, state: Value, chunker: Chunker) -> Chunked | str:
     try:
         if survey(program).memory(state).key[1:]:
