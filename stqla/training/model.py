@@ -39,8 +39,9 @@ class LanguageModel(nn.Module):
         self.dropout = nn.Dropout(settings.dropout)
         sizes, consts = settings.sizes, settings.consts
         if settings.residual:
+            sizes = residual.renamed(sizes, cell.sizes)
+            consts = residual.renamed(consts, cell.consts)
             cell = residual.wrap(cell, block or residual.current_block())
-            sizes, consts = residual.of_mixer(sizes), residual.of_mixer(consts)
         self.rnn = Recurrent(
             cell,
             size if settings.one_hot else settings.width,

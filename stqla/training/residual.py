@@ -1,7 +1,7 @@
 """Puts any cell in the catalog's residual block. The result is itself a cell."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cache, lru_cache
 from pathlib import PurePath
 from typing import TypeVar
@@ -51,9 +51,9 @@ def wrap(cell: Cell, block: str) -> Cell:
     return _read(text, str(PurePath(cell.file).with_name("<residual>")))
 
 
-def of_mixer(overrides: Mapping[str, T]) -> dict[str, T]:
-    """A cell's sizes or constants, under the names that they have in the block."""
-    return {f"{MIXER}.{name}": value for name, value in overrides.items()}
+def renamed(overrides: Mapping[str, T], own: Container[str]) -> dict[str, T]:
+    """Sizes or constants, with the cell's `own` under the names that they have in the block."""
+    return {f"{MIXER}.{key}" if key in own else key: value for key, value in overrides.items()}
 
 
 @lru_cache(maxsize=8)  # The search for a width builds the same model many times.

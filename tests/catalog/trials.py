@@ -24,7 +24,8 @@ SIZES = {
     "biquad": {"S": 3},
 }
 # Their kernels take seconds to compile, so only the slow tests run them.
-HEAVY = ("hbv", "kalman", "kda", "ltc", "mamba2_grouped", "ttt_linear", "xlstm")
+HEAVY = ("hbv", "kalman", "ltc")
+HEAVY += ("deltaproduct", "kda", "mamba2_grouped", "rwkv7", "ttt_linear", "xlstm")
 
 
 def nudged_trial(name, shape, sizes=None, **options):
