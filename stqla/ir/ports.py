@@ -13,7 +13,7 @@ from stqla.ir.nodes import Axes
 from stqla.ir.scope import Scope
 
 
-def _argument(port: str) -> str:
+def argument_of(port: str) -> str:
     return f"{port} argument"  # No name in a cell has a space.
 
 
@@ -27,7 +27,7 @@ class Ports:
         self._outputs: dict[Op, str] = {}
         for name, code in values.items():
             if code and code[-1].kind is nodes.Reshape and code[-1].name == "enter":
-                self.arguments[_argument(name)] = code[:-1]
+                self.arguments[argument_of(name)] = code[:-1]
                 self.entries[code[-1].detail[0]].append(code[-1])
             elif code and code[-1].kind is nodes.Reshape and code[-1].name == "leave":
                 self._outputs[code[-1]] = code[0].name
@@ -36,13 +36,13 @@ class Ports:
         """The names whose axes decide those of an operation."""
         if op not in self._outputs:
             return [op.name]
-        return [_argument(entry.detail[1]) for entry in self.entries[op.detail[0]]]
+        return [argument_of(entry.detail[1]) for entry in self.entries[op.detail[0]]]
 
     def given(self, instance: str) -> dict[Axes, Axes]:
         """The axes of each input, and those of the first argument that is given for them."""
         found: dict[Axes, Axes] = {}
         for entry in self.entries[instance]:
-            found.setdefault(self.axes[entry.detail[1]], self.axes[_argument(entry.detail[1])])
+            found.setdefault(self.axes[entry.detail[1]], self.axes[argument_of(entry.detail[1])])
         return found
 
     def matched(self, instance: str) -> dict[Axes, Axes]:
@@ -62,7 +62,7 @@ class Ports:
             given = self.given(instance)
             for entry in entries:
                 port = entry.detail[1]
-                yield given[self.axes[port]], self.axes[_argument(port)], entry
+                yield given[self.axes[port]], self.axes[argument_of(port)], entry
 
     def source(self, op: Op, operand: Axes) -> Axes:
         """Arguments for inputs in one space are flattened in one order."""

@@ -123,7 +123,10 @@ class Resolver(Calls):
                 message = f"`{name}` is a function, and no value has that name"
                 raise fault(message, term.span, f"call it, as in `{name}(...)`")
         elif place is MATRIX and scope.kind(name) not in place.reads:
-            raise fault(f"`@` applies a matrix, but {scope.describe(name)}", term.span, _NO_MATRIX)
+            advice = (
+                "`dot(a, b, K)` contracts two values, and `def` names an expression of matrices"
+            )
+            raise fault(f"`@` applies a matrix, but {scope.describe(name)}", term.span, advice)
         kind = self._look_up(term, place)
         if place is MATRIX and kind in WEIGHTS and scope.stated.get(name) != ():
             self._check_matrix(term)

@@ -15,10 +15,12 @@ from stqla.diagnostics import Span
 from stqla.ir import nodes
 from stqla.ir.code import Code, Op, run
 from stqla.ir.nodes import Axes
-from stqla.ir.ports import Ports
+from stqla.ir.ports import Ports, argument_of
 from stqla.ir.resolve import Resolver
 from stqla.ir.scope import WEIGHTS, MatrixShape
 from stqla.primitives import PRIMITIVES
+
+_PORT_ROUNDS = 8  # Each settles one more instance whose argument comes round a loop from the last.
 
 
 def _is_unknown(axis: str) -> bool:
@@ -53,13 +55,15 @@ class Spaces:
                 source = f"?{name}" if name in scope.symmetric else f"?{name}.T"
                 self.signatures[name] = MatrixShape((source,), (f"?{name}",), ())
 
-        # Each piece of code, beside the name whose axes must hold its result.
-        self._uses = [(name, resolved.values[name]) for name in resolved.order]
+        # Each piece of code, beside the name whose axes must hold its result. The argument at each
+        # input of an instance is inferred as if it were an equation.
+        self.ports = Ports(scope, self.axes, resolved.values)
+        codes = resolved.values | self.ports.arguments
+        names = (each for name in resolved.order for each in (argument_of(name), name))
+        self._uses = [(name, codes[name]) for name in names if name in codes]
         self._uses += resolved.inits.items()
         self._inferred = [name for name in scope.of_kind("equation") if name not in scope.stated]
-        # The argument at each input of an instance is inferred as if it were an equation.
-        self.ports = Ports(scope, self.axes, resolved.values)
-        self._uses += self.ports.arguments.items()
+        self.axes.update(dict.fromkeys(self.ports.arguments, ()))
         self._solve()
 
     def ordered(self, axes: Axes) -> Axes:
@@ -101,9 +105,17 @@ class Spaces:
             self.axes[name] = self._settle(run(code, self.flow))
 
     def _propagate(self) -> None:
+        """What an instance gives depends on its arguments, which on a loop may be known late."""
+        for _ in range(_PORT_ROUNDS):
+            arguments = [self.axes[name] for name in self.ports.arguments]
+            self._widen()
+            if arguments == [self.axes[name] for name in self.ports.arguments]:
+                break
+
+    def _widen(self) -> None:
         """Every equation starts as a scalar, and widens as vectors reach it."""
-        inferred = dict.fromkeys([*self._inferred, *self.ports.arguments], ())
-        self.axes.update(inferred)
+        self.axes.update(dict.fromkeys(self._inferred, ()))
+        inferred = dict.fromkeys([*self._inferred, *self.ports.arguments])
         uses = [use for use in self._uses if use[0] in inferred]
         readers: dict[str, list[int]] = {name: [] for name in inferred}
         for at, (_, code) in enumerate(uses):
@@ -114,7 +126,9 @@ class Spaces:
             waiting.remove(at := pending.popleft())
             name, code = uses[at]
             axes = self._run(name, code)
-            if len(axes) > len(self.axes[name]):
+            if name in self.ports.arguments and len(axes) == len(self.axes[name]):
+                self.axes[name] = axes
+            elif len(axes) > len(self.axes[name]):
                 self.axes[name] = axes
                 woken = [reader for reader in readers[name] if reader not in waiting]
                 pending.extend(woken)
@@ -221,7 +235,7 @@ class Spaces:
     def _include(self, part: Axes, whole: Axes, op: Op) -> None:
         """Learns what follows for certain from `part` being among `whole`."""
         self._several |= len(whole) > 1 or len(part) > 1
-        if part == whole or not part:
+        if part == whole or not 0 < len(part) <= len(whole):
             return
         part, whole = self._current(part), self._current(whole)
         for axis in part:

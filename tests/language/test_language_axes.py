@@ -41,6 +41,24 @@ def test_an_initial_value_broadcasts_over_the_axes_of_its_parameter():
     assert stqla.compile(cell, 3, 5).l0.W.flatten().tolist() == list(range(15))
 
 
+@pytest.mark.parametrize("inner", ["q", "q[t-1]"])
+@pytest.mark.parametrize("argument", ["W @ x", "s[t-1]"])
+def test_an_instance_gives_back_the_axes_of_its_argument(inner, argument):
+    cell = stqla.parse(f"""
+        cell Pool(q: (G, K)) -> o: G
+          o = sum({inner}, K)
+        cell C(x) -> y: scalar
+          size P = 2
+          size Q = 3
+          param W: X -> (P, Q)
+          u = Pool({argument})
+          v = tanh(u)
+          s = v * W @ x
+          y = sum(s, P, Q)
+    """)
+    assert cell.values["v"].axes == ("P",)
+
+
 def test_a_join_can_give_the_hidden_size():
     assert stqla.compile(stqla.parse(HEAD + "h = [x, x[t-1]]"), 3).output_size == 6
 
