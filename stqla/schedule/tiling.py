@@ -1,14 +1,17 @@
 """Shares a sweep's coordinates among tasks that need not talk to each other."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from stqla.schedule.memory import Memory
 from stqla.schedule.partition import lane_of
 from stqla.schedule.plan import Hardware, Sweep, block_axis
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import Role
-from stqla.step.value import Axis, Value, stand_in
+from stqla.schedule.signature import BYTES, Role
+from stqla.step.value import Axis, Value, count, stand_in
 from stqla.step.walks import covered, walked
+
+HELD_BYTES = 3 << 16  # of a task's states over an interval, which a core's cache should hold
 
 
 def tile(sweep: Sweep, hardware: Hardware, memory: Memory) -> list[Sweep]:
@@ -62,6 +65,20 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
     if divides(lane):
         nested = any(set(axes) - {lane, *blocks} for axes in wide)
         vectors = -(-lane.size // hardware.lanes)
-        tasks = -(-vectors // (hardware.matrix_vectors if nested else hardware.vectors))
+        most = hardware.matrix_vectors if nested else hardware.vectors
+        # Narrow tasks keep many states in cache, but would each end a sum along the lanes. A
+        # matrix state that is not replayed gains more from several vectors' sums in flight.
+        if not any(lane in value.over for value in sweep.values):
+            states = sweep.replays or ({} if nested else sweep.states)
+            held = _held_bytes(states, {lane, *blocks}, hardware)
+            while most > 1 and min(most, vectors) * held > HELD_BYTES:
+                most //= 2
+        tasks = -(-vectors // most)
         blocks[lane] = -(-vectors // tasks) * hardware.lanes
     return blocks
+
+
+def _held_bytes(states: Iterable[Value], divided: set[Axis], hardware: Hardware) -> int:
+    """For each vector of a task, the size of some states at all the steps of an interval."""
+    held = sum(count(axis for axis in past.axes if axis not in divided) for past in states)
+    return held * hardware.interval * hardware.lanes * BYTES[hardware.real]
