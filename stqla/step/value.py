@@ -329,7 +329,7 @@ class Operations(Namespace):
         if primitive.mixes:
             kept = tuple(axis for axis in axes if axis not in over)
             if kept == axes:
-                return args[0]
+                return args[0] * args[1] if op == "dot" else args[0]
             if op == "sum" and args[0].op == "mul":
                 return Value("dot", args[0].args, kept, dtype)
             return Value(op, args, kept, dtype)
