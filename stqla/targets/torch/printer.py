@@ -36,7 +36,7 @@ def print_module(
     for binding in bindings:
         given = Given(input_size, hidden_size, {*(sizes or ())}, binding, cell.counted(binding))
         layers.setdefault(tuple((key, given.value(key)) for key in given.counted), given)
-    classes, helpers = {}, {}
+    classes, helpers = {}, dict[str, str]()
     for number, given in enumerate(layers.values(), 1):
         m, name = Printer(cell.unrolled(given.binding).core), f"_Cell{number if number > 1 else ''}"
         classes[name] = _layer(m, name, given)
@@ -46,8 +46,8 @@ def print_module(
         build, helpers["fitting"] = f"fitting({', '.join(classes)})", HELPERS["fitting"]
     return Template(template("module")).substitute(
         cell="\n".join(f"# {line}".rstrip() for line in str(cell).splitlines()),
-        inputs=_tuple([f'"{name}"' for name in cell.inputs]),
-        statics=_tuple([f'"{name}"' for name in cell.statics]),
+        inputs=_strings(cell.inputs),
+        statics=_strings(cell.statics),
         helpers="".join(f"\n\n{helper}\n" for helper in helpers.values()),
         layers="\n\n".join(classes.values()),
         build=build,
@@ -66,6 +66,10 @@ def print_module(
 
 def _tuple(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _strings(names: Iterable[str]) -> str:
+    return _tuple([f'"{name}"' for name in names])
 
 
 def _dict(items: dict[str, str]) -> str:
@@ -158,6 +162,7 @@ def _declarations(m: Printer) -> list[str]:
         f"self._inputs = [{', '.join(_tuple(m.sizes(axes)) for axes in cell.inputs.values())}]",
         f"self._outputs = {_dict(outputs)}",
         f"self._states = {_dict(states)}  # the steps that each holds, and its shape",
+        f"self._masks = {_strings(cell.locked.values())}  # the states that `eval()` leaves at 0",
     ]
     for name, param in cell.params.items():
         arguments = [f'"{name}"', *map(m.count, param.dimensions), *["2"] * param.complex]
