@@ -23,6 +23,7 @@ OPERATORS = {
 }
 RENAMED = {"abs": "fabs", "round": "rint"}  # C's `round` takes halves away from 0.
 UNROLLED = 10_000  # instructions, at most, in a loop that is spelled out
+REGISTERS = 255  # of a thread. No array that a longer loop walks could stay in them.
 # The driver reserves a thread's own memory for every thread that the device could hold. So an
 # array of more bytes than this is kept in the call's heap, as is all that exceeds the second limit.
 ARRAY_BYTES, THREAD_BYTES = 1024, 3072
@@ -137,7 +138,7 @@ class CudaFunction:
     def unrolling(self, loop: For) -> str:
         """An array stays in registers only if all the loops that index it are spelled out."""
         trips, cost = _trips(loop), _cost(loop) * self.width
-        if trips and cost <= UNROLLED:
+        if 0 < trips <= REGISTERS and cost <= UNROLLED:
             return ""
         return "4" if trips and 4 * cost <= UNROLLED * trips // 4 else "1"
 
