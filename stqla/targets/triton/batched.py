@@ -1,0 +1,174 @@
+"""Runs a chunk program as PyTorch's batched products, where Triton is missing or not trusted.
+
+A value's tensor has (chunk, batch) before its axes. Only the state's loop goes chunk by chunk.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stqla.primitives import PRIMITIVES
+from stqla.schedule.signature import BYTES
+from stqla.step.value import Shape, Value, count, union
+from stqla.targets.binder import DTYPES
+from stqla.targets.triton.work import INVERSE, Stream, Work
+
+LEAD = 2  # dimensions before a value's axes
+
+
+class Located(NamedTuple):
+    """Where a stream is in one call. Strides are in elements, and `tick` may be negative."""
+
+    memory: Tensor
+    start: int  # the bytes before its first tick
+    tick: int
+    row: int
+
+
+class Span(NamedTuple):
+    """What one run covers."""
+
+    steps: int
+    batch: int
+    given: bool  # whether there is a state before it, or else zeros
+    alarms: Tensor  # of int32, set to 1 for each row with a result that is not finite
+
+
+class Batched:
+    def __init__(self, work: Work) -> None:
+        self.work, program = work, work.program
+        moving, computed = work.moving(), [v for v in program.values if v not in work.loads]
+        looped = moving & work.feeding()
+        self.before = [value for value in computed if value not in moving]
+        self.looped = [value for value in computed if value in looped]
+        self.after = [value for value in computed if value in moving and value not in looped]
+        read = [*(arg for value in self.after for arg in value.args), *program.outputs.values()]
+        self.stacked = [value for value in dict.fromkeys(read) if value in looped]
+        self.sliced = {arg for value in self.looped for arg in value.args} - looped
+        made = (value for value in program.values if value.op not in ("view", "spread", "slice"))
+        self.row_bytes = sum(count(v.axes) for v in made) * BYTES[program.real] // work.now.size
+
+    def run(self, places: Sequence[Located], span: Span) -> None:
+        work, device = self.work, span.alarms.device
+        real, size = DTYPES[work.program.real], work.now.size
+        steps = torch.arange(-(-span.steps // size) * size, device=device).view(-1, 1, size)
+        known = {v: self._load(n, places[n], span, steps).to(real) for v, n in work.loads.items()}
+        with torch.autocast(device.type, enabled=False):
+            for value in self.before:
+                known[value] = _compute(value, known) if value.args else _leaf(value, steps, span, real)
+            if work.final is not None:
+                self._store(work.final, places[work.final], span, self._loop(known, len(steps)))
+            for value in self.after:
+                known[value] = _compute(value, known)
+        for value, n in work.stores:
+            self._store(n, places[n], span, known[value].expand(len(steps), span.batch, *_shape(value.axes)))
+
+    def _loop(self, known: dict[Value, Tensor], chunks: int) -> Tensor:
+        """Returns the final state."""
+        ((past, new),), order = self.work.program.states.items(), -1 if self.work.backwards else 1
+        state, found = known[past], []
+        for chunk in range(chunks)[::order]:
+            now = {v: known[v][chunk % len(known[v]), None] for v in self.sliced} | {past: state}
+            for value in self.looped:
+                now[value] = _compute(value, now)
+            found.append([now[value] for value in self.stacked])
+            state = now[new]
+        known |= zip(self.stacked, map(torch.cat, zip(*found[::order], strict=True)), strict=True)
+        return state
+
+    def _load(self, position: int, place: Located, span: Span, steps: Tensor) -> Tensor:
+        stream = self.work.streams[position]
+        if stream.clock == "call" and not span.given:
+            return place.memory.new_zeros(()).expand(1, span.batch, *_shape(stream.ref.axes))
+        view = self._view(stream, place, span)
+        if stream.clock != "step":
+            return view
+        steps = steps[:, 0].clamp(max=span.steps - 1)
+        return view[span.steps - 1 - steps if place.tick < 0 else steps].transpose(1, 2)
+
+    def _store(self, position: int, place: Located, span: Span, result: Tensor) -> None:
+        stream = self.work.streams[position]
+        if stream.clock == "step":
+            result = result.transpose(1, 2).flatten(0, 1)[: span.steps]
+        self._view(stream, place, span).copy_(result.flip(0) if place.tick < 0 else result)
+        is_finite = result.isfinite().all([0, *range(LEAD, result.dim())])
+        span.alarms.masked_fill_(~is_finite, 1)
+
+    def _view(self, stream: Stream, place: Located, span: Span) -> Tensor:
+        """(ticks, batch, *axes), in the order in which the ticks lie in memory."""
+        ref, memory = stream.ref, place.memory.view(DTYPES[stream.ref.dtype])
+        ticks = {"step": span.steps, "chunk": -(-span.steps // self.work.now.size), "call": 1}
+        start = int(memory.storage_offset()) + place.start // memory.itemsize
+        start += min(place.tick, 0) * (ticks[stream.clock] - 1)
+        shape = ticks[stream.clock], span.batch, *_shape(ref.axes)
+        return memory.as_strided(shape, (abs(place.tick), place.row, *ref.strides), start)
+
+
+def _shape(axes: Shape) -> list[int]:
+    return [axis.size for axis in axes]
+
+
+def _aligned(tensor: Tensor, axes: Shape, wanted: Shape) -> Tensor:
+    order = [LEAD + axes.index(axis) for axis in wanted if axis in axes]
+    added = [slice(None) if axis in axes else None for axis in wanted]
+    return tensor.permute(*range(LEAD), *order)[:, :, *added]
+
+
+def _leaf(value: Value, steps: Tensor, span: Span, real: torch.dtype) -> Tensor:
+    if value.op == "number":
+        return torch.full((1, 1), value.number, dtype=real, device=steps.device)
+    if value.op == "index":
+        return torch.arange(value.axes[0].size, dtype=real, device=steps.device)[None, None]
+    return (steps < span.steps).to(real)  # It says which steps are the call's.
+
+
+def _compute(value: Value, known: dict[Value, Tensor]) -> Tensor:
+    op, axes, args = value.op, value.axes, [known[arg] for arg in value.args]
+    lead, first = torch.broadcast_shapes(*(arg.shape[:LEAD] for arg in args)), value.args[0]
+    if op == "view":
+        return args[0].reshape(*lead, *_shape(axes))
+    if op == "slice":
+        ((offset, own),), at = value.spans, LEAD + first.axes.index(value.along[0])
+        return args[0].narrow(at, offset, count(own)).reshape(*lead, *_shape(axes))
+    if op == "join":
+        at, sizes = axes.index(value.along[0]), _shape(axes)
+        whole = (arg.expand(*lead, *arg.shape[LEAD:]) for arg in args)
+        return torch.cat([x.reshape(*lead, *sizes[:at], -1, *sizes[at + 1 :]) for x in whole], LEAD + at)
+    if value.over:
+        numbers = {axis: number for number, axis in enumerate(union(value.args))}
+        terms = [x for a, t in zip(value.args, args, strict=True) for x in (t, [..., *map(numbers.get, a.axes)])]
+        return torch.einsum(*terms, [..., *map(numbers.get, axes)])
+    if op == INVERSE:
+        rest = tuple(axis for axis in axes if axis not in value.along)
+        lower = _aligned(args[0], first.axes, rest + value.along)
+        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+        inverse = torch.linalg.solve_triangular(-lower, identity.expand_as(lower), upper=False, unitriangular=True)
+        return _aligned(inverse, rest + value.along[::-1], axes)
+    args = [_aligned(x, arg.axes, axes) for x, arg in zip(args, value.args, strict=True)]
+    if op in ("spread", "cast"):
+        return args[0].expand(*lead, *_shape(axes))
+    if value.along:
+        return _decay(args[0], args[1], LEAD + axes.index(value.along[0]), op != "decay")
+    if op == "where":
+        return torch.where(args[0] != 0, args[1], args[2])
+    function = attrgetter(str(PRIMITIVES[op].torch).removeprefix("torch."))(torch)
+    return function(*args).to(args[0].dtype)
+
+
+def _decay(gate: Tensor, added: Tensor, dimension: int, back: bool) -> Tensor:
+    """Each round doubles the steps that an entry has gathered."""
+    size, reach = gate.shape[dimension], 1
+
+    def earlier(x: Tensor, by: int) -> Tensor:
+        padding = [0, 0] * (x.dim() - 1 - dimension) + ([-by, by] if back else [by, -by])
+        return torch.nn.functional.pad(x, padding)
+
+    added = added.expand(torch.broadcast_shapes(gate.shape, added.shape))
+    gate, added = earlier(gate, 1), earlier(added, 1)
+    while reach < size:
+        gate, added = gate * earlier(gate, reach), added.addcmul(gate, earlier(added, reach))
+        reach *= 2
+    return added

@@ -1,0 +1,216 @@
+"""Which entries of its arguments a tile of a value needs.
+
+A tile is a matrix. The steps, the key and the columns lie along its two sides, and it has one
+coordinate on any other axis. A value is wanted *at* an index for each of its axes.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from stqla.step.value import REDUCTIONS, Axis, Shape, Value, count
+from stqla.targets.triton.work import INVERSE, Work
+
+LEAST_BLOCK = 16  # Tensor cores take nothing smaller.
+SCANS = ("decay", "decay_back")
+COSTLY = (*REDUCTIONS, *SCANS, INVERSE)
+
+
+class Index(NamedTuple):
+    code: str  # an integer, or a vector of them
+    limit: int  # They are less than this, which may exceed the size of the axis.
+    side: int | None = None  # of the tile, along which a vector lies
+    length: int = 1
+    follows: frozenset[Axis] = frozenset()  # the loops, and the axes of the grid, that move it
+
+    @classmethod
+    def fixed(cls, position: int) -> "Index":
+        return cls(str(position), position + 1)
+
+    @property
+    def laid(self) -> str:
+        """Its code, in a shape that broadcasts against the tile."""
+        return f"({self.code})" + {None: "", 0: "[:, None]", 1: "[None, :]"}[self.side]
+
+    def changed(self, code: str, limit: int) -> "Index":
+        if self.code.isdigit():
+            raise AssertionError("a fixed index is worked out at once")
+        return self._replace(code=code.format(f"({self.code})"), limit=limit)
+
+    def digit(self, stride: int, size: int) -> "Index":
+        if self.code.isdigit():
+            return Index.fixed(int(self.code) // stride % size)
+        return self.changed(f"{{}} // {stride} % {size}", size)
+
+
+At = Mapping[Axis, Index]
+
+
+class Wanted(NamedTuple):
+    value: Value
+    indices: tuple[Index, ...]
+
+    @classmethod
+    def of(cls, value: Value, at: At) -> "Wanted":
+        return cls(value, tuple(at[axis] for axis in value.axes))
+
+    @property
+    def at(self) -> dict[Axis, Index]:
+        return dict(zip(self.value.axes, self.indices, strict=True))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        lengths = {index.side: index.length for index in self.indices}
+        return lengths.get(0, 1), lengths.get(1, 1)
+
+    @property
+    def transposed(self) -> "Wanted":
+        flipped = (i if i.side is None else i._replace(side=1 - i.side) for i in self.indices)
+        return Wanted(self.value, tuple(flipped))
+
+
+class Tiles:
+    """The blocks of some axes, and the names of the variables that count them."""
+
+    def __init__(self, work: Work, key_block: int, column_block: int) -> None:
+        values = work.program.values
+        self.key, self.column = work.key, work.column
+        steps = [axis for value in values if value.op in (*SCANS, INVERSE) for axis in value.along]
+        steps += [work.now, work.now._replace(name=work.now.name.replace("now", "then"))]
+        self.blocks = {axis: _padded(axis.size) for axis in sorted(steps)}
+        self.steps = tuple(self.blocks)
+        for axis, block in ((work.key, key_block), (work.column, column_block)):
+            self.blocks[axis] = min(block, _padded(axis.size))
+        axes = dict.fromkeys(axis for value in values for axis in value.axes)
+        self.numbers = {axis: number for number, axis in enumerate(axes)}
+
+    def turns(self, axis: Axis) -> int:
+        return -(-axis.size // self.blocks.get(axis, 1))
+
+    def spanned(self, axes: Iterable[Axis]) -> Shape:
+        """Those that take a loop or an axis of the grid, if they are large. Blocks come last."""
+        found = (axis for axis in axes if axis not in self.steps)
+        return tuple(sorted(found, key=lambda a: (a == self.column, a == self.key, self.numbers[a])))
+
+    def tiled(self, axes: Shape) -> Shape:
+        return tuple(axis for axis in self.blocks if axis in axes)
+
+    def counter(self, axis: Axis) -> str:
+        return f"i{self.numbers[axis]}"
+
+    def index(self, axis: Axis, side: int | None, turn: int | None = None) -> Index:
+        """The block at which the axis's counter stands, or else that one."""
+        turns, block = self.turns(axis), self.blocks.get(axis)
+        follows = frozenset(self.spanned([axis]))
+        if block is None:
+            return Index(self.counter(axis) if turns > 1 else "0", turns, follows=follows)
+        code = f"tl.arange(0, {block})"
+        if turns > 1:
+            code += f" + {self.counter(axis) if turn is None else turn} * {block}"
+        return Index(code, (turns if turn is None else turn + 1) * block, side, block, follows)
+
+    def whole(self, value: Value, key_turn: int | None = None) -> Wanted:
+        """The tile in which a value is stored."""
+        tiled = self.tiled(value.axes)
+        sides = {axis: side for side, axis in enumerate(tiled)}
+        if len(tiled) == 1 and not tiled[0].name.startswith("#now"):
+            sides[tiled[0]] = 1
+        turns = {self.key: key_turn}
+        return Wanted(value, tuple(self.index(a, sides.get(a), turns.get(a)) for a in value.axes))
+
+    def is_product(self, value: Value) -> bool:
+        """Whether it is one of two matrices."""
+        return value.op == "dot" and len(self.tiled(value.axes)) == 2 and bool(self.tiled(value.over))
+
+    def operands(self, wanted: Wanted, key_turn: int | None = None) -> list[Wanted]:
+        """Those of a product come left first. A join lists only the parts that it may take."""
+        value, at = wanted.value, wanted.at
+        if value.op == "join":
+            return [part for part, _ in parts(wanted)]
+        if value.op == "view":
+            at = _viewed(wanted)
+        elif value.op == "slice":
+            ((offset, own),) = value.spans
+            at[value.along[0]] = _flattened(own, at, offset)
+        elif value.op == INVERSE:
+            now, then = value.along
+            at[now], at[then] = at[then], at[now]
+        elif value.op in SCANS and is_cheap(*value.args):
+            index, (axis,) = at[value.along[0]], value.along
+            back = f"tl.minimum({{}} + 1, {axis.size - 1})"
+            at[axis] = index.changed("tl.maximum({} - 1, 0)" if value.op == "decay" else back, axis.size)
+        elif value.op in REDUCTIONS:
+            return self._terms(wanted, key_turn)
+        return [Wanted.of(arg, at) for arg in value.args]
+
+    def _terms(self, wanted: Wanted, key_turn: int | None) -> list[Wanted]:
+        value, at = wanted.value, wanted.at
+
+        def summed(sides: Iterable[int]) -> dict[Axis, Index]:
+            side_of = dict(zip(self.tiled(value.over), sides, strict=False))
+            turns = {self.key: key_turn}
+            return {a: self.index(a, side_of.get(a), turns.get(a)) for a in value.over}
+
+        if not self.is_product(value):
+            taken = {index.side for index in wanted.indices}
+            at |= summed(side for side in (0, 1) if side not in taken)
+            return [Wanted.of(arg, at) for arg in value.args]
+        is_left = any(at[axis].side == 0 for axis in value.args[0].axes if axis in at)
+        left, right = value.args if is_left else value.args[::-1]
+        return [Wanted.of(left, at | summed([1])), Wanted.of(right, at | summed([0]))]
+
+
+def is_cheap(*values: Value) -> bool:
+    """Whether they take only loads and coordinatewise work."""
+    return all(value.op not in COSTLY and is_cheap(*value.args) for value in values)
+
+
+def parts(join: Wanted) -> Iterator[tuple[Wanted, int]]:
+    """Each part that the tile may take entries from, and the position at which it ends."""
+    value, at = join.value, join.at
+    index = at[value.along[0]]
+    for part, (offset, own) in zip(value.args, value.spans, strict=True):
+        size = count(own)
+        if index.code.isdigit():
+            if not offset <= int(index.code) < offset + size:
+                continue
+            inner = Index.fixed(int(index.code) - offset)
+        else:  # Positions outside the part wrap around, so that no load strays.
+            inner = index.changed(f"({{}} + {-offset % size}) % {size}", size)
+        yield Wanted.of(part, at | _unflattened(own, inner)), offset + size
+
+
+def _padded(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), LEAST_BLOCK)
+
+
+def _viewed(view: Wanted) -> dict[Axis, Index]:
+    """Matches the shortest runs of axes that have the same number of entries."""
+    at, source = view.at, view.value.args[0].axes
+    found = {axis: at.get(axis, Index.fixed(0)) for axis in source if axis.size == 1}
+    new, old = ([axis for axis in axes if axis.size > 1] for axes in (view.value.axes, source))
+    while new:
+        given, taken = [new.pop(0)], [old.pop(0)]
+        while count(given) != count(taken):
+            shorter, rest = (given, new) if count(given) < count(taken) else (taken, old)
+            shorter.append(rest.pop(0))
+        found |= _unflattened(tuple(taken), _flattened(tuple(given), at))
+    return found
+
+
+def _flattened(axes: Shape, at: At, offset: int = 0) -> Index:
+    terms = [(at[axis], count(axes[n + 1 :])) for n, axis in enumerate(axes)]
+    if len(terms) == 1 and not offset:
+        return terms[0][0]
+    limit = offset + 1 + sum((index.limit - 1) * stride for index, stride in terms)
+    if all(index.code.isdigit() for index, _ in terms):
+        return Index.fixed(limit - 1)
+    code = " + ".join([*(f"({index.code}) * {stride}" for index, stride in terms), str(offset)])
+    widest = max((index for index, _ in terms), key=lambda index: index.length)
+    follows = frozenset(axis for index, _ in terms for axis in index.follows)
+    return widest._replace(code=code, limit=limit, follows=follows)
+
+
+def _unflattened(axes: Shape, index: Index) -> dict[Axis, Index]:
+    if len(axes) == 1:
+        return {axes[0]: index}
+    return {axis: index.digit(count(axes[n + 1 :]), axis.size) for n, axis in enumerate(axes)}

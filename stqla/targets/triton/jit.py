@@ -1,0 +1,64 @@
+"""Every call to Triton, which is imported only when a chunked layer first meets a GPU."""
+
+import linecache
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from importlib import import_module
+from typing import Any, NamedTuple
+
+VECTOR = 16  # bytes that a thread moves at once, if they are aligned
+POINTERS = {"bool": "*i8", "u8": "*u8", "f16": "*fp16", "bf16": "*bf16", "f32": "*fp32"}
+
+Launch = Callable[..., None]
+"""Takes the kernel's arguments, and a `stream`."""
+
+
+class Parameter(NamedTuple):
+    type: str  # in Triton's spelling
+    multiple: int = 1  # of which every argument is
+
+
+class Setting(NamedTuple):
+    warps: int
+    stages: int  # turns of a loop whose loads are in shared memory together
+
+
+def is_installed() -> bool:
+    try:
+        import_module("triton")
+    except ImportError:
+        return False
+    return True
+
+
+@cache
+def functions(text: str) -> dict[str, Any]:
+    """Triton reads a function's source as a traceback would, so that is where the text is put."""
+    name = f"stqla_{sha256(text.encode()).hexdigest()[:16]}"
+    linecache.cache[f"{name}.py"] = len(text), None, text.splitlines(keepends=True), f"{name}.py"
+    found: dict[str, Any] = {"__name__": name}
+    exec(compile(text, f"{name}.py", "exec"), found)
+    return found
+
+
+def compile_for(
+    text: str,
+    name: str,
+    parameters: list[Parameter],
+    precision: str,
+    setting: Setting,
+    capability: int,
+) -> Any:
+    """It needs no GPU, and Triton keeps the result on disk. The last argument is `precision`."""
+    compiler, function = import_module("triton.compiler"), functions(text)[name]
+    types = [*(parameter.type for parameter in parameters), "constexpr"]
+    source = compiler.ASTSource(
+        function,
+        dict(zip(function.arg_names, types, strict=True)),
+        {function.arg_names[-1]: precision},
+        {(n,): [["tt.divisibility", p.multiple]] for n, p in enumerate(parameters) if p.multiple > 1},
+    )
+    target = import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
+    options = {"num_warps": setting.warps, "num_stages": setting.stages}
+    return compiler.compile(source, target, options)

@@ -1,0 +1,166 @@
+"""Writes the Triton kernels of a chunk program. Their text holds numbers and generated names."""
+
+from collections.abc import Iterable
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+from stqla.step.halving import LEVEL
+from stqla.step.program import rebuild
+from stqla.step.value import Axis, DType, Shape, Value, count, m, strides_of
+from stqla.targets.triton.indexing import Tiles
+from stqla.targets.triton.printer import Site, TilePrinter
+from stqla.targets.triton.stages import Stage, Stages
+from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
+
+PRELUDE = Path(__file__).with_name("prelude.template").read_text(encoding="utf-8")
+# Coordinates in a tile. The state's pass takes few columns, since only those and the heads spread
+# it over the device. A halving holds several scans beside its sums.
+BLOCK, STATE_COLUMNS, HALVED_KEYS = 64, 32, 32
+ALIGNED = 64  # elements, at a multiple of which each value starts in the working memory
+
+
+class TileKernel(NamedTuple):
+    """Its arguments are `alarms`, `steps` and `given`, and for each buffer its address and its
+    strides from tick to tick and from row to row."""
+
+    name: str
+    buffers: tuple[int, ...]  # positions among the streams, which the working memories follow
+    blocks: int  # for each row and chunk, or for each row if it is sequential
+    is_sequential: bool
+
+
+class TritonSource(NamedTuple):
+    text: str
+    kernels: list[TileKernel]
+    working: dict[DType, int]  # the elements of each working memory, for each row and chunk
+
+
+def write_kernels(work: Work, narrow: bool) -> TritonSource:
+    """If `narrow`, the factors of most products are rounded to bfloat16."""
+    return _Writer(_narrowed(work) if narrow else work).source()
+
+
+def _narrowed(work: Work) -> Work:
+    """Products with the inverse stay wider: when keys repeat, its entries nearly cancel."""
+    tiles = Tiles(work, BLOCK, BLOCK)
+
+    def rounded(value: Value) -> Value:
+        if value.op not in RENAMINGS:
+            return m.cast(value, "bf16")
+        return (m.view if value.op == "view" else m.spread)(rounded(value.args[0]), value.axes)
+
+    def visit(value: Value, args: tuple[Value, ...]) -> Value:
+        if tiles.is_product(value) and not any(arg.op == INVERSE for arg in args):
+            args = tuple(map(rounded, args))
+        return rebuild(value, args)
+
+    program = work.program.rewritten(visit)
+    stores = zip(program.outputs.values(), (stream for _, stream in work.stores), strict=True)
+    return work._replace(program=program, stores=list(stores))
+
+
+class _Writer:
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        halved = any(axis.name == LEVEL for value in work.program.values for axis in value.axes)
+        self.tiles = Tiles(work, HALVED_KEYS if halved else BLOCK, BLOCK)
+        self.stages = Stages(work, self.tiles)
+        self.working: dict[DType, int] = {}
+        self.given = {value: self._outer(value, n) for value, n in work.loads.items()}
+        self.results = [(value, self._outer(value, n)) for value, n in work.stores]
+        # A result is loaded from its own stream, unless that rounds it.
+        self.sites = {v: site for v, site in self.results if site.dtype == v.dtype}
+        self.inner = {v: self._inner(v) for v in self.stages.kept if v not in self.sites}
+        self.sites |= self.inner | {v: site for v, site in self.given.items() if v.op != "past"}
+
+    def _outer(self, value: Value, position: int) -> Site:
+        ref, clock = self.work.streams[position]
+        now = value.axes[0] if clock == "step" else None
+        strides = {axis: ref.stride(axis) for axis in value.axes if axis != now}
+        return Site(f"b{position}", ref.dtype, strides, clock=clock, now=now)
+
+    def _inner(self, value: Value) -> Site:
+        tiled = self.tiles.tiled(value.axes)
+        axes = (*(axis for axis in value.axes if axis not in tiled), *tiled)
+        offset = self.working.get(value.dtype, 0)
+        self.working[value.dtype] = offset + -(-count(axes) // ALIGNED) * ALIGNED
+        position = len(self.work.streams) + list(self.working).index(value.dtype)
+        strides = dict(zip(axes, strides_of(axes), strict=True))
+        return Site(f"b{position}", value.dtype, strides, offset)
+
+    def source(self) -> TritonSource:
+        texts, kernels = [PRELUDE], []
+        for stage, roots in self.stages.roots.items():
+            write = self._sequential if stage.is_sequential else self._parallel
+            printer = write(stage, roots)
+            buffers = [f"{name}, {name}_step, {name}_row" for name in printer.buffers]
+            arguments = ", ".join(["alarms, steps, given", *buffers, "PRECISION: tl.constexpr"])
+            name = f"{'state' if stage.is_sequential else 'chunks'}{len(kernels)}"
+            texts.append("\n".join(["@triton.jit", f"def {name}({arguments}):", *printer.lines, ""]))
+            positions = tuple(int(buffer[1:]) for buffer in printer.buffers)
+            blocks = prod(map(printer.tiles.turns, stage.grid))
+            kernels.append(TileKernel(name, positions, blocks, stage.is_sequential))
+        return TritonSource("\n\n".join(texts), kernels, self.working)
+
+    def _begin(self, stage: Stage, tiles: Tiles, computed: Iterable[Value]) -> TilePrinter:
+        """Neighbouring blocks take the same chunk, so they find its loads in the cache."""
+        own = {value for value in computed if value.op != "input"}
+        sites = {value: site for value, site in self.sites.items() if value not in own}
+        p, size = TilePrinter(tiles, self.work.now, sites, stage.is_sequential), self.work.now.size
+        p.say("block = tl.program_id(0)")
+        for axis in reversed(stage.grid):
+            if (turns := tiles.turns(axis)) > 1:
+                p.say(f"{tiles.counter(axis)}, block = block % {turns}, block // {turns}")
+        p.say(f"chunks = (steps + {size - 1}) // {size}")
+        return p
+
+    def _enter_chunk(self, p: TilePrinter, number: str) -> None:
+        p.say(f"chunk = tl.cast({number}, tl.int64)")
+        size = self.work.now.size
+        p.say(f"last = tl.minimum(steps - 1 - chunk * {size}, {size - 1}).to(tl.int32)")
+
+    def _store(self, p: TilePrinter, value: Value, turn: int | None, checks: bool) -> None:
+        wanted = p.tiles.whole(value, turn)
+        for result, site in self.results:
+            if result == value:
+                p.store(site, wanted, p.tile(wanted), checks)
+        if value in self.inner:
+            p.store(self.inner[value], wanted, p.tile(wanted), False)
+
+    def _parallel(self, stage: Stage, roots: list[Value]) -> TilePrinter:
+        p = self._begin(stage, self.tiles, roots)
+        p.say("row = tl.cast(block // chunks, tl.int64)")
+        self._enter_chunk(p, "block % chunks")
+        p.expect([self.tiles.whole(value) for value in roots])
+        for value in roots:
+            self._store(p, value, None, checks=True)
+        return p
+
+    def _sequential(self, stage: Stage, roots: list[Value]) -> TilePrinter:
+        """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
+        only the final state is checked."""
+        work, tiles = self.work, Tiles(self.work, BLOCK, STATE_COLUMNS)
+        assert work.state and work.final is not None
+        p = self._begin(stage, tiles, [*roots, *self.stages.carried])
+        p.say("row = tl.cast(block, tl.int64)")
+        turns = range(tiles.turns(work.key))
+        pasts = [tiles.whole(work.state, turn) for turn in turns]
+        held = [p.load(self.given[work.state], past, "(given != 0)") for past in pasts]
+        with p.loop("turn", "chunks"):
+            self._enter_chunk(p, "chunks - 1 - turn" if work.backwards else "turn")
+            p.known |= zip(pasts, held, strict=True)
+            for value in roots:
+                with p.loops(_further(tiles, value, (*stage.grid, work.key))):
+                    for turn in turns if work.key in value.axes else [None]:
+                        self._store(p, value, turn, checks=False)
+            new = [p.tile(tiles.whole(work.program.states[work.state], turn)) for turn in turns]
+            for name, tile, past in zip(held, new, pasts, strict=True):
+                p.say(f"{name} = tl.broadcast_to({tile}, {past.shape})")
+        for name, past in zip(held, pasts, strict=True):
+            p.store(self._outer(work.state, work.final), past, name, checks=True)
+        return p
+
+
+def _further(tiles: Tiles, value: Value, known: tuple[Axis, ...]) -> Shape:
+    return tuple(a for a in tiles.spanned(value.axes) if a not in known and tiles.turns(a) > 1)

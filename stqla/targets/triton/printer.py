@@ -1,0 +1,246 @@
+"""Prints the tiles of values as Triton. Its compiler lays them out, and owns the barriers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from math import isfinite
+from typing import NamedTuple
+
+from stqla.graphs import postorder
+from stqla.primitives import PRIMITIVES
+from stqla.step.value import REDUCTIONS, Axis, DType, Shape, Value
+from stqla.targets.triton.indexing import SCANS, Tiles, Wanted, is_cheap, parts
+from stqla.targets.triton.work import INVERSE, RENAMINGS
+
+TYPES = {"bool": "int8", "u8": "uint8", "f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+COMPARISONS = ("lt", "le", "eq", "ne", "ge", "gt")
+MOST_SUMS = 4  # that share a loop, and so hold their tiles at the same time
+
+
+class Site(NamedTuple):
+    """Where a kernel finds a value. Its `buffer` names three of the kernel's arguments."""
+
+    buffer: str
+    dtype: DType
+    strides: Mapping[Axis, int]
+    offset: int = 0
+    clock: str = "chunk"  # as a stream's
+    now: Axis | None = None  # the value's axis that moves with a clock of steps
+
+
+class TilePrinter:
+    """The body of one kernel, in which `row`, `chunk` and `last`, that chunk's last step, are set.
+
+    It loads the values that have `sites`, and computes the rest.
+    """
+
+    def __init__(self, tiles: Tiles, now: Axis, sites: Mapping[Value, Site], unrolls: bool):
+        self.tiles, self.now, self.sites = tiles, now, sites
+        # A state is held as one tile for each block of the key, so a sum over them has no loop.
+        self.key_turns = range(tiles.turns(tiles.key)) if unrolls else None
+        self.lines: list[str] = []
+        self.buffers: dict[str, None] = {}
+        self.known: dict[Wanted, str] = {}
+        self._sums: list[Wanted] = []  # those with loops that the present scope will need
+        self._names, self._indent = count(), 1
+
+    def say(self, line: str) -> None:
+        self.lines.append("    " * self._indent + line)
+
+    def let(self, code: str) -> str:
+        name = f"v{next(self._names)}"
+        self.say(f"{name} = {code}")
+        return name
+
+    @contextmanager
+    def loop(self, counter: str, turns: int | str) -> Iterator[None]:
+        self.say(f"for {counter} in range({turns}):")
+        outer = self.known, self._sums
+        self.known, self._indent = dict(self.known), self._indent + 1
+        yield
+        (self.known, self._sums), self._indent = outer, self._indent - 1
+
+    @contextmanager
+    def loops(self, axes: Shape) -> Iterator[None]:
+        with ExitStack() as stack:
+            for axis in axes:
+                stack.enter_context(self.loop(self.tiles.counter(axis), self.tiles.turns(axis)))
+            yield
+
+    def expect(self, wanted: list[Wanted]) -> None:
+        """Says what this scope will need, so that sums over the same axes can share a loop."""
+
+        def operands(each: Wanted) -> list[Wanted]:
+            given = each in self.known or each.value in self.sites or self._looped(each.value)
+            return [] if given else self.tiles.operands(each)
+
+        found = postorder(wanted, operands)
+        self._sums = [w for w in found if w.value not in self.sites and self._looped(w.value)]
+
+    # Memory
+
+    def load(self, site: Site, wanted: Wanted, *conditions: str) -> str:
+        masks = [*self._masks(wanted), *conditions]
+        masking = f", mask={' & '.join(masks)}, other=0" if masks else ""
+        return self.let(f"tl.load({self._address(site, wanted, 'tl.minimum({}, last)')}{masking})")
+
+    def store(self, site: Site, wanted: Wanted, tile: str, checks: bool) -> None:
+        masks, tile = self._masks(wanted), f"tl.broadcast_to({tile}, {wanted.shape})"
+        if site.now:
+            masks.append(f"({wanted.at[site.now].laid} <= last)")
+        mask = " & ".join(masks)
+        address = f"tl.broadcast_to({self._address(site, wanted, '{}')}, {wanted.shape})"
+        self.say(f"tl.store({address}, {tile}.to(tl.{TYPES[site.dtype]}), mask={mask or None})")
+        if checks:
+            tile += ".to(tl.float32)"
+            self.say(f"raise_alarm(alarms + row, {f'tl.where({mask}, {tile}, 0.0)' if mask else tile})")
+
+    def _address(self, site: Site, wanted: Wanted, clamped: str) -> str:
+        name, at = site.buffer, wanted.at
+        self.buffers[name] = None
+        ticks = {"step": f"chunk * {self.now.size}", "chunk": "chunk", "call": "0"}[site.clock]
+        terms = [f"({name} + row * {name}_row + {ticks} * {name}_step + {site.offset})"]
+        for axis, stride in sorted(site.strides.items(), key=lambda pair: at[pair[0]].length):
+            terms.append(f"{at[axis].laid} * {stride}")
+        if site.now:
+            terms.append(f"{clamped.format(at[site.now].laid)} * {name}_step")
+        return " + ".join(terms)
+
+    def _masks(self, wanted: Wanted, axes: Shape | None = None) -> list[str]:
+        at = wanted.at
+        padded = (axis for axis in (at if axes is None else axes) if at[axis].limit > axis.size)
+        return [f"({at[axis].laid} < {axis.size})" for axis in padded]
+
+    # Values
+
+    def tile(self, wanted: Wanted) -> str:
+        """The name of a scalar or a matrix, which broadcasts to the tile."""
+        if wanted not in self.known:
+            other = wanted.transposed
+            if other in self.known and not self._is_loaded(wanted.value):
+                turned = f"tl.trans(tl.broadcast_to({self.known[other]}, {other.shape}))"
+                self.known[wanted] = self.let(turned)
+            else:
+                self.known[wanted] = self._computed(wanted)
+        return self.known[wanted]
+
+    def real(self, wanted: Wanted) -> str:
+        return self.tile(wanted) + ".to(tl.float32)" * (wanted.value.dtype != "f32")
+
+    def _is_loaded(self, value: Value) -> bool:
+        return value in self.sites or is_cheap(value)
+
+    def _computed(self, wanted: Wanted) -> str:
+        value, op = wanted.value, wanted.value.op
+        if site := self.sites.get(value):
+            tile = self.load(site, wanted)
+            return tile if site.dtype == value.dtype else self.let(f"{tile}.to(tl.{TYPES[value.dtype]})")
+        if op == "number":
+            number = value.number if isfinite(value.number) else f'float("{value.number}")'
+            return self.let(f"tl.full((), {number}, tl.{TYPES[value.dtype]})")
+        if op == "index":
+            return self.let(f"tl.cast({wanted.indices[0].laid}, tl.float32)")
+        if op == "input":  # The only one with no site says which steps are the call's.
+            return self.let(f"{wanted.indices[0].laid} <= last")
+        if op in REDUCTIONS:
+            return self._sum(wanted)
+        operands = self.tiles.operands(wanted)
+        if op in (*RENAMINGS, "slice"):
+            return self.tile(operands[0])
+        if op == "cast":
+            return self.let(f"{self.tile(operands[0])}.to(tl.{TYPES[value.dtype]})")
+        if op == "join":
+            return self._joined(wanted)
+        args = [self.real(operand) for operand in operands]
+        if op in SCANS:
+            return self._scan(wanted, *args)
+        return self._inverse(wanted, *args) if op == INVERSE else self.let(_spelled(op, args))
+
+    def _joined(self, wanted: Wanted) -> str:
+        *others, (final, _) = parts(wanted)
+        tile, index = self.tile(final), wanted.at[wanted.value.along[0]]
+        for part, end in reversed(others):
+            tile = self.let(f"tl.where({index.laid} < {end}, {self.tile(part)}, {tile})")
+        return tile
+
+    def _scan(self, wanted: Wanted, gate: str, added: str) -> str:
+        """Triton's includes each step's own term. So cheap terms come from the step before, and
+        otherwise the results are moved."""
+        value, shape = wanted.value, wanted.shape
+        (axis,), back = value.along, value.op != "decay"
+        index, early = wanted.at[axis], is_cheap(*value.args)
+        begun = f"{index.laid} < {axis.size - 1}" if back else f"{index.laid} > 0"
+        added = f"tl.where({begun}, {added}, 0.0)" if early else added
+        pair = ", ".join(f"tl.broadcast_to({each}, {shape})" for each in (gate, added))
+        tile = self.let(f"tl.associative_scan(({pair}), {index.side}, compose, {back})[1]")
+        if early:
+            return tile
+        source = f"tl.broadcast_to(({index.laid} + {1 if back else axis.size - 1}) % {axis.size}, {shape})"
+        return self.let(f"tl.where({begun}, tl.gather({tile}, {source}, {index.side}), 0.0)")
+
+    def _inverse(self, wanted: Wanted, matrix: str) -> str:
+        value = wanted.value
+        earlier, later = (wanted.at[axis].laid for axis in value.along)
+        lower = " & ".join([f"({earlier} < {later})", *self._masks(wanted, value.along)])
+        levels = (value.along[0].size - 1).bit_length()
+        arguments = f"tl.where({lower}, {matrix}, 0.0), {earlier} ^ {later}, {levels}, PRECISION"
+        return self.let(f"unit_inverse({arguments})")
+
+    # Sums
+
+    def _looped(self, value: Value) -> Shape:
+        tiles, unrolled = self.tiles, self.key_turns and self.tiles.key
+        return tuple(a for a in tiles.spanned(value.over) if tiles.turns(a) > 1 and a != unrolled)
+
+    def _sum(self, wanted: Wanted) -> str:
+        axes = self._looped(wanted.value)
+        if not axes:
+            return self._added(wanted, None)
+        group = [wanted]
+        for other in self._sums:
+            taken = any(w in group or w in self.known for w in (other, other.transposed))
+            if self._looped(other.value) == axes and not taken and len(group) < MOST_SUMS:
+                group.append(other)
+        totals = [self.let(f"tl.zeros({each.shape}, tl.float32)") for each in group]
+        with self.loops(axes):
+            self.expect([term for each in group for term in self.tiles.operands(each)])
+            for each, total in zip(group, totals, strict=True):
+                self.say(f"{total} = {self._added(each, total)}")
+        self.known |= zip(group, totals, strict=True)
+        return totals[0]
+
+    def _added(self, wanted: Wanted, total: str | None) -> str:
+        """The total so far, plus the terms at which the loops stand."""
+        value, tiles = wanted.value, self.tiles
+        summed = tiles.tiled(value.over)
+        for turn in self.key_turns if self.key_turns and tiles.key in summed else [None]:
+            operands = tiles.operands(wanted, turn)
+            narrow = tiles.is_product(value) and all(a.dtype == "bf16" for a in value.args)
+            factors = []
+            for operand in operands:
+                factor = self.tile(operand) if narrow else self.real(operand)
+                if masks := self._masks(operand, summed):  # Padding may hold anything.
+                    factor = f"tl.where({' & '.join(masks)}, {factor}, 0.0)"
+                factors.append(f"tl.broadcast_to({factor}, {operand.shape})")
+            if tiles.is_product(value):
+                precision = "" if narrow else ", input_precision=PRECISION"
+                total = self.let(f"tl.dot({', '.join(factors)}, {total}{precision})")
+                continue
+            term = " * ".join(factors)
+            for axis in summed:
+                term = f"tl.sum({term}, {operands[0].at[axis].side}, keep_dims=True)"
+            total = self.let(f"{total} + {term}" if total else term)
+        assert total
+        return total
+
+
+def _spelled(op: str, args: list[str]) -> str:
+    """A chunk is linear in all that it reads, so it has few coordinatewise functions."""
+    symbol = PRIMITIVES[op].symbol
+    if op == "where":
+        return f"tl.where({args[0]} != 0.0, {args[1]}, {args[2]})"
+    if op in COMPARISONS:
+        return f"({args[0]} {symbol} {args[1]}).to(tl.float32)"
+    if op in ("add", "sub", "mul", "div"):
+        return f"{args[0]} {symbol} {args[1]}"
+    return {"neg": "-{}", "floor": "tl.floor({})"}[op].format(*args)

@@ -1,0 +1,140 @@
+"""Runs Triton kernels in Triton's interpreter, which is made to round as tensor cores do."""
+
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from stqla.targets.triton import jit
+from tests.cuda.host import require
+
+TF32_BITS = np.uint32(0xFFFFE000)
+
+
+def require_triton():
+    require(find_spec("triton"), "triton")
+
+
+def _widened(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _narrowed(data):
+    rounded = torch.from_numpy(np.array(data)).bfloat16()
+    return rounded.view(torch.uint16).numpy()
+
+
+def _truncated(data):
+    """Tensor cores ignore the low bits of a float32."""
+    return (np.ascontiguousarray(data).view(np.uint32) & TF32_BITS).view(np.float32)
+
+
+def _nearest(data):
+    rounded = (np.ascontiguousarray(data).view(np.uint32) + np.uint32(0x1000)).view(np.float32)
+    return np.where(np.isfinite(data), _truncated(rounded), data)
+
+
+def _product(a, b, precision):
+    if a.dtype == np.uint16:
+        return _widened(a) @ _widened(b)
+    if precision == "TF32":
+        return _truncated(a) @ _truncated(b)
+    assert precision == "TF32x3"
+    high_a, high_b = _nearest(a), _nearest(b)
+    return _truncated(a - high_a) @ high_b + high_a @ _truncated(b - high_b) + high_a @ high_b
+
+
+@contextmanager
+def interpreting(memory=None):
+    """Within this, stqla's Triton kernels run on the host. Yields the names of those launched.
+
+    `memory()` lists the address and the size of all that they may touch.
+    """
+    require_triton()
+    import triton
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    Handle, builder, launched = interpreter.TensorHandle, interpreter.InterpreterBuilder, []
+    cast, load, store = builder.cast_impl, builder.create_masked_load, builder.create_masked_store
+    bounds = []
+
+    def cast_impl(self, source, target):
+        if source.dtype.scalar == tl.bfloat16:
+            source = Handle(_widened(source.data), tl.float32)
+        if target.scalar == tl.bfloat16:
+            return Handle(_narrowed(source.data.astype(np.float32)), tl.bfloat16)
+        return cast(self, source, target)
+
+    def create_dot(self, a, b, total, precision, _):
+        return Handle(_product(a.data, b.data, precision.name) + total.data, tl.float32)
+
+    def generic_scan(self, tensors):
+        """The interpreter's own combines one entry at a time. This takes a slice at a time."""
+        arrays, found = [np.moveaxis(t.handle.data, self.axis, 0) for t in tensors], []
+        for entries in zip(*arrays, strict=True):
+            found.append(self.combine_fn.fn(*found[-1], *entries) if found else entries)
+        stacks = (np.stack(each, self.axis) for each in zip(*found, strict=True))
+        return [self.to_tensor(stack, tl.float32) for stack in stacks]
+
+    def check(pointers, mask):
+        touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if memory and touched.size:
+            low, high = touched.min(), touched.max()
+            assert any(start <= low and high < start + size for start, size in bounds), "strays"
+
+    def masked_load(self, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def masked_store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        """Its own `__index__` does what NumPy 2.4 refuses."""
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    def argument(number, parameter):
+        assert number % parameter.multiple == 0
+        kind = tl.str_to_ty(parameter.type, None)
+        dtype = {"i32": np.int32, "i64": np.int64}.get(parameter.type, np.uint64)
+        return tl.tensor(Handle(np.array([number], dtype), kind), kind)
+
+    class Compiled:
+        metadata = SimpleNamespace(shared=0)
+
+        def __init__(self, text, name, parameters, *_):
+            with patch.object(triton, "jit", interpreter.InterpretedFunction):
+                self.function = jit.functions.__wrapped__(text)[name]
+            self.name, self.parameters = name, parameters
+
+        def __getitem__(self, grid):
+            def launch(*numbers, stream):
+                launched.append(SimpleNamespace(name=self.name, stream=stream))
+                bounds[:] = memory() if memory else ()
+                with np.errstate(all="ignore"), ExitStack() as stack:
+                    stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+                    self.function[grid](*map(argument, numbers, self.parameters), numbers[-1])
+
+            return launch
+
+    with ExitStack() as stack:
+        for owner, name, value in [
+            (builder, "cast_impl", cast_impl),
+            (builder, "create_dot", create_dot),
+            (builder, "create_masked_load", masked_load),
+            (builder, "create_masked_store", masked_store),
+            (interpreter, "_patch_lang_tensor", patch_tensor),
+            (interpreter.ScanOps, "generic_scan", generic_scan),
+            # Its own calls would leave the language patched, and unfit for the compiler.
+            (interpreter.InterpretedFunction, "__call__", lambda f, *a: f.rewrite()(*a)),
+            (triton.JITFunction, "__call__", lambda f, *a, **options: f.fn(*a, **options)),
+            (jit, "compile_for", Compiled),
+        ]:
+            stack.enter_context(patch.object(owner, name, value))
+        yield launched
