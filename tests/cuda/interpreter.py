@@ -60,7 +60,8 @@ def interpreting(memory=None):
 
     Handle, builder, launched = interpreter.TensorHandle, interpreter.InterpreterBuilder, []
     cast, load, store = builder.cast_impl, builder.create_masked_load, builder.create_masked_store
-    bounds = []
+    # Its checks for overflow would take most of the time.
+    unchecked, bounds = interpreter.InterpreterOptions(sanitize_overflow=False), []
 
     def cast_impl(self, source, target):
         if source.dtype.scalar == tl.bfloat16:
@@ -130,6 +131,7 @@ def interpreting(memory=None):
             (builder, "create_masked_load", masked_load),
             (builder, "create_masked_store", masked_store),
             (interpreter, "_patch_lang_tensor", patch_tensor),
+            (interpreter.interpreter_builder, "options", unchecked),
             (interpreter.ScanOps, "generic_scan", generic_scan),
             # Its own calls would leave the language patched, and unfit for the compiler.
             (interpreter.InterpretedFunction, "__call__", lambda f, *a: f.rewrite()(*a)),

@@ -171,12 +171,16 @@ class TilePrinter:
         index, early = wanted.at[axis], is_cheap(*value.args)
         begun = f"{index.laid} < {axis.size - 1}" if back else f"{index.laid} > 0"
         added = f"tl.where({begun}, {added}, 0.0)" if early else added
-        pair = ", ".join(f"tl.broadcast_to({each}, {shape})" for each in (gate, added))
-        tile = self.let(f"tl.associative_scan(({pair}), {index.side}, compose, {back})[1]")
-        if early:
-            return tile
-        source = f"tl.broadcast_to(({index.laid} + {1 if back else axis.size - 1}) % {axis.size}, {shape})"
-        return self.let(f"tl.where({begun}, tl.gather({tile}, {source}, {index.side}), 0.0)")
+        pair, side = [f"tl.broadcast_to({each}, {shape})" for each in (gate, added)], index.side
+        source = f"({index.code} + {1 if back else axis.size - 1}) % {axis.size}"
+        if 1 in shape:  # Triton cannot scan a matrix of one column in every layout.
+            pair, side = [f"tl.reshape({each}, ({axis.size},))" for each in pair], 0
+        else:
+            source = f"tl.broadcast_to({index._replace(code=source).laid}, {shape})"
+        tile = self.let(f"tl.associative_scan(({', '.join(pair)}), {side}, compose, {back})[1]")
+        tile = tile if early else f"tl.gather({tile}, {source}, {side})"
+        tile = index._replace(code=tile).laid if 1 in shape else tile
+        return self.let(tile if early else f"tl.where({begun}, {tile}, 0.0)")
 
     def _inverse(self, wanted: Wanted, matrix: str) -> str:
         value = wanted.value

@@ -21,6 +21,7 @@ STATE_DEPTH = 1000
 class Stage(NamedTuple):
     depth: int
     grid: Shape  # the axes that its blocks divide, besides rows and chunks
+    inverts: bool = False  # An inverse takes all of a block's registers, so it has its own kernel.
 
     @property
     def is_sequential(self) -> bool:
@@ -118,9 +119,11 @@ class Stages:
             return True  # Each turn of that loop is short if it loads its factors ready to use.
         if value in self.costly and any(use.repeats for use in uses):
             return True
+        if any(use.stage.inverts for use in uses) and value in self.costly or value.op == INVERSE:
+            return True
         if value.op not in COSTLY:
             return False
-        if value.op in (*SCANS, INVERSE):  # These need the whole of the axes that they walk.
+        if value.op in SCANS:  # It needs the whole of the axis that it walks.
             whole = self.tiles.whole(value).at
             if any(u.wanted.at[a].code != whole[a].code for u in uses for a in value.along):
                 return True
@@ -138,6 +141,9 @@ class Stages:
         depth = 0 if self.work.backwards or value in self.moving else STATE_DEPTH + 2
         for use in uses:
             own = use.loops == use.stage.grid == grid and use.wanted in (whole, whole.transposed)
+            own &= value.op != INVERSE and not use.stage.inverts
             depth = max(depth, use.stage.depth + (2 if use.stage.is_sequential else not own))
         is_square = tiles.key not in grid and tiles.column not in grid
+        if value.op == INVERSE:
+            return Stage(depth + depth % 2, grid, inverts=True)
         return Stage(depth + (depth % 2 != is_square), grid)
