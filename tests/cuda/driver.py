@@ -16,6 +16,7 @@ from tests.cuda.ptx import Module
 # NVRTC knows no such devices, so the driver gets PTX, for sm_75 and sm_90, and not machine code.
 TURING, HOPPER = 76, 91
 MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # attributes, from cuda.h
+MAX_SHARED_MEMORY = 97
 ILLEGAL_ADDRESS, UNKNOWN = 700, 999  # statuses, likewise
 HANDLE = POINTER(c_void_p)
 SIGNATURES = {
@@ -71,6 +72,7 @@ class Driver:
         self.capability, self.processors = HOPPER, 2
         self.descending, self.executes = False, True
         self.hurried = False  # whether NVRTC is to optimise less than it does for users
+        self.has_triton = False  # It takes the interpreter, since Triton needs a real device.
         self.initialised = False
         self.stream = 0  # PyTorch's current one
         self.storages = WeakValueDictionary()  # all that kernels may touch
@@ -104,6 +106,7 @@ class Driver:
     def cuDeviceGetAttribute(self, result, attribute, device):
         result[0] = {
             MULTIPROCESSOR_COUNT: self.processors,
+            MAX_SHARED_MEMORY: 227 << 10,
             CAPABILITY_MAJOR: self.capability // 10,
             CAPABILITY_MINOR: self.capability % 10,
         }[attribute]

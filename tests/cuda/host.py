@@ -14,6 +14,7 @@ import torch
 
 from stqla.runtime import routine
 from stqla.targets.cuda import device, nvrtc
+from stqla.targets.triton import jit
 from tests.cuda.driver import Driver, install
 
 compile_once = cache(nvrtc.compile_for)
@@ -92,6 +93,7 @@ def simulated():
             (device, "cached", lambda key, build: build()),
             (device, "Device", lambda _, real=device.Device: real(torch.device("cuda", 0))),
             (nvrtc, "compile_for", compile_for),
+            (jit, "is_installed", lambda: driver.has_triton),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         stack.enter_context(patch.dict(routine.DEVICES, cpu=routine.DEVICES["cuda"]))

@@ -11,7 +11,17 @@ from dataclasses import replace
 from itertools import count
 
 from stqla.schedule.memory import CACHE_LINE, aligned
-from stqla.schedule.plan import Carried, Gradients, Loop, Pass, Plan, Product, Products, Sweep
+from stqla.schedule.plan import (
+    Carried,
+    Chunks,
+    Gradients,
+    Loop,
+    Pass,
+    Plan,
+    Product,
+    Products,
+    Sweep,
+)
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Value
@@ -119,6 +129,13 @@ def _moved(passes: list, move: Callable[[Ref], Ref]) -> list:
     def one(each: Pass) -> Pass:
         if isinstance(each, Loop):
             return Loop(*(_moved(part, move) for part in (each.enter, each.body, each.leave)))
+        if isinstance(each, Chunks):
+            lists = {
+                name: getattr(each, name) for name in ("inputs", "outputs", "seeds", "gradients")
+            }
+            places = {name: [ref and move(ref) for ref in refs] for name, refs in lists.items()}
+            checkpoint = each.checkpoint and move(each.checkpoint)
+            return replace(each, **places, checkpoint=checkpoint, twin=_moved(each.twin, move))
         if isinstance(each, Sweep):
             return replace(
                 each,

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -11,22 +11,33 @@ import torch
 from torch import Tensor
 
 from stqla.codegen.frame import Field
-from stqla.schedule.plan import Loop, Product, unlooped
+from stqla.schedule.plan import Loop, Product
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import BYTES, Role
+from stqla.schedule.signature import BYTES, KEPT_PARTS, Role
 from stqla.step.value import count
 from stqla.targets.binder import DTYPES, Call
 from stqla.targets.cuda import frame
-from stqla.targets.cuda.driver import Job, Launches
-from stqla.targets.cuda.frame import FIELDS_AT, HEAP_AT, MAX_FIELDS, PACKED_AT, TABLE_AT, WARP
-from stqla.targets.cuda.grid import Forced, Grid, choose_grid
+from stqla.targets.cuda.driver import Job, Launches, Twinned, launches_of
+from stqla.targets.cuda.frame import (
+    ALARMS_AT,
+    FIELDS_AT,
+    HEAP_AT,
+    MAX_FIELDS,
+    PACKED_AT,
+    TABLE_AT,
+    WARP,
+)
+from stqla.targets.cuda.grid import FEW_STEPS, Forced, Grid, Way, choose_grid
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.target import CudaSource
+from stqla.targets.triton.batched import Located, Span
+from stqla.targets.triton.runner import Runner
+from stqla.targets.triton.work import Stream
 
 ALIGNMENT = 256  # bytes
 # The positions of the fields that change from one launch to the next.
-START, STOP, SPAN, AHEAD = map(
-    frame.HEADER.index, (frame.START, frame.STOP, frame.SPAN, frame.AHEAD)
+START, STOP, SPAN, AHEAD, ALL_ROWS = map(
+    frame.HEADER.index, (frame.START, frame.STOP, frame.SPAN, frame.AHEAD, frame.ALL_ROWS)
 )
 
 
@@ -37,21 +48,21 @@ class Workspace(NamedTuple):
     starts: dict[Field, int]  # the byte at which each part of the working memory starts
     size: int
     totals: dict[Ref, int]  # the rows that each has
+    way: Way | None  # of the linear memories, if they have no choice
 
 
 def lay_out(
     source: CudaSource, steps: int, batch: int, fields: int, processors: int, forced: Forced
 ) -> Workspace:
     grids, heap, segments, totals = {}, 0, 0, dict.fromkeys(source.sums, batch)
-    for each in (*unlooped(source.jobs), *source.after):
-        if isinstance(each, Launches):
-            rows = 1 if each.once else batch
-            grids[each] = grid = choose_grid(each, each.steps or steps, rows, processors, forced)
-            launched = [each.main, *each.splitting * (grid.segments > 1)]
-            warps = grid.blocks * grid.threads // WARP * grid.segments
-            heap = max(heap, *(warps * source.heap_bytes[name] for name in launched))
-            segments = max(segments, grid.segments if len(launched) > 1 else 0)
-            totals |= dict.fromkeys(each.totals, grid.segments * batch)
+    for each in launches_of([*source.jobs, *source.after]):
+        rows = 1 if each.once else batch
+        grids[each] = grid = choose_grid(each, each.steps or steps, rows, processors, forced)
+        launched = [each.main, *each.splitting * (grid.segments > 1)]
+        warps = grid.blocks * grid.threads // WARP * grid.segments
+        heap = max(heap, *(warps * source.heap_bytes[name] for name in launched))
+        segments = max(segments, grid.segments if len(launched) > 1 else 0)
+        totals |= dict.fromkeys(each.totals, grid.segments * batch)
     rows_of = {
         Role.SCRATCH: steps * batch,
         Role.RING: 2 * batch,
@@ -61,9 +72,15 @@ def lay_out(
         Role.SEGMENT: segments * batch,
     }
     sizes = {TABLE_AT[role]: source.row_bytes[role] * rows for role, rows in rows_of.items()}
-    sizes |= {PACKED_AT: source.packed_bytes, HEAP_AT: heap, FIELDS_AT: 8 * fields}
+    sizes |= {
+        PACKED_AT: source.packed_bytes,
+        HEAP_AT: heap,
+        FIELDS_AT: 8 * fields,
+        ALARMS_AT: 8 * batch,
+    }
+    way = forced.memories or ("steps" if steps <= FEW_STEPS else None)
     *starts, size = accumulate((n + -n % ALIGNMENT for n in sizes.values()), initial=0)
-    return Workspace(grids, dict(zip(sizes, starts, strict=True)), size, totals)
+    return Workspace(grids, dict(zip(sizes, starts, strict=True)), size, totals, way)
 
 
 class Chunk:
@@ -73,6 +90,7 @@ class Chunk:
         self, call: Call, space: Workspace, window: range, tensors: list[Tensor], fields: list[int]
     ) -> None:
         self.code, self.space, self.window, self.tensors = call.code, space, window, tensors
+        self.call = call
         self.source: CudaSource = call.code.source
         steps, batch, reverse = call.steps, call.batch, call.reverse
         self.batch, self.reverse, self.backwards = batch, reverse, call.signature.backwards
@@ -88,6 +106,8 @@ class Chunk:
         )
         at[TABLE_AT[Role.SAVED]] = kept + (steps - 1) * saved * reverse
         at[TABLE_AT[Role.CHECKPOINT]] = kept + steps * saved
+        self.boundaries = call.signature.footprint.extent(KEPT_PARTS[:-1], steps, batch)
+        at[TABLE_AT[Role.BOUNDARY]] = kept + self.boundaries
         at[TABLE_AT[Role.SCRATCH]] += (window[-1] if reverse else -window[0]) * scratch
         at |= {frame.STEPS: steps, frame.BATCH: batch, frame.REVERSE: reverse}
         at |= {
@@ -103,13 +123,16 @@ class Chunk:
             )
 
     @torch.no_grad()
-    def run(self) -> None:
+    def run(self, missing: Container[int]) -> None:
+        """`missing` holds the ports of the states that start at zero."""
         source = self.source
-        for job in source.jobs:
+        for position, job in enumerate(source.jobs):
             if isinstance(job, Launches):
                 self.sweep(job)
             elif isinstance(job, Merged):
                 self.product(job)
+            elif isinstance(job, Twinned):
+                self.memory(job, self.code.runners[position], missing)
             else:
                 self.loop(job)
         begun = set()
@@ -168,6 +191,41 @@ class Chunk:
                 self.fields[START] = self.window.start + i
                 for job in jobs:
                     job(i)
+
+    # Linear memories
+
+    def memory(self, job: Twinned, runner: Runner, missing: Container[int]) -> None:
+        """The twin's kernels are always launched, so the host never waits to hear of an alarm."""
+        way, steps, work = self.space.way, len(self.window), runner.work
+        self.fields[ALL_ROWS] = way == "steps"
+        if not self.fields[ALL_ROWS]:
+            start = self.space.starts[ALARMS_AT]
+            alarms = self.work[start : start + 8 * self.batch].view(torch.int64).zero_()
+            given = all(ref.slot not in missing for ref, clock in work.streams if clock == "call")
+            places = [self.located(stream, work.now.size) for stream in work.streams]
+            runner.run(places, Span(steps, self.batch, given, alarms), way)
+        for sweep in job.twin:
+            self.sweep(sweep)
+
+    def located(self, stream: Stream, period: int) -> Located:
+        ref, call = stream.ref, self.call
+        size, tick, row = BYTES[ref.dtype], self.batch * ref.pitch, ref.pitch
+        if ref.role is Role.STATE:
+            tensor = self.tensors[ref.slot]
+            row = 0 if call.layout.batch is None else tensor.stride(0)
+            return Located(tensor, ref.offset * size, 0, row)
+        if ref.role is Role.BOUNDARY:
+            tick *= period // call.signature.footprint.boundary
+            start = self.boundaries + ref.start + self.window.start // period * tick * size
+            return Located(self.kept, start, tick, row)
+        memory, start, first = self.kept, ref.start, self.first
+        if ref.role is Role.SEQUENCE:
+            memory, start = self.tensors[ref.slot], ref.offset * size
+            tick, row = call.strides(memory)
+        elif ref.role is Role.SCRATCH:
+            memory, start, first = self.work, start + self.space.starts[TABLE_AT[ref.role]], 0
+        start += (first + (len(self.window) - 1) * self.reverse) * tick * size
+        return Located(memory, start, -tick if self.reverse else tick, row)
 
     # Products
 

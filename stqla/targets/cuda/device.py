@@ -31,6 +31,7 @@ class Device:
         major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self.processors = attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.memory = self._call("cuDeviceTotalMem", handle)
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
         # Modules are never unloaded, since a captured graph may still launch their kernels.

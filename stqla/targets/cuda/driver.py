@@ -1,6 +1,6 @@
 """Writes the kernels of a plan. The products between them are left to a library."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -10,15 +10,28 @@ from stqla.codegen.frame import BATCH, Window, port_fields
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
 from stqla.codegen.tiles import Place, copy, count_tasks
-from stqla.schedule.plan import Loop, Plan, Sweep
+from stqla.schedule.plan import Chunks, Loop, Plan, Sweep, unlooped
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role
 from stqla.step.value import Axis, Shape, Value, count, m
 from stqla.targets.cuda.arrange import arrange
-from stqla.targets.cuda.frame import HEADER, PACKED_AT, START, STOP, WARP, WarpFrame, WarpKernel
+from stqla.targets.cuda.frame import (
+    ALARMS_AT,
+    ALL_ROWS,
+    HEADER,
+    PACKED_AT,
+    START,
+    STOP,
+    WARP,
+    WarpFrame,
+    WarpKernel,
+)
 from stqla.targets.cuda.merge import Block, Merged, Merger
 from stqla.targets.cuda.split import Round, Split, split
+from stqla.targets.cuda.twin import TwinSweep
 from stqla.targets.cuda.warp import MAX_DEPTH, WarpSweep
+from stqla.targets.triton.kernels import ChunkCode, chunk_code
+from stqla.targets.triton.work import work_of
 
 Starts = dict[Value, Place | float]
 PACKED_AT_ONCE = 8 * WARP  # columns whose loads are in flight together
@@ -41,7 +54,19 @@ class Launches(NamedTuple):
         return [name for pair in self.rounds for name in pair]
 
 
-Job = Launches | Merged
+class Twinned(NamedTuple):
+    """A linear memory in chunks, and the sweeps that take the rows for which those will not do."""
+
+    chunks: ChunkCode
+    twin: list[Launches]
+
+
+Job = Launches | Merged | Twinned
+
+
+def launches_of(jobs: Iterable[Job | Loop[Job]]) -> Iterator[Launches]:
+    for job in unlooped(jobs):
+        yield from job.twin if isinstance(job, Twinned) else [job] * isinstance(job, Launches)
 
 
 class WarpDriver:
@@ -99,7 +124,9 @@ class WarpDriver:
             WarpSweep(frame, sweep, Window(start, start + 1, start), row, task, 1).walk()
         return Launches(frame.k.name, count_tasks(sweep), steps=int(once), once=once)
 
-    def _job(self, sweep: Sweep | Merged) -> Job:
+    def _job(self, sweep: Sweep | Merged | Chunks) -> Job:
+        if isinstance(sweep, Chunks):
+            return self._twinned(sweep)
         if isinstance(sweep, Merged):
             return sweep
         cut = self._split(sweep)
@@ -115,6 +142,22 @@ class WarpDriver:
             writer.store_totals()
         lead, totals = cut.lead if cut else None, tuple(ref for _, ref in sweep.totals)
         return Launches(k.name, count_tasks(sweep), lead, tuple(rounds), totals, sweep.drains)
+
+    def _twinned(self, chunks: Chunks) -> Twinned:
+        plan, twin = self.plan, []
+        for sweep in chunks.twin:
+            with self._task("twin", sweep) as (frame, row, task):
+                k, window = frame.k, Window(frame[START], frame[STOP], frame[START])
+                with k.when(k.max(frame[ALL_ROWS], k.load(frame[ALARMS_AT], row, "i64"))):
+                    writer = TwinSweep(frame, sweep, window, row, task, WALK_DEPTH)
+                    writer.period = chunks.chunked.steps.now.size
+                    writer.load_states({})
+                    writer.walk()
+                    writer.store_states()
+            twin.append(Launches(k.name, count_tasks(sweep)))
+        narrow = any(port.dtype == "bf16" for port in plan.signature.ports)
+        work = work_of(chunks, plan.backwards)
+        return Twinned(chunk_code(work, plan.hardware.half, narrow), twin)
 
     def _split(self, sweep: Sweep) -> Split | None:
         real, sizes = self.plan.hardware.real, []

@@ -25,10 +25,12 @@ DIRECTION = Field("direction")  # of steps in memory: 1 or -1
 # The address of the packed matrices, of the arrays that are too large for a thread, and of the
 # fields that are too many for an argument.
 PACKED_AT, HEAP_AT, FIELDS_AT = map(Field, ("packed", "heap", "fields"))
+# The twin of a chunked loop takes the rows whose alarms are not 0, or else if told to, all.
+ALARMS_AT, ALL_ROWS = Field("alarms"), Field("all rows")
 TABLE_AT = {role: Field(role.name.lower()) for role in TABLES}  # at step 0
 HEADER = (
     *(START, STOP, SPAN, AHEAD, BEGIN, END, STEPS, BATCH, REVERSE, DIRECTION),
-    *(PACKED_AT, HEAP_AT, FIELDS_AT, *TABLE_AT.values()),
+    *(PACKED_AT, HEAP_AT, FIELDS_AT, ALARMS_AT, ALL_ROWS, *TABLE_AT.values()),
 )
 MAX_FIELDS = 500  # A kernel's arguments may take up 4096 bytes.
 

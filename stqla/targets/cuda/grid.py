@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import isqrt
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from stqla.targets.cuda.driver import Launches
 from stqla.targets.cuda.frame import WARP
@@ -19,21 +19,29 @@ STARVED, ENOUGH, PLENTY = 3, 12, 32
 SHORT = 256  # steps that take no longer than two more launches
 SCRATCH_SHARE = 16  # Scratch memory is at most about this fraction of the device's.
 MAX_ROWS = 1 << 30  # in a matrix product
+FEW_STEPS = 16  # that a linear memory takes one by one in less time than a chunk's launches
+
+Way = Literal["steps", "batched", "triton"]
 
 
 class Forced(NamedTuple):
     split: bool | None = None  # whether to split every sweep in time that can be, or none
     chunk: int | None = None  # steps; rounded up to a multiple of UNIT
+    memories: Way | None = None  # how to run every linear memory that has a chunked form
 
 
 forced = Forced()
 
 
 @contextmanager
-def forcing(split: bool | None = None, chunk: int | None = None) -> Iterator[None]:
+def forcing(
+    split: bool | None = None, chunk: int | None = None, memories: Way | None = None
+) -> Iterator[None]:
     """Overrides the choices in every thread, since backward runs in one of its own."""
     global forced
-    before, forced = forced, Forced(split, chunk)
+    if memories not in (None, *get_args(Way)):
+        raise ValueError(f"expected `memories` to be one of {get_args(Way)}, but got {memories!r}")
+    before, forced = forced, Forced(split, chunk, memories)
     try:
         yield
     finally:
@@ -48,9 +56,11 @@ class Grid(NamedTuple):
     ahead: int  # steps by which prefetches lead loads, or 0 for none
 
 
-def choose_chunk(steps: int, batch: int, row_bytes: int, memory: int, forced: Forced) -> int:
+def choose_chunk(
+    steps: int, batch: int, row_bytes: int, memory: int, forced: Forced, unit: int = UNIT
+) -> int:
     rows = min(memory // SCRATCH_SHARE // max(row_bytes, 1), MAX_ROWS)
-    return min(steps, _units(forced.chunk or rows // batch))
+    return min(steps, _units(forced.chunk or rows // batch, unit))
 
 
 def choose_grid(job: Launches, steps: int, batch: int, processors: int, forced: Forced) -> Grid:
@@ -71,5 +81,5 @@ def choose_grid(job: Launches, steps: int, batch: int, processors: int, forced: 
     return Grid(-(-warps * WARP // threads), segments, threads, span, ahead)
 
 
-def _units(steps: int) -> int:
-    return max(-(-steps // UNIT), 1) * UNIT
+def _units(steps: int, unit: int = UNIT) -> int:
+    return max(-(-steps // unit), 1) * unit

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stqla.schedule.plan import unlooped
 from stqla.schedule.signature import Role, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cuda import grid
 from stqla.targets.cuda.chunk import Chunk, Workspace, lay_out
 from stqla.targets.cuda.device import device_for
-from stqla.targets.cuda.driver import Launches
+from stqla.targets.cuda.driver import Twinned, launches_of
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
 from stqla.targets.cuda.target import CudaSource
+from stqla.targets.triton.launcher import Limits
+from stqla.targets.triton.runner import Runner
 
 
 class CudaCode:
@@ -22,8 +23,10 @@ class CudaCode:
 
     def __init__(self, signature: Signature, source: CudaSource, device: torch.device) -> None:
         self.signature, self.source, self.device = signature, source, device_for(device)
-        jobs = (*unlooped(source.jobs), *source.after)
-        self._launches = [job for job in jobs if isinstance(job, Launches)]
+        self._launches = [*launches_of([*source.jobs, *source.after])]
+        limits = Limits(self.device.capability, self.device.shared_bytes)
+        twinned = ((n, job) for n, job in enumerate(source.jobs) if isinstance(job, Twinned))
+        self.runners = {n: Runner(job.chunks, limits) for n, job in twinned}  # by position
         self.functions = self.device.functions(source.main, [job.main for job in self._launches])
 
     @cached_property
@@ -68,8 +71,11 @@ class CudaCall(Call):
         for slot in source.paired:
             if tensors[slot].data_ptr() % (2 * tensors[slot].itemsize):
                 tensors[slot] = self._copy(slot, tensors[slot])
-        scratch = source.row_bytes[Role.SCRATCH]
-        length = grid.choose_chunk(self.steps, self.batch, scratch, device.memory, grid.forced)
+        scratch, unit, forced = source.row_bytes[Role.SCRATCH], grid.UNIT, grid.forced
+        for runner in self.code.runners.values():
+            scratch += runner.row_bytes(forced.memories)
+            unit = max(unit, runner.work.now.size)
+        length = grid.choose_chunk(self.steps, self.batch, scratch, device.memory, forced, unit)
         with device:
             if length == self.steps:
                 self._run(range(self.steps), tensors, self.missing)
@@ -100,7 +106,7 @@ class CudaCall(Call):
         if key not in self._spaces:
             sizes = len(window), self.batch, len(fields), self.code.device.processors
             self._spaces[key] = lay_out(self.code.source, *sizes, key[1])
-        Chunk(self, self._spaces[key], window, tensors, fields).run()
+        Chunk(self, self._spaces[key], window, tensors, fields).run(missing)
 
     def _copy(self, slot: int, tensor: Tensor) -> Tensor:
         return self._empty(*self.fresh(self.signature.reads[slot])).copy_(tensor)

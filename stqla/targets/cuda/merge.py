@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Product, Products, Sweep
+from stqla.schedule.plan import Chunks, Gradients, Loop, Pass, Plan, Product, Products, Sweep
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count, m
@@ -45,13 +45,13 @@ class Merger:
         self._writers = Counter(
             p.matrix for each in plan.passes if isinstance(each, Gradients) for p in each.each
         )
-        self.jobs: list[Sweep | Merged | Loop] = []
+        self.jobs: list[Sweep | Merged | Loop | Chunks] = []
         for each in plan.passes:
             if isinstance(each, Loop):
                 body = [job for inner in each.body for job in self._jobs(self._cleared(inner))]
                 self.jobs.append(Loop(each.enter, body, each.leave))
             else:
-                self.jobs += self._jobs(each)
+                self.jobs += [each] if isinstance(each, Chunks) else self._jobs(each)
 
     def _cleared(self, each: Pass) -> Pass:
         """Zeroes a result before its loop, if that lets it join others that are added to."""

@@ -8,10 +8,11 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m
-from stqla.targets.cuda.driver import Job, Launches, WarpDriver
+from stqla.targets.cuda.driver import Job, Launches, WarpDriver, launches_of
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.printer import CudaFunction, print_module
+from stqla.targets.cuda.twin import chunker
 
 # The backward sweep holds an interval's loads and states in registers. So the interval is the long
 # one only if a step has few of those, or if a thread holds little of a matrix state.
@@ -69,14 +70,25 @@ def hardware(program: Program) -> Hardware:
         )
         lanes *= 1 + half
     interval = LONG_INTERVAL if light else SHORT_INTERVAL
-    return Hardware(program.real, lanes, 1, 1, interval, half, SCALAR_WORK, gathers=True)
+    return Hardware(
+        program.real,
+        lanes,
+        1,
+        1,
+        interval,
+        half,
+        SCALAR_WORK,
+        gathers=True,
+        chunker=chunker,
+        chunk_checkpoints=Role.BOUNDARY,
+    )
 
 
 def generate(plan: Plan) -> CudaSource:
     driver = WarpDriver(plan, "backward" if plan.backwards else "forward")
     functions = {kernel.name: CudaFunction(kernel) for kernel in driver.kernels}
     jobs = [*unlooped(driver.jobs), *driver.after]
-    launches = [job for job in jobs if isinstance(job, Launches)]
+    launches = [*launches_of(jobs)]
     products = [job.product for job in jobs if isinstance(job, Merged)]
     ends = [ref for p in products for ref in (p.operand, p.result) if ref.role is Role.SEQUENCE]
 

@@ -27,6 +27,10 @@ class Located(NamedTuple):
     tick: int
     row: int
 
+    @property
+    def address(self) -> int:
+        return self.memory.data_ptr() + self.start
+
 
 class Span(NamedTuple):
     """What one run covers."""
@@ -34,7 +38,7 @@ class Span(NamedTuple):
     steps: int
     batch: int
     given: bool  # whether there is a state before it, or else zeros
-    alarms: Tensor  # of int32, set to 1 for each row with a result that is not finite
+    alarms: Tensor  # of int64, set to 1 for each row with a result that is not finite
 
 
 class Batched:
@@ -58,13 +62,17 @@ class Batched:
         known = {v: self._load(n, places[n], span, steps).to(real) for v, n in work.loads.items()}
         with torch.autocast(device.type, enabled=False):
             for value in self.before:
-                known[value] = _compute(value, known) if value.args else _leaf(value, steps, span, real)
-            if work.final is not None:
-                self._store(work.final, places[work.final], span, self._loop(known, len(steps)))
+                known[value] = (
+                    _compute(value, known) if value.args else _leaf(value, steps, span, real)
+                )
+            if work.state:
+                self._store(-1, places[-1], span, self._loop(known, len(steps)))
             for value in self.after:
                 known[value] = _compute(value, known)
         for value, n in work.stores:
-            self._store(n, places[n], span, known[value].expand(len(steps), span.batch, *_shape(value.axes)))
+            self._store(
+                n, places[n], span, known[value].expand(len(steps), span.batch, *_shape(value.axes))
+            )
 
     def _loop(self, known: dict[Value, Tensor], chunks: int) -> Tensor:
         """Returns the final state."""
@@ -136,16 +144,24 @@ def _compute(value: Value, known: dict[Value, Tensor]) -> Tensor:
     if op == "join":
         at, sizes = axes.index(value.along[0]), _shape(axes)
         whole = (arg.expand(*lead, *arg.shape[LEAD:]) for arg in args)
-        return torch.cat([x.reshape(*lead, *sizes[:at], -1, *sizes[at + 1 :]) for x in whole], LEAD + at)
+        return torch.cat(
+            [x.reshape(*lead, *sizes[:at], -1, *sizes[at + 1 :]) for x in whole], LEAD + at
+        )
     if value.over:
         numbers = {axis: number for number, axis in enumerate(union(value.args))}
-        terms = [x for a, t in zip(value.args, args, strict=True) for x in (t, [..., *map(numbers.get, a.axes)])]
+        terms = [
+            x
+            for a, t in zip(value.args, args, strict=True)
+            for x in (t, [..., *map(numbers.get, a.axes)])
+        ]
         return torch.einsum(*terms, [..., *map(numbers.get, axes)])
     if op == INVERSE:
         rest = tuple(axis for axis in axes if axis not in value.along)
         lower = _aligned(args[0], first.axes, rest + value.along)
         identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-        inverse = torch.linalg.solve_triangular(-lower, identity.expand_as(lower), upper=False, unitriangular=True)
+        inverse = torch.linalg.solve_triangular(
+            -lower, identity.expand_as(lower), upper=False, unitriangular=True
+        )
         return _aligned(inverse, rest + value.along[::-1], axes)
     args = [_aligned(x, arg.axes, axes) for x, arg in zip(args, value.args, strict=True)]
     if op in ("spread", "cast"):

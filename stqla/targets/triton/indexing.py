@@ -75,7 +75,7 @@ class Tiles:
         values = work.program.values
         self.key, self.column = work.key, work.column
         steps = [axis for value in values if value.op in (*SCANS, INVERSE) for axis in value.along]
-        steps += [work.now, work.now._replace(name=work.now.name.replace("now", "then"))]
+        steps += work.steps
         self.blocks = {axis: _padded(axis.size) for axis in sorted(steps)}
         self.steps = tuple(self.blocks)
         for axis, block in ((work.key, key_block), (work.column, column_block)):
@@ -89,7 +89,9 @@ class Tiles:
     def spanned(self, axes: Iterable[Axis]) -> Shape:
         """Those that take a loop or an axis of the grid, if they are large. Blocks come last."""
         found = (axis for axis in axes if axis not in self.steps)
-        return tuple(sorted(found, key=lambda a: (a == self.column, a == self.key, self.numbers[a])))
+        return tuple(
+            sorted(found, key=lambda a: (a == self.column, a == self.key, self.numbers[a]))
+        )
 
     def tiled(self, axes: Shape) -> Shape:
         return tuple(axis for axis in self.blocks if axis in axes)
@@ -119,7 +121,9 @@ class Tiles:
 
     def is_product(self, value: Value) -> bool:
         """Whether it is one of two matrices."""
-        return value.op == "dot" and len(self.tiled(value.axes)) == 2 and bool(self.tiled(value.over))
+        return (
+            value.op == "dot" and len(self.tiled(value.axes)) == 2 and bool(self.tiled(value.over))
+        )
 
     def operands(self, wanted: Wanted, key_turn: int | None = None) -> list[Wanted]:
         """Those of a product come left first. A join lists only the parts that it may take."""
@@ -137,7 +141,9 @@ class Tiles:
         elif value.op in SCANS and is_cheap(*value.args):
             index, (axis,) = at[value.along[0]], value.along
             back = f"tl.minimum({{}} + 1, {axis.size - 1})"
-            at[axis] = index.changed("tl.maximum({} - 1, 0)" if value.op == "decay" else back, axis.size)
+            at[axis] = index.changed(
+                "tl.maximum({} - 1, 0)" if value.op == "decay" else back, axis.size
+            )
         elif value.op in REDUCTIONS:
             return self._terms(wanted, key_turn)
         return [Wanted.of(arg, at) for arg in value.args]

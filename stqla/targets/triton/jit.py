@@ -1,7 +1,6 @@
 """Every call to Triton, which is imported only when a chunked layer first meets a GPU."""
 
 import linecache
-from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from importlib import import_module
@@ -9,9 +8,6 @@ from typing import Any, NamedTuple
 
 VECTOR = 16  # bytes that a thread moves at once, if they are aligned
 POINTERS = {"bool": "*i8", "u8": "*u8", "f16": "*fp16", "bf16": "*bf16", "f32": "*fp32"}
-
-Launch = Callable[..., None]
-"""Takes the kernel's arguments, and a `stream`."""
 
 
 class Parameter(NamedTuple):
@@ -57,7 +53,11 @@ def compile_for(
         function,
         dict(zip(function.arg_names, types, strict=True)),
         {function.arg_names[-1]: precision},
-        {(n,): [["tt.divisibility", p.multiple]] for n, p in enumerate(parameters) if p.multiple > 1},
+        {
+            (n,): [["tt.divisibility", p.multiple]]
+            for n, p in enumerate(parameters)
+            if p.multiple > 1
+        },
     )
     target = import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
     options = {"num_warps": setting.warps, "num_stages": setting.stages}

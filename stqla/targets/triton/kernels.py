@@ -36,9 +36,17 @@ class TritonSource(NamedTuple):
     working: dict[DType, int]  # the elements of each working memory, for each row and chunk
 
 
-def write_kernels(work: Work, narrow: bool) -> TritonSource:
-    """If `narrow`, the factors of most products are rounded to bfloat16."""
-    return _Writer(_narrowed(work) if narrow else work).source()
+class ChunkCode(NamedTuple):
+    work: Work
+    source: TritonSource | None  # None in float64
+    half: bool  # whether the layer's outputs are rounded more than TF32 rounds
+
+
+def chunk_code(work: Work, half: bool, bfloat16: bool) -> ChunkCode:
+    """In float16 the products are TF32, which has its precision and does not overflow."""
+    if work.real != "f32":
+        return ChunkCode(work, None, half)
+    return ChunkCode(work, _Writer(_narrowed(work) if half and bfloat16 else work).source(), half)
 
 
 def _narrowed(work: Work) -> Work:
@@ -57,7 +65,7 @@ def _narrowed(work: Work) -> Work:
 
     program = work.program.rewritten(visit)
     stores = zip(program.outputs.values(), (stream for _, stream in work.stores), strict=True)
-    return work._replace(program=program, stores=list(stores))
+    return work._replace(states=dict(program.states), stores=list(stores))
 
 
 class _Writer:
@@ -97,7 +105,9 @@ class _Writer:
             buffers = [f"{name}, {name}_step, {name}_row" for name in printer.buffers]
             arguments = ", ".join(["alarms, steps, given", *buffers, "PRECISION: tl.constexpr"])
             name = f"{'state' if stage.is_sequential else 'chunks'}{len(kernels)}"
-            texts.append("\n".join(["@triton.jit", f"def {name}({arguments}):", *printer.lines, ""]))
+            texts.append(
+                "\n".join(["@triton.jit", f"def {name}({arguments}):", *printer.lines, ""])
+            )
             positions = tuple(int(buffer[1:]) for buffer in printer.buffers)
             blocks = prod(map(printer.tiles.turns, stage.grid))
             kernels.append(TileKernel(name, positions, blocks, stage.is_sequential))
@@ -141,7 +151,7 @@ class _Writer:
         """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
         only the final state is checked."""
         work, tiles = self.work, Tiles(self.work, BLOCK, STATE_COLUMNS)
-        assert work.state and work.final is not None
+        assert work.state
         p = self._begin(stage, tiles, [*roots, *self.stages.carried])
         p.say("row = tl.cast(block, tl.int64)")
         turns = range(tiles.turns(work.key))
@@ -158,7 +168,7 @@ class _Writer:
             for name, tile, past in zip(held, new, pasts, strict=True):
                 p.say(f"{name} = tl.broadcast_to({tile}, {past.shape})")
         for name, past in zip(held, pasts, strict=True):
-            p.store(self._outer(work.state, work.final), past, name, checks=True)
+            p.store(self._outer(work.state, len(work.streams) - 1), past, name, checks=True)
         return p
 
 

@@ -93,7 +93,9 @@ class TilePrinter:
         self.say(f"tl.store({address}, {tile}.to(tl.{TYPES[site.dtype]}), mask={mask or None})")
         if checks:
             tile += ".to(tl.float32)"
-            self.say(f"raise_alarm(alarms + row, {f'tl.where({mask}, {tile}, 0.0)' if mask else tile})")
+            self.say(
+                f"raise_alarm(alarms + row, {f'tl.where({mask}, {tile}, 0.0)' if mask else tile})"
+            )
 
     def _address(self, site: Site, wanted: Wanted, clamped: str) -> str:
         name, at = site.buffer, wanted.at
@@ -134,7 +136,11 @@ class TilePrinter:
         value, op = wanted.value, wanted.value.op
         if site := self.sites.get(value):
             tile = self.load(site, wanted)
-            return tile if site.dtype == value.dtype else self.let(f"{tile}.to(tl.{TYPES[value.dtype]})")
+            return (
+                tile
+                if site.dtype == value.dtype
+                else self.let(f"{tile}.to(tl.{TYPES[value.dtype]})")
+            )
         if op == "number":
             number = value.number if isfinite(value.number) else f'float("{value.number}")'
             return self.let(f"tl.full((), {number}, tl.{TYPES[value.dtype]})")

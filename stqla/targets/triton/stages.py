@@ -119,7 +119,7 @@ class Stages:
             return True  # Each turn of that loop is short if it loads its factors ready to use.
         if value in self.costly and any(use.repeats for use in uses):
             return True
-        if any(use.stage.inverts for use in uses) and value in self.costly or value.op == INVERSE:
+        if (any(use.stage.inverts for use in uses) and value in self.costly) or value.op == INVERSE:
             return True
         if value.op not in COSTLY:
             return False
@@ -130,7 +130,10 @@ class Stages:
         # The levels of a halving would take more time to load than to compute.
         if any(axis.name == LEVEL for axis in value.axes):
             return False
-        tiles = {(use.stage, min(use.wanted.indices, use.wanted.transposed.indices, key=repr)) for use in uses}
+        tiles = {
+            (use.stage, min(use.wanted.indices, use.wanted.transposed.indices, key=repr))
+            for use in uses
+        }
         return len(tiles) > 1
 
     def _stage(self, value: Value, uses: list[Use]) -> Stage:

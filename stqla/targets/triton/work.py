@@ -1,18 +1,20 @@
 """A chunk program in the form that a GPU runs: for all chunks at once, but for its state.
 
 Backward computes again whatever forward did not write, from the state at each chunk's start.
+The last chunk is padded with copies of its last step, and one input with no stream marks those.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from stqla.graphs import reachable
+from stqla.schedule.plan import Chunks
 from stqla.schedule.ref import Ref
 from stqla.step.adjoint import differentiate
-from stqla.step.chunk import Chunked
+from stqla.step.chunk import Chunked, Steps
 from stqla.step.program import Program, rebuild
-from stqla.step.value import Axis, Label, Shape, Value, m, stand_in
+from stqla.step.value import Axis, DType, Shape, Value, m, stand_in
 
 # For L along (now, then), the transpose of (I - L)⁻¹. Only the entries with then < now count.
 INVERSE = "unit_inverse"
@@ -29,20 +31,28 @@ class Stream(NamedTuple):
 class Work(NamedTuple):
     """Each value that is read or written has the position of its stream."""
 
-    program: Program
-    now: Axis
+    real: DType
+    states: dict[Value, Value]  # at most one: the gradient of a query alone needs none
+    steps: Steps
     key: Axis
     column: Axis
     backwards: bool
-    streams: list[Stream]
+    streams: list[Stream]  # That of the state after the last chunk comes last.
     loads: dict[Value, int]  # of the inputs, and of the state before the first chunk
     stores: list[tuple[Value, int]]
-    final: int | None  # of the state after the last chunk
+
+    @property
+    def now(self) -> Axis:
+        return self.steps.now
 
     @property
     def state(self) -> Value | None:
-        """A gradient has none, if it is only that of a query."""
-        return next(iter(self.program.states), None)
+        return next(iter(self.states), None)
+
+    @property
+    def program(self) -> Program:
+        outputs = {str(n): value for value, n in self.stores}
+        return Program(self.real, (), (), outputs, self.states)
 
     def moving(self) -> set[Value]:
         """The state, and all that is computed from it."""
@@ -57,69 +67,73 @@ class Work(NamedTuple):
         return reachable(self.program.states, self.program.sources)
 
 
-def within(chunked: Chunked) -> Value:
-    """Whether a step is one of the call's. The last chunk is padded with copies of its last."""
-    return Value("input", (), (chunked.steps.now,), "bool", label=Label("live"))
+def work_of(chunks: Chunks, backwards: bool) -> Work:
+    chunked, whole = chunks.chunked, chunks.chunked.program
+    given = zip(whole.inputs, chunks.inputs, strict=False)
+    loads = {value: Stream(ref, "step") for value, ref in given}
+    if backwards:
+        program, stores = _adjoint(chunks, loads), _by_name(chunks.gradients)
+    else:
+        stores = _by_name(chunks.outputs)
+        results = {name: whole.outputs[name] for name in stores}
+        if chunks.checkpoint:
+            results["checkpoint"] = chunked.state
+            stores["checkpoint"] = Stream(chunks.checkpoint, "chunk")
+        program = replace(whole, outputs=results)
+
+    program, column = program.rewritten(_as_products), column_of(chunked)
+    assert column
+    loads = {value: stream for value, stream in loads.items() if value in program.values}
+    finals = []
+    for past in program.states:
+        assert chunks.initial and chunks.final
+        loads[past] = Stream(chunks.initial, "call")
+        finals.append(Stream(chunks.final, "call"))
+    return Work(
+        program.real,
+        dict(program.states),
+        chunked.steps,
+        chunked.key,
+        column,
+        backwards,
+        [*loads.values(), *stores.values(), *finals],
+        {value: n for n, value in enumerate(loads)},
+        [(program.outputs[name], n) for n, name in enumerate(stores, len(loads))],
+    )
 
 
-def forward_work(
-    chunked: Chunked,
-    inputs: Iterable[Ref],
-    outputs: Iterable[tuple[int, Ref]],
-    ends: tuple[Ref, Ref],
-    checkpoint: Ref | None,
-) -> Work:
-    """`ends` are the initial state and the final one. Outputs come with their positions."""
-    program, outputs = chunked.program, list(outputs)
-    results = {str(n): program.outputs[str(place)] for n, (place, _) in enumerate(outputs)}
-    stores = [Stream(ref, "step") for _, ref in outputs]
-    if checkpoint:
-        results["checkpoint"] = chunked.state
-        stores.append(Stream(checkpoint, "chunk"))
-    loads = {value: Stream(ref, "step") for value, ref in zip(program.inputs, inputs, strict=False)}
-    return _work(chunked, replace(program, outputs=results), loads, stores, ends, False)
+def _by_name(refs: list[Ref | None]) -> dict[str, Stream]:
+    return {str(place): Stream(ref, "step") for place, ref in enumerate(refs) if ref}
 
 
-def backward_work(
-    chunked: Chunked,
-    inputs: Iterable[Ref],
-    reads: Mapping[int, Ref],
-    seeds: Mapping[int, Ref],
-    gradients: Iterable[tuple[int, Ref]],
-    ends: tuple[Ref, Ref] | None,
-    checkpoint: Ref | None,
-) -> Work:
-    """By their positions: the outputs that forward saved, the gradients of some outputs, and those
-    that are wanted of the inputs. `ends` are the state's gradients, if it has any."""
-    whole, gradients = chunked.program, list(gradients)
-    forward = replace(whole, outputs={str(place): whole.outputs[str(place)] for place in seeds})
-    names = [str(place) for place, _ in gradients]
-    adjoint, saved = differentiate(forward, names, [chunked.state.label.name] if ends else [])
+def _adjoint(chunks: Chunks, loads: dict[Value, Stream]) -> Program:
+    """Adds what it reads to `loads`."""
+    chunked, seeds = chunks.chunked, _by_name(chunks.seeds)
+    whole, state = chunked.program, chunked.state
+    forward = replace(whole, outputs={name: whole.outputs[name] for name in seeds})
+    carried = [state.label.name] if chunks.initial else []
+    adjoint, saved = differentiate(forward, _by_name(chunks.gradients), carried)
 
-    loads = {value: Stream(ref, "step") for value, ref in zip(whole.inputs, inputs, strict=False)}
-    known = {chunked.state: stand_in("input", "checkpoint", chunked.state)}
-    if checkpoint:
-        loads[known[chunked.state]] = Stream(checkpoint, "chunk")
-    for place, ref in reads.items():
-        read = whole.outputs[str(place)]
+    assert chunks.checkpoint
+    known = {state: stand_in("input", "checkpoint", state)}
+    loads[known[state]] = Stream(chunks.checkpoint, "chunk")
+    for name, stream in _by_name(chunks.outputs).items():
+        read = whole.outputs[name]
         known[read] = stand_in("input", "read", read)
-        loads[known[read]] = Stream(ref, "step")
+        loads[known[read]] = stream
     for value in reversed(whole.values):
-        known |= _recovered(value, known)
+        known.update(_recovered(value, known))
     again = whole.mapped(lambda value, args: known.get(value) or rebuild(value, args))
-    given = {stand: again[value] for value, stand in saved.items()}
-    given[chunked.state] = known[chunked.state]
+    given = {stand: again[value] for value, stand in saved.items()} | {state: known[state]}
     for seed in adjoint.inputs:
         if seed.label.role == "gradient":
-            loads[seed] = Stream(seeds[int(seed.label.name)], "step")
-            given[seed] = m.where(within(chunked), seed, 0)
+            loads[seed] = seeds[seed.label.name]
+            given[seed] = m.where(whole.inputs[-1], seed, 0)  # The padding has no gradient.
 
     new = adjoint.mapped(lambda value, args: given.get(value) or rebuild(value, args))
-    outputs = {str(n): new[adjoint.outputs[name]] for n, name in enumerate(names)}
+    outputs = {name: new[value] for name, value in adjoint.outputs.items()}
     states = {past: new[v] for past, v in adjoint.states.items() if past not in adjoint.replayed}
-    program = Program(whole.real, tuple(loads), (), outputs, states)
-    stores = [Stream(ref, "step") for _, ref in gradients]
-    return _work(chunked, program, loads, stores, ends, True)
+    return Program(whole.real, tuple(loads), (), outputs, states)
 
 
 def _recovered(value: Value, known: dict[Value, Value]) -> Iterator[tuple[Value, Value]]:
@@ -136,35 +150,6 @@ def _recovered(value: Value, known: dict[Value, Value]) -> Iterator[tuple[Value,
         parts = [m.slice(whole, axis, at, ()) for at in range(axis.size)]
         if all(part in known for part in parts):
             yield whole, m.join([known[part] for part in parts], whole.axes, axis)
-
-
-def _work(
-    chunked: Chunked,
-    program: Program,
-    loads: dict[Value, Stream],
-    stores: list[Stream],
-    ends: tuple[Ref, Ref] | None,
-    backwards: bool,
-) -> Work:
-    program, column = program.rewritten(_as_products), column_of(chunked)
-    assert column
-    needed = set(program.values)
-    loads = {value: stream for value, stream in loads.items() if value in needed}
-    finals = []
-    if ends and program.states:
-        loads[next(iter(program.states))], *finals = (Stream(ref, "call") for ref in ends)
-    streams = [*loads.values(), *stores, *finals]
-    return Work(
-        program,
-        chunked.steps.now,
-        chunked.key,
-        column,
-        backwards,
-        streams,
-        {value: n for n, value in enumerate(loads)},
-        [(value, n) for n, value in enumerate(program.outputs.values(), len(loads))],
-        len(streams) - 1 if finals else None,
-    )
 
 
 def _as_products(value: Value, args: tuple[Value, ...]) -> Value:

@@ -1,0 +1,52 @@
+"""Which linear memories run in chunks, and the steps that stand in for those chunks."""
+
+from stqla.codegen.kernel import Reg
+from stqla.codegen.nests import Write, write_step
+from stqla.step.chunk import Chunked, chunk
+from stqla.step.halving import halving_scores
+from stqla.step.program import Program
+from stqla.step.value import Value
+from stqla.targets.cuda.warp import WarpSweep
+from stqla.targets.triton.indexing import LEAST_BLOCK
+from stqla.targets.triton.work import column_of
+
+CHUNK = 64  # steps; with several rank-one terms, the rows of their system
+MOST_KEYS = 256  # A block holds the whole key axis of some columns in its registers.
+MOST_TERMS = 8  # that read the state, for each step
+
+
+def chunker(program: Program, state: Value) -> Chunked | None:
+    """None for a state that would not fill the tiles of tensor cores, or that they cannot hold."""
+    found = chunk(program, state, CHUNK, halving_scores, ragged=True)
+    if not found or len(found.looped) > MOST_TERMS:
+        return None
+    if (terms := len(found.looped)) > 1:
+        size = max(CHUNK >> (terms - 1).bit_length(), LEAST_BLOCK)
+        found = chunk(program, state, size, halving_scores, ragged=True)
+    if not (found and (column := column_of(found))):
+        return None
+    return (
+        found
+        if min(found.key.size, column.size) >= LEAST_BLOCK and found.key.size <= MOST_KEYS
+        else None
+    )
+
+
+class TwinSweep(WarpSweep):
+    """It has a checkpoint only at the start of each chunk, of `period` steps. A tape of so many
+    states would be too large, so it finds the start of each interval from there anew."""
+
+    period: int
+
+    def checkpoint(self, step: Reg) -> None:
+        if self.has_checkpoints:
+            with self.k.when(self.k.eq(step % self.period, 0)):
+                super().checkpoint(step)
+
+    def restore(self, step: Reg) -> None:
+        k, since = self.k, step % self.period
+        super().restore(step - since)
+        with k.loop(0, since) as i:
+            replays = self.sweep.replays.items()
+            writes = [Write(s.next, self.tapes[past].nth(0), replaces=past) for past, s in replays]
+            write_step(self.tile, self.readable(step - since + i, k.integer(0)), writes)

@@ -1,0 +1,106 @@
+"""What Triton's compiler makes of the kernels. It needs no GPU."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import stqla
+from stqla import compiler
+from stqla.compiler import Task
+from stqla.targets.cuda import target
+from stqla.targets.cuda.driver import Twinned
+from stqla.targets.triton.launcher import Flavour, Limits, TritonKernels
+from tests.cuda.interpreter import require_triton
+from tests.cuda.memories import STRUCTURES, memory
+from tests.kernels.harness import Subject
+
+A100, H100, SMALLEST = Limits(80, 163 << 10), Limits(90, 227 << 10), Limits(86, 99 << 10)
+DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
+
+
+def codes(subject, dtype=torch.float32):
+    """Those of forward and of backward."""
+    program = subject.variant(dtype).program
+    tasks = Task(save=True), Task(False, *program.differentiable)
+    jobs = (job for task in tasks for job in compiler.build(program, target, task).code.jobs)
+    return [job.chunks for job in jobs if isinstance(job, Twinned)]
+
+
+def compiled(subject, dtype, limits):
+    """The source of each kernel, and what it became. Triton fails if it does not fit."""
+    require_triton()
+    found = codes(subject, dtype)
+    assert len(found) == 2
+    for work, source, half in found:
+        kernels = TritonKernels(work, source, limits, half)
+        flavour = Flavour("tf32" if half else "tf32x3", kernels.has_vectors)
+        for kernel in source.kernels:
+            text = source.text.split(f"def {kernel.name}(")[1].split("@triton.jit")[0]
+            yield text, kernels.compiled(kernel, flavour)
+
+
+def inspected(kernel, option, folder):
+    import triton
+
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, option, folder / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_kernels_fit_use_tensor_cores_and_do_not_spill(name, size, dtype, limits, tmp_path):
+    for text, kernel in compiled(memory(name, size, size, heads=4), DTYPES[dtype], limits):
+        assert kernel.metadata.shared <= limits.shared_bytes
+        assert " STACK:0 " in inspected(kernel, "-res-usage", tmp_path), kernel.name
+        if "tl.dot" in text or "unit_inverse" in text:
+            assert re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"]), kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "keys", "columns", "dtype", "limits"),
+    [
+        ("gated_deltanet", 256, 256, "bf16", A100),
+        ("rwkv7", 256, 256, "f32", H100),
+        ("kda", 128, 128, "bf16", SMALLEST),
+        ("gla", 16, 16, "bf16", H100),
+        ("deltaproduct", 20, 18, "f32", A100),
+        ("three terms", 96, 200, "bf16", H100),
+        ("shared keys", 17, 33, "bf16", H100),
+    ],
+)
+def test_other_sizes_fit(name, keys, columns, dtype, limits):
+    subject = memory(name, keys, columns, lengths=True, reset=True)
+    sizes = [kernel.metadata.shared for _, kernel in compiled(subject, DTYPES[dtype], limits)]
+    assert 0 < max(sizes) <= limits.shared_bytes
+
+
+def test_no_word_of_the_cell_reaches_the_source():
+    cell = stqla.parse("""cell Secret(secret_k: SecretK, secret_v: SecretV) -> secret_y: SecretV
+        size SecretK = 16
+        size SecretV = 16
+        secret = 0.9 * secret[t-1] + outer(secret_k, secret_v)
+        secret_y = dot(secret, secret_k, SecretK)""")
+    texts = [code.source.text for code in codes(Subject(cell, None, None))]
+    assert len(texts) == 2 and "secret" not in "".join(texts).lower()
+
+
+@pytest.mark.parametrize(("keys", "columns"), [(8, 64), (64, 8), (272, 16)])
+def test_a_state_that_does_not_suit_the_tiles_stays_in_steps(keys, columns):
+    program = memory("gla", keys, columns).variant().program
+    assert not any(target.hardware(program).chunker(program, past) for past in program.states)
+
+
+@pytest.mark.slow
+def test_stqla_imports_without_triton():
+    program = """import sys; sys.modules["triton"] = None
+import stqla.runtime.routine, stqla.targets.triton.jit as jit
+assert not jit.is_installed()"""
+    subprocess.run([sys.executable, "-c", program], check=True)
