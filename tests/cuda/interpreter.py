@@ -111,7 +111,7 @@ def interpreting(memory=None):
 
         def __init__(self, text, name, parameters, *_):
             with patch.object(triton, "jit", interpreter.InterpretedFunction):
-                self.function = jit.functions.__wrapped__(text)[name]
+                self.function = jit.functions.__wrapped__(f"{jit.PRELUDE}\n{text}")[name]
             self.name, self.parameters = name, parameters
 
         def __getitem__(self, grid):
@@ -137,6 +137,7 @@ def interpreting(memory=None):
             (interpreter.InterpretedFunction, "__call__", lambda f, *a: f.rewrite()(*a)),
             (triton.JITFunction, "__call__", lambda f, *a, **options: f.fn(*a, **options)),
             (jit, "compile_for", Compiled),
+            (jit, "spilled_bytes", lambda _: 0),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         yield launched

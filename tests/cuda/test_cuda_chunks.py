@@ -11,7 +11,7 @@ import torch
 
 import stqla
 from stqla.runtime.cuda import forcing
-from stqla.targets.triton import jit, kernels
+from stqla.targets.triton import jit
 from stqla.targets.triton.runner import Runner
 from tests.cuda.cases import DTYPES
 from tests.cuda.interpreter import interpreting
@@ -184,7 +184,9 @@ def test_repeated_keys(device, alarms, name, way, dtype, beta, bound):
 @slow
 def test_a_module_with_no_state_and_its_batch_first(device, alarms):
     rnn = stqla.compile("deltanet", 5, 16, batch_first=True, bidirectional=True, device=device)
-    loop = stqla.compile("deltanet", 5, 16, batch_first=True, bidirectional=True, backend="reference")
+    loop = stqla.compile(
+        "deltanet", 5, 16, batch_first=True, bidirectional=True, backend="reference"
+    )
     loop.load_state_dict(rnn.state_dict())
     x = torch.randn(2, 20, 5)
     torch.testing.assert_close(rnn(x.to(device))[0].cpu(), loop(x)[0], atol=1e-4, rtol=0)
@@ -199,7 +201,7 @@ def test_kernels_are_trusted_only_after_they_agree(driver, fault):
     driver.has_triton, driver.stream = True, 77
     subject = memory("gated_deltanet", 16, 16, heads=1)
     given, real = inputs(subject, 20, 1, F32), jit.functions.__wrapped__
-    assert "gate * next_gate" in kernels.PRELUDE
+    assert "gate * next_gate" in jit.PRELUDE
 
     def broken(text):
         if fault == "raises":

@@ -37,9 +37,9 @@ def compiled(subject, dtype, limits):
     for work, source, half in found:
         kernels = TritonKernels(work, source, limits, half)
         flavour = Flavour("tf32" if half else "tf32x3", kernels.has_vectors)
-        for kernel in source.kernels:
-            text = source.text.split(f"def {kernel.name}(")[1].split("@triton.jit")[0]
-            yield text, kernels.compiled(kernel, flavour)
+        for cuts in source.kernels:
+            kernel, result = kernels.fitted(cuts, flavour)
+            yield kernel.text, result
 
 
 def inspected(kernel, option, folder):
@@ -88,7 +88,7 @@ def test_no_word_of_the_cell_reaches_the_source():
         size SecretV = 16
         secret = 0.9 * secret[t-1] + outer(secret_k, secret_v)
         secret_y = dot(secret, secret_k, SecretK)""")
-    texts = [code.source.text for code in codes(Subject(cell, None, None))]
+    texts = [repr(code.source) for code in codes(Subject(cell, None, None))]
     assert len(texts) == 2 and "secret" not in "".join(texts).lower()
 
 

@@ -155,7 +155,7 @@ class WarpDriver:
                     writer.walk()
                     writer.store_states()
             twin.append(Launches(k.name, count_tasks(sweep)))
-        narrow = any(port.dtype == "bf16" for port in plan.signature.ports)
+        narrow = plan.hardware.half and any(port.dtype == "bf16" for port in plan.signature.ports)
         work = work_of(chunks, plan.backwards)
         return Twinned(chunk_code(work, plan.hardware.half, narrow), twin)
 

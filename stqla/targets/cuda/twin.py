@@ -10,18 +10,22 @@ from stqla.targets.cuda.warp import WarpSweep
 from stqla.targets.triton.indexing import LEAST_BLOCK
 from stqla.targets.triton.work import column_of
 
-CHUNK = 64  # steps; with several rank-one terms, the rows of their system
+# The steps of a chunk, or with several rank-one terms the rows of their system. A product in TF32
+# takes up to four times the registers of one in bfloat16.
+NARROW_CHUNK, WIDE_CHUNK = 64, 32
 MOST_KEYS = 256  # A block holds the whole key axis of some columns in its registers.
 MOST_TERMS = 8  # that read the state, for each step
 
 
 def chunker(program: Program, state: Value) -> Chunked | None:
     """None for a state that would not fill the tiles of tensor cores, or that they cannot hold."""
-    found = chunk(program, state, CHUNK, halving_scores, ragged=True)
+    narrow = all(value.dtype == "bf16" for value in program.outputs.values())
+    size = NARROW_CHUNK if narrow else WIDE_CHUNK
+    found = chunk(program, state, size, halving_scores, ragged=True)
     if not found or len(found.looped) > MOST_TERMS:
         return None
     if (terms := len(found.looped)) > 1:
-        size = max(CHUNK >> (terms - 1).bit_length(), LEAST_BLOCK)
+        size = max(size >> (terms - 1).bit_length(), LEAST_BLOCK)
         found = chunk(program, state, size, halving_scores, ragged=True)
     if not (found and (column := column_of(found))):
         return None

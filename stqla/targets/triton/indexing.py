@@ -68,17 +68,25 @@ class Wanted(NamedTuple):
         return Wanted(self.value, tuple(flipped))
 
 
+class Cut(NamedTuple):
+    """How much a block of threads holds at once."""
+
+    keys: int
+    columns: int
+    sums: int  # that share a loop
+
+
 class Tiles:
     """The blocks of some axes, and the names of the variables that count them."""
 
-    def __init__(self, work: Work, key_block: int, column_block: int) -> None:
+    def __init__(self, work: Work, cut: Cut) -> None:
         values = work.program.values
-        self.key, self.column = work.key, work.column
+        self.key, self.column, self.cut = work.key, work.column, cut
         steps = [axis for value in values if value.op in (*SCANS, INVERSE) for axis in value.along]
         steps += work.steps
         self.blocks = {axis: _padded(axis.size) for axis in sorted(steps)}
         self.steps = tuple(self.blocks)
-        for axis, block in ((work.key, key_block), (work.column, column_block)):
+        for axis, block in ((work.key, cut.keys), (work.column, cut.columns)):
             self.blocks[axis] = min(block, _padded(axis.size))
         axes = dict.fromkeys(axis for value in values for axis in value.axes)
         self.numbers = {axis: number for number, axis in enumerate(axes)}

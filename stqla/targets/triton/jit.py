@@ -1,11 +1,17 @@
 """Every call to Triton, which is imported only when a chunked layer first meets a GPU."""
 
 import linecache
+import re
+import subprocess
+import tempfile
 from functools import cache
 from hashlib import sha256
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
+PRELUDE = Path(__file__).with_name("prelude.template").read_text(encoding="utf-8")
+REGISTERS = 255  # of a thread. Unless it is told so, the assembler may stop well short, and spill.
 VECTOR = 16  # bytes that a thread moves at once, if they are aligned
 POINTERS = {"bool": "*i8", "u8": "*u8", "f16": "*fp16", "bf16": "*bf16", "f32": "*fp32"}
 
@@ -47,7 +53,7 @@ def compile_for(
     capability: int,
 ) -> Any:
     """It needs no GPU, and Triton keeps the result on disk. The last argument is `precision`."""
-    compiler, function = import_module("triton.compiler"), functions(text)[name]
+    compiler, function = import_module("triton.compiler"), functions(f"{PRELUDE}\n\n{text}")[name]
     types = [*(parameter.type for parameter in parameters), "constexpr"]
     source = compiler.ASTSource(
         function,
@@ -60,5 +66,15 @@ def compile_for(
         },
     )
     target = import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
-    options = {"num_warps": setting.warps, "num_stages": setting.stages}
+    options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": REGISTERS}
     return compiler.compile(source, target, options)
+
+
+def spilled_bytes(compiled: Any) -> int:
+    """For each thread. Triton's wheel has the tool that tells."""
+    with tempfile.TemporaryDirectory() as folder:
+        image = Path(folder, "kernel.cubin")
+        image.write_bytes(compiled.asm["cubin"])
+        command = [import_module("triton").knobs.nvidia.cuobjdump.path, "-res-usage", image]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.findall(r"STACK:(\d+)", usage)[0])

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterable
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
-from stqla.step.halving import LEVEL
 from stqla.step.program import rebuild
 from stqla.step.value import Axis, DType, Shape, Value, count, m, strides_of
-from stqla.targets.triton.indexing import Tiles
+from stqla.targets.triton.indexing import Cut, Tiles
 from stqla.targets.triton.printer import Site, TilePrinter
 from stqla.targets.triton.stages import Stage, Stages
 from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
 
-PRELUDE = Path(__file__).with_name("prelude.template").read_text(encoding="utf-8")
-# Coordinates in a tile. The state's pass takes few columns, since only those and the heads spread
-# it over the device. A halving holds several scans beside its sums.
-BLOCK, STATE_COLUMNS, HALVED_KEYS = 64, 32, 32
+# From the fastest to the one that needs the fewest registers. Products in float32, and the scans of
+# a halving, are known to need more than the first allows.
+CUTS = (Cut(64, 64, 4), Cut(32, 32, 4), Cut(32, 32, 2), Cut(16, 32, 2), Cut(16, 16, 1))
+STATE_COLUMNS = 32  # at most, since only columns and heads spread the state's pass over the device
 ALIGNED = 64  # elements, at a multiple of which each value starts in the working memory
 
 
@@ -25,14 +23,14 @@ class TileKernel(NamedTuple):
     strides from tick to tick and from row to row."""
 
     name: str
+    text: str
     buffers: tuple[int, ...]  # positions among the streams, which the working memories follow
     blocks: int  # for each row and chunk, or for each row if it is sequential
     is_sequential: bool
 
 
 class TritonSource(NamedTuple):
-    text: str
-    kernels: list[TileKernel]
+    kernels: list[list[TileKernel]]  # in the order of their launches, each in several cuts
     working: dict[DType, int]  # the elements of each working memory, for each row and chunk
 
 
@@ -42,16 +40,17 @@ class ChunkCode(NamedTuple):
     half: bool  # whether the layer's outputs are rounded more than TF32 rounds
 
 
-def chunk_code(work: Work, half: bool, bfloat16: bool) -> ChunkCode:
-    """In float16 the products are TF32, which has its precision and does not overflow."""
+def chunk_code(work: Work, half: bool, narrow: bool) -> ChunkCode:
+    """If `narrow`, most products are in bfloat16. Otherwise they are in TF32, which is as precise
+    as float16 and does not overflow."""
     if work.real != "f32":
         return ChunkCode(work, None, half)
-    return ChunkCode(work, _Writer(_narrowed(work) if half and bfloat16 else work).source(), half)
+    return ChunkCode(work, _Writer(_narrowed(work) if narrow else work).source(narrow), half)
 
 
 def _narrowed(work: Work) -> Work:
     """Products with the inverse stay wider: when keys repeat, its entries nearly cancel."""
-    tiles = Tiles(work, BLOCK, BLOCK)
+    tiles = Tiles(work, CUTS[0])
 
     def rounded(value: Value) -> Value:
         if value.op not in RENAMINGS:
@@ -71,8 +70,7 @@ def _narrowed(work: Work) -> Work:
 class _Writer:
     def __init__(self, work: Work) -> None:
         self.work = work
-        halved = any(axis.name == LEVEL for value in work.program.values for axis in value.axes)
-        self.tiles = Tiles(work, HALVED_KEYS if halved else BLOCK, BLOCK)
+        self.tiles = Tiles(work, CUTS[0])
         self.stages = Stages(work, self.tiles)
         self.working: dict[DType, int] = {}
         self.given = {value: self._outer(value, n) for value, n in work.loads.items()}
@@ -97,21 +95,23 @@ class _Writer:
         strides = dict(zip(axes, strides_of(axes), strict=True))
         return Site(f"b{position}", value.dtype, strides, offset)
 
-    def source(self) -> TritonSource:
-        texts, kernels = [PRELUDE], []
-        for stage, roots in self.stages.roots.items():
-            write = self._sequential if stage.is_sequential else self._parallel
-            printer = write(stage, roots)
-            buffers = [f"{name}, {name}_step, {name}_row" for name in printer.buffers]
-            arguments = ", ".join(["alarms, steps, given", *buffers, "PRECISION: tl.constexpr"])
+    def source(self, narrow: bool) -> TritonSource:
+        kernels: list[list[TileKernel]] = []
+        for stage in self.stages.roots:
             name = f"{'state' if stage.is_sequential else 'chunks'}{len(kernels)}"
-            texts.append(
-                "\n".join(["@triton.jit", f"def {name}({arguments}):", *printer.lines, ""])
-            )
-            positions = tuple(int(buffer[1:]) for buffer in printer.buffers)
-            blocks = prod(map(printer.tiles.turns, stage.grid))
-            kernels.append(TileKernel(name, positions, blocks, stage.is_sequential))
-        return TritonSource("\n\n".join(texts), kernels, self.working)
+            cuts = CUTS if narrow and stage not in self.stages.halving else CUTS[1:]
+            kernels.append([*dict.fromkeys(self._kernel(name, stage, cut) for cut in cuts)])
+        return TritonSource(kernels, self.working)
+
+    def _kernel(self, name: str, stage: Stage, cut: Cut) -> TileKernel:
+        write = self._sequential if stage.is_sequential else self._parallel
+        p = write(stage, self.stages.roots[stage], cut)
+        buffers = [f"{buffer}, {buffer}_step, {buffer}_row" for buffer in p.buffers]
+        arguments = ", ".join(["alarms, steps, given", *buffers, "PRECISION: tl.constexpr"])
+        text = "\n".join(["@triton.jit", f"def {name}({arguments}):", *p.lines, ""])
+        positions = tuple(int(buffer[1:]) for buffer in p.buffers)
+        blocks = prod(map(p.tiles.turns, stage.grid))
+        return TileKernel(name, text, positions, blocks, stage.is_sequential)
 
     def _begin(self, stage: Stage, tiles: Tiles, computed: Iterable[Value]) -> TilePrinter:
         """Neighbouring blocks take the same chunk, so they find its loads in the cache."""
@@ -138,19 +138,23 @@ class _Writer:
         if value in self.inner:
             p.store(self.inner[value], wanted, p.tile(wanted), False)
 
-    def _parallel(self, stage: Stage, roots: list[Value]) -> TilePrinter:
-        p = self._begin(stage, self.tiles, roots)
+    def _parallel(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
+        tiles = Tiles(self.work, cut)
+        p = self._begin(stage, tiles, roots)
         p.say("row = tl.cast(block // chunks, tl.int64)")
         self._enter_chunk(p, "block % chunks")
-        p.expect([self.tiles.whole(value) for value in roots])
+        p.expect([tiles.whole(value) for value in roots])
         for value in roots:
             self._store(p, value, None, checks=True)
         return p
 
-    def _sequential(self, stage: Stage, roots: list[Value]) -> TilePrinter:
+    def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
         """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
         only the final state is checked."""
-        work, tiles = self.work, Tiles(self.work, BLOCK, STATE_COLUMNS)
+        work, tiles = (
+            self.work,
+            Tiles(self.work, cut._replace(columns=min(cut.columns, STATE_COLUMNS))),
+        )
         assert work.state
         p = self._begin(stage, tiles, [*roots, *self.stages.carried])
         p.say("row = tl.cast(block, tl.int64)")

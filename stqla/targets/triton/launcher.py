@@ -1,6 +1,8 @@
 """Compiles a chunk program's Triton kernels for a device, and launches them."""
 
 from collections.abc import Sequence
+from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +15,9 @@ from stqla.targets.triton.jit import POINTERS, VECTOR, Parameter, Setting
 from stqla.targets.triton.kernels import TileKernel, TritonSource
 from stqla.targets.triton.work import Work
 
-# From the fastest, to the one that needs the least shared memory.
-SETTINGS = (Setting(8, 2), Setting(8, 1))
+# A product of 64 rows keeps twice as many warps busy as one of fewer.
+TALL, FEW_WARPS, MANY_WARPS = 64, 4, 8
+STAGES = (2, 1)  # The first loads a turn of a loop ahead, if shared memory has the room.
 
 
 class Limits(NamedTuple):
@@ -39,7 +42,7 @@ class TritonKernels:
             any(s == 1 and a.size * BYTES[ref.dtype] % VECTOR == 0 for a, s in ref.layout)
             for ref, _ in work.streams
         )
-        self._loaded: dict[Flavour, list[Any]] = {}
+        self._loaded: dict[Flavour, list[tuple[TileKernel, Any]]] = {}
 
     def flavour(self, places: Sequence[Located]) -> Flavour:
         """Three TF32 products are about as exact as one in float32."""
@@ -51,27 +54,40 @@ class TritonKernels:
         ]
         return Flavour("tf32" if rounds else "tf32x3", tuple(aligned))
 
-    def compiled(self, kernel: TileKernel, flavour: Flavour) -> Any:
-        """With the first setting that fits. Triton itself would accept any amount of memory."""
+    def fitted(self, cuts: list[TileKernel], flavour: Flavour) -> tuple[TileKernel, Any]:
+        """The first that fits the device and spills nothing, or else the one that spills least."""
+        found = []
+        warps = [FEW_WARPS] * (self.work.now.size < TALL) + [MANY_WARPS]
+        for kernel, count in product(cuts, warps):
+            if compiled := self._compiled(kernel, flavour, count):
+                found.append((jit.spilled_bytes(compiled), kernel, compiled))
+                if not found[-1][0]:
+                    break
+        if not found:
+            raise RuntimeError("a kernel needs more shared memory than the device has")
+        return min(found, key=itemgetter(0))[1:]
+
+    def _compiled(self, kernel: TileKernel, flavour: Flavour, warps: int) -> Any:
+        """None if it needs too much shared memory, which Triton's compiler does not check."""
         parameters = [Parameter("*i64"), Parameter("i64"), Parameter("i32")]
         aligned = flavour.aligned + (True,) * len(self.source.working)
         for n in kernel.buffers:
             dtype, vector = self.dtypes[n], VECTOR if aligned[n] else 1
             stride = Parameter("i64", max(vector // BYTES[dtype], 1))
             parameters += [Parameter(POINTERS[dtype], vector), stride, stride]
-        for setting in SETTINGS:
-            arguments = kernel.name, parameters, flavour.precision, setting, self.limits.capability
-            compiled = jit.compile_for(self.source.text, *arguments)
+        for stages in STAGES:
+            options = flavour.precision, Setting(warps, stages), self.limits.capability
+            compiled = jit.compile_for(kernel.text, kernel.name, parameters, *options)
             if compiled.metadata.shared <= self.limits.shared_bytes:
                 return compiled
-        raise RuntimeError(f"a kernel needs {compiled.metadata.shared} bytes of shared memory")
+        return None
 
     def run(self, flavour: Flavour, places: Sequence[Located], span: Span) -> None:
-        kernels, device = self.source.kernels, span.alarms.device
+        device = span.alarms.device
         if flavour not in self._loaded:
-            compiled = [self.compiled(kernel, flavour) for kernel in kernels]
+            compiled = [self.fitted(cuts, flavour) for cuts in self.source.kernels]
             with torch.cuda.device(span.alarms.get_device()):
-                for each in compiled:
+                for _, each in compiled:
                     each[1, 1, 1]  # Asking for a launcher loads it, onto the current device.
             self._loaded[flavour] = compiled
 
@@ -83,7 +99,7 @@ class TritonKernels:
             buffers.append((memory.data_ptr() + sum(sizes[:n]), tick, tick * chunks))
         header = span.alarms.data_ptr(), span.steps, int(span.given)
         stream = torch.cuda.current_stream(device).cuda_stream
-        for kernel, compiled in zip(kernels, self._loaded[flavour], strict=True):
+        for kernel, compiled in self._loaded[flavour]:
             blocks = kernel.blocks * span.batch * (1 if kernel.is_sequential else chunks)
             arguments = [number for n in kernel.buffers for number in buffers[n]]
             compiled[blocks, 1, 1](*header, *arguments, flavour.precision, stream=stream)

@@ -14,7 +14,6 @@ from stqla.targets.triton.work import INVERSE, RENAMINGS
 
 TYPES = {"bool": "int8", "u8": "uint8", "f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 COMPARISONS = ("lt", "le", "eq", "ne", "ge", "gt")
-MOST_SUMS = 4  # that share a loop, and so hold their tiles at the same time
 
 
 class Site(NamedTuple):
@@ -209,7 +208,7 @@ class TilePrinter:
         group = [wanted]
         for other in self._sums:
             taken = any(w in group or w in self.known for w in (other, other.transposed))
-            if self._looped(other.value) == axes and not taken and len(group) < MOST_SUMS:
+            if self._looped(other.value) == axes and not taken and len(group) < self.tiles.cut.sums:
                 group.append(other)
         totals = [self.let(f"tl.zeros({each.shape}, tl.float32)") for each in group]
         with self.loops(axes):

@@ -51,6 +51,7 @@ class Stages:
         large = {v for v in work.program.values if v.args and {work.key, work.column} <= {*v.axes}}
         self.carried = work.feeding() & (self.moving | large)
         self.roots: dict[Stage, list[Value]] = defaultdict(list)
+        self.halving: set[Stage] = set()  # those that loop over its levels
         self.kept: list[Value] = []
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
         program = work.program
@@ -88,6 +89,7 @@ class Stages:
             stage = self._stage(value, uses)
             uses = [self._root(stage, value, any(use.stage != stage for use in uses))]
         for use in uses:
+            self.halving.update(use.stage for axis in value.axes if axis.name == LEVEL)
             loops = use.loops + tiles.spanned(value.over)
             for operand in tiles.operands(use.wanted):
                 self._want(Use(use.stage, operand, loops))
