@@ -1,12 +1,13 @@
 """Checks the CUDA kernels on a GPU, times them beside their peers, and prints Markdown.
 
-    pip install -e ".[test]" accelerated-scan fla-core
+    pip install -e ".[test]" accelerated-scan flash-linear-attention mamba-ssm causal-conv1d
     python benchmarks/gpu.py
     python benchmarks/gpu.py bandwidth layers --json results.json
 
 Shapes are (time, batch, width). Each suite stops when its share of ten minutes is spent, and says
-what it left out; one that runs alone has more time. `--dry-run` tries this script on the CPU at toy
-sizes, and measures nothing real.
+what it left out; one that runs alone has more time. `recurrences`, `blocks` and `mamba` compile
+many kernels and may take half an hour each, so they run only if named. `--dry-run` tries this
+script on the CPU at toy sizes, and measures nothing real.
 """
 
 import argparse
@@ -22,11 +23,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 import torch
 import torch.nn.functional as F
 from isolation import isolated, serve
+from suites.gpu_memories import Contest, memory_cases
 from suites.tables import Table
 
 import stqla
@@ -178,6 +180,7 @@ SCANS = [
     if steps * batch <= 2**19
 ]
 AGREEMENT = 0.05  # the error allowed in a peer's gradients, as a share of their norm
+MEMORIES = "memories"  # the name that all their peers go by
 
 
 def scan_gates():
@@ -204,6 +207,68 @@ def time_peer(bench, name, folder):
         return bench.race({name: work})[name]
 
     serve(folder, milliseconds)
+
+
+def contest_work(contest, side):
+    function, parameters = side()
+    return training(function, contest.inputs, contest.seed, parameters)
+
+
+def time_memory_peer(bench, folder):
+    """A recurrence must give our gradients. Whole layers have weights of their own."""
+
+    def milliseconds(case):
+        contest = Contest(case, bench.device, bench.dry)
+        work = contest_work(contest, contest.peer)
+        if contest.kind == "recurrence":
+            for expected, got in zip(contest_work(contest, contest.ours)(), work(), strict=True):
+                if not (got.float() - expected).norm() <= AGREEMENT * expected.float().norm():
+                    return "has other gradients than stqla"
+        return bench.race({"peer": work})["peer"]
+
+    serve(folder, milliseconds)
+
+
+def contests(bench, kind, title):
+    """The table, and the speed-up in each case that ran."""
+    table = Table(
+        title,
+        "Forward and backward in bfloat16, in ms, for 16,384 tokens of width 2048. The peer is"
+        " flash-linear-attention, or mamba-ssm for Mamba's layers, in a process of its own.",
+    )
+    own = Bench(bench.dry, (bench.deadline - time.monotonic()) / 2)
+    for case in own.each(table, memory_cases(kind)):
+        contest = Contest(case, bench.device, bench.dry)
+        times = bench.race({"stqla": contest_work(contest, contest.ours)})
+        table.rows.append(dict(zip(("model", "K", "steps"), case[1:], strict=True)) | times)
+    torch.cuda.empty_cache()
+    ran, seconds = memory_cases(kind)[: len(table.rows)], bench.deadline - time.monotonic()
+    results = isolated(peer_command(bench, MEMORIES), ran, seconds)
+    for row, result in zip(table.rows, results, strict=True):
+        if isinstance(result, str):
+            table.note(f"{row['model']} at K = {row['K']}: the peer {result}.")
+        else:
+            row |= {"peer": result, "speed-up": result / row["stqla"]}
+    return table, [row["speed-up"] for row in table.rows if "speed-up" in row]
+
+
+def recurrences(bench):
+    table, found = contests(bench, "recurrence", "Linear memories: the recurrence alone")
+    worst(table, "speed-up", 1, found, len(memory_cases("recurrence")))
+    return table
+
+
+def blocks(bench):
+    table, found = contests(bench, "layer", "Linear memories: whole layers")
+    mean = geometric_mean(found) if len(found) == len(memory_cases("layer")) else None
+    table.at_least("speed-up, geometric mean", 1.5, mean)
+    return table
+
+
+def mamba(bench):
+    table, found = contests(bench, "Mamba-1", "Mamba-1, which has no chunked form")
+    worst(table, "speed-up", 1, found, len(memory_cases("Mamba-1")))
+    return table
 
 
 def peer_command(bench, name):
@@ -327,14 +392,15 @@ def others(bench):
 
 # Each suite, and the second of the run by which it must end.
 SUITES = {check: 210, bandwidth: 240, layers: 320, others: 360, scans: 540}
+LONG_SUITES, LONG_SECONDS = (recurrences, blocks, mamba), 1800
 
 
 def main():
-    suites = {suite.__name__: suite for suite in SUITES}
+    suites = {suite.__name__: suite for suite in (*SUITES, *LONG_SUITES)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; all by default")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}")
     parser.add_argument("--json", type=Path, help="also write the tables here")
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
@@ -345,6 +411,8 @@ def main():
         parser.error("PyTorch sees no CUDA device")
 
     torch.manual_seed(0)
+    if args.peer and args.peer[0] == MEMORIES:
+        return time_memory_peer(Bench(args.dry_run, 0), args.peer[1])
     if args.peer:
         return time_peer(Bench(args.dry_run, 0), *args.peer)
 
@@ -352,8 +420,9 @@ def main():
     print(f"# {machine}; PyTorch {torch.__version__}\n")
     start, tables = time.monotonic(), {}
     for name, suite in suites.items():
-        if name in args.suites or not args.suites:
-            tables[name] = suite(Bench(args.dry_run, start + SUITES[suite] - time.monotonic()))
+        if name in args.suites or (suite in SUITES and not args.suites):
+            left = start + SUITES[suite] - time.monotonic() if suite in SUITES else LONG_SECONDS
+            tables[name] = suite(Bench(args.dry_run, left))
             print(tables[name], flush=True)
             torch.cuda.empty_cache()
             if args.json:

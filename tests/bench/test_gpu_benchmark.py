@@ -104,3 +104,76 @@ def test_a_peer_is_timed_only_if_it_computes_the_cell(gpu, monkeypatch, name, fu
     monkeypatch.setattr(gpu, "serve", lambda _, answer: answers.extend(map(answer, gpu.SCANS)))
     gpu.time_peer(gpu.Bench(True, 0), name, None)
     assert answers == [1.0 if agrees else "has other gradients than stqla"] * 2
+
+
+@pytest.mark.parametrize(
+    ("suite", "answer", "met"),
+    [
+        ("blocks", "1.6", "yes"),
+        ("blocks", "1.4", "**no**"),
+        ("blocks", "9 if case[3] else 'has other gradients'", "not measured"),
+        ("recurrences", "1 + case[3] - 0.1", "**no**"),
+        ("mamba", "1.0", "yes"),
+    ],
+)
+def test_the_targets_of_linear_memories(gpu, monkeypatch, suite, answer, met):
+    monkeypatch.setattr(gpu, "memory_cases", lambda kind: [(kind, "GLA", 64, n) for n in (0, 1)])
+    monkeypatch.setattr(gpu, "Contest", lambda *_: SimpleNamespace(ours=None))
+    monkeypatch.setattr(gpu, "contest_work", lambda *_: None)
+    monkeypatch.setattr(gpu, "peer_command", lambda bench, name: peer(answer))
+    assert [target["met"] for target in getattr(gpu, suite)(gpu.Bench(True, 600)).targets] == [met]
+
+
+def stepped(q, writes, gates):
+    """As the peer documents its functions: (batch, time, heads, ...), with gates as logarithms."""
+    state, ys = 0, []
+    for t in range(q.shape[1]):
+        gate = gates[:, t].float().exp()
+        state = writes(t, state, gate[..., None] if gate.dim() == 3 else gate[..., None, None])
+        ys.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t].float()))
+    return torch.stack(ys, 1).to(q.dtype), None
+
+
+def outer(k, v):
+    return k.float()[..., None] * v.float()[..., None, :]
+
+
+def gated(q, k, v, g, scale):
+    return stepped(q * scale, lambda t, state, gate: gate * state + outer(k[:, t], v[:, t]), g)
+
+
+def delta(q, k, v, g, beta, terms=1, *, scale):
+    def writes(t, state, gate):
+        state = gate * state
+        for i in range(t * terms, (t + 1) * terms):
+            error = v[:, i] - (state * k[:, i, ..., None]).sum(-2)
+            state = state + outer(k[:, i], beta[:, i, :, None] * error)
+        return state
+
+    return stepped(q * scale, writes, g)
+
+
+def low_rank(r, w, k, v, a, b, scale):
+    def writes(t, state, gate):
+        read = (state * a[:, t, ..., None].float()).sum(-2)
+        return gate * state + outer(b[:, t], read) + outer(k[:, t], v[:, t])
+
+    return stepped(r * scale, writes, w)
+
+
+@pytest.mark.slow
+def test_each_recurrence_is_what_its_peer_documents(gpu, monkeypatch):
+    memories, answers = import_module("suites.gpu_memories"), []
+    peers = {"gla": gated, "simple_gla": gated, "rwkv7": low_rank}
+    monkeypatch.setattr(memories, "_imported", lambda path: peers.get(path.split(".")[2], delta))
+    each = [("recurrence", name, 16, 4) for name in memories.RECURRENCES]
+    monkeypatch.setattr(gpu, "serve", lambda _, answer: answers.extend(map(answer, each)))
+    gpu.time_memory_peer(gpu.Bench(True, 0), None)
+    assert answers == [1.0] * 7
+
+
+@pytest.mark.slow
+def test_each_whole_layer_runs(gpu):
+    for name in import_module("suites.gpu_memories").LAYERS:
+        contest = gpu.Contest(("layer", name, 16, 4), "cpu", dry=True)
+        assert all(g.isfinite().all() for g in gpu.contest_work(contest, contest.ours)())
