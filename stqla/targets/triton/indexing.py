@@ -74,6 +74,7 @@ class Cut(NamedTuple):
     keys: int
     columns: int
     sums: int  # that share a loop
+    apart: bool = False  # whether it gives only one of a kernel's values
 
 
 class Tiles:

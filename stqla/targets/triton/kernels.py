@@ -1,6 +1,7 @@
 """Writes the Triton kernels of a chunk program. Their text holds numbers and generated names."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from math import prod
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
 
 # From the fastest to the one that needs the fewest registers. Products in float32, and the scans of
 # a halving, are known to need more than the first allows.
-CUTS = (Cut(64, 64, 4), Cut(32, 32, 4), Cut(32, 32, 2), Cut(16, 32, 2), Cut(16, 16, 1))
+CUTS = (Cut(64, 64, 4), Cut(32, 32, 4), Cut(16, 32, 2), Cut(32, 32, 2, True), Cut(16, 16, 1, True))
 STATE_COLUMNS = 32  # at most, since only columns and heads spread the state's pass over the device
 ALIGNED = 64  # elements, at a multiple of which each value starts in the working memory
 
@@ -105,12 +106,14 @@ class _Writer:
 
     def _kernel(self, name: str, stage: Stage, cut: Cut) -> TileKernel:
         write = self._sequential if stage.is_sequential else self._parallel
-        p = write(stage, self.stages.roots[stage], cut)
+        roots = self.stages.roots[stage]
+        p = write(stage, roots, cut)
         buffers = [f"{buffer}, {buffer}_step, {buffer}_row" for buffer in p.buffers]
         arguments = ", ".join(["alarms, steps, given", *buffers, "PRECISION: tl.constexpr"])
         text = "\n".join(["@triton.jit", f"def {name}({arguments}):", *p.lines, ""])
         positions = tuple(int(buffer[1:]) for buffer in p.buffers)
         blocks = prod(map(p.tiles.turns, stage.grid))
+        blocks *= len(roots) if cut.apart and not stage.is_sequential else 1
         return TileKernel(name, text, positions, blocks, stage.is_sequential)
 
     def _begin(self, stage: Stage, tiles: Tiles, computed: Iterable[Value]) -> TilePrinter:
@@ -141,11 +144,15 @@ class _Writer:
     def _parallel(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
         tiles = Tiles(self.work, cut)
         p = self._begin(stage, tiles, roots)
+        if apart := cut.apart and len(roots) > 1:
+            p.say(f"part, block = block % {len(roots)}, block // {len(roots)}")
         p.say("row = tl.cast(block // chunks, tl.int64)")
         self._enter_chunk(p, "block % chunks")
-        p.expect([tiles.whole(value) for value in roots])
-        for value in roots:
-            self._store(p, value, None, checks=True)
+        for n, part in enumerate([[root] for root in roots] if apart else [roots]):
+            with p.scope(f"if part == {n}:") if apart else nullcontext():
+                p.expect([tiles.whole(value) for value in part])
+                for value in part:
+                    self._store(p, value, None, checks=True)
         return p
 
     def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:

@@ -1,7 +1,7 @@
 """Prints the tiles of values as Triton. Its compiler lays them out, and owns the barriers."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count
 from math import isfinite
 from typing import NamedTuple
@@ -51,9 +51,12 @@ class TilePrinter:
         self.say(f"{name} = {code}")
         return name
 
+    def loop(self, counter: str, turns: int | str) -> AbstractContextManager[None]:
+        return self.scope(f"for {counter} in range({turns}):")
+
     @contextmanager
-    def loop(self, counter: str, turns: int | str) -> Iterator[None]:
-        self.say(f"for {counter} in range({turns}):")
+    def scope(self, header: str) -> Iterator[None]:
+        self.say(header)
         outer = self.known, self._sums
         self.known, self._indent = dict(self.known), self._indent + 1
         yield
