@@ -74,12 +74,14 @@ def interpreting(memory=None):
         return Handle(_product(a.data, b.data, precision.name) + total.data, tl.float32)
 
     def generic_scan(self, tensors):
-        """The interpreter's own combines one entry at a time. This takes a slice at a time."""
-        arrays, found = [np.moveaxis(t.handle.data, self.axis, 0) for t in tensors], []
-        for entries in zip(*arrays, strict=True):
-            found.append(self.combine_fn.fn(*found[-1], *entries) if found else entries)
-        stacks = (np.stack(each, self.axis) for each in zip(*found, strict=True))
-        return [self.to_tensor(stack, tl.float32) for stack in stacks]
+        """The interpreter's own combines one entry after another. A GPU builds a tree."""
+        arrays, reach = [np.moveaxis(t.handle.data, self.axis, 0).copy() for t in tensors], 1
+        while reach < len(arrays[0]):
+            pairs = *(a[:-reach] for a in arrays), *(a[reach:] for a in arrays)
+            for array, new in zip(arrays, self.combine_fn.fn(*pairs), strict=True):
+                array[reach:] = new
+            reach *= 2
+        return [self.to_tensor(np.moveaxis(a, 0, self.axis), tl.float32) for a in arrays]
 
     def check(pointers, mask):
         touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]

@@ -50,6 +50,17 @@ AWKWARD = {
         "q: K, k: K, v: (G, V), g: G, b: G",
         f"old = g * S[t-1]\nS: (G, K, V) = old + {DELTA}\n{READ}",
     ),
+    "several keys": (
+        "q: (G, K), k: (R, G, K), v: (R, G, V), g: G, b: G",
+        f"""size R = 2
+        old = g * S[t-1]
+        S: (G, K, V) = old + sum({DELTA}, R) / 2
+        {READ}""",
+    ),
+    "no gate": (
+        "q: (G, K), k: (G, K), v: (G, V)",
+        f"S: (G, K, V) = S[t-1] + outer(k, v) + k - v\n{READ}",
+    ),
     "two reads": (
         "q: (G, K), k: (G, K), v: (G, V), g: G",
         "S = g * S[t-1] + outer(k, v) / 2\ny = dot(S[t-1], q, K) * tanh(sum(S, K))",

@@ -46,9 +46,9 @@ def alarms(launched):
     """The rows that each run of chunks left to the steps, which would hide any fault of theirs."""
     found, run = [], Runner.run
 
-    def noted(self, places, span, way):
-        run(self, places, span, way)
-        found.append(span.alarms.nonzero().flatten().tolist())
+    def noted(self, places, call, way):
+        run(self, places, call, way)
+        found.append(call.alarms.nonzero().flatten().tolist())
 
     with patch.object(Runner, "run", noted):
         yield found
@@ -149,8 +149,8 @@ def test_infinities_and_nans_go_where_steps_put_them(device, alarms, name, way):
     given["v"][70, 1, 5], reset[80, 1] = torch.inf, True
     # The gates' product overflows, while the state is 0.
     gate[:8, 2], given["v"][:8, 2], given["S"][2] = 1e10, 0, 0
-    for other in {"u", "n"} & given.keys():
-        given[other][:8, 2] = 0 if other == "u" else given[other][:8, 2]
+    if "u" in given:
+        given["u"][:8, 2] = 0
     with forcing(memories="steps"):
         torch.manual_seed(1)
         stepped = both(subject, given, device=device)

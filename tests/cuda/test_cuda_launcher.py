@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stqla
-from stqla.targets.cuda import nvrtc
+from stqla.targets.cuda import chunk, nvrtc
 from stqla.targets.cuda.device import Device
 from stqla.targets.cuda.driver import Launches
 from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
@@ -43,7 +43,7 @@ def products(monkeypatch):
     def count(*args, **options):
         seen["products"] += 1
 
-    monkeypatch.setattr(torch.Tensor, "addmm_", count)
+    monkeypatch.setitem(chunk._MULTIPLIERS, 2, count)
     return seen
 
 

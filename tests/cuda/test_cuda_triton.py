@@ -12,12 +12,16 @@ from stqla import compiler
 from stqla.compiler import Task
 from stqla.targets.cuda import target
 from stqla.targets.cuda.driver import Twinned
-from stqla.targets.triton.launcher import Flavour, Limits, TritonKernels
+from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
 from tests.cuda.interpreter import require_triton
 from tests.cuda.memories import STRUCTURES, memory
 from tests.kernels.harness import Subject
 
-A100, H100, SMALLEST = Limits(80, 163 << 10), Limits(90, 227 << 10), Limits(86, 99 << 10)
+A100, H100, SMALLEST = (
+    DeviceLimits(80, 163 << 10),
+    DeviceLimits(90, 227 << 10),
+    DeviceLimits(86, 99 << 10),
+)
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 
 

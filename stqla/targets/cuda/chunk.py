@@ -30,7 +30,7 @@ from stqla.targets.cuda.frame import (
 from stqla.targets.cuda.grid import FEW_STEPS, Forced, Grid, Way, choose_grid
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.target import CudaSource
-from stqla.targets.triton.batched import Located, Span
+from stqla.targets.triton.batched import Invocation, Located
 from stqla.targets.triton.runner import Runner
 from stqla.targets.triton.work import Stream
 
@@ -203,7 +203,7 @@ class Chunk:
             alarms = self.work[start : start + 8 * self.batch].view(torch.int64).zero_()
             given = all(ref.slot not in missing for ref, clock in work.streams if clock == "call")
             places = [self.located(stream, work.now.size) for stream in work.streams]
-            runner.run(places, Span(steps, self.batch, given, alarms), way)
+            runner.run(places, Invocation(steps, self.batch, given, alarms), way)
         for sweep in job.twin:
             self.sweep(sweep)
 

@@ -14,7 +14,7 @@ from stqla.targets.cuda.device import device_for
 from stqla.targets.cuda.driver import Twinned, launches_of
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
 from stqla.targets.cuda.target import CudaSource
-from stqla.targets.triton.launcher import Limits
+from stqla.targets.triton.launcher import DeviceLimits
 from stqla.targets.triton.runner import Runner
 
 
@@ -24,7 +24,7 @@ class CudaCode:
     def __init__(self, signature: Signature, source: CudaSource, device: torch.device) -> None:
         self.signature, self.source, self.device = signature, source, device_for(device)
         self._launches = [*launches_of([*source.jobs, *source.after])]
-        limits = Limits(self.device.capability, self.device.shared_bytes)
+        limits = DeviceLimits(self.device.capability, self.device.shared_bytes)
         twinned = ((n, job) for n, job in enumerate(source.jobs) if isinstance(job, Twinned))
         self.runners = {n: Runner(job.chunks, limits) for n, job in twinned}  # by position
         self.functions = self.device.functions(source.main, [job.main for job in self._launches])

@@ -3,17 +3,18 @@
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
 from stqla.step.chunk import Chunked, chunk
-from stqla.step.halving import halving_scores
+from stqla.step.halving import LEVEL, halving_scores
 from stqla.step.program import Program
 from stqla.step.value import Value
 from stqla.targets.cuda.warp import WarpSweep
 from stqla.targets.triton.indexing import LEAST_BLOCK
-from stqla.targets.triton.work import column_of
+from stqla.targets.triton.work import column_of, walked_axes
 
 # The steps of a chunk, or with several rank-one terms the rows of their system. A product in TF32
 # takes up to four times the registers of one in bfloat16.
 NARROW_CHUNK, WIDE_CHUNK = 64, 32
 MOST_KEYS = 256  # A block holds the whole key axis of some columns in its registers.
+HALVED_SCORES = 2  # that backward can hold together, under a gate on each key, in a whole chunk
 MOST_TERMS = 8  # that read the state, for each step
 
 
@@ -22,10 +23,15 @@ def chunker(program: Program, state: Value) -> Chunked | None:
     narrow = all(value.dtype == "bf16" for value in program.outputs.values())
     size = NARROW_CHUNK if narrow else WIDE_CHUNK
     found = chunk(program, state, size, halving_scores, ragged=True)
-    if not found or len(found.looped) > MOST_TERMS:
+    if not found:
         return None
-    if (terms := len(found.looped)) > 1:
-        size = max(size >> (terms - 1).bit_length(), LEAST_BLOCK)
+    rows = max([axis.size for axis in walked_axes(found.program)], default=size)
+    if (terms := rows // size) > MOST_TERMS:
+        return None
+    halved = (v for v in found.program.values if any(axis.name == LEVEL for axis in v.axes))
+    shares = max(terms, -(-sum(value.op == "dot" for value in halved) // HALVED_SCORES))
+    if shares > 1:
+        size = max(size >> (shares - 1).bit_length(), LEAST_BLOCK)
         found = chunk(program, state, size, halving_scores, ragged=True)
     if not (found and (column := column_of(found))):
         return None

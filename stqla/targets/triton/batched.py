@@ -32,7 +32,7 @@ class Located(NamedTuple):
         return self.memory.data_ptr() + self.start
 
 
-class Span(NamedTuple):
+class Invocation(NamedTuple):
     """What one run covers."""
 
     steps: int
@@ -55,23 +55,23 @@ class Batched:
         made = (value for value in program.values if value.op not in ("view", "spread", "slice"))
         self.row_bytes = sum(count(v.axes) for v in made) * BYTES[program.real] // work.now.size
 
-    def run(self, places: Sequence[Located], span: Span) -> None:
-        work, device = self.work, span.alarms.device
+    def run(self, places: Sequence[Located], call: Invocation) -> None:
+        work, device = self.work, call.alarms.device
         real, size = DTYPES[work.program.real], work.now.size
-        steps = torch.arange(-(-span.steps // size) * size, device=device).view(-1, 1, size)
-        known = {v: self._load(n, places[n], span, steps).to(real) for v, n in work.loads.items()}
+        steps = torch.arange(-(-call.steps // size) * size, device=device).view(-1, 1, size)
+        known = {v: self._load(n, places[n], call, steps).to(real) for v, n in work.loads.items()}
         with torch.autocast(device.type, enabled=False):
             for value in self.before:
                 known[value] = (
-                    _compute(value, known) if value.args else _leaf(value, steps, span, real)
+                    _compute(value, known) if value.args else _leaf(value, steps, call, real)
                 )
             if work.state:
-                self._store(-1, places[-1], span, self._loop(known, len(steps)))
+                self._store(-1, places[-1], call, self._loop(known, len(steps)))
             for value in self.after:
                 known[value] = _compute(value, known)
         for value, n in work.stores:
             self._store(
-                n, places[n], span, known[value].expand(len(steps), span.batch, *_shape(value.axes))
+                n, places[n], call, known[value].expand(len(steps), call.batch, *_shape(value.axes))
             )
 
     def _loop(self, known: dict[Value, Tensor], chunks: int) -> Tensor:
@@ -87,31 +87,31 @@ class Batched:
         known |= zip(self.stacked, map(torch.cat, zip(*found[::order], strict=True)), strict=True)
         return state
 
-    def _load(self, position: int, place: Located, span: Span, steps: Tensor) -> Tensor:
+    def _load(self, position: int, place: Located, call: Invocation, steps: Tensor) -> Tensor:
         stream = self.work.streams[position]
-        if stream.clock == "call" and not span.given:
-            return place.memory.new_zeros(()).expand(1, span.batch, *_shape(stream.ref.axes))
-        view = self._view(stream, place, span)
+        if stream.clock == "call" and not call.given:
+            return place.memory.new_zeros(()).expand(1, call.batch, *_shape(stream.ref.axes))
+        view = self._view(stream, place, call)
         if stream.clock != "step":
             return view
-        steps = steps[:, 0].clamp(max=span.steps - 1)
-        return view[span.steps - 1 - steps if place.tick < 0 else steps].transpose(1, 2)
+        steps = steps[:, 0].clamp(max=call.steps - 1)
+        return view[call.steps - 1 - steps if place.tick < 0 else steps].transpose(1, 2)
 
-    def _store(self, position: int, place: Located, span: Span, result: Tensor) -> None:
+    def _store(self, position: int, place: Located, call: Invocation, result: Tensor) -> None:
         stream = self.work.streams[position]
         if stream.clock == "step":
-            result = result.transpose(1, 2).flatten(0, 1)[: span.steps]
-        self._view(stream, place, span).copy_(result.flip(0) if place.tick < 0 else result)
+            result = result.transpose(1, 2).flatten(0, 1)[: call.steps]
+        self._view(stream, place, call).copy_(result.flip(0) if place.tick < 0 else result)
         is_finite = result.isfinite().all([0, *range(LEAD, result.dim())])
-        span.alarms.masked_fill_(~is_finite, 1)
+        call.alarms.masked_fill_(~is_finite, 1)
 
-    def _view(self, stream: Stream, place: Located, span: Span) -> Tensor:
+    def _view(self, stream: Stream, place: Located, call: Invocation) -> Tensor:
         """(ticks, batch, *axes), in the order in which the ticks lie in memory."""
         ref, memory = stream.ref, place.memory.view(DTYPES[stream.ref.dtype])
-        ticks = {"step": span.steps, "chunk": -(-span.steps // self.work.now.size), "call": 1}
+        ticks = {"step": call.steps, "chunk": -(-call.steps // self.work.now.size), "call": 1}
         start = int(memory.storage_offset()) + place.start // memory.itemsize
         start += min(place.tick, 0) * (ticks[stream.clock] - 1)
-        shape = ticks[stream.clock], span.batch, *_shape(ref.axes)
+        shape = ticks[stream.clock], call.batch, *_shape(ref.axes)
         return memory.as_strided(shape, (abs(place.tick), place.row, *ref.strides), start)
 
 
@@ -125,12 +125,12 @@ def _aligned(tensor: Tensor, axes: Shape, wanted: Shape) -> Tensor:
     return tensor.permute(*range(LEAD), *order)[:, :, *added]
 
 
-def _leaf(value: Value, steps: Tensor, span: Span, real: torch.dtype) -> Tensor:
+def _leaf(value: Value, steps: Tensor, call: Invocation, real: torch.dtype) -> Tensor:
     if value.op == "number":
         return torch.full((1, 1), value.number, dtype=real, device=steps.device)
     if value.op == "index":
         return torch.arange(value.axes[0].size, dtype=real, device=steps.device)[None, None]
-    return (steps < span.steps).to(real)  # It says which steps are the call's.
+    return (steps < call.steps).to(real)  # It says which steps are the call's.
 
 
 def _compute(value: Value, known: dict[Value, Tensor]) -> Tensor:

@@ -8,22 +8,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from stqla.step.value import REDUCTIONS, Axis, Shape, Value, count
-from stqla.targets.triton.work import INVERSE, Work
+from stqla.targets.triton.work import INVERSE, Work, walked_axes
 
 LEAST_BLOCK = 16  # Tensor cores take nothing smaller.
 SCANS = ("decay", "decay_back")
 COSTLY = (*REDUCTIONS, *SCANS, INVERSE)
 
 
-class Index(NamedTuple):
+class Subscript(NamedTuple):
     code: str  # an integer, or a vector of them
     limit: int  # They are less than this, which may exceed the size of the axis.
     side: int | None = None  # of the tile, along which a vector lies
     length: int = 1
-    follows: frozenset[Axis] = frozenset()  # the loops, and the axes of the grid, that move it
+    follows: frozenset[str] = frozenset()  # the counters that move it, if their axes are large
 
     @classmethod
-    def fixed(cls, position: int) -> "Index":
+    def fixed(cls, position: int) -> "Subscript":
         return cls(str(position), position + 1)
 
     @property
@@ -31,30 +31,29 @@ class Index(NamedTuple):
         """Its code, in a shape that broadcasts against the tile."""
         return f"({self.code})" + {None: "", 0: "[:, None]", 1: "[None, :]"}[self.side]
 
-    def changed(self, code: str, limit: int) -> "Index":
-        if self.code.isdigit():
-            raise AssertionError("a fixed index is worked out at once")
+    def changed(self, code: str, limit: int) -> "Subscript":
+        """`code` has a pair of braces where its own goes."""
         return self._replace(code=code.format(f"({self.code})"), limit=limit)
 
-    def digit(self, stride: int, size: int) -> "Index":
+    def digit(self, stride: int, size: int) -> "Subscript":
         if self.code.isdigit():
-            return Index.fixed(int(self.code) // stride % size)
+            return Subscript.fixed(int(self.code) // stride % size)
         return self.changed(f"{{}} // {stride} % {size}", size)
 
 
-At = Mapping[Axis, Index]
+At = Mapping[Axis, Subscript]
 
 
 class Wanted(NamedTuple):
     value: Value
-    indices: tuple[Index, ...]
+    indices: tuple[Subscript, ...]
 
     @classmethod
     def of(cls, value: Value, at: At) -> "Wanted":
         return cls(value, tuple(at[axis] for axis in value.axes))
 
     @property
-    def at(self) -> dict[Axis, Index]:
+    def at(self) -> dict[Axis, Subscript]:
         return dict(zip(self.value.axes, self.indices, strict=True))
 
     @property
@@ -83,8 +82,7 @@ class Tiles:
     def __init__(self, work: Work, cut: Cut) -> None:
         values = work.program.values
         self.key, self.column, self.cut = work.key, work.column, cut
-        steps = [axis for value in values if value.op in (*SCANS, INVERSE) for axis in value.along]
-        steps += work.steps
+        steps = {*work.steps, *walked_axes(work.program)}
         self.blocks = {axis: _padded(axis.size) for axis in sorted(steps)}
         self.steps = tuple(self.blocks)
         for axis, block in ((work.key, cut.keys), (work.column, cut.columns)):
@@ -105,19 +103,23 @@ class Tiles:
     def tiled(self, axes: Shape) -> Shape:
         return tuple(axis for axis in self.blocks if axis in axes)
 
-    def counter(self, axis: Axis) -> str:
-        return f"i{self.numbers[axis]}"
+    def counter(self, axis: Axis, depth: int = 0) -> str:
+        """A sum within a loop or a grid over the same axis is told apart by its depth."""
+        return f"i{self.numbers[axis]}_{depth}"
 
-    def index(self, axis: Axis, side: int | None, turn: int | None = None) -> Index:
+    def counters(self, axes: Iterable[Axis], depth: int = 0) -> tuple[str, ...]:
+        return tuple(self.counter(axis, depth) for axis in self.spanned(axes) if axis.size > 1)
+
+    def index(self, axis: Axis, side: int | None, turn: int | None, depth: int = 0) -> Subscript:
         """The block at which the axis's counter stands, or else that one."""
-        turns, block = self.turns(axis), self.blocks.get(axis)
-        follows = frozenset(self.spanned([axis]))
+        turns, block, counter = self.turns(axis), self.blocks.get(axis), self.counter(axis, depth)
+        follows = frozenset(self.counters([axis], depth if turn is None else 0))
         if block is None:
-            return Index(self.counter(axis) if turns > 1 else "0", turns, follows=follows)
+            return Subscript(counter if turns > 1 else "0", turns, follows=follows)
         code = f"tl.arange(0, {block})"
         if turns > 1:
-            code += f" + {self.counter(axis) if turn is None else turn} * {block}"
-        return Index(code, (turns if turn is None else turn + 1) * block, side, block, follows)
+            code += f" + {counter if turn is None else turn} * {block}"
+        return Subscript(code, (turns if turn is None else turn + 1) * block, side, block, follows)
 
     def whole(self, value: Value, key_turn: int | None = None) -> Wanted:
         """The tile in which a value is stored."""
@@ -134,7 +136,7 @@ class Tiles:
             value.op == "dot" and len(self.tiled(value.axes)) == 2 and bool(self.tiled(value.over))
         )
 
-    def operands(self, wanted: Wanted, key_turn: int | None = None) -> list[Wanted]:
+    def operands(self, wanted: Wanted, depth: int = 1, key_turn: int | None = None) -> list[Wanted]:
         """Those of a product come left first. A join lists only the parts that it may take."""
         value, at = wanted.value, wanted.at
         if value.op == "join":
@@ -154,16 +156,16 @@ class Tiles:
                 "tl.maximum({} - 1, 0)" if value.op == "decay" else back, axis.size
             )
         elif value.op in REDUCTIONS:
-            return self._terms(wanted, key_turn)
+            return self._terms(wanted, depth, key_turn)
         return [Wanted.of(arg, at) for arg in value.args]
 
-    def _terms(self, wanted: Wanted, key_turn: int | None) -> list[Wanted]:
+    def _terms(self, wanted: Wanted, depth: int, key_turn: int | None) -> list[Wanted]:
         value, at = wanted.value, wanted.at
 
-        def summed(sides: Iterable[int]) -> dict[Axis, Index]:
+        def summed(sides: Iterable[int]) -> dict[Axis, Subscript]:
             side_of = dict(zip(self.tiled(value.over), sides, strict=False))
             turns = {self.key: key_turn}
-            return {a: self.index(a, side_of.get(a), turns.get(a)) for a in value.over}
+            return {a: self.index(a, side_of.get(a), turns.get(a), depth) for a in value.over}
 
         if not self.is_product(value):
             taken = {index.side for index in wanted.indices}
@@ -188,7 +190,7 @@ def parts(join: Wanted) -> Iterator[tuple[Wanted, int]]:
         if index.code.isdigit():
             if not offset <= int(index.code) < offset + size:
                 continue
-            inner = Index.fixed(int(index.code) - offset)
+            inner = Subscript.fixed(int(index.code) - offset)
         else:  # Positions outside the part wrap around, so that no load strays.
             inner = index.changed(f"({{}} + {-offset % size}) % {size}", size)
         yield Wanted.of(part, at | _unflattened(own, inner)), offset + size
@@ -198,10 +200,10 @@ def _padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), LEAST_BLOCK)
 
 
-def _viewed(view: Wanted) -> dict[Axis, Index]:
+def _viewed(view: Wanted) -> dict[Axis, Subscript]:
     """Matches the shortest runs of axes that have the same number of entries."""
     at, source = view.at, view.value.args[0].axes
-    found = {axis: at.get(axis, Index.fixed(0)) for axis in source if axis.size == 1}
+    found = {axis: at.get(axis, Subscript.fixed(0)) for axis in source if axis.size == 1}
     new, old = ([axis for axis in axes if axis.size > 1] for axes in (view.value.axes, source))
     while new:
         given, taken = [new.pop(0)], [old.pop(0)]
@@ -212,20 +214,20 @@ def _viewed(view: Wanted) -> dict[Axis, Index]:
     return found
 
 
-def _flattened(axes: Shape, at: At, offset: int = 0) -> Index:
+def _flattened(axes: Shape, at: At, offset: int = 0) -> Subscript:
     terms = [(at[axis], count(axes[n + 1 :])) for n, axis in enumerate(axes)]
     if len(terms) == 1 and not offset:
         return terms[0][0]
     limit = offset + 1 + sum((index.limit - 1) * stride for index, stride in terms)
     if all(index.code.isdigit() for index, _ in terms):
-        return Index.fixed(limit - 1)
+        return Subscript.fixed(limit - 1)
     code = " + ".join([*(f"({index.code}) * {stride}" for index, stride in terms), str(offset)])
     widest = max((index for index, _ in terms), key=lambda index: index.length)
-    follows = frozenset(axis for index, _ in terms for axis in index.follows)
+    follows = frozenset(name for index, _ in terms for name in index.follows)
     return widest._replace(code=code, limit=limit, follows=follows)
 
 
-def _unflattened(axes: Shape, index: Index) -> dict[Axis, Index]:
+def _unflattened(axes: Shape, index: Subscript) -> dict[Axis, Subscript]:
     if len(axes) == 1:
         return {axes[0]: index}
     return {axis: index.digit(count(axes[n + 1 :]), axis.size) for n, axis in enumerate(axes)}

@@ -16,7 +16,7 @@ VECTOR = 16  # bytes that a thread moves at once, if they are aligned
 POINTERS = {"bool": "*i8", "u8": "*u8", "f16": "*fp16", "bf16": "*bf16", "f32": "*fp32"}
 
 
-class Parameter(NamedTuple):
+class Formal(NamedTuple):
     type: str  # in Triton's spelling
     multiple: int = 1  # of which every argument is
 
@@ -47,7 +47,7 @@ def functions(text: str) -> dict[str, Any]:
 def compile_for(
     text: str,
     name: str,
-    parameters: list[Parameter],
+    parameters: list[Formal],
     precision: str,
     setting: Setting,
     capability: int,

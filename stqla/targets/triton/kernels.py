@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from stqla.step.program import rebuild
 from stqla.step.value import Axis, DType, Shape, Value, count, m, strides_of
 from stqla.targets.triton.indexing import Cut, Tiles
-from stqla.targets.triton.printer import Site, TilePrinter
-from stqla.targets.triton.stages import Stage, Stages
+from stqla.targets.triton.printer import Storage, TilePrinter
+from stqla.targets.triton.stages import Stage, Staging
 from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
 
 # From the fastest to the one that needs the fewest registers. Products in float32, and the scans of
@@ -46,7 +47,7 @@ def chunk_code(work: Work, half: bool, narrow: bool) -> ChunkCode:
     as float16 and does not overflow."""
     if work.real != "f32":
         return ChunkCode(work, None, half)
-    return ChunkCode(work, _Writer(_narrowed(work) if narrow else work).source(narrow), half)
+    return ChunkCode(work, _KernelWriter(_narrowed(work) if narrow else work).source(narrow), half)
 
 
 def _narrowed(work: Work) -> Work:
@@ -54,6 +55,9 @@ def _narrowed(work: Work) -> Work:
     tiles = Tiles(work, CUTS[0])
 
     def rounded(value: Value) -> Value:
+        if value.op == "where" and value.args[2] == m.number(0, work.real):  # It is a mask.
+            kept, zero = rounded(value.args[1]), m.number(0, "bf16")
+            return replace(value, args=(value.args[0], kept, zero), dtype="bf16")
         if value.op not in RENAMINGS:
             return m.cast(value, "bf16")
         return (m.view if value.op == "view" else m.spread)(rounded(value.args[0]), value.axes)
@@ -68,11 +72,11 @@ def _narrowed(work: Work) -> Work:
     return work._replace(states=dict(program.states), stores=list(stores))
 
 
-class _Writer:
+class _KernelWriter:
     def __init__(self, work: Work) -> None:
         self.work = work
         self.tiles = Tiles(work, CUTS[0])
-        self.stages = Stages(work, self.tiles)
+        self.stages = Staging(work, self.tiles)
         self.working: dict[DType, int] = {}
         self.given = {value: self._outer(value, n) for value, n in work.loads.items()}
         self.results = [(value, self._outer(value, n)) for value, n in work.stores]
@@ -81,20 +85,20 @@ class _Writer:
         self.inner = {v: self._inner(v) for v in self.stages.kept if v not in self.sites}
         self.sites |= self.inner | {v: site for v, site in self.given.items() if v.op != "past"}
 
-    def _outer(self, value: Value, position: int) -> Site:
+    def _outer(self, value: Value, position: int) -> Storage:
         ref, clock = self.work.streams[position]
         now = value.axes[0] if clock == "step" else None
         strides = {axis: ref.stride(axis) for axis in value.axes if axis != now}
-        return Site(f"b{position}", ref.dtype, strides, clock=clock, now=now)
+        return Storage(f"b{position}", ref.dtype, strides, clock=clock, now=now)
 
-    def _inner(self, value: Value) -> Site:
+    def _inner(self, value: Value) -> Storage:
         tiled = self.tiles.tiled(value.axes)
         axes = (*(axis for axis in value.axes if axis not in tiled), *tiled)
         offset = self.working.get(value.dtype, 0)
         self.working[value.dtype] = offset + -(-count(axes) // ALIGNED) * ALIGNED
         position = len(self.work.streams) + list(self.working).index(value.dtype)
         strides = dict(zip(axes, strides_of(axes), strict=True))
-        return Site(f"b{position}", value.dtype, strides, offset)
+        return Storage(f"b{position}", value.dtype, strides, offset)
 
     def source(self, narrow: bool) -> TritonSource:
         kernels: list[list[TileKernel]] = []
@@ -158,10 +162,8 @@ class _Writer:
     def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
         """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
         only the final state is checked."""
-        work, tiles = (
-            self.work,
-            Tiles(self.work, cut._replace(columns=min(cut.columns, STATE_COLUMNS))),
-        )
+        work = self.work
+        tiles = Tiles(work, cut._replace(columns=min(cut.columns, STATE_COLUMNS)))
         assert work.state
         p = self._begin(stage, tiles, [*roots, *self.stages.carried])
         p.say("row = tl.cast(block, tl.int64)")

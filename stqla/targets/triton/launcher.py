@@ -10,17 +10,19 @@ import torch
 from stqla.schedule.signature import BYTES
 from stqla.step.value import DType
 from stqla.targets.triton import jit
-from stqla.targets.triton.batched import Located, Span
-from stqla.targets.triton.jit import POINTERS, VECTOR, Parameter, Setting
+from stqla.targets.triton.batched import Invocation, Located
+from stqla.targets.triton.jit import POINTERS, VECTOR, Formal, Setting
 from stqla.targets.triton.kernels import TileKernel, TritonSource
 from stqla.targets.triton.work import Work
 
-# A product of 64 rows keeps twice as many warps busy as one of fewer.
-TALL, FEW_WARPS, MANY_WARPS = 64, 4, 8
-STAGES = (2, 1)  # The first loads a turn of a loop ahead, if shared memory has the room.
+# From the fastest to the one that needs the least memory. Tiles of fewer rows than `TALL` keep
+# only half as many warps busy.
+TALL = 64
+TALL_SETTINGS = (Setting(8, 2), Setting(8, 1))
+SHORT_SETTINGS = (Setting(4, 2), Setting(8, 2), Setting(4, 1))
 
 
-class Limits(NamedTuple):
+class DeviceLimits(NamedTuple):
     capability: int  # such as 90
     shared_bytes: int  # for one block
 
@@ -33,7 +35,7 @@ class Flavour(NamedTuple):
 
 
 class TritonKernels:
-    def __init__(self, work: Work, source: TritonSource, limits: Limits, half: bool) -> None:
+    def __init__(self, work: Work, source: TritonSource, limits: DeviceLimits, half: bool) -> None:
         self.work, self.source, self.limits, self.half = work, source, limits, half
         self.dtypes: list[DType] = [*(s.ref.dtype for s in work.streams), *source.working]
         self.row_bytes = sum(n * BYTES[d] for d, n in source.working.items()) // work.now.size
@@ -57,9 +59,10 @@ class TritonKernels:
     def fitted(self, cuts: list[TileKernel], flavour: Flavour) -> tuple[TileKernel, Any]:
         """The first that fits the device and spills nothing, or else the one that spills least."""
         found = []
-        warps = [FEW_WARPS] * (self.work.now.size < TALL) + [MANY_WARPS]
-        for kernel, count in product(cuts, warps):
-            if compiled := self._compiled(kernel, flavour, count):
+        settings = SHORT_SETTINGS if self.work.now.size < TALL else TALL_SETTINGS
+        for kernel, setting in product(cuts, settings):
+            compiled = self._compiled(kernel, flavour, setting)
+            if compiled.metadata.shared <= self.limits.shared_bytes:  # Triton would accept any.
                 found.append((jit.spilled_bytes(compiled), kernel, compiled))
                 if not found[-1][0]:
                     break
@@ -67,39 +70,34 @@ class TritonKernels:
             raise RuntimeError("a kernel needs more shared memory than the device has")
         return min(found, key=itemgetter(0))[1:]
 
-    def _compiled(self, kernel: TileKernel, flavour: Flavour, warps: int) -> Any:
-        """None if it needs too much shared memory, which Triton's compiler does not check."""
-        parameters = [Parameter("*i64"), Parameter("i64"), Parameter("i32")]
+    def _compiled(self, kernel: TileKernel, flavour: Flavour, setting: Setting) -> Any:
+        parameters = [Formal("*i64"), Formal("i64"), Formal("i32")]
         aligned = flavour.aligned + (True,) * len(self.source.working)
         for n in kernel.buffers:
             dtype, vector = self.dtypes[n], VECTOR if aligned[n] else 1
-            stride = Parameter("i64", max(vector // BYTES[dtype], 1))
-            parameters += [Parameter(POINTERS[dtype], vector), stride, stride]
-        for stages in STAGES:
-            options = flavour.precision, Setting(warps, stages), self.limits.capability
-            compiled = jit.compile_for(kernel.text, kernel.name, parameters, *options)
-            if compiled.metadata.shared <= self.limits.shared_bytes:
-                return compiled
-        return None
+            stride = Formal("i64", max(vector // BYTES[dtype], 1))
+            parameters += [Formal(POINTERS[dtype], vector), stride, stride]
+        options = flavour.precision, setting, self.limits.capability
+        return jit.compile_for(kernel.text, kernel.name, parameters, *options)
 
-    def run(self, flavour: Flavour, places: Sequence[Located], span: Span) -> None:
-        device = span.alarms.device
+    def run(self, flavour: Flavour, places: Sequence[Located], call: Invocation) -> None:
+        device = call.alarms.device
         if flavour not in self._loaded:
             compiled = [self.fitted(cuts, flavour) for cuts in self.source.kernels]
-            with torch.cuda.device(span.alarms.get_device()):
+            with torch.cuda.device(call.alarms.get_device()):
                 for _, each in compiled:
                     each[1, 1, 1]  # Asking for a launcher loads it, onto the current device.
             self._loaded[flavour] = compiled
 
-        chunks = -(-span.steps // self.work.now.size)
-        sizes = [span.batch * chunks * n * BYTES[dtype] for dtype, n in self.source.working.items()]
+        chunks = -(-call.steps // self.work.now.size)
+        sizes = [call.batch * chunks * n * BYTES[dtype] for dtype, n in self.source.working.items()]
         memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
         buffers = [(place.address, place.tick, place.row) for place in places]
         for n, tick in enumerate(self.source.working.values()):
             buffers.append((memory.data_ptr() + sum(sizes[:n]), tick, tick * chunks))
-        header = span.alarms.data_ptr(), span.steps, int(span.given)
+        header = call.alarms.data_ptr(), call.steps, int(call.given)
         stream = torch.cuda.current_stream(device).cuda_stream
         for kernel, compiled in self._loaded[flavour]:
-            blocks = kernel.blocks * span.batch * (1 if kernel.is_sequential else chunks)
+            blocks = kernel.blocks * call.batch * (1 if kernel.is_sequential else chunks)
             arguments = [number for n in kernel.buffers for number in buffers[n]]
             compiled[blocks, 1, 1](*header, *arguments, flavour.precision, stream=stream)

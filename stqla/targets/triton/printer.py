@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stqla.graphs import postorder
 from stqla.primitives import PRIMITIVES
+from stqla.step.halving import LEVEL
 from stqla.step.value import REDUCTIONS, Axis, DType, Shape, Value
 from stqla.targets.triton.indexing import SCANS, Tiles, Wanted, is_cheap, parts
 from stqla.targets.triton.work import INVERSE, RENAMINGS
@@ -16,7 +17,7 @@ TYPES = {"bool": "int8", "u8": "uint8", "f16": "float16", "bf16": "bfloat16", "f
 COMPARISONS = ("lt", "le", "eq", "ne", "ge", "gt")
 
 
-class Site(NamedTuple):
+class Storage(NamedTuple):
     """Where a kernel finds a value. Its `buffer` names three of the kernel's arguments."""
 
     buffer: str
@@ -33,7 +34,7 @@ class TilePrinter:
     It loads the values that have `sites`, and computes the rest.
     """
 
-    def __init__(self, tiles: Tiles, now: Axis, sites: Mapping[Value, Site], unrolls: bool):
+    def __init__(self, tiles: Tiles, now: Axis, sites: Mapping[Value, Storage], unrolls: bool):
         self.tiles, self.now, self.sites = tiles, now, sites
         # A state is held as one tile for each block of the key, so a sum over them has no loop.
         self.key_turns = range(tiles.turns(tiles.key)) if unrolls else None
@@ -41,7 +42,7 @@ class TilePrinter:
         self.buffers: dict[str, None] = {}
         self.known: dict[Wanted, str] = {}
         self._sums: list[Wanted] = []  # those with loops that the present scope will need
-        self._names, self._indent = count(), 1
+        self._names, self._indent, self._row = count(), 1, "row"
 
     def say(self, line: str) -> None:
         self.lines.append("    " * self._indent + line)
@@ -57,16 +58,20 @@ class TilePrinter:
     @contextmanager
     def scope(self, header: str) -> Iterator[None]:
         self.say(header)
-        outer = self.known, self._sums
+        outer = self.known, self._sums, self._row
         self.known, self._indent = dict(self.known), self._indent + 1
         yield
-        (self.known, self._sums), self._indent = outer, self._indent - 1
+        (self.known, self._sums, self._row), self._indent = outer, self._indent - 1
 
     @contextmanager
-    def loops(self, axes: Shape) -> Iterator[None]:
+    def loops(self, axes: Shape, depth: int = 0) -> Iterator[None]:
         with ExitStack() as stack:
             for axis in axes:
-                stack.enter_context(self.loop(self.tiles.counter(axis), self.tiles.turns(axis)))
+                counter, turns = self.tiles.counter(axis, depth), self.tiles.turns(axis)
+                stack.enter_context(self.loop(counter, turns))
+                if axis.name == LEVEL:
+                    # It adds 0. Otherwise all loads move before the loop, and fill the registers.
+                    self._row = self.let(f"row + {counter} // {turns}")
             yield
 
     def expect(self, wanted: list[Wanted]) -> None:
@@ -74,19 +79,19 @@ class TilePrinter:
 
         def operands(each: Wanted) -> list[Wanted]:
             given = each in self.known or each.value in self.sites or self._looped(each.value)
-            return [] if given else self.tiles.operands(each)
+            return [] if given else self.tiles.operands(each, self._indent)
 
         found = postorder(wanted, operands)
         self._sums = [w for w in found if w.value not in self.sites and self._looped(w.value)]
 
     # Memory
 
-    def load(self, site: Site, wanted: Wanted, *conditions: str) -> str:
+    def load(self, site: Storage, wanted: Wanted, *conditions: str) -> str:
         masks = [*self._masks(wanted), *conditions]
         masking = f", mask={' & '.join(masks)}, other=0" if masks else ""
         return self.let(f"tl.load({self._address(site, wanted, 'tl.minimum({}, last)')}{masking})")
 
-    def store(self, site: Site, wanted: Wanted, tile: str, checks: bool) -> None:
+    def store(self, site: Storage, wanted: Wanted, tile: str, checks: bool) -> None:
         masks, tile = self._masks(wanted), f"tl.broadcast_to({tile}, {wanted.shape})"
         if site.now:
             masks.append(f"({wanted.at[site.now].laid} <= last)")
@@ -99,11 +104,11 @@ class TilePrinter:
                 f"raise_alarm(alarms + row, {f'tl.where({mask}, {tile}, 0.0)' if mask else tile})"
             )
 
-    def _address(self, site: Site, wanted: Wanted, clamped: str) -> str:
+    def _address(self, site: Storage, wanted: Wanted, clamped: str) -> str:
         name, at = site.buffer, wanted.at
         self.buffers[name] = None
         ticks = {"step": f"chunk * {self.now.size}", "chunk": "chunk", "call": "0"}[site.clock]
-        terms = [f"({name} + row * {name}_row + {ticks} * {name}_step + {site.offset})"]
+        terms = [f"({name} + {self._row} * {name}_row + {ticks} * {name}_step + {site.offset})"]
         for axis, stride in sorted(site.strides.items(), key=lambda pair: at[pair[0]].length):
             terms.append(f"{at[axis].laid} * {stride}")
         if site.now:
@@ -145,7 +150,8 @@ class TilePrinter:
             )
         if op == "number":
             number = value.number if isfinite(value.number) else f'float("{value.number}")'
-            return self.let(f"tl.full((), {number}, tl.{TYPES[value.dtype]})")
+            narrowing = ".to(tl.bfloat16)" * (value.dtype == "bf16")
+            return self.let(f"tl.full((), {number}, tl.float32){narrowing}")
         if op == "index":
             return self.let(f"tl.cast({wanted.indices[0].laid}, tl.float32)")
         if op == "input":  # The only one with no site says which steps are the call's.
@@ -160,6 +166,8 @@ class TilePrinter:
         if op == "join":
             return self._joined(wanted)
         args = [self.real(operand) for operand in operands]
+        if value.dtype == "bf16":  # Only a `where` is so narrow.
+            args[1:] = map(self.tile, operands[1:])
         if op in SCANS:
             return self._scan(wanted, *args)
         return self._inverse(wanted, *args) if op == INVERSE else self.let(_spelled(op, args))
@@ -206,27 +214,28 @@ class TilePrinter:
 
     def _sum(self, wanted: Wanted) -> str:
         axes = self._looped(wanted.value)
+        depth = self._indent
         if not axes:
-            return self._added(wanted, None)
+            return self._added(wanted, depth, None)
         group = [wanted]
         for other in self._sums:
             taken = any(w in group or w in self.known for w in (other, other.transposed))
             if self._looped(other.value) == axes and not taken and len(group) < self.tiles.cut.sums:
                 group.append(other)
         totals = [self.let(f"tl.zeros({each.shape}, tl.float32)") for each in group]
-        with self.loops(axes):
-            self.expect([term for each in group for term in self.tiles.operands(each)])
+        with self.loops(axes, depth):
+            self.expect([term for each in group for term in self.tiles.operands(each, depth)])
             for each, total in zip(group, totals, strict=True):
-                self.say(f"{total} = {self._added(each, total)}")
+                self.say(f"{total} = {self._added(each, depth, total)}")
         self.known |= zip(group, totals, strict=True)
         return totals[0]
 
-    def _added(self, wanted: Wanted, total: str | None) -> str:
+    def _added(self, wanted: Wanted, depth: int, total: str | None) -> str:
         """The total so far, plus the terms at which the loops stand."""
         value, tiles = wanted.value, self.tiles
         summed = tiles.tiled(value.over)
         for turn in self.key_turns if self.key_turns and tiles.key in summed else [None]:
-            operands = tiles.operands(wanted, turn)
+            operands = tiles.operands(wanted, depth, turn)
             narrow = tiles.is_product(value) and all(a.dtype == "bf16" for a in value.args)
             factors = []
             for operand in operands:

@@ -14,10 +14,10 @@ from stqla.graphs import reachable
 from stqla.step.value import Value
 from stqla.targets.binder import DTYPES
 from stqla.targets.triton import jit
-from stqla.targets.triton.batched import Batched, Located, Span
+from stqla.targets.triton.batched import Batched, Invocation, Located
 from stqla.targets.triton.indexing import SCANS
 from stqla.targets.triton.kernels import ALIGNED, ChunkCode
-from stqla.targets.triton.launcher import Flavour, Limits, TritonKernels
+from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
 from stqla.targets.triton.work import Work
 
 LEAST_CAPABILITY = 80  # Earlier tensor cores have neither TF32 nor bfloat16.
@@ -27,7 +27,7 @@ RESETS = 0.01  # the share of a trial's flags that are set
 
 
 class Runner:
-    def __init__(self, code: ChunkCode, limits: Limits) -> None:
+    def __init__(self, code: ChunkCode, limits: DeviceLimits) -> None:
         self.work, self.batched, self.kernels = code.work, Batched(code.work), None
         if code.source and limits.capability >= LEAST_CAPABILITY and jit.is_installed():
             self.kernels = TritonKernels(code.work, code.source, limits, code.half)
@@ -37,7 +37,7 @@ class Runner:
         """Of the memory that it allocates, for each step and row."""
         return (self.kernels if self.kernels and way != "batched" else self.batched).row_bytes
 
-    def run(self, places: Sequence[Located], span: Span, way: str | None) -> None:
+    def run(self, places: Sequence[Located], call: Invocation, way: str | None) -> None:
         kernels = None if way == "batched" else self.kernels
         if way == "triton" and not kernels:
             raise RuntimeError("chunks were forced onto Triton, which cannot run this call")
@@ -46,16 +46,16 @@ class Runner:
             if (
                 way
                 or flavour in self._trusted
-                or self._passes(kernels, flavour, span.alarms.device)
+                or self._passes(kernels, flavour, call.alarms.device)
             ):
-                return kernels.run(flavour, places, span)
-        return self.batched.run(places, span)
+                return kernels.run(flavour, places, call)
+        return self.batched.run(places, call)
 
     def _passes(self, kernels: TritonKernels, flavour: Flavour, device: torch.device) -> bool:
         expected, got = (_Trial(self.work, device) for _ in range(2))
-        self.batched.run(expected.places, expected.span)
+        self.batched.run(expected.places, expected.call)
         try:
-            kernels.run(flavour, got.places, got.span)
+            kernels.run(flavour, got.places, got.call)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Its compiler, and the C compiler that it calls, raise many.
@@ -80,7 +80,7 @@ class _Trial:
     def __init__(self, work: Work, device: torch.device) -> None:
         steps, self.work = int(TRIAL_CHUNKS * work.now.size), work
         alarms = torch.zeros(TRIAL_ROWS, dtype=torch.int64, device=device)
-        self.span, self.random = Span(steps, TRIAL_ROWS, True, alarms), torch.Generator("cpu")
+        self.call, self.random = Invocation(steps, TRIAL_ROWS, True, alarms), torch.Generator("cpu")
         scans = (value.args[0] for value in work.program.values if value.op in SCANS)
         self.gates = reachable(scans, lambda value: value.args)
         loaded, self.places = {n: value for value, n in work.loads.items()}, []
@@ -103,4 +103,4 @@ class _Trial:
 
     def results(self) -> list[Tensor]:
         written = self.places[len(self.work.loads) :]
-        return [self.span.alarms.float(), *(place.memory.float() for place in written)]
+        return [self.call.alarms.float(), *(place.memory.float() for place in written)]

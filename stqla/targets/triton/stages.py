@@ -31,18 +31,16 @@ class Stage(NamedTuple):
 class Use(NamedTuple):
     stage: Stage
     wanted: Wanted
-    loops: Shape  # the axes of the grid, and of the loops around it
+    loops: tuple[str, ...]  # the counters of the grid, and of the loops around it
 
     @property
     def repeats(self) -> bool:
         """Whether several blocks, or several turns of a loop, want the same tile."""
-        followed = {axis for index in self.wanted.indices for axis in index.follows}
-        return self.stage.is_sequential or any(
-            axis not in followed for axis in self.loops if axis.size > 1
-        )
+        followed = {counter for index in self.wanted.indices for counter in index.follows}
+        return self.stage.is_sequential or not followed.issuperset(self.loops)
 
 
-class Stages:
+class Staging:
     """`roots` are what each stage computes, and `kept` those of them that later ones load."""
 
     def __init__(self, work: Work, tiles: Tiles) -> None:
@@ -66,7 +64,7 @@ class Stages:
             grid = tiles.spanned(axis for axis in state.axes if axis != work.key)
             self.sequential = Stage(STATE_DEPTH, grid)
             self.roots[self.sequential] = []
-            self._want(Use(self.sequential, tiles.whole(program.states[state]), grid))
+            self._want(Use(self.sequential, tiles.whole(program.states[state]), ()))
         for value in reversed(program.values):
             self._place(value, value in results)
         order = sorted(self.roots, key=lambda stage: -stage.depth)
@@ -90,14 +88,15 @@ class Stages:
             uses = [self._root(stage, value, any(use.stage != stage for use in uses))]
         for use in uses:
             self.halving.update(use.stage for axis in value.axes if axis.name == LEVEL)
-            loops = use.loops + tiles.spanned(value.over)
-            for operand in tiles.operands(use.wanted):
+            depth = len(use.loops) + 1
+            loops = use.loops + tiles.counters(value.over, depth)
+            for operand in tiles.operands(use.wanted, depth):
                 self._want(Use(use.stage, operand, loops))
 
     def _root(self, stage: Stage, value: Value, is_kept: bool) -> Use:
         self.roots[stage].append(value)
         self.kept += [value] * is_kept
-        return Use(stage, self.tiles.whole(value), stage.grid)
+        return Use(stage, self.tiles.whole(value), self.tiles.counters(stage.grid))
 
     def _renames_carried(self, value: Value) -> bool:
         while value.op in RENAMINGS:
@@ -145,8 +144,8 @@ class Stages:
         # Forward gathers all that it can before the state's pass. Backward would then store more.
         depth = 0 if self.work.backwards or value in self.moving else STATE_DEPTH + 2
         for use in uses:
-            own = use.loops == use.stage.grid == grid and use.wanted in (whole, whole.transposed)
-            own &= value.op != INVERSE and not use.stage.inverts
+            own = use.stage.grid == grid and use.wanted in (whole, whole.transposed)
+            own &= not (value.op == INVERSE or use.stage.inverts or use.repeats)
             depth = max(depth, use.stage.depth + (2 if use.stage.is_sequential else not own))
         is_square = tiles.key not in grid and tiles.column not in grid
         if value.op == INVERSE:

@@ -4,17 +4,15 @@ Backward computes again whatever forward did not write, from the state at each c
 The last chunk is padded with copies of its last step, and one input with no stream marks those.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from stqla.graphs import reachable
 from stqla.schedule.plan import Chunks
 from stqla.schedule.ref import Ref
-from stqla.step.adjoint import differentiate
-from stqla.step.chunk import Chunked, Steps
+from stqla.step.chunk import Chunked, Steps, adjoint_of
 from stqla.step.program import Program, rebuild
-from stqla.step.value import Axis, DType, Shape, Value, m, stand_in
+from stqla.step.value import INDEXING, Axis, DType, Value, m, stand_in
 
 # For L along (now, then), the transpose of (I - L)⁻¹. Only the entries with then < now count.
 INVERSE = "unit_inverse"
@@ -108,48 +106,25 @@ def _by_name(refs: list[Ref | None]) -> dict[str, Stream]:
 
 def _adjoint(chunks: Chunks, loads: dict[Value, Stream]) -> Program:
     """Adds what it reads to `loads`."""
-    chunked, seeds = chunks.chunked, _by_name(chunks.seeds)
-    whole, state = chunked.program, chunked.state
-    forward = replace(whole, outputs={name: whole.outputs[name] for name in seeds})
-    carried = [state.label.name] if chunks.initial else []
-    adjoint, saved = differentiate(forward, _by_name(chunks.gradients), carried)
+    chunked, state = chunks.chunked, chunks.chunked.state
+    seeds, wanted = _by_name(chunks.seeds), _by_name(chunks.gradients)
+    positions = [*map(int, seeds)], [*map(int, wanted)]
+    adjoint = adjoint_of(chunked.resumed, *positions, carried=bool(chunks.initial))
 
     assert chunks.checkpoint
-    known = {state: stand_in("input", "checkpoint", state)}
-    loads[known[state]] = Stream(chunks.checkpoint, "chunk")
-    for name, stream in _by_name(chunks.outputs).items():
-        read = whole.outputs[name]
-        known[read] = stand_in("input", "read", read)
-        loads[known[read]] = stream
-    for value in reversed(whole.values):
-        known.update(_recovered(value, known))
-    again = whole.mapped(lambda value, args: known.get(value) or rebuild(value, args))
-    given = {stand: again[value] for value, stand in saved.items()} | {state: known[state]}
+    given = {state: stand_in("input", "checkpoint", state)}
+    loads[given[state]] = Stream(chunks.checkpoint, "chunk")
+    *_, within = plain = chunked.program.inputs
+    reads = _by_name(chunks.outputs)
+    for value, read in zip(chunked.resumed.inputs[len(plain) :], chunked.looped, strict=True):
+        loads[value] = reads[str(chunked.outputs.index(read))]
     for seed in adjoint.inputs:
         if seed.label.role == "gradient":
             loads[seed] = seeds[seed.label.name]
-            given[seed] = m.where(whole.inputs[-1], seed, 0)  # The padding has no gradient.
-
-    new = adjoint.mapped(lambda value, args: given.get(value) or rebuild(value, args))
-    outputs = {name: new[value] for name, value in adjoint.outputs.items()}
-    states = {past: new[v] for past, v in adjoint.states.items() if past not in adjoint.replayed}
-    return Program(whole.real, tuple(loads), (), outputs, states)
-
-
-def _recovered(value: Value, known: dict[Value, Value]) -> Iterator[tuple[Value, Value]]:
-    """What a value that is known tells of its argument."""
-    if value not in known or not value.args:
-        return
-    whole = value.args[0]
-    if value.op == "view":
-        yield whole, m.view(known[value], whole.axes)
-    elif value.op == "spread" and len(value.axes) == len(whole.axes):
-        yield whole, m.spread(known[value], whole.axes)
-    elif value.op == "slice":
-        (axis,) = value.along
-        parts = [m.slice(whole, axis, at, ()) for at in range(axis.size)]
-        if all(part in known for part in parts):
-            yield whole, m.join([known[part] for part in parts], whole.axes, axis)
+            given[seed] = m.where(within, seed, 0)  # The padding has no gradient.
+    states = {past: new for past, new in adjoint.states.items() if past not in adjoint.replayed}
+    adjoint = Program(adjoint.real, (), (), adjoint.outputs, states)
+    return adjoint.rewritten(lambda value, args: given.get(value) or rebuild(value, args))
 
 
 def _as_products(value: Value, args: tuple[Value, ...]) -> Value:
@@ -168,17 +143,15 @@ def _as_products(value: Value, args: tuple[Value, ...]) -> Value:
     return rebuild(value, args)
 
 
-def step_axes(program: Program) -> Shape:
-    """Those that count the steps of a chunk or the rows of its system, `now` before `then`."""
-    walked = {axis for value in program.values if value.op != "join" for axis in value.along}
-    walked -= {axis for value in program.values if value.op == "slice" for axis in value.along}
-    return tuple(sorted(walked))
+def walked_axes(program: Program) -> set[Axis]:
+    """Those along which it scans or solves. They count steps, or the rows of a system."""
+    return {axis for value in program.values if value.op not in INDEXING for axis in value.along}
 
 
 def column_of(chunked: Chunked) -> Axis | None:
     """The largest axis of the state along which its columns share their scores and their keys."""
     program, key = chunked.program, chunked.key
-    tiled = {*chunked.steps, *step_axes(program), key}
+    tiled = {*chunked.steps, *walked_axes(program), key}
     for axis in sorted(chunked.state.axes, key=lambda axis: -axis.size):
         others = [set(value.axes) & tiled for value in program.values if axis in value.axes]
         if axis != key and max(map(len, others)) < 2:
