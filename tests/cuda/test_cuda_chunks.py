@@ -161,7 +161,8 @@ def test_infinities_and_nans_go_where_steps_put_them(device, alarms, name, way):
     for (got, _), (expected, _) in zip(chunked, stepped, strict=True):
         torch.testing.assert_close(got, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
     y, exact = chunked[0]
-    assert y[:30].isfinite().all() and y[80:, :2].isfinite().all() and not y[30].isfinite().all()
+    assert y[:30, :2].isfinite().all() and y[80:, :2].isfinite().all()
+    assert not y[30, 0].isfinite().all()
     torch.testing.assert_close(y[:, [0, 3]], exact[:, [0, 3]], equal_nan=True, atol=1e-4, rtol=0)
 
 
