@@ -27,9 +27,11 @@ def as_matrix(ref: Ref, spacing: int = 1) -> Ref | None:
 
 
 def can_hold(ref: Ref, value: Value) -> bool:
-    """Whether a product or a total can be written straight to a place."""
+    """Whether a product, a total or an outlet can be written straight to a place."""
     if value.op == "matmul":
         return all(as_rows(ref, extents(term)[0]) for term in value.terms)
+    if value.op == "outlet":
+        return ref.is_compact
     return bool(as_matrix(ref)) if value.op == "outer_total" else ref.is_contiguous
 
 

@@ -100,7 +100,7 @@ class Survey:
         self.users: dict[Value, list[Value]] = defaultdict(list)  # of the values that hold each
         for value in program.values:
             states = list(dict.fromkeys(holds[arg] for arg in value.args if arg in holds))
-            for state in sorted(states, key=lambda state: -len(state.axes)):
+            for state in sorted(states, key=lambda state: -count(state.axes)):
                 self.users[state].append(value)
                 if _covers(value, state) and holds.setdefault(value, state) != state:
                     self.refusals.setdefault(state, "is combined with another state")
@@ -154,6 +154,10 @@ def _covers(value: Value, state: Value) -> bool:
     return set(value.axes) >= set(state.axes)
 
 
+def _is_zero(value: Value) -> bool:
+    return value.op == "number" and value.number == 0
+
+
 def _is_keyed(value: Value, key: Shape) -> bool:
     return any(axis in key for axis in value.axes)
 
@@ -165,6 +169,8 @@ def _worth_opening(inputs: Iterable[Value], key: Shape, moving: Container[Value]
         if not _is_keyed(value, key) or any(arg in moving for arg in value.args):
             return []
         keyed = [arg for arg in value.args if _is_keyed(arg, key)]
+        if value.op == "where" and keyed == [value.args[1]] and _is_zero(value.args[2]):
+            return keyed  # Such as the guard that lengths put on a weight.
         if value.op in ("spread", "neg") or (value.op == "div" and keyed == [value.args[0]]):
             return [value.args[0]]
         return keyed if value.op == "mul" and len(keyed) == 1 else []
@@ -208,6 +214,8 @@ def _factored(product: Value, key: Shape, one: Value) -> Gate:
             found[value] = Gate(value, one) if _is_keyed(value, key) else Gate(one, value)
         elif value.op == "neg":
             found[value] = parts[0]._replace(plain=-parts[0].plain)
+        elif value.op == "where" and _is_zero(value.args[2]):
+            found[value] = parts[0]._replace(plain=m.where(value.args[0], parts[0].plain, 0))
         elif value.op == "where":
             pairs = zip(*parts, strict=True)
             found[value] = Gate(*(a if a == b else m.where(value.args[0], a, b) for a, b in pairs))

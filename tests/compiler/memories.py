@@ -23,6 +23,7 @@ MEMORIES = {
     "scalar gate": "S = g * S[t-1] + outer(k, v)" + READ,
     "key gate": "S = a * S[t-1] + outer(k, v)\ny = dot(S[t-1], q, K) + sum(S, K)",
     "value gate": "S = u * S[t-1] + outer(k, v)" + READ,
+    "learned gate": "param w: G\nd: (G, K, V) = w\nS = d * S[t-1] + outer(k, v)" + READ,
     "delta": DELTA + READ,
     "distributed": "S = S[t-1] - b * outer(k, sum(S[t-1] * k, K)) + outer(b * k, v) / 2" + READ,
     "diagonal plus rank one": "S = a * S[t-1] - outer(p, dot(S[t-1], k, K)) + outer(k, v)" + READ,
@@ -100,3 +101,69 @@ def random_memory(seed):
         matrices.append(name)
     lines.append(f"S: (G, K, V) = {matrices[-1]} + outer({key()}, {column(matrices)})")
     return "\n".join([*lines, f"y = dot(S, q, K) + {column(matrices)}"])
+
+
+WEIGHTS = "param Wq, Wk: X -> K\nparam Wv: X -> H\nq = Wq @ x\nk = Wk @ x / 3\nv = Wv @ x\n"
+GLA = "S = 0.9 * S[t-1] + outer(k, v)\n"
+# Whole layers around such loops, and how many of their loops run in chunks.
+LAYERS = {
+    "two that share their inputs": (
+        GLA + "T = T[t-1] + outer(k, v - dot(T[t-1], k, K))\ny = dot(S, q, K) * dot(T, q, K)",
+        2,
+    ),
+    "two that share a write": (
+        "w = outer(k, v)\nS = 0.9 * S[t-1] + w\nT = w - T[t-1] / 2\ny = dot(S, q, K) * dot(T, k, K)",
+        2,
+    ),
+    "one after another": (
+        GLA + "T = T[t-1] / 2 + outer(dot(S, q, K), k)\ny = dot(T, q, K) + v * sum(dot(T, k, K))",
+        2,
+    ),
+    "each reads with what the other gives": (
+        GLA + "T = T[t-1] / 2 + outer(q, v)\n"
+        "y = dot(S, q * sum(dot(T, k, K)), K) + dot(T, q * sum(dot(S, k, K)), K)",
+        0,
+    ),
+    "weights on the loop": (
+        "param a, c: K\nparam b: H\ne = b - dot(S[t-1], c, K) / 4\n"
+        "S = a * S[t-1] + outer(c, e) / 4 + outer(k, v)\ny = dot(S, index(K), K) + e * sum(q)",
+        1,
+    ),
+    "delays on both sides": (
+        "S = S[t-1] / 2 + outer(k[t-1], v[t-7])\nr = dot(S, q[t-6], K)\ny = r[t-1] + r[t-9]",
+        1,
+    ),
+    "between dense loops": (
+        "param U, R: H -> H\nh = tanh(U @ h[t-1] + v)\nS = 0.9 * S[t-1] + outer(k, h)\n"
+        "y = tanh(R @ y[t-1] + dot(S, q, K))",
+        1,
+    ),
+    "reads in a join": (
+        "size Z = 3 * H\nparam Wy: Z -> H\n"
+        + GLA
+        + "z: Z = [dot(S, q, K), v, dot(S[t-1], k, K)]\ny = Wy @ z",
+        1,
+    ),
+    "inputs with one gradient": (
+        "u = tanh(v)\nS = S[t-1] + outer(k, u + dot(S[t-1], k, K) / -4 + v)\ny = dot(S, q, K)",
+        1,
+    ),
+    "no gradient through the read": (GLA + "y = v * stopgrad(dot(S, q, K))", 1),
+    "no gradient into the loop": ("S = S[t-1] + stopgrad(outer(k, v))\ny = sum(S, K) * sum(q)", 0),
+    "constant keys": ("S: (K, H) = S[t-1] / 2 + v\ny = sum(S, K) * sum(q * k)", 1),
+    "a part of a state": (
+        "size Z = 2 * K * H\nA, B = split(S[t-1], (H, K), (H, K))\n"
+        "S: Z = [A / 2 + outer(k, v), tanh(B) + outer(q, v)]\ny = dot(A, q, K) + dot(B, k, K)",
+        1,
+    ),
+    "reshaped": (
+        "size D = K * H\nS: D = 0.9 * S[t-1] + reshape(outer(k, v), (K, H) -> D)\n"
+        "y = dot(reshape(S, D -> (K, H)), q, K)",
+        1,
+    ),
+    "a learned start": ("param S0: (K, H)\ninit S = S0\n" + GLA + "y = dot(S, q, K)", 1),
+}
+
+
+def layer_of(body):
+    return stqla.parse(f"cell C(x: X) -> y: H\nsize K = 9\n{WEIGHTS}{body}")
