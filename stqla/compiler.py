@@ -51,7 +51,7 @@ class Executable(NamedTuple):
     code: Any
 
 
-class Schedule(NamedTuple):
+class LoopSchedule(NamedTuple):
     """How a state's loop runs."""
 
     chunk: int | None  # the steps in a chunk, or None if it takes one step at a time
@@ -91,16 +91,16 @@ def plan(program: Program, target: Target, task: Task) -> Plan:
     return plan_backward(program, loops, adjoint, hardware)
 
 
-def schedules(program: Program, target: Target) -> dict[str, Schedule]:
+def schedules(program: Program, target: Target) -> dict[str, LoopSchedule]:
     """That of each name on a loop. Chunks still leave short calls and last steps to single ones."""
     program = target.prepare(program)
     program, choices = choose(program, target.hardware(program).chunker)
-    found: dict[str, Schedule] = {}
+    found: dict[str, LoopSchedule] = {}
     for state in (value for loop in program.separation.loops for value in loop.nodes):
         if isinstance(choice := choices.get(state), str):
-            found.setdefault(state.label.name, Schedule(None, choice))
+            found.setdefault(state.label.name, LoopSchedule(None, choice))
         elif choice:
-            found[state.label.name] = Schedule(choice.steps.now.size)
+            found[state.label.name] = LoopSchedule(choice.steps.now.size)
     return found
 
 

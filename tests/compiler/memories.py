@@ -35,7 +35,7 @@ MEMORIES = {
     "y = dot(S, q, K) + sum(w * w, K)",
     "write shared by heads": "S: (G, K, V) = g * S[t-1] + outer(k1, v1)\ny = dot(S, k1 * k1, K)",
     "several writes": "S: (G, K, V) = a * S[t-1] + sum(outer(ks, vs), N)" + READ,
-    "several keys, one read": "S: (G, K, V) = S[t-1] + sum(outer(ks, vs * dot(S[t-1], k, K) + v), N)"
+    "one read, many keys": "S: (G, K, V) = S[t-1] + sum(outer(ks, vs * dot(S[t-1], k, K) + v), N)"
     + READ,
     "mini-batch": "S: (G, K, V) = g * S[t-1] + sum(outer(ks, bs * (vs - dot(S[t-1], ks, K))), N)\n"
     "y = sum(vs * dot(S, qs, K), N)",
@@ -112,7 +112,8 @@ LAYERS = {
         2,
     ),
     "two that share a write": (
-        "w = outer(k, v)\nS = 0.9 * S[t-1] + w\nT = w - T[t-1] / 2\ny = dot(S, q, K) * dot(T, k, K)",
+        "w = outer(k, v)\nS = 0.9 * S[t-1] + w\nT = w - T[t-1] / 2\n"
+        "y = dot(S, q, K) * dot(T, k, K)",
         2,
     ),
     "one after another": (

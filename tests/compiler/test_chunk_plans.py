@@ -8,12 +8,11 @@ import torch
 
 import stqla
 from stqla import compiler
-from stqla.compiler import Schedule, Task
+from stqla.compiler import LoopSchedule, Task
 from stqla.runtime import routine
 from stqla.schedule.plan import Chunks, Sweep
 from stqla.schedule.signature import KEPT_PARTS, Role
 from stqla.step.chunk import chunk
-from stqla.step.lower import Lowering, Options, Precision
 from stqla.step.ports import chunked_loops
 from stqla.step.value import count
 from stqla.targets.cpu import target as cpu
@@ -107,7 +106,7 @@ def test_a_bare_loop_in_half_precision_uses_the_callers_tensors():
 
 def test_a_schedule_says_why_a_loop_takes_steps():
     program = program_of(stqla.load("mlstm"), 8, 8)
-    vector = Schedule(None, "is not a matrix")
+    vector = LoopSchedule(None, "is not a matrix")
     assert compiler.schedules(program, eager(cpu)) == {"m": vector, "n": vector, "C": (SIZE, "")}
     assert "these sizes" in compiler.schedules(program, eager(cpu, lambda *_: None))["C"].reason
 
