@@ -133,6 +133,8 @@ class _Nest:
         self.places |= {value: registers[value] for value in near if value in self.places}
         self.enter(0, {}, {})
         self.move([(registers[v], self.kept[v]) for v in near if v in self.totals])
+        for value in sums:
+            tile.complete(value, REDUCERS[value.op][0], self.kept[value])
 
     def points(self, place: Place, unroll: bool) -> Iterator[Point]:
         if unroll:

@@ -1,5 +1,6 @@
 """Finds the place of each value that a task reads or writes, for its row of the batch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from stqla.codegen.frame import REVERSE, STEPS, Field, Frame, Window
@@ -13,9 +14,11 @@ from stqla.schedule.signature import Role
 class Places:
     """Its `window` may move from one use to the next."""
 
+    tile_type: Callable[..., Tile] = Tile
+
     def __init__(self, frame: Frame, sweep: Sweep, window: Window, row: Reg, task: Reg) -> None:
         self.frame, self.sweep, self.window, self.row = frame, sweep, window, row
-        self.k, self.tile = frame.k, Tile(frame.k, sweep, task)
+        self.k, self.tile = frame.k, self.tile_type(frame.k, sweep, task)
         refs = [*sweep.loads.values(), *(ref for _, ref in sweep.stores)]
         if any(ref.role in (Role.LENGTHS, Role.LINE) for ref in refs):
             self.first, self.last = self._live_steps()

@@ -8,7 +8,7 @@ from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
 from stqla.codegen.places import Places
 from stqla.codegen.tiles import Local, Place, copy_all
-from stqla.schedule.plan import Sweep
+from stqla.schedule.plan import Carried, Sweep
 from stqla.step.value import Value, m
 
 
@@ -66,18 +66,28 @@ class SweepWriter(Places):
             self.step(start + i, i)
 
     def step(self, step: Reg, taped: Reg) -> None:
+        writes = self.writes(step)
+        write_step(self.tile, self.readable(step, taped), writes)
+
+    def writes(self, step: Reg) -> list[Write]:
         sweep = self.sweep
         writes = [Write(value, self.place(ref, step)) for value, ref in sweep.stores]
         for (value, _), total in zip(sweep.totals, self.totals, strict=True):
             writes.append(Write(value, total, adds=True))
-        for past, state in sweep.states.items():
-            # A state that becomes another is read before either is written, so they can swap.
-            new = m.copy(state.next) if state.next in sweep.states else state.next
-            writes.append(Write(new, self.states[past], replaces=past))
-        write_step(self.tile, self.readable(step, taped), writes)
+        return writes + updates(sweep.states, self.states)
 
     def readable(self, step: Reg, taped: Reg) -> dict[Value, Place]:
         """`taped` is the step's position on the tapes."""
         loads = {value: self.source(ref, step) for value, ref in self.sweep.loads.items()}
         tapes = {past: tape.nth(taped) for past, tape in self.tapes.items()}
         return {**loads, **self.weights, **self.states, **tapes}
+
+
+def updates(states: dict[Value, Carried], places: dict[Value, Local]) -> list[Write]:
+    """The writes that replace each state by its next value."""
+    writes = []
+    for past, state in states.items():
+        # A state that becomes another is read before either is written, so they can swap.
+        new = m.copy(state.next) if state.next in states else state.next
+        writes.append(Write(new, places[past], replaces=past))
+    return writes

@@ -10,7 +10,7 @@ from stqla.codegen.kernel import Array, Kernel, Operand, Reg
 from stqla.schedule.plan import Sweep, block_axis
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
-from stqla.step.value import Axis, Shape, count
+from stqla.step.value import Axis, Shape, Value, count
 from stqla.step.walks import FEW_LANES, covered
 
 T = TypeVar("T")
@@ -77,6 +77,16 @@ class Tile:
         for outer in self.along(looped[0], at or {}):
             yield from self.every(looped[1:], outer)
 
+    def point(self, axes: Shape, position: Reg) -> Point:
+        """The one that loops over these axes reach after so many others."""
+        at = {}
+        for axis in reversed(axes[1:]):
+            at[axis], position = position % self.extent(axis), position // self.extent(axis)
+        return at | dict.fromkeys(axes[:1], position)
+
+    def complete(self, value: Value, op: str, total: "Local") -> None:
+        """Finishes a reduction after the task's loops, if they have not covered all its terms."""
+
     def array(self, axes: Shape, copies: int = 1, vector: bool = False) -> "Local":
         size = prod(self.extent(axis) for axis in self.local(axes)) * copies
         return Local(self, self.k.array(size, vector=vector or self.lane in axes), axes)
@@ -133,7 +143,7 @@ class Global:
                 with k.when(k.eq(k.cast(condition, "int"), side)):
                     chosen.store({}, place.load(at))
             return chosen.load({})
-        value = k.load(self.address, *self._access(at))
+        value = k.load(self.address, *self.access(at))
         return k.where(self.given, value, 0.0) if self.given else value
 
     def otherwise(self, condition: Reg, other: "Global") -> "Global":
@@ -152,12 +162,13 @@ class Global:
         told_apart = {*self.axes, *(self._block_axes().get(axis) for axis in self.ref.axes)}
         others = [block for axis, block in tile.block.items() if axis not in told_apart]
         with k.when(*(k.eq(block, 0) for block in others if block.known is None)):
-            k.store(value, self.address, *self._access(at))
+            k.store(value, self.address, *self.access(at))
 
     def _block_axes(self) -> dict[Axis, Axis]:
         return {block_axis(axis, block): axis for axis, block in self.tile.blocks.items()}
 
-    def _access(self, at: Point) -> tuple[Reg, str, int, Reg | None]:
+    def access(self, at: Point) -> tuple[Reg, str, int, Reg | None]:
+        """The arguments of a load or a store, after the address."""
         tile, blocks = self.tile, self._block_axes()
         index, lane_stride = tile.k.integer(0), self.ref.stride(tile.lane)
         for axis, stride in reversed(self.ref.layout):

@@ -30,7 +30,7 @@ struct Instruction {
   u64 at[7];          // the registers of its operands
 };
 struct Range { u64 start, size; };
-enum Space { GENERIC, GLOBAL, PRIVATE };
+enum Space { GENERIC, GLOBAL, PRIVATE, SHARED };
 
 [[noreturn]] static void fail(const char* why);
 static char* locate(Thread& t, Space space, u64 address, u64 size);
@@ -86,6 +86,7 @@ DO(shfl_sync_bfly_b32) {
   LOAD(name, space, s8, 1) LOAD(name, space, s16, 1) LOAD(name, space, s32, 1)
 LOADS(ld, GENERIC) LOADS(ld_global, GLOBAL) LOADS(ld_local, PRIVATE)
 VECTORS(STORE, st, GENERIC) VECTORS(STORE, st_global, GLOBAL) VECTORS(STORE, st_local, PRIVATE)
+LOADS(ld_shared, SHARED) VECTORS(STORE, st_shared, SHARED)
 DO(prefetch_global_L2) { locate(t, GLOBAL, R(0) + R(1), 1); }
 OP(cvta_global, u64, a) OP(cvta_to_global, u64, a) OP(cvta_local, u64, a) OP(cvta_to_local, u64, a)
 
@@ -124,6 +125,11 @@ INLINE u64 ones(u8 count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
   OP(bfe, U, u8(b) < WIDTH(U) ? a >> u8(b) & ones(c) : 0)                          \
   OP(bfi, B, u8(c) < WIDTH(B) ? b ^ ((b ^ a << u8(c)) & ones(R(4)) << u8(c)) : b)
 FIELDS(b32, u32) FIELDS(b64, u64)
+OP(dp2a_lo_u32, u32, c + u16(a) * u8(b) + (a >> 16) * u8(b >> 8))
+// Each digit of c picks a byte of b and a, or with its top bit set, that byte's sign.
+INLINE u8 pick(u64 bytes, u32 digit) { return s8(bytes >> digit % 8 * 8) >> (digit & 8 ? 7 : 0); }
+#define PICK(n) u32(pick(u64(b) << 32 | a, c >> 4 * n & 15)) << 8 * n
+OP(prmt, b32, PICK(0) | PICK(1) | PICK(2) | PICK(3))
 OP(shf_l_wrap, b32, (u64(b) << 32 | a) << c % 32 >> 32)
 OP(shf_r_wrap, b32, (u64(b) << 32 | a) >> c % 32)
 

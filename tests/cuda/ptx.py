@@ -18,6 +18,7 @@ FUNCTION = re.compile(
 )
 TABLE = re.compile(r"^\.global \.align \d+ \.b8 (\w+)\[(\d+)\] = \{(.*)\};", re.MULTILINE)
 VARIABLE = re.compile(r"\.(?:param|local) (?:\.align \d+ )?\.[bfsu](\d+)\s+(\w+)(?:\[(\d+)\])?")
+SHARED = re.compile(r"\.shared \.align 16 \.b8 (\w+)\[(\d+)\]")
 # A brace, a label, or all up to a semicolon.
 STATEMENT = re.compile(r"[{}]|[$\w]+:|[^\s;][^;]*")
 WORD = re.compile(r"[^\s,|{}()\[\]]+")
@@ -88,6 +89,7 @@ class Kernel:
         for table, data in module.tables.items():
             self.shared[table] = self.register(ctypes.addressof(data))
         self.variables, self.private_bytes = array("Q"), 0  # the start and size of each
+        self.shared_bytes = 0  # of its one array in shared memory
         self.zero = self.register(0)
         self.callees, self.pending = {}, []
 
@@ -150,6 +152,9 @@ class Kernel:
                     define({word: self.register() for word in words})
             elif each.startswith((".param ", ".local ")):
                 define(self.declare(each))
+            elif (shared := SHARED.fullmatch(each)) and not self.shared_bytes:
+                self.shared_bytes = int(shared[2])
+                define({shared[1]: self.zero})
             elif not each.startswith(".pragma "):
                 self.instruction(each, find, back)
 
@@ -195,7 +200,8 @@ class Kernel:
         """`memory` has the start and size of each block that the kernel may touch."""
         tables = [(ctypes.addressof(t), ctypes.sizeof(t)) for t in self.module.tables.values()]
         ranges = array("Q", [n for pair in sorted([*memory, *tables]) for n in pair])
-        counts = len(self.registers), len(self.variables) // 2, self.private_bytes
+        sizes = self.private_bytes, self.shared_bytes
+        counts = len(self.registers), len(self.variables) // 2, *sizes
         kernel = array("Q", [*map(_address, (self.code, self.registers, self.variables)), *counts])
         launch = array(
             "Q", [argument, _address(ranges), len(ranges) // 2, x, y, threads, descending]

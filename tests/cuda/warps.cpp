@@ -11,7 +11,7 @@ struct Kernel {
   const Instruction* code;
   const u64* registers;  // as a thread finds them; the first are its position in the grid
   const Range* variables;
-  u64 register_count, variable_count, private_bytes;
+  u64 register_count, variable_count, private_bytes, shared_bytes;
 };
 struct Launch {
   const char* argument;
@@ -22,6 +22,7 @@ struct Launch {
 static const Kernel* kernel;
 static const Launch* launch;
 static Thread threads[WARP];
+alignas(16) static char shared[48 * 1024];
 static const Instruction* running;
 static jmp_buf stopped;
 static const char* fault;
@@ -34,6 +35,10 @@ static void fail(const char* why) {
 // The address of a thread's own variable has the variable's number, plus one, in its top bits.
 static char* locate(Thread& t, Space space, u64 address, u64 size) {
   if (address % size) fail("a misaligned access");
+  if (space == SHARED) {  // Its addresses have 32 bits.
+    if (u32(address) + size > kernel->shared_bytes) fail("an access out of bounds");
+    return shared + u32(address);
+  }
   if (u64 number = address >> 48) {
     u64 offset = address << 16 >> 16;
     if (space == GLOBAL || number > kernel->variable_count) fail("an access out of bounds");
@@ -59,6 +64,9 @@ static void run_thread(Thread& t) {
 
 static void run_warp(u64 x, u64 y, u64 warp) {
   int lanes = launch->threads / WARP > warp ? WARP : launch->threads % WARP;
+  if (kernel->shared_bytes > sizeof shared) fail("too much shared memory");
+  if (kernel->shared_bytes && warp) fail("shared memory in a block of several warps");
+  memset(shared, 255, kernel->shared_bytes);
   for (int lane = 0; lane < lanes; lane++) {
     Thread& t = threads[lane];
     u64 position[] = {warp * WARP + lane, launch->threads, x, y, launch->x, launch->y};

@@ -26,9 +26,11 @@ from stqla.targets.cuda.frame import (
     WarpFrame,
     WarpKernel,
 )
+from stqla.targets.cuda.groups import columns
+from stqla.targets.cuda.matrix import writer_for
 from stqla.targets.cuda.merge import Block, Merged, Merger
 from stqla.targets.cuda.split import Round, Split, split
-from stqla.targets.cuda.twin import TwinSweep
+from stqla.targets.cuda.twin import MatrixTwinSweep, TwinSweep
 from stqla.targets.cuda.warp import MAX_DEPTH, WarpSweep
 from stqla.targets.triton.kernels import ChunkCode, chunk_code
 from stqla.targets.triton.work import work_of
@@ -48,6 +50,7 @@ class Launches(NamedTuple):
     totals: tuple[Ref, ...] = ()
     steps: int = 0  # if they are not the call's
     once: bool = False  # whether it has one row, whatever the batch
+    one_warp: bool = False  # whether each block must be a single warp
 
     @property
     def splitting(self) -> list[str]:
@@ -141,7 +144,8 @@ class WarpDriver:
                 writer.store_states()
             writer.store_totals()
         lead, totals = cut.lead if cut else None, tuple(ref for _, ref in sweep.totals)
-        return Launches(k.name, count_tasks(sweep), lead, tuple(rounds), totals, sweep.drains)
+        launches = Launches(k.name, count_tasks(sweep), lead, tuple(rounds), totals, sweep.drains)
+        return launches._replace(one_warp=bool(k.shared))
 
     def _twinned(self, chunks: Chunks) -> Twinned:
         plan, twin = self.plan, []
@@ -149,12 +153,13 @@ class WarpDriver:
             with self._task("twin", sweep) as (frame, row, task):
                 k, window = frame.k, Window(frame[START], frame[STOP], frame[START])
                 with k.when(k.max(frame[ALL_ROWS], k.load(frame[ALARMS_AT], row, "i64"))):
-                    writer = TwinSweep(frame, sweep, window, row, task, WALK_DEPTH)
+                    kind = MatrixTwinSweep if columns(sweep) else TwinSweep
+                    writer = kind(frame, sweep, window, row, task, WALK_DEPTH)
                     writer.period = chunks.chunked.steps.now.size
                     writer.load_states({})
                     writer.walk()
                     writer.store_states()
-            twin.append(Launches(k.name, count_tasks(sweep)))
+            twin.append(Launches(k.name, count_tasks(sweep), one_warp=bool(k.shared)))
         narrow = plan.hardware.half and any(port.dtype == "bf16" for port in plan.signature.ports)
         work = work_of(chunks, plan.backwards)
         return Twinned(chunk_code(work, plan.hardware.half, narrow), twin)
@@ -180,13 +185,13 @@ class WarpDriver:
         """Finds the states at the start of the task's segment, and takes its steps."""
         assert frame.segment
         k, window = frame.k, frame.window(frame.segment)
-        writer = WarpSweep(frame, sweep, window, row, task, MAX_DEPTH)
+        writer = writer_for(frame, sweep, window, row, task, MAX_DEPTH)
         starts = dict(begins)
         if cut and cut.lead:
             start, stop = k.max(window.start - cut.lead, frame[START]), window.start
             if self.plan.backwards:
                 start, stop = window.stop, k.min(window.stop + cut.lead, frame[STOP])
-            delays = WarpSweep(frame, cut.delays, Window(start, stop, start), row, task, 1)
+            delays = writer_for(frame, cut.delays, Window(start, stop, start), row, task, 1)
             delays.load_states({})
             delays.walk()
             starts |= delays.states
@@ -207,11 +212,11 @@ class WarpDriver:
             segments, zero = frame.segments(), k.integer(0)
             totals = list(zip(each.alarms, each.starts.values(), strict=True))
             scan = replace(each.scan, totals=totals)
-            writer = WarpSweep(frame, scan, Window(zero, segments, zero), row, task, MAX_DEPTH)
+            writer = writer_for(frame, scan, Window(zero, segments, zero), row, task, MAX_DEPTH)
             writer.load_states({})
             writer.walk()
             with k.when(self._alarmed(writer)):
-                writer = WarpSweep(frame, each.walk, frame.window(zero), row, task, WALK_DEPTH)
+                writer = writer_for(frame, each.walk, frame.window(zero), row, task, WALK_DEPTH)
                 writer.load_states({})
                 with k.loop(0, segments) as i:
                     segment = segments - 1 - i if self.plan.backwards else i
@@ -242,6 +247,8 @@ class WarpDriver:
 
     def _lanes(self, sweep: Sweep) -> int:
         """A thread takes two adjacent coordinates only if no pair can be misaligned."""
+        if sweep.spread and sweep.lane:
+            return sweep.blocks[sweep.lane]
         lanes = self.plan.hardware.lanes
         if lanes == WARP or not sweep.lane or sweep.lane.size % 2:
             return WARP

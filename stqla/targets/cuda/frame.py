@@ -8,12 +8,13 @@ call's fields.
 from contextlib import AbstractContextManager
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window
-from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.codegen.kernel import Array, Kernel, Operand, Reg
 from stqla.schedule.plan import Hardware, Plan
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role
 
 WARP = 32
+QUAD = 4  # entries of shared memory that a thread can move in one access
 TABLES = (*KEPT_PARTS, *WORKING, Role.SEGMENT)
 TIMED = (Role.SAVED, Role.SCRATCH)  # These follow the caller's order of steps, as products do.
 
@@ -33,6 +34,7 @@ HEADER = (
     *(PACKED_AT, HEAP_AT, FIELDS_AT, ALARMS_AT, ALL_ROWS, *TABLE_AT.values()),
 )
 MAX_FIELDS = 500  # A kernel's arguments may take up 4096 bytes.
+SHARED_BYTES = 48 * 1024  # the most that a kernel may declare
 
 
 class WarpKernel(Kernel):
@@ -41,15 +43,32 @@ class WarpKernel(Kernel):
     field(n)     the nth of the integers
     warp()       the position along the grid's first dimension, in warps
     segment()    the position along its second
-    thread()     the position within the warp; only a prefetch may depend on it
+    thread()     the position within the warp; only a prefetch may depend on it, unless
+                 `threads_differ`
     opaque(n)    n, but the compiler cannot tell
-    fence()      no load before it is made after it
+    short(n)     n, which is known to be an unsigned integer of 32 bits
+    pinned(n)    the same, kept in a register: the assembler cannot work it out again at each use
+    fence()      no load before it is made after it, nor any use of shared memory
+    exchange(x, n)                  the x of the thread whose position differs in the bit n
+    groups_add(x), groups_max(x)    across the groups of a warp that has fewer lanes than threads
     quick_sigmoid(x)
     """
 
     arithmetic = Kernel.arithmetic | {"quick_sigmoid"}
     other_operations = Kernel.other_operations | {
-        *("field", "warp", "segment", "thread", "opaque", "fence")
+        *(
+            "field",
+            "warp",
+            "segment",
+            "thread",
+            "opaque",
+            "short",
+            "pinned",
+            "fence",
+            "exchange",
+            "groups_add",
+            "groups_max",
+        )
     }
 
     def __init__(self, name: str, hardware: Hardware, lanes: int, fields: int) -> None:
@@ -57,10 +76,40 @@ class WarpKernel(Kernel):
         quick = {"sigmoid": lambda k, x: k.quick_sigmoid(x)} if hardware.half else None
         super().__init__(name, hardware.real, lanes, quick)
         self.fields, self.heap_field = min(fields, MAX_FIELDS), HEADER.index(HEAP_AT)
+        self.width, self.groups = max(lanes // WARP, 1), max(WARP // lanes, 1)
+        self.threads_differ = self.groups > 1  # If so, each stores its own scalars.
+        self.shared: list[Array] = []  # A kernel that has any runs in blocks of one warp.
         self._sums: dict[Reg, list[Reg]] = {}
+        self._thread: Reg | None = None
+
+    def thread(self) -> Reg:
+        with self.inside(self.prologue):
+            self._thread = self._thread or self.emit("thread", [], "int", False)
+        return self._thread
+
+    def shared_array(self, size: int, vector: bool = False) -> Array:
+        """One that all the warp's threads see. `vector` says how its elements are read."""
+        self.shared.append(self.array(size, vector=vector))
+        return self.shared[-1]
+
+    def has_room(self, size: int) -> bool:
+        """Whether shared memory can take that many more elements."""
+        return (size + sum(each.size for each in self.shared)) * BYTES[self.real] <= SHARED_BYTES
+
+    def exchange(self, x: Reg, bit: int) -> Reg:
+        return self.emit("exchange", [x, self.integer(bit)], "real", x.vector)
+
+    def across_groups(self, op: str, x: Reg) -> Reg:
+        return self.emit(f"groups_{op}", [x], "real", x.vector)
 
     def opaque(self, n: Reg) -> Reg:
         return self.emit("opaque", [n], "int", False)
+
+    def short(self, n: Reg) -> Reg:
+        return self.emit("short", [n], "int", False)
+
+    def pinned(self, n: Operand) -> Reg:
+        return self.emit("pinned", [self.integer(n)], "int", False)
 
     def after_loads(self, step: Reg) -> AbstractContextManager[None]:
         """A branch that is always taken. It keeps the compiler from starting on the arithmetic,

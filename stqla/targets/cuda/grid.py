@@ -76,7 +76,8 @@ def choose_grid(job: Launches, steps: int, batch: int, processors: int, forced: 
     span = _units(span if forced.split else max(span, 4 * (job.lead or 0)))
     segments = -(-steps // span)
     # Small blocks spread a few warps over all the multiprocessors.
-    threads = MAX_THREADS if warps * segments >= PLENTY * processors // 2 else WARP
+    many = warps * segments >= PLENTY * processors // 2
+    threads = MAX_THREADS if many and not job.one_warp else WARP
     ahead = UNIT if warps * segments < ENOUGH * processors else 0
     return Grid(-(-warps * WARP // threads), segments, threads, span, ahead)
 

@@ -117,15 +117,18 @@ template <class T> INLINE T add(T a, T b) { return a + b; }
 // A NaN on either side is passed on.
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
 
-// Butterflies across a warp. Both operations commute, so all threads get the same result.
-template <class T> INLINE T warp_add(T x) {
+// Butterflies across the threads that lie a multiple of STRIDE apart within a run of SPAN. Both
+// operations commute, so all of those get the same result.
+template <int STRIDE = 1, int SPAN = 32, class T> INLINE T warp_add(T x) {
 #pragma unroll
-  for (int mask = 16; mask; mask /= 2) x = add(x, __shfl_xor_sync(0xffffffffu, x, mask));
+  for (int mask = SPAN / 2; mask >= STRIDE; mask /= 2)
+    x = add(x, __shfl_xor_sync(0xffffffffu, x, mask));
   return x;
 }
 
-template <class T> INLINE T warp_larger(T x) {
+template <int STRIDE = 1, int SPAN = 32, class T> INLINE T warp_larger(T x) {
 #pragma unroll
-  for (int mask = 16; mask; mask /= 2) x = larger(x, __shfl_xor_sync(0xffffffffu, x, mask));
+  for (int mask = SPAN / 2; mask >= STRIDE; mask /= 2)
+    x = larger(x, __shfl_xor_sync(0xffffffffu, x, mask));
   return x;
 }

@@ -1,11 +1,13 @@
 """Prints the kernel IR as CUDA C++ that needs no headers.
 
 A vector is one or two adjacent elements in each thread of a warp. Every thread holds its own copy
-of whatever is not a vector, and the first one stores it.
+of whatever is not a vector, and the first one stores it. A vector of fewer than 32 lanes is
+held by each group of that many threads.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
 from math import inf, isfinite, isnan
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import numpy as np
 
 from stqla.codegen.kernel import Array, For, If, Instruction, Reg, Statement, Subroutine
 from stqla.schedule.signature import BYTES
-from stqla.targets.cuda.frame import MAX_FIELDS, WARP, WarpKernel
+from stqla.targets.cuda.frame import MAX_FIELDS, QUAD, WARP, WarpKernel
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
 MAX_THREADS = 128  # in a block
@@ -44,18 +46,23 @@ def print_module(functions: Iterable["CudaFunction"]) -> str:
 
 class CudaFunction:
     def __init__(self, kernel: WarpKernel) -> None:
-        self.kernel, self.real, self.width = kernel, kernel.real, kernel.lanes // WARP
+        self.kernel, self.real, self.width = kernel, kernel.real, kernel.width
         self.lines: list[str] = []
         self.indent = 1
         self.used: set[Reg | Array] = set()
+        self.short: set[Reg] = set()  # A loop that stops at one of these counts in 32 bits.
         self.body = self.prune(kernel.prologue + kernel.body)
         self.heap: dict[Array, int] = {}  # where each of its arrays starts in a warp's share
         self.heap_bytes = 0  # of that share
         own = 0
+        # The tapes of a matrix state stay with the thread if they can, which reads four at once.
+        most = THREAD_BYTES if kernel.shared else ARRAY_BYTES
         for array in sorted(self.arrays(), key=self.elements):
+            if array in kernel.shared:
+                continue
             size = self.elements(array) * BYTES[self.real]
             own += size
-            if size > ARRAY_BYTES or own > THREAD_BYTES:
+            if size > most or own > THREAD_BYTES:
                 self.heap[array] = self.heap_bytes
                 self.heap_bytes += size * WARP
 
@@ -90,19 +97,30 @@ class CudaFunction:
     def text(self) -> str:
         kernel, self.lines = self.kernel, []
         self.put(f"const int lane = threadIdx.x % {WARP};")
-        self.put(f"const Int warps = blockDim.x / {WARP};")
-        self.put(f"const Int warp = blockIdx.x * warps + threadIdx.x / {WARP};")
+        if kernel.shared:
+            self.put("[[maybe_unused]] const Int warps = 1, warp = blockIdx.x;")
+        else:
+            self.put(f"const Int warps = blockDim.x / {WARP};")
+            self.put(f"const Int warp = blockIdx.x * warps + threadIdx.x / {WARP};")
         if self.heap:
             share = f"(blockIdx.y * (gridDim.x * warps) + warp) * {self.heap_bytes}"
             self.put(f"const Int heap = fields.at[{kernel.heap_field}] + {share};")
+        # One block holds them all, so that one register serves for their addresses.
+        *starts, size = accumulate((a.size + -a.size % QUAD for a in kernel.shared), initial=0)
+        shared = dict(zip(kernel.shared, starts, strict=True))
+        if size:
+            self.put(f"__shared__ __align__(16) {self.real} shared[{size}];")
         for array in self.arrays():
-            if array in self.heap:
+            if array in shared:
+                self.put(f"{self.real}* const {array.name} = shared + {shared[array]};")
+            elif array in self.heap:
                 start = f"global<{self.real}>(heap + {self.heap[array]}) + lane"
                 self.put(f"{self.real}* const {array.name} = {start};")
             else:
                 self.put(f"{self.real} {array.name}[{self.elements(array)}];")
         self.block(self.body)
-        head = f'extern "C" __global__ void __launch_bounds__({MAX_THREADS}, 1)'
+        threads = WARP if kernel.shared else MAX_THREADS
+        head = f'extern "C" __global__ void __launch_bounds__({threads}, 1)'
         signature = f"{kernel.name}(const Fields<{kernel.fields}> fields) {{"
         return "\n".join([head, signature, *self.lines, "}", ""])
 
@@ -116,7 +134,9 @@ class CudaFunction:
             if isinstance(each, For):
                 i, (start, stop, step) = each.index.name, map(self.name, _bounds(each))
                 self.put(f"#pragma unroll {self.unrolling(each)}".strip())
-                self.nest(f"for (Int {i} = {start}; {i} < {stop}; {i} += {step})", each.body)
+                type = "int" if each.stop in self.short else "Int"
+                start, stop = (f"(int){n}" if type == "int" else n for n in (start, stop))
+                self.nest(f"for ({type} {i} = {start}; {i} < {stop}; {i} += {step})", each.body)
             elif isinstance(each, If):
                 self.nest(f"if ({self.name(each.condition)})", each.body)
             elif isinstance(each, Subroutine):
@@ -161,7 +181,7 @@ class CudaFunction:
         pairs = stride == 1 and width == 2
         for j in range(1 if pairs else width):
             offset = f"{index} + (Int){self.position(j)} * {stride}" if stride else index
-            wanted = "true" if stride or result else "lane == 0"
+            wanted = "true" if stride or result or self.kernel.threads_differ else "lane == 0"
             wanted = f"{self.position(j)} < {limit[0]}" if limit else wanted
             where = f"{base} + ({offset}) * {BYTES[dtype]}, {wanted}"
             if not result:
@@ -189,6 +209,9 @@ class CudaFunction:
                 return "blockIdx.y"
             case "opaque":
                 return f"opaque({args[0]})"
+            case "short" if instruction.result:
+                self.short.add(instruction.result)
+                return f"(unsigned){args[0]}"
             case "get":
                 return self.element(instruction, j)
             case "valid":
@@ -198,16 +221,26 @@ class CudaFunction:
                 return f"({self.real})((int){args[0]} + {offset})"
             case "anywhere":
                 parts = " || ".join(self.name(instruction.args[0], i) for i in range(self.width))
-                return f"warp_add<int>({parts}) > 0"
+                return f"warp_add((int)({parts})) > 0"
             case "reduce_add" | "reduce_max":
                 function = "add" if op == "reduce_add" else "larger"
                 parts = ", ".join(self.name(instruction.args[0], i) for i in range(self.width))
-                return f"warp_{function}({function if self.width > 1 else ''}({parts}))"
+                span = f"<1, {self.kernel.lanes}>" * (self.kernel.groups > 1)
+                return f"warp_{function}{span}({function if self.width > 1 else ''}({parts}))"
+            case "exchange":
+                return "__shfl_xor_sync(0xffffffffu, {}, {})".format(*args)
+            case "pinned":
+                return f"__shfl_xor_sync(0xffffffffu, (unsigned){args[0]}, 0)"
+            case "groups_add" | "groups_max":
+                function = "add" if op == "groups_add" else "larger"
+                return f"warp_{function}<{self.kernel.lanes}>({args[0]})"
             case "where":
                 return "{} ? {} : {}".format(*args)
             case "neg":
                 return f"-{args[0]}"
             case "min" | "max":
+                if self.short.issuperset(instruction.args):
+                    args = [f"(unsigned){arg}" for arg in args]
                 return "{0} {2} {1} ? {0} : {1}".format(*args, "<" if op == "min" else ">")
         if op in OPERATORS:
             return f" {OPERATORS[op]} ".join(args)
@@ -215,6 +248,8 @@ class CudaFunction:
 
     def position(self, j: int) -> str:
         """Of the thread's jth element, within a vector."""
+        if self.kernel.groups > 1:
+            return f"(lane % {self.kernel.lanes})"
         return "lane" if self.width == 1 else f"(lane * {self.width} + {j})"
 
     def element(self, instruction: Instruction, j: int) -> str:

@@ -21,6 +21,7 @@ from stqla.schedule.plan import Carried, Sweep
 from stqla.schedule.ref import Ref
 from stqla.step.value import Shape, Value, m, stand_in
 from stqla.step.walks import walked
+from stqla.targets.cuda.contract import cone
 
 MAX_ROUNDS, MAX_ENTRIES = 3, 40  # beyond which the extra work would eat the gain
 # Where an entry of J is larger, J s + b may cancel to noise that the steps themselves would avoid.
@@ -126,7 +127,7 @@ def _is_affine(sweep: Sweep, states: list[Value]) -> bool:
     """Whether each coordinate of their next values is affine in that coordinate of them, with the
     other states taken as inputs."""
     moving = dict.fromkeys(states)
-    for value in _cone(sweep, [sweep.states[past].next for past in states]):
+    for value in cone(sweep, [sweep.states[past].next for past in states]):
         if value not in sweep.loads and any(arg in moving for arg in value.args):
             moving[value] = None
     return kind_of(moving, lambda value: value.args) == "affine" and not any(map(walked, moving))
@@ -138,7 +139,7 @@ def _tangents(sweep: Sweep, seeds: dict[Value, Value]) -> dict[Value, Value]:
     A coordinatewise function has a diagonal Jacobian, so its rule for gradients serves here too.
     """
     found = dict(seeds)
-    for value in _cone(sweep, [sweep.states[past].next for past in seeds]):
+    for value in cone(sweep, [sweep.states[past].next for past in seeds]):
         moving = [(i, found[arg]) for i, arg in enumerate(value.args) if arg in found]
         if moving and value not in sweep.loads:
             rule = PRIMITIVES[value.op].grads if value.op in PRIMITIVES else None
@@ -147,13 +148,8 @@ def _tangents(sweep: Sweep, seeds: dict[Value, Value]) -> dict[Value, Value]:
     return found
 
 
-def _cone(sweep: Sweep, roots: Iterable[Value]) -> list[Value]:
-    """What one step of the sweep needs for the roots, in order."""
-    return postorder(roots, lambda value: () if value in sweep.loads else value.args)
-
-
 def _states_in(sweep: Sweep, roots: Iterable[Value]) -> list[Value]:
-    return [value for value in _cone(sweep, roots) if value in sweep.states]
+    return [value for value in cone(sweep, roots) if value in sweep.states]
 
 
 def _carry(sweep: Sweep, pasts: Iterable[Value]) -> dict[Value, Carried]:
@@ -172,4 +168,5 @@ def _only(sweep: Sweep, states: dict[Value, Carried]) -> Sweep:
     values = [value for value in needed if value not in sweep.loads and value.op != "past"]
     loads = {value: ref for value, ref in sweep.loads.items() if value in needed}
     replays = {past: state for past, state in sweep.replays.items() if past in needed}
-    return Sweep(values, loads, [], sweep.lane, states, replays, [], sweep.blocks)
+    only = Sweep(values, loads, [], sweep.lane, states, replays)
+    return replace(only, blocks=sweep.blocks, spread=sweep.spread)

@@ -10,6 +10,7 @@ from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m
 from stqla.targets.cuda.driver import Job, Launches, WarpDriver, launches_of
 from stqla.targets.cuda.frame import WARP
+from stqla.targets.cuda.groups import spread
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.printer import CudaFunction, print_module
 from stqla.targets.cuda.twin import chunker
@@ -81,6 +82,7 @@ def hardware(program: Program) -> Hardware:
         gathers=True,
         chunker=chunker,
         chunk_checkpoints=Role.BOUNDARY,
+        retile=spread,
     )
 
 

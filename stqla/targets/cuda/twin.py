@@ -1,11 +1,14 @@
 """Which linear memories run in chunks, and the steps that stand in for those chunks."""
 
 from stqla.codegen.kernel import Reg
-from stqla.codegen.nests import Write, write_step
+from stqla.codegen.nests import write_step
+from stqla.codegen.sweep import updates
+from stqla.codegen.tiles import copy_all
 from stqla.step.chunk import Chunked, chunk
 from stqla.step.halving import LEVEL, halving_scores
 from stqla.step.program import Program
 from stqla.step.value import Value
+from stqla.targets.cuda.matrix import MatrixSweep
 from stqla.targets.cuda.warp import WarpSweep
 from stqla.targets.triton.indexing import LEAST_BLOCK
 from stqla.targets.triton.work import column_of, walked_axes
@@ -54,9 +57,27 @@ class TwinSweep(WarpSweep):
                 super().checkpoint(step)
 
     def restore(self, step: Reg) -> None:
-        k, since = self.k, step % self.period
-        super().restore(step - since)
-        with k.loop(0, since) as i:
-            replays = self.sweep.replays.items()
-            writes = [Write(s.next, self.tapes[past].nth(0), replaces=past) for past, s in replays]
-            write_step(self.tile, self.readable(step - since + i, k.integer(0)), writes)
+        if self.tapes:
+            first = step - step % self.period
+            super().restore(first)
+            self.catch_up(first, step)
+
+    def catch_up(self, start: Reg, stop: Reg) -> None:
+        """Takes the first states on the tapes through these steps."""
+        with self.k.loop(start, stop) as step:
+            writes = updates(self.sweep.replays, self.tapes)
+            write_step(self.tile, self.readable(step, self.k.integer(0)), writes)
+
+
+class MatrixTwinSweep(TwinSweep, MatrixSweep):
+    """The twin of a memory whose tasks are one vector wide, as most are."""
+
+    def catch_up(self, start: Reg, stop: Reg) -> None:
+        k, states = self.k, self.restored()
+        with k.loop(start, stop, self.interval) as first:
+            count = k.short(k.min(stop - first, self.interval))
+            self.stage(first, first + count)
+            with k.loop(0, count) as i:
+                places = self.readable(first + i, i) | states
+                write_step(self.tile, places, updates(self.sweep.replays, states))
+        copy_all((state, self.tapes[past]) for past, state in states.items())

@@ -13,7 +13,9 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Shape, Value
 from stqla.step.walks import covered, passes_over
-from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame
+from stqla.targets.cuda.contract import contract
+from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame, WarpKernel
+from stqla.targets.cuda.groups import GroupTile
 
 SECTOR = 32  # bytes that the cache fetches together
 MAX_DEPTH = 16  # steps whose loads are in flight together
@@ -25,11 +27,14 @@ class WarpSweep(SweepWriter):
     """`load_states`, `walk` and `store_states` are apart, so that kernels can combine them."""
 
     frame: WarpFrame
+    k: WarpKernel
+    tile: GroupTile
+    tile_type = GroupTile
 
     def __init__(
         self, frame: WarpFrame, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int
     ) -> None:
-        super().__init__(frame, sweep, window, row, task)
+        super().__init__(frame, contract(sweep), window, row, task)
         self.early: dict[Value, Local] = {}  # loads that are already made, for each of a few steps
         self.skipped: Operand = 0  # the steps on the tapes before those few
         self.streams = sorted(
@@ -67,7 +72,7 @@ class WarpSweep(SweepWriter):
     def registers(self, axes: Shape) -> int:
         """Those that a thread needs for a value."""
         tile, k = self.tile, self.k
-        each = BYTES[k.real] // 4 * (k.lanes // WARP if tile.lane in axes else 1)
+        each = BYTES[k.real] // 4 * (k.width if tile.lane in axes else 1)
         return each * prod(tile.extent(axis) for axis in tile.local(axes))
 
     def load_states(self, starts: dict[Value, Place | float]) -> None:
@@ -91,13 +96,16 @@ class WarpSweep(SweepWriter):
 
     def walk(self) -> None:
         """Takes the window's steps."""
-        k, window = self.k, self.window
         for total in self.totals:
             fill(total, 0.0)
         weights = [value for value in self.sweep.loads if value not in self.streams]
         for value in self.affordable(weights, 1):
             self.weights[value] = self.tile.array(value.axes)
-            copy(self.place(self.sweep.loads[value], window.start), self.weights[value])
+            copy(self.place(self.sweep.loads[value], self.window.start), self.weights[value])
+        self.take_steps()
+
+    def take_steps(self) -> None:
+        k, window = self.k, self.window
         if not (self.tapes or self.has_checkpoints):
             self.batches(window.start, window.stop)
             return
@@ -171,7 +179,7 @@ class WarpSweep(SweepWriter):
         k, tile, size = self.k, self.tile, BYTES[ref.dtype]
         axes = tuple(axis for axis, _ in ref.layout)
         plain = tile.local(axes) == axes[-1:] and (not axes or ref.stride(tile.lane) == 1)
-        if not plain or ref.role in (Role.LENGTHS, Role.LINE):
+        if not plain or self.sweep.spread or ref.role in (Role.LENGTHS, Role.LINE):
             return
         thread = k.emit("thread", [], "int", False)
         sectors = k.lanes * size // SECTOR if ref.axes else 1
