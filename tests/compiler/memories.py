@@ -3,6 +3,8 @@
 import random
 import re
 
+import pytest
+
 import stqla
 from stqla.compiler import step_program
 from stqla.step.lower import Lowering, Options, Precision
@@ -31,6 +33,9 @@ MEMORIES = {
     "S = M + outer(p, v * v - dot(M, p, K))" + READ,
     "gradient": "e = dot(S[t-1], k, K) - v\nS: (G, K, V) = S[t-1] - b * grad(e ** 2, S[t-1])\n"
     "y = e + dot(S, q, K)",
+    "weight decay": "l = sum((dot(S[t-1], k, K) - v) ** 2, V) + g * sum(S[t-1] ** 2, K, V)\n"
+    "S: (G, K, V) = S[t-1] - grad(l, S[t-1]) / 2" + READ,
+    "interpolated": "S: (G, K, V) = S[t-1] + a * (outer(k, v) - S[t-1])" + READ,
     "write used outside": "w = outer(k, v - dot(S[t-1], k, K))\nS: (G, K, V) = S[t-1] + w\n"
     "y = dot(S, q, K) + sum(w * w, K)",
     "write shared by heads": "S: (G, K, V) = g * S[t-1] + outer(k1, v1)\ny = dot(S, k1 * k1, K)",
@@ -47,6 +52,10 @@ MEMORIES = {
     "number to start from": "init S = 2\n" + DELTA + READ,
     "outer product to start from": "param c: K\nparam d: V\ninit S = outer(c, d)\n" + DELTA + READ,
 }
+
+
+def all_slow_but(names, *quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
 
 
 def cell_of(body, sizes=SIZES):

@@ -17,7 +17,7 @@ from stqla.step.ports import chunked_loops
 from stqla.step.value import count
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cuda import target as cuda
-from tests.compiler.memories import LAYERS, MEMORIES, cell_of, layer_of, program_of
+from tests.compiler.memories import LAYERS, MEMORIES, all_slow_but, cell_of, layer_of, program_of
 from tests.kernels.harness import Subject, compare
 
 FLAGS = {"reset": True, "lengths": True}
@@ -67,7 +67,7 @@ def check_twin(loop, results):
     assert finals == [loop.final] * bool(loop.final)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", all_slow_but(LAYERS, "one after another", "weights on the loop"))
 def test_both_directions_agree_on_what_is_kept(name):
     body, loops = LAYERS[name]
     check_training_plans(program_of(layer_of(body), 5, 10, lengths=True), cpu, loops)
@@ -111,6 +111,7 @@ def test_a_schedule_says_why_a_loop_takes_steps():
     assert "these sizes" in compiler.schedules(program, eager(cpu, lambda *_: None))["C"].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", ["dot(S{0}, q, K)", "S{0}"], ids=["apart", "together"])
 def test_recognition_is_linear_in_the_program(read):
     def calls(states):

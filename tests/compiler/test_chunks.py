@@ -13,7 +13,7 @@ from stqla.step.ports import choose
 from stqla.step.program import rebuild
 from stqla.step.value import stand_in
 from stqla.step.verify import verify
-from tests.compiler.memories import MEMORIES, READ, cell_of, program_of, random_memory
+from tests.compiler.memories import MEMORIES, READ, all_slow_but, cell_of, program_of, random_memory
 
 FLAGS = {"reset": True, "lengths": True}
 EXACT_BELOW = 2**32  # which leaves bits for the halves
@@ -95,11 +95,16 @@ def check(body, size=3, padding=0, **options):
 def test_a_chunk_equals_its_steps(name):
     torch.manual_seed(0)
     check(MEMORIES[name])
+
+
+@pytest.mark.parametrize("name", all_slow_but(MEMORIES, "key gate", "delta", "mini-batch"))
+def test_so_does_a_last_chunk_with_lengths_and_resets(name):
+    torch.manual_seed(0)
     check(MEMORIES[name], 4, padding=1, **FLAGS)
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 250), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(4), pytest.param(range(4, 250), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_memories_equal_their_steps(seeds):
     for seed in seeds:
@@ -115,7 +120,7 @@ def work(chunked, op):
     return [value for value in chunked.program.values if value.op.startswith(op)]
 
 
-@pytest.mark.parametrize("name", CATALOG)
+@pytest.mark.parametrize("name", all_slow_but(CATALOG, "gla", "gated_deltanet"))
 def test_the_catalog_has_lean_chunks(name):
     for options in ({}, FLAGS):
         _, chunked = chunks_of(program_of(stqla.load(name), 16, 16, **options))
@@ -161,6 +166,11 @@ def test_other_loops_are_refused_with_a_reason(body, reason):
     _, choices = choose(program_of(cell_of(body)), lambda *loop: chunk(*loop, 4))
     assert any(reason in each for each in choices.values()), choices
     assert all(isinstance(each, str) for each in choices.values())
+
+
+def test_a_traced_state_takes_steps():
+    program = program_of(cell_of(MEMORIES["delta"]), trace=True)
+    assert not chunk(program, *program.states, 4)
 
 
 @pytest.mark.parametrize("name", ["mamba", "s4d", "ttt_linear"])
