@@ -13,9 +13,8 @@ from stqla.targets.triton.printer import Storage, TilePrinter
 from stqla.targets.triton.stages import Stage, Staging
 from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
 
-# From the fastest to the one that needs the fewest registers. Products in float32, and the scans of
-# a halving, are known to need more than the first allows.
-CUTS = (Cut(64, 64, 4), Cut(32, 32, 4), Cut(16, 32, 2), Cut(32, 32, 2, True), Cut(16, 16, 1, True))
+# From the fastest to the one that needs the fewest registers.
+WIDE, SQUARE, SLIM, LEAST = Cut(64, 64, 4), Cut(32, 32, 4), Cut(16, 32, 2), Cut(16, 16, 1, True)
 STATE_COLUMNS = 32  # at most, since only columns and heads spread the state's pass over the device
 ALIGNED = 64  # elements, at a multiple of which each value starts in the working memory
 
@@ -52,7 +51,7 @@ def chunk_code(work: Work, half: bool, narrow: bool) -> ChunkCode:
 
 def _narrowed(work: Work) -> Work:
     """Products with the inverse stay wider: when keys repeat, its entries nearly cancel."""
-    tiles = Tiles(work, CUTS[0])
+    tiles = Tiles(work, WIDE)
 
     def rounded(value: Value) -> Value:
         if value.op == "where" and value.args[2] == m.number(0, work.real):  # It is a mask.
@@ -75,7 +74,7 @@ def _narrowed(work: Work) -> Work:
 class _KernelWriter:
     def __init__(self, work: Work) -> None:
         self.work = work
-        self.tiles = Tiles(work, CUTS[0])
+        self.tiles = Tiles(work, WIDE)
         self.stages = Staging(work, self.tiles)
         self.working: dict[DType, int] = {}
         self.given = {value: self._outer(value, n) for value, n in work.loads.items()}
@@ -104,7 +103,10 @@ class _KernelWriter:
         kernels: list[list[TileKernel]] = []
         for stage in self.stages.roots:
             name = f"{'state' if stage.is_sequential else 'chunks'}{len(kernels)}"
-            cuts = CUTS if narrow and stage not in self.stages.halving else CUTS[1:]
+            # Products in TF32, and the scans of a halving, are known to need the later cuts.
+            halves, has_key = stage in self.stages.halving, self.work.key in stage.grid
+            cuts = [WIDE] * (narrow and not halves) + [SQUARE] * (not (halves and has_key))
+            cuts += SLIM, LEAST
             kernels.append([*dict.fromkeys(self._kernel(name, stage, cut) for cut in cuts)])
         return TritonSource(kernels, self.working)
 

@@ -126,7 +126,7 @@ class TilePrinter:
         """The name of a scalar or a matrix, which broadcasts to the tile."""
         if wanted not in self.known:
             other = wanted.transposed
-            if other in self.known and not self._is_loaded(wanted.value):
+            if other in self.known and not self._loads_again(wanted.value):
                 turned = f"tl.trans(tl.broadcast_to({self.known[other]}, {other.shape}))"
                 self.known[wanted] = self.let(turned)
             else:
@@ -136,8 +136,11 @@ class TilePrinter:
     def real(self, wanted: Wanted) -> str:
         return self.tile(wanted) + ".to(tl.float32)" * (wanted.value.dtype != "f32")
 
-    def _is_loaded(self, value: Value) -> bool:
-        return value in self.sites or is_cheap(value)
+    def _loads_again(self, value: Value) -> bool:
+        """Then it costs less to load it the other way round than to transpose it. But the state's
+        pass holds each load in shared memory, where a factor serves either way."""
+        is_shared = self.key_turns and value.dtype == "bf16"
+        return not is_shared and (value in self.sites or is_cheap(value))
 
     def _computed(self, wanted: Wanted) -> str:
         value, op = wanted.value, wanted.value.op
