@@ -61,6 +61,10 @@ AWKWARD = {
         "q: (G, K), k: (G, K), v: (G, V)",
         f"S: (G, K, V) = S[t-1] + outer(k, v) + k - v\n{READ}",
     ),
+    "scaled gate": (
+        "q: K, k: K, v: (G, V), g: G",
+        f"S = g / 4 * S[t-1] * 4 + outer(k, v)\n{READ}",
+    ),
     "two reads": (
         "q: (G, K), k: (G, K), v: (G, V), g: G",
         "S = g * S[t-1] + outer(k, v) / 2\ny = dot(S[t-1], q, K) * tanh(sum(S, K))",

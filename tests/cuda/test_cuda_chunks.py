@@ -219,6 +219,14 @@ def test_kernels_are_trusted_only_after_they_agree(driver, fault):
     assert all(launch.stream == 77 for launch in launched)
 
 
+@slow
+@pytest.mark.filterwarnings("error:stqla runs")
+@pytest.mark.parametrize("name", ["mamba2", "deltaproduct", "kda", "scaled gate"])
+def test_right_kernels_pass_in_bfloat16(device, alarms, name):
+    subject = memory(name, 16, 16, heads=1, **MASKED)
+    assert agree(subject, inputs(subject, 20, 1, BF16), None, device, BF16)
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:stqla runs")
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

@@ -94,6 +94,7 @@ def test_no_word_of_the_cell_reaches_the_source():
         secret_y = dot(secret, secret_k, SecretK)""")
     texts = [repr(code.source) for code in codes(Subject(cell, None, None))]
     assert len(texts) == 2 and "secret" not in "".join(texts).lower()
+    assert Subject(cell, None, None).source(target, torch.float32).count("def state") == 2
 
 
 @pytest.mark.parametrize(("keys", "columns"), [(8, 64), (64, 8), (272, 16)])

@@ -8,12 +8,13 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m
-from stqla.targets.cuda.driver import Job, Launches, WarpDriver, launches_of
+from stqla.targets.cuda.driver import Job, Launches, Twinned, WarpDriver, launches_of
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.cuda.groups import spread
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.printer import CudaFunction, print_module
 from stqla.targets.cuda.twin import chunker
+from stqla.targets.triton import jit
 
 # The backward sweep holds an interval's loads and states in registers. So the interval is the long
 # one only if a step has few of those, or if a thread holds little of a matrix state.
@@ -110,4 +111,10 @@ def generate(plan: Plan) -> CudaSource:
 
 def source(plans: dict[str, Plan]) -> str:
     drivers = [WarpDriver(plan, name) for name, plan in plans.items()]
-    return print_module(CudaFunction(kernel) for driver in drivers for kernel in driver.kernels)
+    text = print_module(CudaFunction(kernel) for driver in drivers for kernel in driver.kernels)
+    for driver in drivers:
+        for job in driver.jobs:
+            if isinstance(job, Twinned) and (chunks := job.chunks.source):
+                kernels = "\n\n".join([jit.PRELUDE, *(cuts[0].text for cuts in chunks.kernels)])
+                text += f"\n/* The chunks of a linear memory in {driver.name}, in Triton.\n\n{kernels}*/\n"
+    return text

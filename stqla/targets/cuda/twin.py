@@ -36,13 +36,10 @@ def chunker(program: Program, state: Value) -> Chunked | None:
     if shares > 1:
         size = max(size >> (shares - 1).bit_length(), LEAST_BLOCK)
         found = chunk(program, state, size, halving_scores, ragged=True)
-    if not (found and (column := column_of(found))):
+    if not (found and LEAST_BLOCK <= found.key.size <= MOST_KEYS):
         return None
-    return (
-        found
-        if min(found.key.size, column.size) >= LEAST_BLOCK and found.key.size <= MOST_KEYS
-        else None
-    )
+    column = column_of(found)
+    return found if column and column.size >= LEAST_BLOCK else None
 
 
 class TwinSweep(WarpSweep):

@@ -22,6 +22,7 @@ from stqla.targets.triton.work import Work
 
 LEAST_CAPABILITY = 80  # Earlier tensor cores have neither TF32 nor bfloat16.
 TRIAL_CHUNKS, TRIAL_ROWS = 3.5, 2
+TRIAL_GATES = (1, 0.5, 0.1, 0.01)  # A later one is for a cell that adds or scales its gates.
 AGREEMENT = {"tf32x3": 1e-3, "tf32": 5e-2}  # as a share of a result's norm
 RESETS = 0.01  # the share of a trial's flags that are set
 
@@ -43,17 +44,18 @@ class Runner:
             raise RuntimeError("chunks were forced onto Triton, which cannot run this call")
         if kernels:
             flavour = kernels.flavour(places)
-            if (
-                way
-                or flavour in self._trusted
-                or self._passes(kernels, flavour, call.alarms.device)
-            ):
+            trusted = way == "triton" or flavour in self._trusted
+            if trusted or self._passes(kernels, flavour, call.alarms.device):
                 return kernels.run(flavour, places, call)
         return self.batched.run(places, call)
 
     def _passes(self, kernels: TritonKernels, flavour: Flavour, device: torch.device) -> bool:
-        expected, got = (_Trial(self.work, device) for _ in range(2))
-        self.batched.run(expected.places, expected.call)
+        for gate in TRIAL_GATES:
+            expected = _Trial(self.work, gate, device)
+            self.batched.run(expected.places, expected.call)
+            if all(result.norm().isfinite() for result in expected.results()):
+                break
+        got = _Trial(self.work, gate, device)
         try:
             kernels.run(flavour, got.places, got.call)
         except torch.OutOfMemoryError:
@@ -77,8 +79,8 @@ class Runner:
 class _Trial:
     """The same made-up streams each time, on which a state neither fades at once nor blows up."""
 
-    def __init__(self, work: Work, device: torch.device) -> None:
-        steps, self.work = int(TRIAL_CHUNKS * work.now.size), work
+    def __init__(self, work: Work, gate: float, device: torch.device) -> None:
+        steps, self.work, self.gate = int(TRIAL_CHUNKS * work.now.size), work, gate
         alarms = torch.zeros(TRIAL_ROWS, dtype=torch.int64, device=device)
         self.call, self.random = Invocation(steps, TRIAL_ROWS, True, alarms), torch.Generator("cpu")
         scans = (value.args[0] for value in work.program.values if value.op in SCANS)
@@ -87,7 +89,9 @@ class _Trial:
         for n, (ref, clock) in enumerate(work.streams):
             extent = 1 + sum((axis.size - 1) * stride for axis, stride in ref.layout)
             ticks = {"step": steps, "chunk": int(TRIAL_CHUNKS) + 1, "call": 1}[clock]
-            memory = torch.zeros(ticks, TRIAL_ROWS, extent + -extent % ALIGNED, device="cpu")
+            memory = torch.zeros(
+                ticks, TRIAL_ROWS, extent + -extent % ALIGNED, device="cpu", dtype=torch.float32
+            )
             memory = self._filled(memory, loaded[n], ref.dtype) if n in loaded else memory
             memory = memory.to(device, DTYPES[ref.dtype])
             self.places.append(Located(memory, 0, *memory.stride()[:2]))
@@ -97,7 +101,7 @@ class _Trial:
         if dtype == "bool":
             return uniform < RESETS
         if value in self.gates:
-            return 1 - uniform / self.work.now.size
+            return self.gate * (1 - uniform / self.work.now.size)
         signed = torch.where(uniform < 0.5, uniform - 1, uniform)
         return signed / self.work.key.size ** (0.5 * (self.work.key in value.axes))
 
