@@ -116,5 +116,5 @@ def source(plans: dict[str, Plan]) -> str:
         for job in driver.jobs:
             if isinstance(job, Twinned) and (chunks := job.chunks.source):
                 kernels = "\n\n".join([jit.PRELUDE, *(cuts[0].text for cuts in chunks.kernels)])
-                text += f"\n/* The chunks of a linear memory in {driver.name}, in Triton.\n\n{kernels}*/\n"
+                text += f"\n/* A linear memory of {driver.name}, in Triton.\n\n{kernels}*/\n"
     return text
