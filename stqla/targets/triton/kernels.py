@@ -126,7 +126,8 @@ class _KernelWriter:
         """Neighbouring blocks take the same chunk, so they find its loads in the cache."""
         own = {value for value in computed if value.op != "input"}
         sites = {value: site for value, site in self.sites.items() if value not in own}
-        p, size = TilePrinter(tiles, self.work.now, sites, stage.is_sequential), self.work.now.size
+        carried = self.stages.carried if stage.is_sequential else ()
+        p, size = TilePrinter(tiles, self.work.now, sites, carried), self.work.now.size
         p.say("block = tl.program_id(0)")
         for axis in reversed(stage.grid):
             if (turns := tiles.turns(axis)) > 1:
@@ -175,6 +176,9 @@ class _KernelWriter:
         with p.loop("turn", "chunks"):
             self._enter_chunk(p, "chunks - 1 - turn" if work.backwards else "turn")
             p.known |= zip(pasts, held, strict=True)
+            reads = [v for v in work.program.values if self._reads_state(v, stage.grid)]
+            if reads[1:]:
+                p.sum_unrolled([tiles.whole(value) for value in reads])
             for value in roots:
                 with p.loops(_further(tiles, value, (*stage.grid, work.key))):
                     for turn in turns if work.key in value.axes else [None]:
@@ -185,6 +189,11 @@ class _KernelWriter:
         for name, past in zip(held, pasts, strict=True):
             p.store(self._outer(work.state, len(work.streams) - 1), past, name, checks=True)
         return p
+
+    def _reads_state(self, value: Value, grid: Shape) -> bool:
+        """Whether it is a plain product of the state with keys, in the state's pass."""
+        plain = value.over == (self.work.key,) and self.tiles.spanned(value.axes) == grid
+        return plain and value in self.stages.carried and self.work.state in value.args
 
 
 def _further(tiles: Tiles, value: Value, known: tuple[Axis, ...]) -> Shape:

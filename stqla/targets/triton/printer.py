@@ -1,15 +1,15 @@
 """Prints the tiles of values as Triton. Its compiler lays them out, and owns the barriers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import count
+from itertools import count, product
 from math import isfinite
 from typing import NamedTuple
 
 from stqla.graphs import postorder
 from stqla.primitives import PRIMITIVES
 from stqla.step.halving import LEVEL
-from stqla.step.value import REDUCTIONS, Axis, DType, Shape, Value
+from stqla.step.value import INDEXING, REDUCTIONS, Axis, DType, Shape, Value
 from stqla.targets.triton.indexing import SCANS, Tiles, Wanted, is_cheap, parts
 from stqla.targets.triton.work import INVERSE, RENAMINGS
 
@@ -31,13 +31,16 @@ class Storage(NamedTuple):
 class TilePrinter:
     """The body of one kernel, in which `row`, `chunk` and `last`, that chunk's last step, are set.
 
-    It loads the values that have `sites`, and computes the rest.
+    It loads the values that have `sites`, and computes the rest. Only the state's pass has any
+    that are `carried`.
     """
 
-    def __init__(self, tiles: Tiles, now: Axis, sites: Mapping[Value, Storage], unrolls: bool):
-        self.tiles, self.now, self.sites = tiles, now, sites
+    def __init__(
+        self, tiles: Tiles, now: Axis, sites: Mapping[Value, Storage], carried: Container[Value]
+    ):
+        self.tiles, self.now, self.sites, self.carried = tiles, now, sites, carried
         # A state is held as one tile for each block of the key, so a sum over them has no loop.
-        self.key_turns = range(tiles.turns(tiles.key)) if unrolls else None
+        self.key_turns = range(tiles.turns(tiles.key)) if carried else None
         self.lines: list[str] = []
         self.buffers: dict[str, None] = {}
         self.known: dict[Wanted, str] = {}
@@ -130,7 +133,7 @@ class TilePrinter:
                 turned = f"tl.trans(tl.broadcast_to({self.known[other]}, {other.shape}))"
                 self.known[wanted] = self.let(turned)
             else:
-                self.known[wanted] = self._computed(wanted)
+                self.known[wanted] = self._gathered(wanted) or self._computed(wanted)
         return self.known[wanted]
 
     def real(self, wanted: Wanted) -> str:
@@ -141,6 +144,21 @@ class TilePrinter:
         pass holds each load in shared memory, where a factor serves either way."""
         is_shared = self.key_turns and value.dtype == "bf16"
         return not is_shared and (value in self.sites or is_cheap(value))
+
+    def _gathered(self, wanted: Wanted) -> str | None:
+        """The rows of a system interleave several reads. Each is computed once, and then moved."""
+        value, at = wanted.value, wanted.at
+        if value not in self.carried or value.op in ("spread", *INDEXING) or 1 in wanted.shape:
+            return None
+        for axis in (axis for axis in self.tiles.steps if axis in at):
+            index, side = at[axis], at[axis].side
+            plain = self.tiles.index(axis, side, None)
+            if index.code != plain.code and [i.side for i in wanted.indices].count(side) == 1:
+                source = Wanted.of(value, at | {axis: plain})
+                tile = f"tl.broadcast_to({self.tile(source)}, {source.shape})"
+                rows = f"tl.broadcast_to({index.laid} % {plain.length}, {wanted.shape})"
+                return self.let(f"tl.gather({tile}, {rows}, {side})")
+        return None
 
     def _computed(self, wanted: Wanted) -> str:
         value, op = wanted.value, wanted.value.op
@@ -215,11 +233,21 @@ class TilePrinter:
         tiles, unrolled = self.tiles, self.key_turns and self.tiles.key
         return tuple(a for a in tiles.spanned(value.over) if tiles.turns(a) > 1 and a != unrolled)
 
+    def sum_unrolled(self, group: list[Wanted]) -> None:
+        """Sums with no loop. Each block of the state serves all of them before the next does."""
+        totals: dict[Wanted, str] = {}
+        for turn, each in product(self._turns(group[0].value), group):
+            totals[each] = self._term(each, self._indent, turn, totals.get(each))
+        self.known |= totals
+
+    def _turns(self, value: Value) -> Sequence[int | None]:
+        return self.key_turns if self.key_turns and self.tiles.key in value.over else [None]
+
     def _sum(self, wanted: Wanted) -> str:
-        axes = self._looped(wanted.value)
-        depth = self._indent
+        axes, depth = self._looped(wanted.value), self._indent
         if not axes:
-            return self._added(wanted, depth, None)
+            self.sum_unrolled([wanted])
+            return self.known[wanted]
         group = [wanted]
         for other in self._sums:
             taken = any(w in group or w in self.known for w in (other, other.transposed))
@@ -229,33 +257,29 @@ class TilePrinter:
         with self.loops(axes, depth):
             self.expect([term for each in group for term in self.tiles.operands(each, depth)])
             for each, total in zip(group, totals, strict=True):
-                self.say(f"{total} = {self._added(each, depth, total)}")
+                for turn in self._turns(each.value):
+                    self.say(f"{total} = {self._term(each, depth, turn, total)}")
         self.known |= zip(group, totals, strict=True)
         return totals[0]
 
-    def _added(self, wanted: Wanted, depth: int, total: str | None) -> str:
-        """The total so far, plus the terms at which the loops stand."""
+    def _term(self, wanted: Wanted, depth: int, key_turn: int | None, total: str | None) -> str:
+        """The total so far, plus the term at which the loops stand."""
         value, tiles = wanted.value, self.tiles
-        summed = tiles.tiled(value.over)
-        for turn in self.key_turns if self.key_turns and tiles.key in summed else [None]:
-            operands = tiles.operands(wanted, depth, turn)
-            narrow = tiles.is_product(value) and all(a.dtype == "bf16" for a in value.args)
-            factors = []
-            for operand in operands:
-                factor = self.tile(operand) if narrow else self.real(operand)
-                if masks := self._masks(operand, summed):  # Padding may hold anything.
-                    factor = f"tl.where({' & '.join(masks)}, {factor}, 0.0)"
-                factors.append(f"tl.broadcast_to({factor}, {operand.shape})")
-            if tiles.is_product(value):
-                precision = "" if narrow else ", input_precision=PRECISION"
-                total = self.let(f"tl.dot({', '.join(factors)}, {total}{precision})")
-                continue
-            term = " * ".join(factors)
-            for axis in summed:
-                term = f"tl.sum({term}, {operands[0].at[axis].side}, keep_dims=True)"
-            total = self.let(f"{total} + {term}" if total else term)
-        assert total
-        return total
+        summed, operands = tiles.tiled(value.over), tiles.operands(wanted, depth, key_turn)
+        narrow = tiles.is_product(value) and all(arg.dtype == "bf16" for arg in value.args)
+        factors = []
+        for operand in operands:
+            factor = self.tile(operand) if narrow else self.real(operand)
+            if masks := self._masks(operand, summed):  # Padding may hold anything.
+                factor = f"tl.where({' & '.join(masks)}, {factor}, 0.0)"
+            factors.append(f"tl.broadcast_to({factor}, {operand.shape})")
+        if tiles.is_product(value):
+            precision = "" if narrow else ", input_precision=PRECISION"
+            return self.let(f"tl.dot({', '.join(factors)}, {total}{precision})")
+        term = " * ".join(factors)
+        for axis in summed:
+            term = f"tl.sum({term}, {operands[0].at[axis].side}, keep_dims=True)"
+        return self.let(f"{total} + {term}" if total else term)
 
 
 def _spelled(op: str, args: list[str]) -> str:

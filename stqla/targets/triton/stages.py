@@ -48,6 +48,8 @@ class Staging:
         # What is as large as the state takes less time to compute in its pass than to load there.
         large = {v for v in work.program.values if v.args and {work.key, work.column} <= {*v.axes}}
         self.carried = work.feeding() & (self.moving | large)
+        # A turn of that pass is short, and needs few registers, if it loads its factors ready.
+        self.factors = {_renamed(a) for v in self.carried if tiles.is_product(v) for a in v.args}
         self.roots: dict[Stage, list[Value]] = defaultdict(list)
         self.halving: set[Stage] = set()  # those that loop over its levels
         self.kept: list[Value] = []
@@ -75,7 +77,7 @@ class Staging:
 
     def _place(self, value: Value, is_result: bool) -> None:
         tiles, uses = self.tiles, list(self.uses.pop(value, ()))
-        if value in self.carried or (is_result and self._renames_carried(value)):
+        if value in self.carried or (is_result and _renamed(value) in self.carried):
             outside = [use for use in uses if not use.stage.is_sequential]
             if is_result or (outside and not self._is_scaled(value)):
                 uses = [use for use in uses if use not in outside]
@@ -98,11 +100,6 @@ class Staging:
         self.kept += [value] * is_kept
         return Use(stage, self.tiles.whole(value), self.tiles.counters(stage.grid))
 
-    def _renames_carried(self, value: Value) -> bool:
-        while value.op in RENAMINGS:
-            value = value.args[0]
-        return value in self.carried
-
     def _is_scaled(self, value: Value) -> bool:
         """Whether it follows from one other carried value by next to no work."""
         if value.op in RENAMINGS or value.op == "join":
@@ -116,8 +113,8 @@ class Staging:
     def _must_be_stored(self, value: Value, uses: list[Use]) -> bool:
         if not uses or value.op in (*RENAMINGS, *INDEXING):
             return False
-        if value.op == "cast" and any(use.stage.is_sequential for use in uses):
-            return True  # Each turn of that loop is short if it loads its factors ready to use.
+        if value in self.factors:
+            return True
         if value in self.costly and any(use.repeats for use in uses):
             return True
         if (any(use.stage.inverts for use in uses) and value in self.costly) or value.op == INVERSE:
@@ -151,3 +148,9 @@ class Staging:
         if value.op == INVERSE:
             return Stage(depth + depth % 2, grid, inverts=True)
         return Stage(depth + (depth % 2 != is_square), grid)
+
+
+def _renamed(value: Value) -> Value:
+    while value.op in RENAMINGS:
+        value = value.args[0]
+    return value
