@@ -21,13 +21,18 @@ class Report(Findings):
         """This cell's object in `check --json`."""
         return data.report(self)
 
-    def explain(self, sizes: Mapping[str, int] | None = None) -> str:
-        """The text of `stqla explain`. With `sizes`, the parameter count is a number."""
-        return explanation.text(self, sizes or {})
+    def explain(
+        self, sizes: Mapping[str, int] | None = None, schedules: Mapping[str, str] | None = None
+    ) -> str:
+        """The text of `stqla explain`. With `sizes`, the parameter count is a number.
 
-    def latex(self) -> str:
+        `schedules` says how the compiler runs each state that may be chunked.
+        """
+        return explanation.text(self, sizes or {}, schedules or {})
+
+    def latex(self, schedules: Mapping[str, str] | None = None) -> str:
         """A LaTeX document with the equations, the derivation and the algebra."""
-        return document.latex(self)
+        return document.latex(self, schedules or {})
 
     def draw(self, path: str | PathLike[str]) -> None:
         """Saves the dataflow diagram, in the format that the suffix names: svg, png or pdf."""

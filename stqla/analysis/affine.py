@@ -66,11 +66,7 @@ class Recurrence:
 
     def at(self, expr: Expr, time: Expr) -> Expr:
         """The expression at a given step: `f` becomes `f[time]`."""
-        moved = {}
-        for symbol in expr.free_symbols & self.algebra.timed.keys():
-            name, steps = self.algebra.timed[symbol]
-            moved[symbol] = IndexedBase(Symbol(name))[time - _back(steps)]
-        return expr.xreplace(moved)
+        return at(self.algebra, expr, time, {})
 
     @cached_property
     def closed_form(self) -> Eq:
@@ -88,6 +84,14 @@ class Recurrence:
 
         pooled = Sum(self.at(self.offsets[name], s) * decay(s), (s, 1, t))
         return Eq(state[t], pooled + decay(S.Zero) * state[0], evaluate=False)
+
+
+def at(algebra: Algebra, expr: Expr, time: Expr, moved: dict[Symbol, Expr]) -> Expr:
+    """An expression at a given step. `moved` has what the algebra does not know of."""
+    for symbol in expr.free_symbols & algebra.timed.keys():
+        name, steps = algebra.timed[symbol]
+        moved[symbol] = IndexedBase(Symbol(name))[time - _back(steps)]
+    return expr.xreplace(moved)
 
 
 def _back(steps: Steps) -> Expr:

@@ -101,7 +101,7 @@ class Algebra:
         """An operation of the cell's, on these arguments."""
         # Only what the cell has written is worth a name: the inside of a derivative is not.
         expr = self._operate(node, args)
-        return self.short(expr) if node.owner else expr
+        return self.short(expr) if node.owner or self.size(expr) > _LONGEST_UNFOLDED else expr
 
     def _operate(self, node: Typed, args: list[Expr]) -> Expr:
         op = node.op
@@ -135,9 +135,13 @@ class Algebra:
                 return call(node.op, *args, Symbol(node.axis + labels_of(node.name)))
             case "portion":
                 return call(node.op, args[0], Symbol(node.name))
+            case "at":
+                return call(node.op, args[0], Symbol(node.name), args[1])
         # Blocks that are put together may be so in many ways, which only the node tells apart.
         number = self._arrangements.setdefault(node, len(self._arrangements) + 1)
-        return call((node.name or "join") + _subscript(number), *args)
+        return call(
+            (node.name or ("piece" if node.op == "piece" else "join")) + subscript(number), *args
+        )
 
     def reshaped(self, reshape: Typed, expr: Expr) -> Expr:
         """An expression in the operand of a reshape, as one in its result."""
@@ -157,7 +161,7 @@ class Algebra:
         That is 0 or 1 / (1 - p), and 1 outside training. Noise is standard normal, or in [0, 1].
         """
         if node not in self._draws:
-            name = ("noise" if node.op == "noise" else "mask") + _subscript(len(self._draws) + 1)
+            name = ("noise" if node.op == "noise" else "mask") + subscript(len(self._draws) + 1)
             symbol = self._draws[node] = Symbol(name)
             self.timed[symbol] = name, 0
             if node.op != "noise":
@@ -166,6 +170,12 @@ class Algebra:
             elif node.name != "normal":
                 self._ranges[symbol] = UNIT
         return self._draws[node]
+
+    def variable(self, within: Interval) -> Symbol:
+        """A new unknown, of which only a range is known."""
+        symbol = Symbol("x" + subscript(len(self._ranges)))
+        self._ranges[symbol] = within
+        return symbol
 
     def _leaf(self, node: Typed) -> Expr:
         if node.op == "number" or (node.op == "const" and node.name in self.fixed):
@@ -216,7 +226,7 @@ class Algebra:
     def short(self, expr: Expr) -> Expr:
         """The expression, or a name for it if it is long. No name in a cell has a subscript."""
         if self.size(expr) > LONGEST and expr not in self.abbreviations:
-            name = "u" + _subscript(len(self.abbreviations) + 1)
+            name = "u" + subscript(len(self.abbreviations) + 1)
             self.abbreviations[expr] = Symbol(name)
             self._define(name, expr)
         return self.abbreviations.get(expr, expr)
@@ -248,7 +258,7 @@ class Algebra:
             return self.range(part)
         if name == "abs":
             return intervals.absolute(self.range(self.moduli.of(expr.args[0])))
-        if name in ("reshape", "portion"):
+        if name in ("reshape", "portion", "at") or name.startswith("piece"):
             return self.range(expr.args[0])
         if expr.is_Rational:
             return intervals.between(Fraction(expr.p, expr.q), Fraction(expr.p, expr.q))
@@ -292,7 +302,7 @@ class Algebra:
         return expr
 
 
-def _subscript(number: int) -> str:
+def subscript(number: int) -> str:
     return str(number).translate(_SUBSCRIPTS)
 
 

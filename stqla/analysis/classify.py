@@ -58,7 +58,7 @@ def kind_of(moving: Collection[T], operands: Operands[T]) -> Kind:
     """How some states' next values depend on them, given the operations that move with them."""
     if any(map(mixes, moving)):
         return "dense"
-    linear = (_is_linear(node, [read in moving for read in operands(node)]) for node in moving)
+    linear = (is_linear(node, [read in moving for read in operands(node)]) for node in moving)
     return "affine" if all(linear) else "pointwise"
 
 
@@ -69,7 +69,8 @@ def mixes(node: Operation) -> bool:
     return node.op in ("matmul", "recut")
 
 
-def _is_linear(node: Operation, moves: list[bool]) -> bool:
+def is_linear(node: Operation, moves: list[bool]) -> bool:
+    """Whether an operation is affine in those of its operands that move."""
     if node.op == "noise":  # The others are affine in their arguments.
         return getattr(node, "name", "") != "bernoulli"
     places = {place for place, moving in enumerate(moves) if moving}

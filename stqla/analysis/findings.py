@@ -13,13 +13,17 @@ from stqla.analysis.bases import infer
 from stqla.analysis.blocks import states, written_name
 from stqla.analysis.classify import Feedback, separate
 from stqla.analysis.coordinates import Coordinates
-from stqla.analysis.proofs import Derivation, Refutation, Typing
+from stqla.analysis.matrices import MatrixLoop, Memories
+from stqla.analysis.memory import NotAMemory
+from stqla.analysis.proofs import Derivation, Refutation, Transition, Typing
 from stqla.analysis.repair import Repair, Rewiring, candidates
 from stqla.analysis.rules import constrain
 from stqla.analysis.search import OutOfBudget
 from stqla.analysis.sizes import defaults
+from stqla.analysis.transition import transition
 from stqla.analysis.unpack import unpack
 from stqla.diagnostics import CellError
+from stqla.graphs import components
 from stqla.ir.binding import Binding
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
@@ -77,7 +81,9 @@ class LoopFacts(_Fields):
 
     @property
     def _keys(self) -> tuple[str, ...]:
-        return ("kind", "states", "stable") + ("assumes",) * bool(self.assumes)
+        return ("kind", "states", "stable", "transition", "parallel") + ("assumes",) * bool(
+            self.assumes
+        )
 
     @property
     def assumes(self) -> list[str]:
@@ -94,7 +100,55 @@ class LoopFacts(_Fields):
     @cached_property
     def gradient(self) -> stability.Gradient:
         """The step Jacobian, the ranges of its entries, and what they prove."""
+        if self.kind == "dense" and self.transition == "low-rank" and self.memory:
+            return stability.bound_memory(self._findings.core_algebra, self.memory)
         return stability.bound(self._findings.algebra, self.feedback)
+
+    @cached_property
+    def claim(self) -> Transition:
+        """The transition, as the checker takes it."""
+        return transition(self._findings.unpacked, self.feedback)
+
+    @property
+    def transition(self) -> str:
+        """How the step depends on its states: diagonal, low-rank, linear or nonlinear."""
+        return self.claim.name
+
+    @property
+    def parallel(self) -> str:
+        """The algorithm that can take many steps at once: scan, chunks or none."""
+        if self.transition == "diagonal":
+            return "scan" if self.obstacle else "chunks"
+        return "chunks" if self.transition == "low-rank" else "none"
+
+    @cached_property
+    def _chunkable(self) -> MatrixLoop | NotAMemory:
+        try:
+            return self._findings.memories.chunkable(self._whole)
+        except NotAMemory as fault:
+            return fault.with_traceback(None)
+
+    @property
+    def obstacle(self) -> NotAMemory | None:
+        """Why the chunked equations of a single matrix do not apply."""
+        return self._chunkable if isinstance(self._chunkable, NotAMemory) else None
+
+    @cached_property
+    def memory(self) -> MatrixLoop | None:
+        """The step as a gate and terms of rank one, if the loop has one state."""
+        if isinstance(self._chunkable, MatrixLoop):
+            return self._chunkable
+        with suppress(NotAMemory):
+            return self._findings.memories.of(self._whole)
+        return None
+
+    @property
+    def _whole(self) -> list[Typed]:
+        """The loop before its values were cut into blocks."""
+        findings = self._findings
+        if findings.unpacked is findings.cell.core:
+            return self.feedback.nodes
+        return findings.core_loops[findings.cell.core.values[self.states[0]]]
 
     @cached_property
     def recurrence(self) -> affine.Recurrence | None:
@@ -185,6 +239,22 @@ class Findings:
     @cached_property
     def algebra(self) -> Algebra:
         return Algebra(self.unpacked)
+
+    @cached_property
+    def core_algebra(self) -> Algebra:
+        """That of `cell.core`, in which a memory is whole even if its keys are joins."""
+        return self.algebra if self.unpacked is self.cell.core else Algebra(self.cell.core)
+
+    @cached_property
+    def core_loops(self) -> dict[Typed, list[Typed]]:
+        core = self.cell.core
+        parts = components(core.reads, core.reads.__getitem__)
+        ordered = (sorted(part, key=core.position.__getitem__) for part in parts)
+        return {node: part for part in ordered for node in part}
+
+    @cached_property
+    def memories(self) -> Memories:
+        return Memories(self.cell.core)
 
     @cached_property
     def _repair(self) -> Repair | None:

@@ -109,7 +109,7 @@ class Forms(Generic[T]):
     def column(self, node: T) -> Column:
         if node in self.moving:
             return self.forms[node]
-        return {} if _is_zero(node) else {None: self.leaf(node)}
+        return {} if is_zero(node) else {None: self.leaf(node)}
 
     def _is_wide(self, node: T) -> bool:
         return set(node.axes) >= set(self.state.axes)
@@ -158,8 +158,13 @@ class Forms(Generic[T]):
 
     def _selected(self, condition: T, a: Any, b: Any) -> Matrix | Column:
         where, test = self.state.m.where, self.leaf(condition)
-        a = self._scaled(a, lambda x: where(test, x, 0), condition)
-        return _total(a, self._scaled(b, lambda x: where(test, 0, x), condition), self.one)
+        first = self._scaled(a, lambda x: where(test, x, 0), condition)
+        total = _total(first, self._scaled(b, lambda x: where(test, 0, x), condition), self.one)
+        if not (isinstance(a, Matrix) and a.gate and b.gate) or self._keyed(condition):
+            return total
+        # A sum of the two gates would not keep their factors apart.
+        factors = (x if x == y else where(test, x, y) for x, y in zip(a.gate, b.gate, strict=True))
+        return Matrix(Gate(*factors), total.writes)
 
     def _scaled(self, form: Any, scale: Scaling, factor: T | None = None) -> Any:
         """A factor that has a key axis joins the keys, and any other the columns."""
@@ -191,7 +196,7 @@ class Forms(Generic[T]):
         return Matrix(None, {w._replace(over=w.over + over): c for w, c in form.writes.items()})
 
 
-def _is_zero(node: Any) -> bool:
+def is_zero(node: Any) -> bool:
     return node.op == "number" and (node.value if hasattr(node, "value") else node.number) == 0
 
 

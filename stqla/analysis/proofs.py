@@ -93,3 +93,14 @@ class Refutation:
 
     cases: tuple[Case, ...]  # the last supposes no gate; empty if the cell is consistent
     circuits: tuple[Circuit, ...]  # one for each dense loop
+
+
+@dataclass(frozen=True)
+class Transition:
+    """Claims how the step of a loop depends on its states."""
+
+    delay: Typed  # any on the loop
+    name: Literal["diagonal", "low-rank", "linear", "nonlinear"]
+    # Of a low-rank step: each state's digits, as an axis and a place in it, that it mixes.
+    key: frozenset[tuple[str, tuple[str, int]]] = frozenset()
+    blamed: Typed | None = None  # the operation that makes a step linear or nonlinear

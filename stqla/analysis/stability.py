@@ -4,8 +4,9 @@ If every step's Jacobian has a norm of at most 1, so has every product of them. 
 rows that only shift the state, whose sum is 1, so for them only the sums of rows are of use.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from math import inf
 
@@ -14,9 +15,11 @@ from sympy import Add, Expr, Mul, Symbol, sift
 from stqla.analysis.algebra import Algebra
 from stqla.analysis.blocks import written_name
 from stqla.analysis.classify import Feedback
+from stqla.analysis.contraction import contracts
 from stqla.analysis.inequality import nonnegative
 from stqla.analysis.intervals import Interval, absolute, meet
 from stqla.analysis.jacobian import NoJacobian, Row, jacobian
+from stqla.analysis.matrices import MatrixLoop
 from stqla.ir.binding import default_consts
 from stqla.ir.nodes import Typed
 from stqla.ir.typed import Assumption, TypedCell
@@ -41,7 +44,7 @@ def bound(algebra: Algebra, loop: Feedback[Typed]) -> Gradient:
     except NoJacobian as reason:
         return Gradient(False, str(reason))
     proof, same = _prove(algebra, loop, rows), rows
-    if assumed := () if proof else _needed(algebra.cell, loop):
+    if assumed := () if proof else _needed(algebra.cell, partial(_holds, loop=loop)):
         # Assumptions change only ranges, so these entries are those of `rows`, in the same order.
         algebra = Algebra(algebra.cell, assumed=assumed)
         same = jacobian(algebra, loop)
@@ -52,6 +55,20 @@ def bound(algebra: Algebra, loop: Feedback[Typed]) -> Gradient:
         ranges = {entry: meet(found, Interval(-1, 1)) for entry, found in ranges.items()}
         return Gradient(True, proof, rows, ranges, assumed)
     return Gradient(False, _obstacle(algebra, loop, rows), rows, ranges)
+
+
+def bound_memory(algebra: Algebra, memory: MatrixLoop) -> Gradient:
+    """For a step with terms of rank one."""
+    cell = algebra.cell
+    assumed: tuple[Assumption, ...] = ()
+    if contracts(algebra, memory) or (assumed := _needed(cell, partial(contracts, memory=memory))):
+        reason = "the transition is made of symmetric factors with eigenvalues in [-1, 1]"
+        return Gradient(True, reason, assumed=assumed)
+    return Gradient(
+        False,
+        "the transition was not shown to be made of gates in [-1, 1] and factors I - b outer(k, k) "
+        "with b dot(k, k) in [0, 2]",
+    )
 
 
 def _entries(rows: dict[str, Row]) -> list[Expr]:
@@ -67,17 +84,17 @@ def _holds(algebra: Algebra, loop: Feedback[Typed]) -> bool:
     return bool(_prove(algebra, loop, jacobian(algebra, loop)))
 
 
-def _needed(cell: TypedCell, loop: Feedback[Typed]) -> tuple[Assumption, ...]:
+def _needed(cell: TypedCell, holds: Callable[[Algebra], bool]) -> tuple[Assumption, ...]:
     """Assumptions that give a proof, none of which it can do without. Empty if all give none."""
     needed = tuple(cell.assumptions)
-    if not (needed and _holds(Algebra(cell, assumed=needed), loop)):
+    if not (needed and holds(Algebra(cell, assumed=needed))):
         return ()
     width = len(needed)
     while width > 1:  # Long runs are tried first, so that few proofs are needed among many.
         width, start = (width + 1) // 2, 0
         while start < len(needed):
             fewer = needed[:start] + needed[start + width :]
-            if fewer and _holds(Algebra(cell, assumed=fewer), loop):
+            if fewer and holds(Algebra(cell, assumed=fewer)):
                 needed = fewer
             else:
                 start += width

@@ -1,12 +1,26 @@
 """The proof checker. It reads the rules off the cell for itself and shares nothing with the search.
 
 It takes the cell's meaning as given: its unpacked form, the primitives' records, and what a reshape
-does to coordinates. To trust a verdict about that, this is the only file that has to be read.
+does to coordinates. To trust a verdict about that, only this file and `trial.py` have to be read.
 """
+
+from contextlib import suppress
+from functools import cached_property
 
 from stqla.analysis.blocks import holder_of, written_name
 from stqla.analysis.coordinates import Coordinates
-from stqla.analysis.proofs import Case, Chain, Circuit, Derivation, Gates, Refutation, Typing
+from stqla.analysis.digits import Digits
+from stqla.analysis.proofs import (
+    Case,
+    Chain,
+    Circuit,
+    Derivation,
+    Gates,
+    Refutation,
+    Transition,
+    Typing,
+)
+from stqla.analysis.trial import FieldTrial, TooMuchWork
 from stqla.analysis.unpack import unpack
 from stqla.graphs import components, postorder, reachable
 from stqla.ir.nodes import Typed
@@ -21,20 +35,24 @@ class InvalidProof(Exception):
     """A proof or refutation that does not hold for its cell."""
 
 
-def verify(cell: TypedCell, proof: Derivation | Typing | Refutation) -> None:
-    """Raises `InvalidProof` unless the proof shows the cell to be strong, consistent or weak."""
+def verify(cell: TypedCell, *proofs: Derivation | Typing | Refutation | Transition) -> None:
+    """Raises `InvalidProof` unless each proof holds: that the cell is strong, consistent or weak,
+    or that a loop has a transition."""
     checker = _Checker(unpack(cell))
     try:
-        if isinstance(proof, Typing):
-            checker.typing(proof)
-        elif isinstance(proof, Derivation):
-            checker.typing(proof.typing)
-            checker.separation(proof.heights)
-        else:
-            _require(bool(proof.cases or proof.circuits), "it refutes nothing")
-            checker.cases(proof.cases)
-            for circuit in proof.circuits:
-                checker.circuit(circuit)
+        for proof in proofs:
+            if isinstance(proof, Transition):
+                checker.transition(proof)
+            elif isinstance(proof, Typing):
+                checker.typing(proof)
+            elif isinstance(proof, Derivation):
+                checker.typing(proof.typing)
+                checker.separation(proof.heights)
+            else:
+                _require(bool(proof.cases or proof.circuits), "it refutes nothing")
+                checker.cases(proof.cases)
+                for circuit in proof.circuits:
+                    checker.circuit(circuit)
     except (LookupError, TypeError, AttributeError) as error:
         raise InvalidProof(f"it refers to something that is not there: {error}") from error
 
@@ -193,6 +211,56 @@ class _Checker:
         mixers = set(filter(self._mixes, loop)) or self._moving(loop)
         _require(not mixers.isdisjoint(route), "the route mixes no coordinates")
         _require(mixers.issuperset(circuit.mixers), "a listed operation mixes no coordinates")
+
+    @cached_property
+    def _parts(self) -> dict[Typed, list[Typed]]:
+        return {n: part for part in components(self.reads, self.reads.__getitem__) for n in part}
+
+    def _is_affine(self, n: Typed, loop: set[Typed]) -> bool:
+        moving = {place for place, arg in enumerate(self.reads[n]) if arg in loop}
+        if n.op in PRIMITIVES:
+            return any(moving <= set(places) for places in PRIMITIVES[n.op].linear)
+        return (n.op, n.name) != ("noise", "bernoulli")
+
+    def transition(self, claim: Transition) -> None:
+        nodes = sorted(self._parts[claim.delay], key=self.cell.position.__getitem__)
+        loop, name, blamed = set(nodes), claim.name, claim.blamed
+        _require(claim.delay.op == "delay" and len(loop) > 1, "it names no loop")
+        _require((blamed in loop) == (name in ("linear", "nonlinear")), "the blame is misplaced")
+        _require(bool(claim.key) == (name == "low-rank"), "only a low-rank step has a key")
+        if blamed is not None and name == "nonlinear":
+            return _require(not self._is_affine(blamed, loop), "it is affine", blamed)
+        for n in nodes:
+            _require(self._is_affine(n, loop), "it is not affine", n)
+        if not (any(map(self._mixes, nodes)) or self._moving(loop)):
+            return _require(name == "diagonal", "the loop keeps its coordinates apart")
+        digits = Digits(self.cell, nodes)
+        free = [  # These may be any linear map, which no trial could show.
+            n
+            for n in nodes
+            if n.op == "recut"
+            or (n.op == "matmul" and self._is_matrix(n))
+            or (n.op == "reshape" and digits.renamed(n) is None)
+        ]
+        if free:
+            return _require(name == "linear" and blamed in free, "it is any linear map", free[0])
+        if blamed is not None:
+            _require(self._mixes(blamed) or blamed.op == "reshape", "it moves nothing", blamed)
+        with suppress(TooMuchWork):
+            self._try(claim, FieldTrial(self.cell, loop, digits))
+
+    def _is_matrix(self, n: Typed) -> bool:
+        param = self.cell.params[n.name]
+        return min(map(len, param.ends(False))) > len(param.per)
+
+    def _try(self, claim: Transition, trial: FieldTrial) -> None:
+        key = trial.key()
+        _require(bool(key) != (claim.name == "diagonal"), f"the Jacobian is not {claim.name}")
+        _require(claim.name == "linear" or key == claim.key, "the step mixes along another key")
+        if key:
+            bounded = trial.has_low_rank(key)
+            fault = f"its rank {'does not grow' if bounded else 'grows'} with the key"
+            _require(bounded == (claim.name == "low-rank"), fault)
 
     def cases(self, cases: tuple[Case, ...]) -> None:
         for place, case in enumerate(cases):

@@ -1,11 +1,17 @@
 """`stqla explain`: what follows from a cell's equations, as text, LaTeX or a picture."""
 
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
 from pathlib import Path
 
 from stqla.catalog import locate
+from stqla.compiler import schedules, step_program
+from stqla.diagnostics import CellError
+from stqla.ir.cell import Cell
 from stqla.report import check
+from stqla.step.lower import Lowering, Options, Precision
 
+WIDTH = 64  # of the spaces that have no size, where a schedule needs one
 FORMATS = {".txt": "text", ".tex": "latex", ".svg": "picture", ".png": "picture", ".pdf": "picture"}
 
 
@@ -33,9 +39,29 @@ def run(args: Namespace) -> int:
         return 0
     sized = args.input_size is not None or args.hidden_size is not None
     sizes = report.cell.bind(args.input_size, args.hidden_size).sizes if sized else None
-    text = report.latex() if form == "latex" else report.explain(sizes)
+    chunked = any(loop.parallel == "chunks" for loop in report.loops)
+    runs = _schedules(report.cell, sizes) if chunked else {}
+    text = report.latex(runs) if form == "latex" else report.explain(sizes, runs)
     if args.out:
         args.out.write_text(text + "\n", encoding="utf-8")
     else:
         print(text)
     return 0
+
+
+def _schedules(cell: Cell, sizes: dict[str, int] | None) -> dict[str, str]:
+    """How the CPU's kernels run each state in float32. Nothing if the cell needs other sizes."""
+    cpu = import_module("stqla.targets.cpu.target")  # LLVM is slow to load.
+    free = [space for space, default in cell.sizes.items() if default is None]
+    try:
+        binding = cell.bind(None, None, sizes or dict.fromkeys(free, WIDTH))
+        program = step_program(Lowering(cell, binding, Options(), Precision("f32", "f32", "f32")))
+    except CellError:
+        return {}
+    found = {}
+    for name, (chunk, reason) in schedules(program, cpu).items():
+        if name in cell.values:
+            shape = ", ".join(f"{axis} = {binding.sizes[axis]}" for axis in cell.values[name].axes)
+            how = f"in chunks of {chunk} steps" if chunk else f"step by step: the state {reason}"
+            found[name] = f"on the CPU at {shape or 'any size'}, {how}"
+    return found

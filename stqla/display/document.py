@@ -1,11 +1,11 @@
 """A report as a LaTeX document. It needs only amsmath and longtable."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from stqla.analysis.findings import Findings, LoopFacts
 from stqla.analysis.proofs import Chain
-from stqla.display import explanation, verdict
+from stqla.display import explanation, transitions, verdict
 from stqla.display.formulas import tex, tex_block
 from stqla.display.words import listed, location, named
 from stqla.ir.latex import aligned, equations, tex_name
@@ -32,7 +32,7 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> str:
     return f"\\begin{{longtable}}[l]{{{columns}}}\n{body}\\end{{longtable}}"
 
 
-def latex(report: Findings) -> str:
+def latex(report: Findings, schedules: Mapping[str, str]) -> str:
     stages = [
         (title, listed((named(report, n) for n in values), most=MOST_NAMED))
         for title, values in explanation.pieces(report)
@@ -49,7 +49,7 @@ def latex(report: Findings) -> str:
         f"A layer has ${tex(explanation.parameter_count(report.cell))}$ parameters.",
         _table(r"lp{.7\textwidth}", stages),
         *_argument(report),
-        *(part for loop in report.loops for part in _loop(report, loop)),
+        *(part for loop in report.loops for part in _loop(report, loop, schedules)),
         r"\subsection*{Depth, in matrices}",
         _table(r"llp{.65\textwidth}", depths),
         r"\end{document}",
@@ -84,7 +84,22 @@ def _line(report: Findings, node: Typed) -> str:
     return f"{file}:{line}" if file else f"line {line}"
 
 
-def _loop(report: Findings, loop: LoopFacts) -> list[str]:
+def _transition(report: Findings, loop: LoopFacts, schedules: Mapping[str, str]) -> list[str]:
+    parts = [_prose(f"The transition is {transitions.summary(loop)}.")]
+    if equations := transitions.chunked(report, loop):
+        if matrix := equations.transition(tex, r"{}^{\top}", r"\operatorname{diag}"):
+            parts.append(rf"\[{matrix}\]")
+        step = [*equations.step, *explanation.definitions(equations)]
+        for title, sides in (("As a memory:", step), ("In a chunk:", equations.chunk)):
+            parts += [title, aligned(f"{tex(left)} &= {tex(right)}" for left, right in sides)]
+        parts.append(_prose(" ".join(transitions.notes(equations))))
+    if blamed := transitions.blame(loop):
+        missed, node, does = blamed
+        parts.append(_prose(f"{missed}: {named(report, node)} ({_line(report, node)}) {does}."))
+    return [*parts, _prose(f"Schedule: {explanation.schedule(loop, schedules)}.")]
+
+
+def _loop(report: Findings, loop: LoopFacts, schedules: Mapping[str, str]) -> list[str]:
     rows = []
     if recurrence := loop.recurrence:
         for name in recurrence.rows:
@@ -103,4 +118,5 @@ def _loop(report: Findings, loop: LoopFacts) -> list[str]:
             rows.append(rf"{derivative} &= {tex(entry)}{note} \in {within}")
     rows += [f"{tex(s)} &= {tex(e)}" for s, e in explanation.abbreviations(report, loop)]
     heading = rf"\subsection*{{{_prose(f'Loop of {listed(loop.blocks)}: {loop.kind}')}}}"
-    return [heading, *[aligned(rows)] * bool(rows), _prose(explanation.conclusion(loop))]
+    bound = _prose(explanation.conclusion(loop))
+    return [heading, *[aligned(rows)] * bool(rows), bound, *_transition(report, loop, schedules)]

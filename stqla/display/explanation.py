@@ -7,8 +7,12 @@ from textwrap import indent
 from sympy import Add, Expr, Mul, S, Symbol
 
 from stqla.analysis.affine import Recurrence
+from stqla.analysis.algebra import Algebra
 from stqla.analysis.blocks import labels_of, written_name
 from stqla.analysis.findings import Findings, LoopFacts
+from stqla.diagnostics import annotate
+from stqla.display import transitions
+from stqla.display.chunks import ChunkedEquations
 from stqla.display.formulas import plain
 from stqla.display.verdict import headline, remedy, signatures
 from stqla.display.words import MOST_LISTED, listed, mixer, named, table, written
@@ -27,9 +31,9 @@ MEANINGS = {
 }
 
 
-def text(report: Findings, sizes: Mapping[str, int]) -> str:
+def text(report: Findings, sizes: Mapping[str, int], schedules: Mapping[str, str]) -> str:
     sections = [[headline(report) + "."], _parameters(report, sizes), *_stages(report)]
-    sections += [_loop(report, loop) for loop in report.loops]
+    sections += [_loop(report, loop, schedules) for loop in report.loops]
     depths = [(name, str(route.depth), MEANINGS[name], route_text(report, route.values))
               for name, route in report.routes.items()]  # fmt: skip
     sections.append(["Depth, in matrices", *table(depths)])
@@ -114,12 +118,23 @@ def update(recurrence: Recurrence, name: str) -> Expr:
 
 def abbreviations(report: Findings, loop: LoopFacts) -> list[tuple[Symbol, Expr]]:
     """The names that stand for long expressions in a loop's algebra, each after those it reads."""
-    definitions = report.algebra.definitions
-    shown = [*loop.gradient.ranges, *(loop.recurrence.offsets.values() if loop.recurrence else ())]
+    offsets = loop.recurrence.offsets.values() if loop.recurrence else ()
+    return _abbreviated(report.algebra, [*loop.gradient.ranges, *offsets])
+
+
+def definitions(equations: ChunkedEquations) -> list[tuple[Symbol, Expr]]:
+    """The names that a memory's equations make up."""
+    shown = [*equations.names, *(right for _, right in equations.step)]
+    own = [(name, expr) for expr, name in equations.names.items()]
+    return _abbreviated(equations.algebra, shown) + own
+
+
+def _abbreviated(algebra: Algebra, shown: list[Expr]) -> list[tuple[Symbol, Expr]]:
+    definitions = algebra.definitions
 
     def short(expr: Expr) -> list[Symbol]:
         defined = (s for s in expr.free_symbols if s in definitions)
-        return sorted((s for s in defined if s.name not in report.unpacked.equations), key=str)
+        return sorted((s for s in defined if s.name not in algebra.cell.equations), key=str)
 
     used = postorder([s for expr in shown for s in short(expr)], lambda s: short(definitions[s]))
     return [(symbol, definitions[symbol]) for symbol in used]
@@ -132,8 +147,18 @@ def conclusion(loop: LoopFacts) -> str:
     return f"A bound on the gradient through time is not proved: {loop.gradient.reason}."
 
 
-def _loop(report: Findings, loop: LoopFacts) -> list[str]:
-    rows = _recurrence(loop.recurrence) if loop.recurrence else []
+def schedule(loop: LoopFacts, schedules: Mapping[str, str]) -> str:
+    """How the loop will run. Only the compiler can tell whether chunks pay at some sizes."""
+    if loop.parallel != "chunks":
+        return "step by step"
+    return schedules.get(loop.states[0], "in chunks if the compiler finds them faster")
+
+
+def _loop(report: Findings, loop: LoopFacts, schedules: Mapping[str, str]) -> list[str]:
+    equations = transitions.chunked(report, loop)
+    matrix = equations.transition(plain, "ᵀ", "diag") if equations else ""
+    rows = _titled("Transition", [matrix] * bool(matrix) + [transitions.summary(loop)])
+    rows += _recurrence(loop.recurrence) if loop.recurrence else []
     gradient, is_complex = loop.gradient, report.algebra.moduli.is_complex
     entries = [
         f"∂{name}/∂{state} = {plain(entry)}   "
@@ -143,7 +168,21 @@ def _loop(report: Findings, loop: LoopFacts) -> list[str]:
     ]
     rows += _titled("Jacobian", entries)
     rows += _titled("where", [f"{s} = {plain(e)}" for s, e in abbreviations(report, loop)])
-    return [f"Loop of {listed(loop.blocks)}: {loop.kind}", *table(rows), f"  {conclusion(loop)}"]
+    if equations:
+        rows += _titled("As a memory", _equations([*equations.step, *definitions(equations)]))
+        rows += _titled("In a chunk", _equations(equations.chunk) + transitions.notes(equations))
+    rows.append(("Schedule", schedule(loop, schedules)))
+    lines = [f"Loop of {listed(loop.blocks)}: {loop.kind}", *table(rows), f"  {conclusion(loop)}"]
+    if blamed := transitions.blame(loop):
+        missed, node, does = blamed
+        lines.append(f"  {missed}: `{named(report, node)}` {does}.")
+        if node.span.line:
+            lines.append(annotate(report.cell.text, [(node.span, "")], report.cell.file))
+    return lines
+
+
+def _equations(sides: Iterable[tuple[Expr, Expr]]) -> list[str]:
+    return [f"{plain(left)} = {plain(right)}" for left, right in sides]
 
 
 def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:

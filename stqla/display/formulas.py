@@ -77,6 +77,8 @@ class _Tex(LatexPrinter):
         if name == "matmul":
             matrix = self.parenthesize(expr.args[0], PRECEDENCE["Mul"])
             text = rf"\left({matrix}\,{self.parenthesize(expr.args[1], PRECEDENCE['Add'])}\right)"
+        elif name == "Γ":
+            text = rf"\Gamma\left({', '.join(args)}\right)"
         elif name in COMPARISONS:
             text = rf"\left[{args[0]} {COMPARISONS[name]} {args[1]}\right]"
         else:

@@ -12,6 +12,7 @@ import sympy
 from hypothesis import given, settings
 
 import stqla
+from stqla.analysis import verify
 from stqla.catalog import names
 from stqla.cli import main
 from stqla.display.dataflow import dataflow
@@ -44,7 +45,15 @@ def test_a_warning_shows_only_the_cell(tmp_path, capsys):
 def test_json_has_the_fields_of_the_report(capsys):
     main(["check", "tlstm", "lstm", "--json"])
     strong, weak = json.loads(capsys.readouterr().out)
-    assert strong["loops"] == [{"kind": "affine", "states": ["c"], "stable": True}]
+    assert strong["loops"] == [
+        {
+            "kind": "affine",
+            "states": ["c"],
+            "stable": True,
+            "transition": "diagonal",
+            "parallel": "scan",
+        }
+    ]
     assert weak["depth"] == {"state_min": 0, "state_max": 1, "input_output": 1}
     assert weak["refutation"]["circuits"][0]["through"] == ["Whi", "Whf", "Whg", "Who"]
     assert strong["proof"]["params"]["Wz"] == "X.1 -> H.1"
@@ -89,6 +98,7 @@ def test_explain(capsys):
 def test_every_cell_can_be_shown(cell):
     report = stqla.check(cell)
     assert json.loads(json.dumps(report.to_json())) == report.to_json()
+    verify(cell, *(loop.claim for loop in report.loops))
     assert report.explain().splitlines()[0] == str(report).splitlines()[0]
     assert report.latex().count("{") == report.latex().count("}")
     assert len(dataflow(report).boxes) >= len(report.unpacked.values)

@@ -69,7 +69,15 @@ def test_a_packed_tlstm_is_strong(gates):
     gates = gates.format(past="x[t-1]", space="X").replace("Z ->", "P ->")
     report = judge(f"size P = 2 * X; {gates}; {LSTM}")
     assert facts(report) == facts(stqla.check("tlstm"))
-    assert report.loops == [{"kind": "affine", "states": ["c"], "stable": True}]
+    assert report.loops == [
+        {
+            "kind": "affine",
+            "states": ["c"],
+            "stable": True,
+            "transition": "diagonal",
+            "parallel": "scan",
+        }
+    ]
 
 
 def test_lstm_is_weak_with_a_packed_state():

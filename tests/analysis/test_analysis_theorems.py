@@ -186,7 +186,15 @@ def test_a_proof_names_just_the_assumptions_that_it_needs(text, needed):
     ],
 )
 def test_assumptions_prove_no_more_than_they_say(text):
-    assert assuming(text).loops == [{"kind": "affine", "states": ["h"], "stable": False}]
+    assert assuming(text).loops == [
+        {
+            "kind": "affine",
+            "states": ["h"],
+            "stable": False,
+            "transition": "diagonal",
+            "parallel": "scan",
+        }
+    ]
 
 
 def test_an_instance_brings_its_assumptions():

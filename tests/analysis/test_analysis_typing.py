@@ -225,5 +225,13 @@ def test_no_repair_where_the_change_does_not_help():
 
 def test_a_cell_that_only_fits_a_stack_is_judged():
     report = judge("const r = layer / (layers - 1); const k = layers - 1; h = r * h[t-k] + x")
-    assert report.to_json()["loops"] == [{"kind": "affine", "states": ["h"], "stable": False}]
+    assert report.to_json()["loops"] == [
+        {
+            "kind": "affine",
+            "states": ["h"],
+            "stable": False,
+            "transition": "diagonal",
+            "parallel": "scan",
+        }
+    ]
     assert report.depth.state_max == 0
