@@ -32,6 +32,7 @@ MANUAL_SUITES = {
     **{name: name for name in ("spellings", "delays", "checking", "machines")},
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
+SUITES |= dict.fromkeys(["chunks", "matrix_scaling"], "chunks")
 PACKAGES = (
     *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
     *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),

@@ -9,14 +9,14 @@ from math import inf, sqrt
 CHUNK_SIZES = (16, 32, 64, 128)
 
 
-def _chunks(xp, x, chunk):
+def in_chunks(xp, x, chunk):
     """To (chunks, batch, heads, chunk, features), with zeros after the last step."""
     if len(x) % chunk:
         x = xp.cat([x, xp.zeros((-len(x) % chunk, *x.shape[1:]))], 0)
     return xp.contiguous(xp.moveaxis(x.reshape(-1, chunk, *x.shape[1:]), 1, 3))
 
 
-def _steps(xp, x, time):
+def in_steps(xp, x, time):
     x = xp.moveaxis(x, 3, 1)
     return x.reshape(-1, *x.shape[2:])[:time]
 
@@ -39,7 +39,7 @@ def _gated_steps(xp, q, k, v, log_decay):
     return xp.scan(step, start, q, k, v, xp.exp(log_decay))
 
 
-def _gated_by_key(xp, q, k, v, log_decay, chunk):
+def gated_by_key(xp, q, k, v, log_decay, chunk):
     """After Yang et al., "Gated Linear Attention Transformers", 2024, arXiv:2312.06635.
 
     This is the cheapest form, which divides by the decay from the middle of the chunk. It
@@ -48,15 +48,15 @@ def _gated_by_key(xp, q, k, v, log_decay, chunk):
     if not chunk:
         return _gated_steps(xp, q, k, v, log_decay)
     time = len(q)
-    q, k, v, log_decay = (_chunks(xp, x, chunk) for x in (q, k, v, log_decay))
+    q, k, v, log_decay = (in_chunks(xp, x, chunk) for x in (q, k, v, log_decay))
     so_far = xp.cumsum(log_decay, -2)
     middle, whole = so_far[..., chunk // 2, None, :], so_far[..., -1:, :]
     q, k = q * xp.exp(so_far - middle), k * xp.exp(middle - so_far)
     states = _states_before(xp, xp.exp(whole).mT, (k * xp.exp(whole - middle)).mT @ v)
-    return _steps(xp, xp.tril(q @ k.mT) @ v + (q * xp.exp(middle)) @ states, time)
+    return in_steps(xp, xp.tril(q @ k.mT) @ v + (q * xp.exp(middle)) @ states, time)
 
 
-def _gated_by_head(xp, q, k, values, log_decay, chunk):
+def gated_by_head(xp, q, k, values, log_decay, chunk):
     """After Dao and Gu, "Transformers are SSMs", 2024, arXiv:2405.21060.
 
     It gives a result for each of `values`. The heads may share one q and one k.
@@ -64,7 +64,7 @@ def _gated_by_head(xp, q, k, values, log_decay, chunk):
     if not chunk:
         return [_gated_steps(xp, q, k, v, log_decay) for v in values]
     time = len(q)
-    q, k, log_decay = (_chunks(xp, x, chunk) for x in (q, k, log_decay))
+    q, k, log_decay = (in_chunks(xp, x, chunk) for x in (q, k, log_decay))
     so_far = xp.cumsum(log_decay, -2)
     whole, causal = so_far[..., -1:, :], xp.tril(xp.ones((chunk, chunk))) > 0
     scores = (q @ k.mT) * xp.exp(xp.where(causal, so_far - so_far.mT, -inf))
@@ -73,7 +73,7 @@ def _gated_by_head(xp, q, k, values, log_decay, chunk):
         states = _states_before(xp, xp.exp(whole), k.mT @ (v * xp.exp(whole - so_far)))
         return xp.addcmul(scores @ v, xp.exp(so_far), q @ states)
 
-    return [_steps(xp, read(_chunks(xp, v, chunk)), time) for v in values]
+    return [in_steps(xp, read(in_chunks(xp, v, chunk)), time) for v in values]
 
 
 def _delta(xp, q, k, v, rate, chunk):
@@ -91,17 +91,17 @@ def _delta(xp, q, k, v, rate, chunk):
 
     if not chunk:
         return xp.scan(step, start, q, k, v, rate)
-    q, k, v, rate = (_chunks(xp, x, chunk) for x in (q, k, v, rate))
+    q, k, v, rate = (in_chunks(xp, x, chunk) for x in (q, k, v, rate))
     mixing = xp.invert_unit_lower(rate * k @ k.mT) * rate.mT
     y = xp.scan(whole_chunk, start, q, k, xp.tril(q @ k.mT), mixing @ k, mixing @ v)
-    return _steps(xp, y, time)
+    return in_steps(xp, y, time)
 
 
-def _heads(x, count):
+def in_heads(x, count):
     return x.reshape(*x.shape[:2], count, -1)
 
 
-def _flat(x):
+def flat(x):
     return x.reshape(*x.shape[:2], -1)
 
 
@@ -118,24 +118,24 @@ def _convolved(xp, w, x, taps, bias):
 
 
 def gla(xp, w, x, chunk=None):
-    q, k, a = xp.chunk(_heads(x @ w["Wq Wk Wa"], 1), 3)
-    q, v = q / sqrt(q.shape[-1]), _heads(x @ w["Wv"], 1)
-    return _flat(_gated_by_key(xp, q, k, v, -xp.softplus(-a), chunk))
+    q, k, a = xp.chunk(in_heads(x @ w["Wq Wk Wa"], 1), 3)
+    q, v = q / sqrt(q.shape[-1]), in_heads(x @ w["Wv"], 1)
+    return flat(gated_by_key(xp, q, k, v, -xp.softplus(-a), chunk))
 
 
 def gla_heads(xp, w, x, chunk=None):
-    q, k, v, a = (_heads(each, w.sizes["G"]) for each in xp.chunk(x @ w["Wq Wk Wv Wa"], 4))
-    return _flat(_gated_by_key(xp, q, k, v, xp.softplus(a) / -16, chunk)) @ w["Wy"]
+    q, k, v, a = (in_heads(each, w.sizes["G"]) for each in xp.chunk(x @ w["Wq Wk Wv Wa"], 4))
+    return flat(gated_by_key(xp, q, k, v, xp.softplus(a) / -16, chunk)) @ w["Wy"]
 
 
 def deltanet_heads(xp, w, x, chunk=None):
-    q, k, v = (_heads(each, w.sizes["G"]) for each in xp.chunk(x @ w["Wq Wk Wv"], 3))
+    q, k, v = (in_heads(each, w.sizes["G"]) for each in xp.chunk(x @ w["Wq Wk Wv"], 3))
     k, rate = _rmsnorm(xp, k) / sqrt(w.sizes["K"]), xp.sigmoid(x @ w["Wb"])
-    return _flat(_delta(xp, q, k, v, rate[..., None], chunk)) @ w["Wy"]
+    return flat(_delta(xp, q, k, v, rate[..., None], chunk)) @ w["Wy"]
 
 
 def mlstm(xp, w, x, chunk=None):
-    x = _heads(x, 1)
+    x = in_heads(x, 1)
     q, k = xp.chunk(x @ w["Wq Wk"], 2)
     q, k = q + w["bq"], k / sqrt(k.shape[-1]) + w["bk"]
     v, o = xp.chunk(x @ w["Wv Wo"] + w["bv bo"], 2)
@@ -145,20 +145,20 @@ def mlstm(xp, w, x, chunk=None):
     forgotten = xp.cumsum(log_f, 0)
     m = xp.detach(forgotten + xp.relu(xp.running_max(log_i - forgotten)))
     k, log_f = k * xp.exp(log_i - m), log_f + xp.delay(m) - m
-    read, total = _gated_by_head(xp, q, k, [v, xp.ones_like(m)], log_f, chunk)
-    return _flat(xp.sigmoid(o) * read / xp.maximum(xp.abs(total), xp.exp(-m)))
+    read, total = gated_by_head(xp, q, k, [v, xp.ones_like(m)], log_f, chunk)
+    return flat(xp.sigmoid(o) * read / xp.maximum(xp.abs(total), xp.exp(-m)))
 
 
 def mamba2(xp, w, x, chunk=None):
     heads, keys = w.sizes["G"], w.sizes["N"]
     inner = heads * w.sizes["P"]
     p, z, b, c, dt = xp.split(x @ w["Wp Wz Wb Wc Wdt"], [inner, inner, keys, keys, heads])
-    u = _heads(_convolved(xp, w, p, "kp", "bp"), heads)
+    u = in_heads(_convolved(xp, w, p, "kp", "bp"), heads)
     k, q = _convolved(xp, w, b, "kb", "bb"), _convolved(xp, w, c, "kc", "bc")
     dt = xp.softplus(dt + w["bdt"])[..., None]
     log_decay = dt * -xp.exp(w["A_log"])[:, None]
-    [read] = _gated_by_head(xp, _heads(q, 1), _heads(k, 1), [dt * u], log_decay, chunk)
-    gated = xp.silu(z) * _flat(xp.addcmul(read, w["D"][:, None], u))
+    [read] = gated_by_head(xp, in_heads(q, 1), in_heads(k, 1), [dt * u], log_decay, chunk)
+    gated = xp.silu(z) * flat(xp.addcmul(read, w["D"][:, None], u))
     return (w["gain"].reshape(-1) * _rmsnorm(xp, gated)) @ w["Wy"]
 
 

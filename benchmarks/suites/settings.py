@@ -74,7 +74,8 @@ def timed(works, seconds):
 
 @cache
 def _extras():
-    return {cell.name: cell for cell in catalog.load_all(Path(__file__).with_name("extra.cell"))}
+    files = (Path(__file__).with_name(name) for name in ("extra.cell", "recurrences.cell"))
+    return {cell.name: cell for file in files for cell in catalog.load_all(file)}
 
 
 def cell_names():
