@@ -7,12 +7,12 @@ and what is 0 for a pair of steps costs nothing.
 import operator
 from collections.abc import Iterator, Mapping
 
-from stqla.codegen.kernel import Operand, Reg
+from stqla.codegen.kernel import COMPARISONS, Operand, Reg
 from stqla.step.chunk import Steps
 from stqla.step.value import Axis, Shape, Value
 from stqla.targets.cpu.blocks.strided import BlockKernel, Position, Strided, every
 
-_FOLDS = {"add": operator.add, "sub": operator.sub, "neg": operator.neg, "eq": operator.eq}
+_FOLDS = {op: getattr(operator, op) for op in ("sub", "neg", *COMPARISONS)}
 
 
 def write_nest(

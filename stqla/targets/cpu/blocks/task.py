@@ -10,13 +10,15 @@ from dataclasses import replace
 
 from stqla.codegen.frame import Field
 from stqla.codegen.kernel import Operand, Reg
-from stqla.graphs import reachable
 from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Chunks, block_axis
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
+from stqla.step.adjoint import carried_gradient
+from stqla.step.chunk import adjoint_of
+from stqla.step.program import Program
 from stqla.step.value import Axis, Value, m
-from stqla.targets.cpu.blocks.head import Head, HeadAdjoint
+from stqla.targets.cpu.blocks.head import Head
 from stqla.targets.cpu.blocks.jobs import BlockWriter, Update
 from stqla.targets.cpu.blocks.strided import BlockKernel, Strided, add_up, copy
 from stqla.targets.cpu.share import Share
@@ -130,9 +132,9 @@ class _Task:
         block, stride = self._own(Strided.of(address, parts)), self.owner.step_bytes
         return replace(block, strides={self.now: stride // BYTES[parts.dtype], **block.strides})
 
-    def _inputs(self, step: Reg) -> dict[Value, Strided]:
-        pairs = zip(self.head.program.inputs, self.chunks.inputs, strict=True)
-        return {value: self._chunk(ref, step) for value, ref in pairs if ref}
+    def _inputs(self, program: Program, refs: list, step: Reg) -> dict[Value, Strided]:
+        pairs = zip(program.inputs, refs, strict=True)
+        return {value: self._chunk(ref, step) for value, ref in pairs}
 
     # Time
 
@@ -167,49 +169,44 @@ class _Task:
             if chunks.checkpoint:
                 with k.when(k.eq(step % self.interval, 0)):
                     copy(k, state, self.block(chunks.checkpoint, step))
-            pairs = zip(head.outputs, chunks.outputs, strict=True)
+            pairs = zip(head.program.outputs.values(), chunks.outputs, strict=True)
             results = [(value, self._chunk(ref, step)) for value, ref in pairs if ref]
             update = Update(head.program.states[head.state], state)
-            blocks = self._inputs(step) | {head.state: state}
+            blocks = self._inputs(head.program, chunks.inputs, step) | {head.state: state}
             writer.write(blocks, results, update, [value for value, _ in results])
 
     def _backward(self, writer: BlockWriter, gradient: Strided) -> None:
         """For each interval, last to first, it replays the state before each chunk onto a tape."""
         k, head, chunks, window = writer.k, self.head, self.chunks, self.share.window
-        outputs, seeds, wanted = (
-            [i for i, ref in enumerate(refs) if ref]
-            for refs in (chunks.outputs, chunks.seeds, chunks.gradients)
+        seeded, wanted = (
+            [i for i, ref in enumerate(refs) if ref] for refs in (chunks.seeds, chunks.gradients)
         )
-        adjoint, size = HeadAdjoint(head, outputs, seeds, wanted), self.now.size
-        replays = head.state in reachable(adjoint.gradients.values(), lambda value: value.args)
+        adjoint = adjoint_of(head.resumed, seeded, wanted, bool(chunks.initial))
+        looped = (chunks.outputs[head.chunked.outputs.index(read)] for read in head.chunked.looped)
+        refs = [*chunks.inputs, *looped, *filter(None, chunks.seeds)]
+        carried, size = carried_gradient(head.state), self.now.size
         taped = Axis("#taped", self.interval // size)
         tape = writer.reserve(head.state, taped)
 
         def blocks(start: Reg, i: Reg) -> dict[Value, Strided]:
-            step = start + i * size
-            found = self._inputs(step) | {
-                head.state: _nth(tape, taped, i),
-                adjoint.carried: gradient,
-            }
-            for values, refs in (adjoint.saved, chunks.outputs), (adjoint.seeds, chunks.seeds):
-                found |= {value: self._chunk(refs[place], step) for place, value in values.items()}
-            return found
+            states = {head.state: _nth(tape, taped, i), carried: gradient}
+            return self._inputs(adjoint, refs, start + i * size) | states
 
         intervals = (window.stop - window.start + (self.interval - 1)) // self.interval
         with k.loop(0, intervals) as done:
             start = window.start + (intervals - 1 - done) * self.interval
             count = k.min(window.stop - start, self.interval) // size
-            if replays:
+            if adjoint.replayed:
                 copy(k, self.block(chunks.checkpoint, start), _nth(tape, taped, 0))
                 with k.loop(0, count - 1) as i:
-                    update = Update(adjoint.replayed, _nth(tape, taped, i + 1))
+                    update = Update(adjoint.states[head.state], _nth(tape, taped, i + 1))
                     writer.write(blocks(start, i), update=update)
             with k.loop(0, count) as later:
                 i = count - 1 - later
-                places = (self._gradient(place, start + i * size) for place in adjoint.gradients)
-                results = zip(adjoint.gradients.values(), places, strict=True)
-                carry = Update(adjoint.next, gradient) if chunks.initial else None
-                writer.write(blocks(start, i), results, carry, adjoint.gradients.values())
+                places = (self._gradient(int(name), start + i * size) for name in adjoint.outputs)
+                results = zip(adjoint.outputs.values(), places, strict=True)
+                carry = Update(adjoint.states[carried], gradient) if chunks.initial else None
+                writer.write(blocks(start, i), results, carry, adjoint.outputs.values())
 
 
 def _nth(blocks: Strided, axis: Axis, index: Operand) -> Strided:
