@@ -7,8 +7,8 @@ from .matrix_layers import (
     flat,
     gated_by_head,
     gated_by_key,
-    in_heads,
     in_chunks,
+    in_heads,
     in_steps,
 )
 

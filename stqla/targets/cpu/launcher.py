@@ -53,7 +53,7 @@ class CpuCall(Call):
         large = any(prod(shape) * dtype.itemsize >= HUGE_PAGE for shape, _, dtype in self.results)
         self._empty = _empty_on_huge_pages if large else empty_strided_cpu
         # The forward run notes how it laid out the kept bytes, where there is a choice.
-        chooses = self.batch > 1 or self.code.needs.work.has_chunks
+        chooses = self.batch > 1 or self.code.needs.work.tasks
         self._notes = chooses and (self.saves or self.signature.backwards)
         self._arranged: dict[tuple[int, int], tuple[bytes, int, int]] = {}
 

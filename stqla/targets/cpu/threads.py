@@ -3,10 +3,12 @@
 from math import prod
 from typing import NamedTuple
 
+from stqla.codegen.tiles import count_tasks
 from stqla.schedule.plan import Chunks, Loop, Pass, Plan, Sweep, in_steps
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
 from stqla.step.walks import covered, passes_over
+from stqla.targets.cpu.blocks.head import Head
 
 # A chunk should stay in a core's cache, but have enough rows to repay a pass over the matrices.
 CHUNK_BYTES, CHUNK_ROWS = 1 << 19, 256
@@ -17,6 +19,7 @@ FEW_ROWS = 4  # With fewer, reading a matrix takes longer than the arithmetic.
 BALANCE = 0.75  # The least share of the threads' time that groups of rows must keep busy.
 MATRIX_STEPS = 256  # that a matrix state should stay in cache for, once it is there
 FEWEST_STEPS = 16  # of a call that runs its linear memories in chunks
+CHUNK_GAIN = 1.5  # how many times as fast as steps they are, at least, on one thread
 
 
 class Workload(NamedTuple):
@@ -28,7 +31,7 @@ class Workload(NamedTuple):
     matrix_bytes: int
     interval: int
     has_matrix_states: bool  # and no dense loop, which would rather have many rows
-    has_chunks: bool
+    tasks: tuple[tuple[int, int], ...]  # of a row of each linear memory, in chunks and in steps
 
 
 class Schedule(NamedTuple):
@@ -60,7 +63,7 @@ def measure(plan: Plan, matrix_bytes: int) -> Workload:
     states = (past for p in in_steps(plan.passes) if isinstance(p, Sweep) for past in p.states)
     traits = (
         not loops and any(len(past.axes) > 1 for past in states),
-        any(isinstance(each, Chunks) for each in plan.passes),
+        tuple(_tasks(each) for each in plan.passes if isinstance(each, Chunks)),
     )
     interval = plan.hardware.interval
     return Workload(cost, min(loops, default=0), row_bytes, matrix_bytes, interval, *traits)
@@ -72,7 +75,7 @@ def choose_schedule(
     workers = _worthwhile(max(steps * batch, FEW_ROWS) * work.cost, threads)
     groups = settled.groups if settled else _groups(work.matrix_bytes, steps, batch, workers)
     rows = max(CHUNK_BYTES // work.row_bytes, CHUNK_ROWS) * max(workers, groups)
-    turn_rows, stepwise = -(-batch // groups), steps < FEWEST_STEPS
+    turn_rows, stepwise = -(-batch // groups), not _repays_chunks(work, steps, batch, workers)
     if settled:
         _, turn_rows, stepwise = settled
     elif work.has_matrix_states:
@@ -86,6 +89,16 @@ def choose_schedule(
 def repays_threads(sweep: Sweep, steps: int) -> bool:
     """Whether a sweep that runs once in a call is worth sharing, even for a single row."""
     return steps * OPERATION_COST * sum(count(ref.axes) for _, ref in sweep.stores) > MEETING_COST
+
+
+def _tasks(chunks: Chunks) -> tuple[int, int]:
+    return Head(chunks.chunked).count, max(map(count_tasks, chunks.twin), default=1)
+
+
+def _repays_chunks(work: Workload, steps: int, batch: int, workers: int) -> bool:
+    """A twin has smaller tasks, and wins if it can keep far more threads busy."""
+    busy = [[min(batch * tasks, workers) for tasks in pair] for pair in work.tasks]
+    return steps >= FEWEST_STEPS and all(CHUNK_GAIN * ours > theirs for ours, theirs in busy)
 
 
 def _groups(matrix_bytes: int, steps: int, batch: int, workers: int) -> int:

@@ -11,11 +11,12 @@ from math import prod
 from stqla.schedule.signature import BYTES
 from stqla.step.chunk import Chunked
 from stqla.step.program import Program
-from stqla.step.value import Axis, Shape, Value, replaced
+from stqla.step.value import Axis, Shape, Value, count, replaced
 
 # A task's share of the state, at most. Backward keeps several such in a core's cache.
-STATE_BYTES = 1 << 16
-FEWEST_COLUMNS = 64  # Each block repeats the work on the keys, which fewer would not repay.
+STATE_BYTES = 1 << 17
+FEWEST_TASKS = 2  # for a row, so that one wide head has work for more than one thread
+NARROWEST_BLOCK = 64  # Each block repeats the work on the keys, which fewer would not repay.
 
 
 class Head:
@@ -46,9 +47,12 @@ class Head:
 
     def _width(self, element_bytes: int) -> int:
         size = self.columns.size
-        widths = [w for w in range(size, FEWEST_COLUMNS - 1, -1) if size % w == 0] or [size]
-        fitting = (w for w in widths if w * self.key.size * element_bytes <= STATE_BYTES)
-        return next(fitting, widths[-1])
+        widths = [w for w in range(size, NARROWEST_BLOCK - 1, -1) if size % w == 0] or [size]
+        most = (
+            STATE_BYTES // (self.key.size * element_bytes),
+            size * count(self.heads) // FEWEST_TASKS,
+        )
+        return next((width for width in widths if width <= min(most)), widths[-1])
 
     def _axes(self, axes: Shape) -> Shape:
         own = tuple(axis for axis in axes if axis not in self.heads)

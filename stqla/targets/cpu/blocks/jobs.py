@@ -15,6 +15,7 @@ from stqla.step.value import SOLVERS, Axis, Value, m
 from stqla.targets.cpu.blocks.arrange import APART, Arrangement
 from stqla.targets.cpu.blocks.head import Head
 from stqla.targets.cpu.blocks.nest import write_nest
+from stqla.targets.cpu.blocks.prefetch import Prefetcher
 from stqla.targets.cpu.blocks.strided import BlockKernel, Strided, copy
 from stqla.targets.cpu.blocks.tiles import write_product, write_substitution
 
@@ -35,7 +36,7 @@ class _JobTraits(NamedTuple):
 class BlockWriter:
     def __init__(self, k: BlockKernel, head: Head) -> None:
         self.k, self.head, self.arrangement = k, head, Arrangement(head, k.lanes)
-        self._memory = k.array(1, vector=True)
+        self._memory, self._prefetcher = k.array(1, vector=True), Prefetcher(k)
         self._base, self._used = self._memory.address(), 0  # in elements
         self._free: dict[int, list[int]] = defaultdict(list)  # offsets, by their sizes
         self._checked = self.reserve(self.arrangement.zero)
@@ -149,6 +150,7 @@ class BlockWriter:
             for value in kept:
                 for block in stores.get(value, ()):
                     copy(self.k, places[value], block)
+                    self._prefetcher.expect(block)
                 readers[value] += 1
                 release(value)
 
@@ -167,7 +169,9 @@ class BlockWriter:
                 copy(k, given[part], Strided.of(result.base, ref))
         elif first.op == "product":
             with k.piece():
-                write_product(k, first, [given.get(v, v.number) for v in first.args], result)
+                write_product(
+                    k, first, [given.get(v, v.number) for v in first.args], result, self._prefetcher
+                )
         elif first.op in SOLVERS:
             assert lane
             with k.piece():
@@ -175,7 +179,9 @@ class BlockWriter:
                     k, first, lane, given[first.args[0]], given[first.args[1]], result
                 )
         else:
-            copy(k, *given.values(), result)
+            (source,) = given.values()
+            copy(k, source, result)
+            self._prefetcher.expect(source)
 
     def _alias(self, value: Value, places: Mapping[Value, Strided]) -> Strided:
         source, ref = places[value.args[0]], self.arrangement.layout(value)

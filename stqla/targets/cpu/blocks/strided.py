@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.codegen.maths import MATHS
-from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 from stqla.step.value import Axis
@@ -50,7 +49,7 @@ class Strided:
     strides: Mapping[Axis, Operand]
     dtype: str
     offset: int = 0
-    ahead: Reg | None = None  # the bytes from each entry to one that will be needed next
+    ahead: Reg | None = None  # the bytes from it to a like block that will be needed next
 
     @classmethod
     def of(cls, base: Reg, ref: Ref) -> "Strided":
@@ -91,10 +90,6 @@ class Strided:
 
     def store(self, value: Operand, lane: Axis | None = None, count: int | None = None) -> None:
         self.base.m.store(value, self.base, *self._access(lane, count))
-
-    def prefetch(self) -> None:
-        if self.ahead and self.offset * BYTES[self.dtype] % CACHE_LINE < BYTES[self.dtype]:
-            self.base.m.do("prefetch", [self.rebased().base + self.ahead, 2])
 
     def _access(self, lane: Axis | None, count: int | None) -> tuple[int, str, int, int | None]:
         vector = lane in self.strides
@@ -141,8 +136,6 @@ def _copy_rows(k: Kernel, source: Strided, destination: Strided, lane: Axis) -> 
             for i in range(0, length, k.lanes):
                 old, new = (row.at({lane: i}) for row in rows)
                 new.store(old.load(lane, length - i), lane, length - i)
-                old.prefetch()
-                new.prefetch()
 
 
 def _copy_squares(

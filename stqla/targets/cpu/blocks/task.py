@@ -116,14 +116,13 @@ class _Task:
         kept = (a for a in block.strides if a == self.head.column or a not in self.position)
         return replace(block, strides={axis: block.strides[axis] for axis in kept})
 
-    def _chunk(self, ref: Ref | None, step: Reg) -> Strided:
-        """A task's steps lie far apart in memory, where the processor does not look ahead."""
+    def _chunk(self, ref: Ref | None, step: Reg, lead: int = 0) -> Strided:
+        """The task's share of a chunk's rows. Those `lead` steps on are needed next."""
         assert ref
         block, stride = self.block(ref, step), self.share.strides(ref)[0]
-        ahead = stride * (
-            self.now.size * BYTES[ref.dtype] * (-1 if self.share.plan.backwards else 1)
-        )
-        return replace(block, strides={self.now: stride, **block.strides}, ahead=ahead)
+        lead = (lead or self.now.size) * (-1 if self.share.plan.backwards else 1)
+        strides = {self.now: stride, **block.strides}
+        return replace(block, strides=strides, ahead=stride * (lead * BYTES[ref.dtype]))
 
     def _gradient(self, place: int, step: Reg) -> Strided:
         if not (parts := self.owner.parts.get(place)):
@@ -132,9 +131,11 @@ class _Task:
         block, stride = self._own(Strided.of(address, parts)), self.owner.step_bytes
         return replace(block, strides={self.now: stride // BYTES[parts.dtype], **block.strides})
 
-    def _inputs(self, program: Program, refs: list, step: Reg) -> dict[Value, Strided]:
+    def _inputs(
+        self, program: Program, refs: list, step: Reg, lead: int = 0
+    ) -> dict[Value, Strided]:
         pairs = zip(program.inputs, refs, strict=True)
-        return {value: self._chunk(ref, step) for value, ref in pairs}
+        return {value: self._chunk(ref, step, lead) for value, ref in pairs}
 
     # Time
 
@@ -188,9 +189,9 @@ class _Task:
         taped = Axis("#taped", self.interval // size)
         tape = writer.reserve(head.state, taped)
 
-        def blocks(start: Reg, i: Reg) -> dict[Value, Strided]:
+        def blocks(start: Reg, i: Reg, lead: int = 0) -> dict[Value, Strided]:
             states = {head.state: _nth(tape, taped, i), carried: gradient}
-            return self._inputs(adjoint, refs, start + i * size) | states
+            return self._inputs(adjoint, refs, start + i * size, lead) | states
 
         intervals = (window.stop - window.start + (self.interval - 1)) // self.interval
         with k.loop(0, intervals) as done:
@@ -200,7 +201,7 @@ class _Task:
                 copy(k, self.block(chunks.checkpoint, start), _nth(tape, taped, 0))
                 with k.loop(0, count - 1) as i:
                     update = Update(adjoint.states[head.state], _nth(tape, taped, i + 1))
-                    writer.write(blocks(start, i), update=update)
+                    writer.write(blocks(start, i, self.interval), update=update)
             with k.loop(0, count) as later:
                 i = count - 1 - later
                 places = (self._gradient(int(name), start + i * size) for name in adjoint.outputs)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Operand, Reg
-from stqla.step.value import Axis, Shape, Value
+from stqla.step.value import Axis, Shape, Value, count
+from stqla.targets.cpu.blocks.prefetch import Prefetcher
 from stqla.targets.cpu.blocks.strided import BlockKernel, Position, Strided, every, stretches
 from stqla.targets.cpu.microkernel import HEIGHT
 
@@ -49,7 +50,11 @@ class _Sums:
 
 
 def write_product(
-    k: BlockKernel, value: Value, args: list[Strided | float], result: Strided
+    k: BlockKernel,
+    value: Value,
+    args: list[Strided | float],
+    result: Strided,
+    prefetcher: Prefetcher,
 ) -> None:
     (lane, rows), (x, y, *factors) = value.along, args
     depths = [_depth(value, a, b) for a, b in zip(value.args[2::2], value.args[3::2], strict=True)]
@@ -57,6 +62,7 @@ def write_product(
     by_rows = rows.size > depths[0][-1].size
     for tile in _tiles(k, value.axes, lane, rows, by_rows):
         cells = len(tile.cells())
+        prefetcher.fetch(cells * sum(map(count, depths)))
         xs, ys = (
             tile.load(s.at(tile.corner)) if isinstance(s, Strided) else [s] * cells for s in (x, y)
         )
