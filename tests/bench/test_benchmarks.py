@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import stqla
-from benchmarks.suites import alone, chart, compiling, delays, libraries, manual, rivals
+from benchmarks.suites import alone, chart, chunks, compiling, delays, libraries, manual, rivals
 from benchmarks.suites.changes import changes
 from benchmarks.suites.peers import (
     Referee,
@@ -64,6 +64,13 @@ def test_each_layer_computes_its_cell(name):
 @pytest.mark.parametrize("name", rivals.CHUNKED)
 def test_each_chunked_layer_computes_its_cell(name):
     assert_computes_its_cell(loop, partial(rivals.CHUNKED[name], chunk=CHUNK), name)
+
+
+@pytest.mark.parametrize("name", chunks.RECURRENCES)
+def test_each_chunked_recurrence_computes_its_cell(name):
+    trial = chunks.trial_of(name, Shape(11, 2, 4), backend="reference")
+    work = Referee(trial).admit(partial(loop, partial(chunks.RECURRENCES[name], chunk=CHUNK)))
+    assert callable(work), work
 
 
 # Each takes a second to compile, and the layers are the same, so a sample checks the library.

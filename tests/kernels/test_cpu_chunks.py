@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import stqla
 from stqla import compiler
 from stqla.runtime import routine
 from stqla.schedule.plan import Chunks
@@ -199,3 +200,11 @@ def test_half_precision(dtype):
 @pytest.mark.slow
 def test_older_processors(older_processor):
     check(subject_of(CHANNELS), STEPS, 2, torch.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mamba", "gated_deltanet"])
+def test_rows_that_take_turns_add_up_the_weights_gradients(name, three_threads):
+    subject = Subject(stqla.load(name), 8, 20)
+    for batch in 2, 7:
+        compare(subject, 70, batch)

@@ -52,10 +52,11 @@ Writer = Callable[[Share], None]
 
 
 class ThreadDriver:
-    """Its entry point, called `name`, takes the address of the call's fields."""
+    """Its entry point, called `name`, takes the address of the call's fields. A linear memory with
+    less than `fewest_keys` is left to its twin."""
 
-    def __init__(self, plan: Plan, tiles: MatmulTiles, name: str) -> None:
-        self.plan, self.name = plan, name
+    def __init__(self, plan: Plan, tiles: MatmulTiles, name: str, fewest_keys: float) -> None:
+        self.plan, self.name, self.fewest_keys = plan, name, fewest_keys
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
         self.products = products = ProductWriter(plan, tiles)
         self.kernels: list[Kernel] = []
@@ -177,32 +178,38 @@ class ThreadDriver:
                 self._passes(share, loop.leave, step, 1)
 
     def _chunks(self, share: Share, chunks: Any, window: Window) -> None:
-        """The twin takes the steps after the last whole chunk, and the rows whose chunks fail."""
-        k, writer, size = share.k, ChunkWriter(chunks), chunks.chunked.steps.now.size
-        self.memories.append(writer)
+        """The twin takes the steps after the last whole chunk, and the rows whose chunks fail.
+        Even if it takes all, it stops there, so that backward finds a checkpoint."""
+        k, size = share.k, chunks.chunked.steps.now.size
+        writer = ChunkWriter(chunks) if chunks.chunked.key.size >= self.fewest_keys else None
 
         def whole_chunks(share: Share, window: Window) -> Reg:
             return (window.stop - window.start) // size * size * (1 - share[STEPWISE])
 
-        def redo(sweep: Sweep, share: Share) -> None:
-            tried = whole_chunks(share, share.window)
-            _sweep(share, sweep, lambda row: share.k.where(tried, writer.failed(share, row), 1))
+        def by_steps(sweep: Sweep, share: Share) -> None:
+            def is_left(row: Reg) -> Reg:
+                assert writer
+                return share.k.where(
+                    whole_chunks(share, share.window), writer.failed(share, row), 1
+                )
+
+            _sweep(share, sweep, is_left if writer else None)
 
         def run(functions: list[str], window: Window) -> None:
             self._run(k, functions, [*share.whose, *window, share.workers])
 
-        twin = [self._function("twin", partial(redo, sweep)) for sweep in chunks.twin]
+        twin = [self._function("twin", partial(by_steps, sweep)) for sweep in chunks.twin]
         split = window.start + whole_chunks(share, window)
-        parts = [window._replace(stop=split), window._replace(start=split)]
-        for part in parts[:: -1 if self.plan.backwards else 1]:
+        whole, rest = window._replace(stop=split), window._replace(start=split)
+        for part in (rest, whole) if self.plan.backwards else (whole, rest):
             with k.when(k.lt(part.start, part.stop)):
-                if part is parts[1]:
-                    run(twin, part)
-                    continue
-                run([self._in_blocks("chunks", writer.run)], part)
-                any_failed = writer.judge(share)
-                run([self._in_blocks("commit", writer.commit)], part)
-                with k.when(any_failed):
+                failures = []
+                if writer and part is whole:
+                    self.memories.append(writer)
+                    run([self._in_blocks("chunks", writer.run)], part)
+                    failures = [writer.judge(share)]
+                    run([self._in_blocks("commit", writer.commit)], part)
+                with k.when(*failures):
                     run(twin, part)
 
     def _pass(self, each: Pass) -> str:

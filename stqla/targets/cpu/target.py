@@ -25,6 +25,10 @@ INTERVAL, MATRIX_INTERVAL, CHUNKED_INTERVAL = 16, 32, 64
 # Chunks save no arithmetic here. They keep it in registers, for which a few steps are enough.
 CHUNK_STEPS = 16
 FEWEST_KEYS, FEWEST_COLUMNS = 32, 32  # of a linear memory that gains from chunks
+FORWARD_FACTOR = (
+    3  # Steps have no tape to fill on the way forward, so chunks need more keys to win.
+)
+MOST_READS = 8  # that the writes of one step depend on. The work in a chunk grows as their square.
 
 
 class ObjectCode(NamedTuple):
@@ -63,24 +67,34 @@ def _chunker(program: Program, state: Value) -> Chunked | None:
     if not (chunked := chunk(program, state, CHUNK_STEPS)):
         return None
     head = Head(chunked)
-    return chunked if head.key.size >= FEWEST_KEYS and head.column.size >= FEWEST_COLUMNS else None
+    systems = (value.along[0] for value in chunked.program.values if value.op == "substitute")
+    reads = max((rows.size // CHUNK_STEPS for rows in systems), default=0)
+    fewest_keys = FEWEST_KEYS * max(reads / 2, 1) * (2 if head.has_gated_columns else 1)
+    gains = head.key.size >= fewest_keys and head.column.size >= FEWEST_COLUMNS
+    return chunked if gains and reads <= MOST_READS else None
 
 
 def generate(plan: Plan) -> ObjectCode:
-    tiles = _tiles(plan)
-    driver = ThreadDriver(plan, tiles, ENTRY)
+    driver = _driver(plan, ENTRY)
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
     work = measure(plan, driver.products.packed_bytes)
     stages = [(each.state_bytes, each.step_bytes) for each in driver.memories]
     stage_bytes = max((s[0] for s in stages), default=0), max((s[1] for s in stages), default=0)
     files = compile_objects(driver.kernels)
-    return ObjectCode(files, tiles, work, driver.products.copy_bytes, heap_bytes, stage_bytes)
+    return ObjectCode(
+        files, _tiles(plan), work, driver.products.copy_bytes, heap_bytes, stage_bytes
+    )
 
 
 def source(plans: dict[str, Plan]) -> str:
     tiles = _tiles(next(iter(plans.values())))
-    kernels = [k for name, plan in plans.items() for k in ThreadDriver(plan, tiles, name).kernels]
+    kernels = [k for name, plan in plans.items() for k in _driver(plan, name).kernels]
     return print_modules([*kernels, *library(tiles)], host(), apart=False)[0]
+
+
+def _driver(plan: Plan, name: str) -> ThreadDriver:
+    fewest_keys = FEWEST_KEYS * (1 if plan.backwards else FORWARD_FACTOR)
+    return ThreadDriver(plan, _tiles(plan), name, fewest_keys)
 
 
 def _tiles(plan: Plan) -> MatmulTiles:

@@ -138,7 +138,8 @@ class Arrangement:
 
     def _gathered(self, add: Value, private: list[bool]) -> Value:
         """A product that is only added to something starts from that, and saves a pass."""
-        along, starts, terms = (), [], list[Value]()
+        along: Shape = ()
+        starts, terms = [], list[Value]()
         for arg, is_private in zip(add.args, private, strict=True):
             whole = len(arg.axes) == len(add.axes)
             if arg.op == "product" and is_private and whole and along in ((), arg.along):

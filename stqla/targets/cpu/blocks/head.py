@@ -27,6 +27,7 @@ class Head:
         gated = {a for v in whole.values if v.op == "decay" for a in v.args[0].axes}
         # Products pay best along an axis whose entries share their keys and their gates.
         self.columns = max(others, key=lambda a: (a not in keyed, a not in gated, a.size))
+        self.has_gated_columns = self.columns in gated
         self.heads = [axis for axis in others if axis != self.columns]
         self.column = Axis(self.columns.name, self._width(BYTES[whole.real]))
         # The number of tasks along each axis that they divide.

@@ -14,7 +14,7 @@ from stqla.schedule.signature import BYTES
 from stqla.step.value import SOLVERS, Axis, Value, m
 from stqla.targets.cpu.blocks.arrange import APART, Arrangement
 from stqla.targets.cpu.blocks.head import Head
-from stqla.targets.cpu.blocks.nest import write_nest
+from stqla.targets.cpu.blocks.nest import SpelledNest
 from stqla.targets.cpu.blocks.prefetch import Prefetcher
 from stqla.targets.cpu.blocks.strided import BlockKernel, Strided, copy
 from stqla.targets.cpu.blocks.tiles import write_product, write_substitution
@@ -68,7 +68,7 @@ class BlockWriter:
         results, sums = list(results), [*map(self._summed, checked)]
         blocks = dict(blocks)
         if sums:
-            so_far = Value("past", (), (), self.k.real)
+            so_far = Value("past", (), (), self.head.program.real)
             blocks[so_far] = self._checked
             results.append((reduce(m.add, sums, so_far), self._checked))
         new = self.arrangement.rewritten([pair[0] for pair in (*results, *filter(None, [update]))])
@@ -160,7 +160,7 @@ class BlockWriter:
         k, lane = self.k, self.arrangement.lane(axes := first.axes + first.over)
         if first.op not in APART:
             with k.piece():
-                write_nest(k, self.head.steps, axes, lane, given, results)
+                SpelledNest(k, self.head.steps, axes, lane, given, results).write()
             return
         result, given = results[first].rebased(), {v: b.rebased() for v, b in given.items()}
         if first.op == "join":

@@ -15,71 +15,79 @@ from stqla.targets.cpu.blocks.strided import BlockKernel, Position, Strided, eve
 _FOLDS = {op: getattr(operator, op) for op in ("sub", "neg", *COMPARISONS)}
 
 
-def write_nest(
-    k: BlockKernel,
-    steps: Steps,
-    axes: Shape,
-    lane: Axis | None,
-    given: Mapping[Value, Strided],
-    results: Mapping[Value, Strided],
-) -> None:
+class SpelledNest:
     """From the outside in, it covers any other axes, `steps.then`, the lanes and `steps.now`."""
-    lane = None if lane == steps.now else lane
-    outer = [axis for axis in axes if axis not in (lane, steps.now)]
-    # A sum over an outer axis grows in memory, and one over the lanes in a register for each step.
-    growing = [value for value in results if any(axis in outer for axis in value.over)]
-    for value in growing:
-        for at in every(k, (axis for axis in value.axes if axis != lane)):
-            for start in _vectors(k, lane if lane in value.axes else None):
-                results[value].at({**at, **start}).store(0.0, lane)
 
-    def finish(value: Value, at: Position, now: int, result: Operand) -> None:
-        block = results[value].at(at).at({steps.now: now})
-        if value not in growing:
-            block.store(result, lane)
-        elif result != 0:
-            block.store(block.load(lane) + result, lane)
+    def __init__(
+        self,
+        k: BlockKernel,
+        steps: Steps,
+        axes: Shape,
+        lane: Axis | None,
+        given: Mapping[Value, Strided],
+        results: Mapping[Value, Strided],
+    ) -> None:
+        self.k, self.steps, self.given, self.results = k, steps, given, results
+        self.lane = None if lane == steps.now else lane
+        self.outer = [axis for axis in axes if axis not in (self.lane, steps.now)]
+        self.nows = range(steps.now.size if steps.now in axes else 1)
+        # A sum over an outer axis grows in memory.
+        self.growing = [v for v in results if any(axis in self.outer for axis in v.over)]
 
-    nows = range(steps.now.size if steps.now in axes else 1)
-    for at in every(k, (axis for axis in outer if axis != steps.then)):
-        for then in range(steps.then.size if steps.then in outer else 1):
-            at = {**at, steps.then: then} if steps.then in outer else at
-            lanewise = {
-                (value, now): k.array(1, vector=True)
-                for value in results
-                if lane in value.over
-                for now in (nows if steps.now in value.axes else [0])
-            }
-            for running in lanewise.values():
-                running[0] = 0.0
-            used = set()
-            for start in _vectors(k, lane):
-                column = _Column(k, steps.now, lane, {**at, **start}, given)
-                for now in nows:
-                    for value in results:
-                        if steps.now in value.axes:
-                            summed = [now]
-                        elif now == nows[-1]:
-                            summed = [*nows]
-                        else:
-                            continue
-                        own = now if steps.now in value.axes else 0
-                        if running := lanewise.get((value, own)):
-                            before = running[0]
-                            if (after := column.summed(value, summed, before)) is not before:
-                                running[0] = column.within(after, before)
-                                used.add(running)
-                        elif value in growing:
-                            block = results[value].at(column.at).at({steps.now: own})
-                            before = block.load(lane)
-                            if (after := column.summed(value, summed, before)) is not before:
-                                block.store(after, lane)
-                        elif value.over:
-                            finish(value, column.at, own, column.summed(value, summed, 0.0))
-                        else:
-                            finish(value, column.at, own, column.entry(value, now))
-            for (value, now), running in lanewise.items():
-                finish(value, at, now, k.reduce("add", running[0]) if running in used else 0.0)
+    def write(self) -> None:
+        k, lane, then = self.k, self.lane, self.steps.then
+        for value in self.growing:
+            for at in every(k, (axis for axis in value.axes if axis != lane)):
+                for start in _vectors(k, lane if lane in value.axes else None):
+                    self.results[value].at({**at, **start}).store(0.0, lane)
+        for at in every(k, (axis for axis in self.outer if axis != then)):
+            for step in [{then: i} for i in range(then.size)] if then in self.outer else [{}]:
+                self._along_lanes({**at, **step})
+
+    def _entries(self) -> Iterator[tuple[Value, int, list[int]]]:
+        """Each result at each of its steps, and the steps that go into it there."""
+        for now in self.nows:
+            for value in self.results:
+                if self.steps.now in value.axes:
+                    yield value, now, [now]
+                elif now == self.nows[-1]:
+                    yield value, 0, [*self.nows]
+
+    def _along_lanes(self, at: Position) -> None:
+        """A sum over the lanes has a register for each step, unless it has no terms there."""
+        k, lane, used = self.k, self.lane, set()
+        lanewise = {
+            (value, now): k.array(1, vector=True)
+            for value, now, _ in self._entries()
+            if lane in value.over
+        }
+        for running in lanewise.values():
+            running[0] = 0.0
+        for start in _vectors(k, lane):
+            column = _Column(k, self.steps.now, lane, {**at, **start}, self.given)
+            for value, now, terms in self._entries():
+                if (value, now) not in lanewise:
+                    self._write(column, value, now, terms)
+                    continue
+                before = lanewise[value, now][0]
+                if (after := column.summed(value, terms, before)) is not before:
+                    lanewise[value, now][0] = column.within(after, before)
+                    used.add((value, now))
+        for (value, now), running in lanewise.items():
+            place = self.results[value].at({**at, self.steps.now: now})
+            total = k.reduce("add", running[0]) if (value, now) in used else 0.0
+            place.store(place.load() + total if value in self.growing else total)
+
+    def _write(self, column: "_Column", value: Value, now: int, terms: list[int]) -> None:
+        place = self.results[value].at(column.at).at({self.steps.now: now})
+        if value in self.growing:
+            before = place.load(self.lane)
+            if (after := column.summed(value, terms, before)) is not before:
+                place.store(after, self.lane)
+        elif value.over:
+            place.store(column.summed(value, terms, 0.0), self.lane)
+        else:
+            place.store(column.entry(value, now), self.lane)
 
 
 def _vectors(k: BlockKernel, lane: Axis | None) -> Iterator[Position]:
@@ -117,7 +125,8 @@ class _Column:
         """Adds the terms of a sum at those steps."""
         for now in nows:
             if value.op == "dot":
-                total = self._fma(*(self.entry(arg, now) for arg in value.args), total)
+                a, b = (self.entry(arg, now) for arg in value.args)
+                total = self._fma(a, b, total)
             else:
                 total = self._plus(total, value.args[0], now)
         return total
@@ -156,7 +165,7 @@ class _Column:
         if op == "mul":
             return self._fma(entries[0], entries[1], 0.0)
         if op in _FOLDS and not any(isinstance(entry, Reg) for entry in entries):
-            return float(_FOLDS[op](*entries))  # type: ignore[operator]
+            return float(_FOLDS[op](*entries))
         return k.apply(op, *entries)
 
     def _is_product(self, value: Value) -> bool:

@@ -1,6 +1,6 @@
 """Products and triangular systems of static shapes, a tile of the result at a time in registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Operand, Reg
@@ -24,6 +24,11 @@ class _Tile(NamedTuple):
     def cells(self) -> list[Position]:
         across = range(0, self.width * self.k.lanes, self.k.lanes)
         return [{self.rows: i, self.lane: j} for i in range(self.height) for j in across]
+
+    def entries(self, whole: Strided | float) -> Iterable[Operand]:
+        if isinstance(whole, Strided):
+            return self.load(whole.at(self.corner))
+        return [whole] * len(self.cells())
 
     def load(self, block: Strided) -> Iterator[Reg]:
         """Each cell's entry, in a block that starts at the corner. None is loaded twice."""
@@ -61,12 +66,9 @@ def write_product(
     # The outer loop walks the larger operand, so that the smaller stays in the nearest cache.
     by_rows = rows.size > depths[0][-1].size
     for tile in _tiles(k, value.axes, lane, rows, by_rows):
-        cells = len(tile.cells())
-        prefetcher.fetch(cells * sum(map(count, depths)))
-        xs, ys = (
-            tile.load(s.at(tile.corner)) if isinstance(s, Strided) else [s] * cells for s in (x, y)
-        )
-        sums = _Sums(tile, [p if y == 1 else p * q for p, q in zip(xs, ys, strict=True)])
+        prefetcher.fetch(len(tile.cells()) * sum(map(count, depths)))
+        pairs = zip(tile.entries(x), tile.entries(y), strict=True)
+        sums = _Sums(tile, [p if y == 1 else p * q for p, q in pairs])
         for a, b, (*outer, depth) in zip(factors[::2], factors[1::2], depths, strict=True):
             assert isinstance(a, Strided) and isinstance(b, Strided)
             for at in every(k, outer):
@@ -86,7 +88,7 @@ def write_substitution(
         result = result.mirrored(columns)
     solved = result.renamed(columns, rows)
     for tile in _tiles(k, (*(a for a in value.axes if a != columns), rows), lane, rows, True):
-        sums, top = _Sums(tile, [*tile.load(right.at(tile.corner))]), tile.corner[rows]
+        sums, top = _Sums(tile, [*tile.entries(right)]), tile.corner[rows]
         with k.loop(0, top) as earlier:
             sums.add(*(block.at(tile.corner).at({columns: earlier}) for block in (matrix, result)))
         near = matrix.at(tile.corner).at({columns: top})
