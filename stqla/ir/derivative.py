@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial, reduce
 from operator import add
 from typing import Any, Generic, TypeVar
@@ -272,7 +273,8 @@ def _simplified(node: Typed) -> Typed:
     known: list[Any] = [arg.value if isinstance(arg, nodes.Number) else None for arg in args]
     if None not in known:
         with suppress(ArithmeticError, ValueError, AttributeError):
-            return nodes.Number("", detail=calculate(op, *known))
+            if isinstance(number := calculate(op, *known), Fraction):
+                return literal(number)
     if op in ("mul", "div", "pow") and known[1] == 1:
         return args[0]
     if (op, known[0]) in (("mul", 1), ("add", 0)):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from decimal import Context
 from fractions import Fraction
 from functools import cached_property, reduce
-from math import isinf
+from math import inf, isinf
 from operator import attrgetter, mul
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -306,7 +306,9 @@ class Weights(Typed):
 
 def literal(value: Fraction | float) -> Typed:
     """A float is taken as the decimal that spells it, so that 1e-5 prints as it is written."""
-    return Number("", detail=value if isinf(value) else Fraction(str(value)))
+    if isinf(value):
+        return Number("inf", detail=inf) if value > 0 else -Number("inf", detail=inf)
+    return Number("", detail=Fraction(str(value)))
 
 
 def _source(node: Typed, operands: Sequence[Printed]) -> Printed:

@@ -128,6 +128,7 @@ def test_grad_is_the_gradient_that_autograd_finds(inner):
     x = torch.randn(1, 4, 9, dtype=torch.float64, requires_grad=True)
     (h, loss), _ = rnn(x)
     torch.testing.assert_close(h, torch.autograd.grad(loss.sum(), x)[0])
+    assert all(str(equation.expr) for equation in cell.core.equations.values())
 
 
 def test_grad_counts_only_the_paths_through_its_name():
