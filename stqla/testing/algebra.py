@@ -46,7 +46,7 @@ def shared_loop(c: RandomCell) -> str:
 
 
 def rank_one_system(c: RandomCell) -> str:
-    """The formula of Sherman and Morrison solves it."""
+    """Sherman and Morrison's formula solves it. `outer` starts a free type, as `solve` does."""
     n = c.size("N")
     m = c.packed("size", "M", f" = {n}")
     a, b, r = (c.define(f"tanh{c.project(n)}") for _ in range(3))
@@ -59,7 +59,7 @@ def rank_one_system(c: RandomCell) -> str:
         ],
         [
             f"{scale} = 2 + mean({a} * {b})",
-            f"{x} = ({r} - {a} * mean({b} * {r}) / {scale}) / 2",
+            f"{x} = outer({r} - {a} * mean({b} * {r}) / {scale}, 0.5)",
             f"{volume} = log({scale} / 2)",
         ],
     )

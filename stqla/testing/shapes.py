@@ -121,7 +121,8 @@ def convolution(c: RandomCell) -> str:
     taps = c.packed("param", "b", f": (H, {axis})")
     total = c.pick((f"sum({taps} * {window}, {axis})", f"dot({window}, {taps}, {axis})"))
     terms = [f"{c.excerpt('H', taps, ..., place)} * {old}" for place, old in enumerate(olds)]
-    return c.define(either(total, " + ".join(terms)))
+    # A reduction starts a free type, and so does `outer`, where a plain sum would keep that of u.
+    return c.define(either(total, f"outer({' + '.join(terms)}, 1)"))
 
 
 def all_pole(c: RandomCell) -> str:
