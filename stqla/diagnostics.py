@@ -120,6 +120,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
         known = [other for other in known if other.casefold() == typed]
     ranked = sorted({(_slips(typed, other.casefold()), other) for other in known if other != name})
     best = [other for slips, other in ranked if slips == ranked[0][0] <= MOST_SLIPS]
+    best = [other for other in best if sorted(other.casefold()) == sorted(typed)] or best  # a swap
     return f"did you mean `{best[0]}`?" if len(best) == 1 else ""
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import partial
 from itertools import chain
 from math import prod
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stqla.diagnostics import suggest
 from stqla.dmm import packing
 from stqla.dmm.packing import PATH, PORT, Keys, LeafBlock, Packed, Packer, coalesce, same_rank
 from stqla.dmm.values import Tree, V
@@ -246,6 +246,5 @@ def resolve(name: str, declared: Mapping[str, Neuron]) -> Neuron:
     for table, key in ((declared, name), (declared, kind), (NEURONS, kind)):
         if key in table:
             return table[key]
-    near = get_close_matches(kind, [*declared, *NEURONS], n=1)
-    hint = f"did you mean {near[0]!r}?" if near else "declare it in `neurons`"
+    hint = suggest(kind, [*declared, *NEURONS]).replace("`", "'") or "declare it in `neurons`"
     raise ValueError(f"unknown neuron {name!r}; {hint}")
