@@ -130,12 +130,15 @@ def _moved(passes: list, move: Callable[[Ref], Ref]) -> list:
         if isinstance(each, Loop):
             return Loop(*(_moved(part, move) for part in (each.enter, each.body, each.leave)))
         if isinstance(each, Chunks):
-            lists = {
-                name: getattr(each, name) for name in ("inputs", "outputs", "seeds", "gradients")
-            }
-            places = {name: [ref and move(ref) for ref in refs] for name, refs in lists.items()}
-            checkpoint = each.checkpoint and move(each.checkpoint)
-            return replace(each, **places, checkpoint=checkpoint, twin=_moved(each.twin, move))
+            return replace(
+                each,
+                inputs=[*map(move, each.inputs)],
+                outputs=[ref and move(ref) for ref in each.outputs],
+                seeds=[ref and move(ref) for ref in each.seeds],
+                gradients=[ref and move(ref) for ref in each.gradients],
+                checkpoint=each.checkpoint and move(each.checkpoint),
+                twin=_moved(each.twin, move),
+            )
         if isinstance(each, Sweep):
             return replace(
                 each,

@@ -178,6 +178,7 @@ class Chunk:
         def prepare(job: Job) -> Callable[[int], Any]:
             if isinstance(job, Launches):
                 return self.launcher(self.code.functions[job.main], self.space.grids[job])
+            assert isinstance(job, Merged)
             p, matrix = job.product, self.factor(job)
             results = self.each_step(p, p.result, p.height)
             operands = self.each_step(p, p.operand, p.width)
