@@ -23,8 +23,8 @@ IN_CATALOG = "<catalog>/"  # starts the path of a catalog entry
 _DIGIT = re.compile(r"\d")
 # Whoever writes one of these means it, though it is a letter away from a function that we have.
 _OTHER_FUNCTIONS = frozenset(
-    """acos asin atanh cbrt celu cosh crelu erfc erfcx fmax fmin prelu rrelu selu
-    sinc sinh softmin""".split()  # noqa: SIM905
+    """acos asin atanh cbrt celu cond conv cosh crelu erfc erfcx fmax fmin glu iscomplex isin long
+    prelu rrelu selu sinc sinh slogdet softmin sort vdot""".split()  # noqa: SIM905
 )
 
 

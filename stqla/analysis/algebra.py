@@ -20,8 +20,8 @@ from stqla.analysis.coordinates import only_renames
 from stqla.analysis.intervals import ANY, POSITIVE, UNIT, Interval
 from stqla.analysis.moduli import Moduli
 from stqla.graphs import postorder
-from stqla.ir.binding import numbers_in
 from stqla.ir.nodes import Steps, Typed, spell
+from stqla.ir.sizes import numbers_in
 from stqla.ir.typed import Assumption, TypedCell
 from stqla.primitives import PRIMITIVES
 

@@ -9,8 +9,9 @@ from typing import Any
 from sympy import Add, Expr, Mul, Rational, Symbol, expand
 
 from stqla.graphs import leaders, postorder
-from stqla.ir.binding import Binding, default_consts, numbers_in
+from stqla.ir.binding import Binding, default_consts
 from stqla.ir.nodes import Axes, Typed, fold
+from stqla.ir.sizes import numbers_in
 from stqla.ir.typed import TypedCell
 
 _LONGEST_FORMULA = 200  # characters; a space with a longer one is a symbol

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from stqla.diagnostics import Span, fault
+from stqla.diagnostics import Label, Span, fault
 from stqla.expansion.instances import Placement
-from stqla.ir.binding import Binding, Key
+from stqla.ir.binding import Binding
 from stqla.ir.calls import COMPLEX_PARTS, FUNCTIONS
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.resolve import NUMBERS, OPERATORS
+from stqla.ir.sizes import Key
 from stqla.syntax.limits import MAX_DELAY, MAX_ITERATIONS
 from stqla.syntax.tree import Expression, is_hidden, terms
 from stqla.tasks import Task
@@ -57,9 +58,9 @@ class Counts:
         self.found: list[int] = []  # the counts and delays, which decide what the expansion is
         self.skips = False  # whether a count is 0 that could be another
 
-    def rounds(self, term: Expression, span: Span) -> Task[int]:
+    def rounds(self, term: Expression, span: Span, *labels: Label) -> Task[int]:
         """The count of an `iterate`, given expanded. It is written at `span`."""
-        count = yield self._whole(term, "the count of `iterate`", MAX_ITERATIONS, span)
+        count = yield self._whole(term, "the count of `iterate`", MAX_ITERATIONS, span, *labels)
         if count == 0 and _is_named(term):
             self.skips = True
             return ASSUMED_COUNT if self._choice.nonzero else 0
@@ -68,16 +69,25 @@ class Counts:
     def delay(self, term: Expression, span: Span) -> Task[int]:
         return self._whole(term, "this delay", MAX_DELAY, span)
 
-    def _whole(self, term: Expression, what: str, most: int, span: Span) -> Task[int]:
+    def _whole(
+        self, term: Expression, what: str, most: int, span: Span, *labels: Label
+    ) -> Task[int]:
         value = yield self._evaluate(term)
         if value is None and _is_named(term) and not self._choice.binding:
             value = ASSUMED_COUNT
         if value is None or not (0 <= value <= most and value == int(value)):
             shown = "undefined" if value is None else f"{float(value):.12g}"
             advice = f"it must be a whole number from 0 to {most:,}"
-            raise fault(f"{what} is {shown}", span, advice, (term.span, ""))
+            labels += ((term.span, ""), *self._declarations(term))
+            raise fault(f"{what} is {shown}", span, advice, *labels)
         self.found.append(int(value))
         return int(value)
+
+    def _declarations(self, term: Expression) -> list[Label]:
+        names = {each.text for each in terms(term) if each.form == "name"}
+        placed = (statement for statement, _ in self._placement.placed)
+        numbers = (each for each in placed if each.kind in ("const", "size"))
+        return [(each.span, "declared here") for each in numbers if each.name in names]
 
     def _evaluate(self, term: Expression) -> Task[Real | None]:
         """None stands for a value that is not known, or not defined."""

@@ -8,8 +8,8 @@ from stqla.expansion.frames import CallFrame
 from stqla.expansion.functions import Inliner
 from stqla.expansion.instances import Placement, Site, TooLargeError
 from stqla.expansion.library import Library, counted
-from stqla.ir.binding import Key
 from stqla.ir.calls import FORMS
+from stqla.ir.sizes import Key
 from stqla.syntax.builder import is_current, mirror
 from stqla.syntax.tree import CellTree, Expression, Statement
 from stqla.tasks import Task, finish

@@ -192,7 +192,8 @@ class Inliner:
                 if term.form == "name" and term.text not in self.kinds:
                     message = f"`{term.text}` is not declared"
                 raise fault(message, term.span, "", (span, "in this `iterate`"))
-        times = yield self.counts.rounds(count, frame.site.stamp(call.args[2].span))
+        labels = [(function.span, "defined here")] if isinstance(function, Statement) else []
+        times = yield self.counts.rounds(count, frame.site.stamp(call.args[2].span), *labels)
         if isinstance(function, Statement) and times:
             value = call.args[1]
             for step in range(times):

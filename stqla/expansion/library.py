@@ -235,7 +235,9 @@ class Library:
     ) -> Diagnostic:
         """The fault of a name in a function that is neither an argument nor its cell's."""
         name = term.text
-        advice = suggest(name, [*formals, *declared, *_ALWAYS]) if self._may_suggest() else ""
+        # `x` and `h` are values that it lacks, and no slips for the spaces.
+        known = {*formals, *declared, *_ALWAYS} - {"X", "H"}
+        advice = suggest(name, known) if self._may_suggest() else ""
         if not (advice or declared):
             advice = "a function outside a cell reads only its arguments: pass it as one"
         return Diagnostic(f"`{name}` is not declared", term.span, advice)

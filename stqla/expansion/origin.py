@@ -10,12 +10,13 @@ from stqla.expansion import written
 from stqla.expansion.counts import Choice, bound
 from stqla.expansion.expand import Expansion
 from stqla.expansion.library import Library
-from stqla.ir.binding import Binding, Key, bind, check_defaults
+from stqla.ir.binding import Binding, bind, check_defaults
 from stqla.ir.cell import Cell
 from stqla.ir.elaborate import elaborate
 from stqla.ir.numbers import Real
 from stqla.ir.printer import shape, source
 from stqla.ir.scope import WEIGHTS
+from stqla.ir.sizes import Key
 from stqla.syntax.tree import CellTree
 
 MOST_KEPT = 64  # unrollings of one cell
@@ -48,7 +49,8 @@ class Written:
         self._made = [space for space in cell.sizes if space not in expansion.spaces]
         self._first = _Unrolling(expansion.counts.read, expansion.counts.found, self.cell)
         self._others = deque[_Unrolling](maxlen=MOST_KEPT)
-        if not expansion.is_plain:
+        # Only the written form can leave the space of a join unnamed, as it was.
+        if self._made or not expansion.is_plain:
             self.cell.origin = self
 
     def source(self, cell: Cell) -> str:

@@ -6,10 +6,10 @@ from itertools import groupby, takewhile
 from stqla.diagnostics import Span
 from stqla.expansion.library import Library
 from stqla.ir import nodes, printer
-from stqla.ir.binding import defaults_of
 from stqla.ir.nodes import ATOM, FACTOR, Printed, bracketed, spell
 from stqla.ir.resolve import OPERATORS
 from stqla.ir.scope import WEIGHTS
+from stqla.ir.sizes import defaults_of
 from stqla.ir.typed import TypedCell
 from stqla.syntax.tree import Annotation, CellTree, Expression, Statement, terms
 

@@ -15,7 +15,7 @@ from stqla.ir.calls import COMPLEX_PARTS
 from stqla.ir.nodes import spell
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS
-from stqla.ir.sizes import balances, spell_total
+from stqla.ir.sizes import Key, balances, defaults_of, implied_sizes, numbers_in, spell_total
 from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
 from stqla.syntax.limits import MAX_DELAY
@@ -23,9 +23,6 @@ from stqla.syntax.tree import is_hidden
 
 MAX_SIZE = 2**31 - 1
 MAX_SYSTEM = 64  # equations in a `solve` or a `logdet`
-
-Key = tuple[str, str]
-"""("size", name) or ("const", name). A constant may share its name with a space such as H."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +69,8 @@ def bind(
     _apply_defaults(cell, known)
     if input_size is not None:
         _fit_input(cell, int(input_size), known)
+    if implied := implied_sizes(cell, known):
+        _apply_defaults(cell, known, implied)
     if check:
         _check_complete(cell, known)
         _check_uses(cell, known)
@@ -156,19 +155,12 @@ def _choose_sizes(
     return {space: size for space, (_, size) in chosen.items() if space}
 
 
-def defaults_of(cell: TypedCell) -> dict[Key, nodes.Typed]:
-    defaults = {("size", name): default.expr for name, default in cell.sizes.items() if default}
-    return defaults | {("const", name): default.expr for name, default in cell.consts.items()}
-
-
-def numbers_in(expr: nodes.Typed) -> list[Key]:
-    numbers = (node for node in nodes.postorder(expr) if node.op in ("const", "size", "index"))
-    return [("const" if node.op == "const" else "size", node.name) for node in numbers]
-
-
-def _apply_defaults(cell: TypedCell, known: dict[Key, Real]) -> None:
-    """Adds to `known` each default that reads only what is known."""
-    defaults = {key: default for key, default in defaults_of(cell).items() if key not in known}
+def _apply_defaults(
+    cell: TypedCell, known: dict[Key, Real], implied: dict[Key, nodes.Typed] | None = None
+) -> None:
+    """Adds to `known` each default or implied size that reads only what is known."""
+    formulas = defaults_of(cell) | (implied or {})
+    defaults = {key: default for key, default in formulas.items() if key not in known}
     reads = {key: numbers_in(default) for key, default in defaults.items()}
     for key, *_ in components(defaults, lambda key: [k for k in reads[key] if k in defaults]):
         if all(other in known for other in reads[key]):
@@ -293,10 +285,10 @@ def _check_sizes(cell: TypedCell, known: dict[Key, Real]) -> None:
         if sizes.keys() >= set(spaces):
             counts = [sum(prod(map(sizes.__getitem__, axes)) for axes in side) for side in sides]
             if counts[0] != counts[1]:
-                left, right = (
-                    f"{spell_total(s)} has {n}" for s, n in zip(sides, counts, strict=True)
-                )
-                message = f"the sizes do not add up: {left} entries, but {right}"
+                left, right = map(spell_total, sides)
+                entries = "1 entry" if counts[0] == 1 else f"{counts[0]} entries"
+                message = f"the sizes do not add up: {left} has {entries}"
+                message += f", but {right} has {counts[1]}"
                 raise cell.error(message, span, "", *_declarations(cell, spaces, known))
     for node in cell.reads:
         if node.op in ("solve", "logdet") and sizes.get(axis := node.over[0], 0) > MAX_SYSTEM:

@@ -6,7 +6,7 @@ from stqla.diagnostics import fault
 from stqla.ir import nodes
 from stqla.ir.code import INITIAL, MATRIX, START, STEP, Op, Pending, Place, Resolved, numeric
 from stqla.ir.nodes import Axes
-from stqla.ir.scope import Scope
+from stqla.ir.scope import Scope, advice_for_axis
 from stqla.primitives import PRIMITIVES, Primitive
 from stqla.syntax.tree import Expression
 
@@ -68,7 +68,11 @@ class Calls:
         args = [arg for arg in term.args if arg.form != "keyword"]
         over: Axes = ()
         if record.mixes:
+            if "eps" in record.optional and args[record.arity :] and args[-1].form == "number":
+                raise fault("`eps` is given by name", args[-1].span, "write `eps=` before it")
             args, over = args[: record.arity], self._axes(args[record.arity :])
+        if record.name in ("max", "min"):
+            self._refuse_reduction(term)
         most = record.arity + len(record.optional)
         _check_arity(term, len(args), min(max(len(args), record.arity), most))
         options = _options(record, term, args[record.arity :])
@@ -89,6 +93,15 @@ class Calls:
         if record.name == "cumsum" and len(over) > 1:
             raise fault("`cumsum` runs along one axis", term.span, "`reshape` makes one of several")
         return op, operands
+
+    def _refuse_reduction(self, call: Expression) -> None:
+        """`max(v)` and `max(v, G, K)`. Only the typer can tell what `max(v, K)` is."""
+        groups = ("tuple", "keyword")
+        names = [n for arg in call.args[1:] for n in (arg.args if arg.form in groups else [arg])]
+        compares = len(call.args) == 2 and call.args[1].form not in groups
+        if call.args and not compares and all(n.text in self.scope.spaces for n in names):
+            advice = f"write `a{call.text}({', '.join(['...', *(n.text for n in names)])})`"
+            raise fault(f"`{call.text}` takes 2 arguments, and compares them", call.span, advice)
 
     def _draw(self, term: Expression, place: Place) -> Resolved:
         _allow(term, place, STEP, INITIAL)
@@ -179,7 +192,7 @@ class Calls:
 
     def _named_axis(self, term: Expression) -> Expression:
         if term.form != "name" or term.text == "scalar":
-            raise fault("expected the name of a space", term.span)
+            raise fault("expected the name of a space", term.span, advice_for_axis(term))
         return term
 
 
@@ -189,6 +202,8 @@ def _allow(term: Expression, place: Place, *places: Place) -> None:
     name, advice = term.text, ""
     if place is MATRIX:
         raise fault(f"`{name}` cannot stand left of `@`", term.span, MATRIX.rule)
+    if place not in (STEP, START, INITIAL):
+        raise fault(f"`{name}` cannot stand here", term.span, place.rule)
     if place is START and name in DRAWS and INITIAL in places:
         advice = "for a random start, draw it yourself and pass it in the state"
     words = {STEP: "an equation", START: "an `init`", INITIAL: "a parameter's initial value"}

@@ -4,7 +4,8 @@ from functools import cached_property
 from typing import Protocol
 
 from stqla.ir import binding, derivative, latex, printer
-from stqla.ir.binding import Binding, Key
+from stqla.ir.binding import Binding
+from stqla.ir.sizes import Key
 from stqla.ir.typed import Definition, Param, TypedCell
 
 __all__ = ["Binding", "Cell", "Definition", "Param"]

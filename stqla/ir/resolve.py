@@ -1,5 +1,6 @@
 """Looks up the names in each expression, and checks that what they name may stand there."""
 
+from collections.abc import Iterator
 from fractions import Fraction
 from math import inf, pi
 
@@ -137,7 +138,7 @@ class Resolver(Calls):
         scope, name = self.scope, term.text
         kind = scope.kind(name)
         if not kind:
-            advice = scope.suggest(name, [*scope.declared, *scope.spaces, *GIVEN_CONSTS, *NUMBERS])
+            advice = scope.suggest(name, self._fitting(term, place))
             if name.endswith("T") and scope.kind(name[:-1]) in WEIGHTS:
                 advice = f"a transpose is written `{name[:-1]}.T`"
             elif name.endswith("_t") and scope.kind(name[:-2]):
@@ -148,6 +149,17 @@ class Resolver(Calls):
         if place is INITIAL and kind in WEIGHTS and name not in self._earlier:
             raise fault(f"an initial value reads earlier parameters only, not `{name}`", term.span)
         return kind
+
+    def _fitting(self, term: Expression, place: Place) -> Iterator[str]:
+        """The names that could stand in for an unknown one."""
+        scope = self.scope
+        kinds = ("input", "equation") if term.form == "timed" else place.reads
+        for name in (*scope.declared, *scope.spaces, *GIVEN_CONSTS, *NUMBERS):
+            kind = scope.kind(name) or "const"
+            # Where a value may stand, `h` is a missing value and no slip for the size `H`.
+            is_letter = kind == "size" and len(name) == 1 and "param" in kinds
+            if kind in kinds and not is_letter:
+                yield name
 
     def _timed(self, term: Expression, place: Place) -> Resolved:
         name, kind = term.text, self._look_up(term, place)
@@ -203,7 +215,7 @@ class Resolver(Calls):
 
     def _join(self, term: Expression, place: Place) -> Resolved:
         if place not in (STEP, START):
-            raise fault("vectors can only be joined in an equation or an `init`", term.span)
+            raise fault("a join cannot stand here", term.span, place.rule)
         return Op(nodes.Join, "", term.span, len(term.args)), [(arg, place) for arg in term.args]
 
     def _piece(self, term: Expression, place: Place) -> Resolved:

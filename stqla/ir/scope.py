@@ -101,7 +101,7 @@ class Scope:
         found: list[str] = []
         for name in names:
             if name.form != "name":
-                self.report("expected the name of a space", name.span)
+                self.report("expected the name of a space", name.span, advice_for_axis(name))
             elif name.text not in self.spaces:
                 advice = self.suggest(name.text, [*self.spaces, "scalar", "symmetric"])
                 advice = advice or f"declare it, as in `size {name.text} = 16`"
@@ -218,6 +218,13 @@ class Scope:
             elif self.kind(name) not in ("input", "equation") or name in self.statics:
                 message = f"`init` is for an input or an equation, but {self.describe(name)}"
                 self.report(message, init.span)
+
+
+def advice_for_axis(term: Expression) -> str:
+    """For something that stands where the name of a space must."""
+    if term.form == "number" and term.number.denominator == 1 and term.number > 1:
+        return f"for an axis of this size, declare `size N = {term.number}` and write `N`"
+    return ""
 
 
 def _prefixes(name: str) -> Iterator[str]:

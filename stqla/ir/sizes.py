@@ -6,10 +6,13 @@ from operator import add
 from typing import NamedTuple
 
 from stqla.diagnostics import Span
-from stqla.graphs import reachable
+from stqla.graphs import components, reachable
 from stqla.ir import nodes
 from stqla.ir.nodes import Axes, Typed, spell
-from stqla.ir.typed import Definition
+from stqla.ir.typed import Definition, TypedCell
+
+Key = tuple[str, str]
+"""("size", name) or ("const", name). A constant may share its name with a space such as H."""
 
 Total = tuple[Axes, ...]
 """The number of entries in some values together, each given by its axes."""
@@ -58,6 +61,52 @@ def settle(sizes: dict[str, Definition | None], balance: Balance, given: Iterabl
         if not _depends_on(size, free[0], sizes):
             sizes[free[0]] = Definition(size.but(span=balance.span), (), False)
             return
+
+
+def defaults_of(cell: TypedCell) -> dict[Key, Typed]:
+    defaults = {("size", name): default.expr for name, default in cell.sizes.items() if default}
+    return defaults | {("const", name): default.expr for name, default in cell.consts.items()}
+
+
+def numbers_in(expr: Typed) -> list[Key]:
+    numbers = (node for node in nodes.postorder(expr) if node.op in ("const", "size", "index"))
+    return [("const" if node.op == "const" else "size", node.name) for node in numbers]
+
+
+def implied_sizes(cell: TypedCell, given: Iterable[Key]) -> dict[Key, Typed]:
+    """Formulas for the sizes that neither the given numbers nor the defaults reach, but a balance
+    does. A default says that H is K + K, and a caller may give H and not K."""
+    pending, known = balances(cell.reads), set(given)
+    defaults = defaults_of(cell) if pending else {}
+    reads = {key: numbers_in(default) for key, default in defaults.items()}
+    order = [key for key, *_ in components(reads, lambda k: [r for r in reads[k] if r in reads])]
+    found: dict[Key, Typed] = {}
+    while True:
+        for key in order:
+            if known.issuperset(reads[key]):
+                known.add(key)
+        before = len(found)
+        for balance in pending:
+            spaces = {("size", axis) for axes in balance.left + balance.right for axis in axes}
+            if len(unknown := spaces - known) == 1:
+                [key] = unknown
+                if (size := _solved(balance, key[1])) is not None:
+                    found[key] = size
+                    known.add(key)
+        if len(found) == before:
+            return found
+
+
+def _solved(balance: Balance, space: str) -> Typed | None:
+    """The size of a space that stands on one side alone."""
+    for side, other in (balance[:2], balance[1::-1]):
+        if not any(space in axes for axes in other):
+            size = _count(other)
+            if rest := tuple(axes for axes in side if space not in axes):
+                size -= _count(rest)
+            shares = tuple(tuple(a for a in axes if a != space) for axes in side if space in axes)
+            return (size if shares == ((),) else size / _count(shares)).but(span=balance.span)
+    return None
 
 
 def _depends_on(size: Typed, space: str, sizes: Mapping[str, Definition | None]) -> bool:

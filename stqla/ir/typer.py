@@ -50,7 +50,7 @@ class Typer:
     def _define(self, statement: Statement, code: Code) -> Definition:
         name, spaces, scope = statement.name, self.spaces, self.scope
         self.owner, faults = name, len(scope.faults)
-        self.is_initial = statement.kind in WEIGHTS
+        self.kind, self.is_initial = statement.kind, statement.kind in WEIGHTS
         expr, found, span = run(code, self._build)
         if name in spaces.signatures:
             axes = tuple(dict.fromkeys(axis for side in spaces.signatures[name] for axis in side))
@@ -120,6 +120,8 @@ class Typer:
     def _identity(self, op: Op) -> None:
         if len(axes := self.spaces.filled[op]) < 2:
             advice = f"state them, as in `{self.owner}: (N, M)`, with `size M = N`"
+            if self.kind == "equation":  # The equation's own axes may be rightly others.
+                advice = "give it an equation, as in `I: (N, M) = identity`, with `size M = N`"
             self.report(f"`identity` needs two axes, but here it is {spell(axes)}", op.span, advice)
 
     def _reshape(self, op: Op, operand: Operand) -> tuple[Axes, Axes]:
@@ -171,6 +173,8 @@ class Typer:
         elif not axes:
             message = f"`{name}` is applied to a scalar"
             advice = f"multiply with `*`, or state `param {matrix.name}: scalar -> H`"
+            if span.call:  # as when `iterate` starts from 0
+                advice += "; to pass a vector of zeros, give it an equation: `zero: H = 0`"
         else:
             advice = "a matrix has one shape wherever it is used"
         self.report(message, span, advice, *labels)

@@ -67,6 +67,12 @@ def flattened(xs: Sequence[Any], shapes: Shapes, cell: Cell, layout: Layout) -> 
     """The inputs with their axes made one. Only those that are not evenly spaced are copied."""
     lead = tuple(xs[0].shape[: (layout.time is not None) + (layout.batch is not None)])
     rows = () if layout.batch is None else (lead[layout.batch],)
+    first, own = next(iter(shapes.items()))
+    if len(lead) < 2 and (got := tuple(xs[0].shape))[len(lead) :] != own:
+        # The batch only seems to be missing if the axes came flattened, so no whole shape is named.
+        raise ValueError(
+            f"expected input {first} to have a shape that ends in {own}, but got {got}"
+        )
     flat = []
     for x, (name, shape) in zip(xs, shapes.items(), strict=True):
         outer = rows if name in cell.statics else lead

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stqla
+from tests.nn.test_module_emit import check_against_compiled
 
 HEAD = "cell C(x) -> h\n"
 
@@ -61,6 +62,34 @@ def test_an_instance_gives_back_the_axes_of_its_argument(inner, argument):
 
 def test_a_join_can_give_the_hidden_size():
     assert stqla.compile(stqla.parse(HEAD + "h = [x, x[t-1]]"), 3).output_size == 6
+
+
+@pytest.mark.parametrize(
+    ("body", "rows"),
+    [
+        ("param W: X -> K\nh = reshape(W @ x, K -> H)", 6),
+        ("size G = 2\nparam W: X -> (G, K)\nh = reshape(R @ W @ x, (G, K) -> H)", 6),
+        ("param W: X -> K\nh = [W @ x, W @ x[t-1]]", 3),
+        ("param W: X -> K\nh = [W @ x, 1, x]", 2),
+        ("param W: K -> H\n_, a = split(x, scalar, K)\nh = W @ a", 6),
+        ("param W: X -> K\nh = Id(W @ x)\ncell Id(u: N) -> v: N\nv = u", 6),
+    ],
+)
+def test_the_size_of_a_whole_gives_that_of_its_part(body, rows):
+    body = "size K\n" + "param R: K -> K\n" * ("R" in body) + body
+    assert shapes(body, 3, 6)["W"][0] == rows
+    check_against_compiled(stqla.parse(HEAD + body), 3, 6)
+
+
+def test_a_whole_that_its_parts_cannot_fill_is_refused():
+    with pytest.raises(stqla.CellError, match=r"`K` comes to 2\.5, where H is 5"):
+        shapes("size K\nparam W: X -> K\nh = [W @ x, W @ x[t-1]]", 3, 5)
+
+
+@pytest.mark.parametrize("body", ["h = sum([x, x])", "param W\nh = W @ [[x, 1], x]"])
+def test_a_join_whose_space_nothing_names_prints_as_an_equal_cell(body):
+    cell = stqla.parse(HEAD + body)
+    assert stqla.parse(str(cell)) == cell
 
 
 def test_sizes_that_do_not_add_up_show_the_use_and_the_declarations():

@@ -38,7 +38,16 @@ FAULTS = [
     ("h = W @ (x - max(x, §X))", "does not reduce over X"),
     ("h = min(§H, b)", "write `amin(..., H)`, or `1 * H`"),
     ("param a = min(index(H), §H)\nh = a", "`min` compares two values"),
-    ("h = §max(b)", "takes 2 arguments"),
+    ("h = §max(b)", "write `amax(...)`"),
+    ("h = §min(b, b, b)", "takes 2 arguments, not 3"),
+    ("h = §max(outer(x, b), X, H)", "write `amax(..., X, H)`"),
+    ("h = §min(outer(x, b), (X, H))", "write `amin(..., X, H)`"),
+    ("h = §max(b, dim=H)", "write `amax(..., H)`"),
+    ("h = rmsnorm(b, §1e-6)", "write `eps=`"),
+    ("h = sum(window(h[t-1], §4), H)", "`size N = 4`"),
+    ("h = §[W, W] @ x", "a join cannot stand here"),
+    ("h = at(x, X, §sum(1))", "`sum` cannot stand here"),
+    ("h = b * §identity", "`I: (N, M) = identity`"),
     ("param U: X -> H\nh = U @ x + §x", "cannot combine H with X"),
     ("h = §x", "`h` is H, but its value is X"),
     ("h = (W * §x) @ x", "`@` applies a matrix, but `x` is an input"),
@@ -200,3 +209,17 @@ def test_one_fault_has_no_echo(name, damage):
     for at, line in enumerate(lines):
         if line:
             assert places("\n".join([*lines[:at], line + damage, *lines[at + 1 :]])) == [at + 1]
+
+
+@pytest.mark.parametrize("value", ["h", "h[t-1]", "w[t-1]", "conv(x)", "sort(x)", "glu(x)"])
+def test_no_suggestion_that_could_not_be_meant(value):
+    with pytest.raises(CellError) as caught:
+        stqla.parse(f"cell C(x) -> y\nparam W\ny = W @ x + {value}")
+    assert "did you mean" not in str(caught.value)
+
+
+def test_a_solver_that_starts_from_a_number_is_told_how_to_start_from_a_vector():
+    text = "cell C(x: H) -> y\nparam W\ndef f(v) = W @ v + x\ny = iterate(f, {}, 2)\n"
+    with pytest.raises(CellError, match="`zero: H = 0`"):
+        stqla.parse(text.format(0))
+    stqla.parse(text.format("zero") + "zero: H = 0")

@@ -92,6 +92,7 @@ def test_wrong_names_and_shapes():
         ({"q": q, "w": w}, r"each input \(q, v, g, w\), but got no v, g"),
         ({"q": q, "v": v, "g": g, "w": w, 3: w}, "no input 3: its inputs are q, v, g, w"),
         ((q.mT, v, g, w), r"input q to have shape \(3, 5, 2, 3\), but got \(3, 5, 3, 2\)"),
+        ((q.flatten(2), v, g, w), r"input q to have a shape that ends in \(2, 3\)"),
         ((q, v, g[..., None], w), r"input g to have shape \(3, 5\)"),
         ((q, v, g, v), r"input w to have shape \(3, 2, 4\)"),
         ((g, v, g, w), r"shape \(batch, time, G, K\)"),

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from stqla.graphs import components, reachable
-from stqla.ir.binding import Binding, Key, defaults_of, numbers_in
+from stqla.ir.binding import Binding
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Reach, Typed
 from stqla.ir.numbers import Real
+from stqla.ir.scope import GIVEN_CONSTS
+from stqla.ir.sizes import Key, defaults_of, implied_sizes, numbers_in
 from stqla.targets.torch.expressions import Printer
 
 
@@ -31,7 +33,7 @@ def define_numbers(m: Printer, given: Given) -> list[str]:
     fitted = first[0] if len(first) == 1 else free[0] if len(free) == 1 else None
     others = tuple(axis for axis in first if axis != fitted)
     delays = {k.steps if isinstance(k, Reach) else k for ks in cell.delays.values() for k in ks}
-    defaults, checks = _usable_defaults(cell, given), _count_checks(m, given)
+    defaults, checks = _usable_defaults(cell, given, fitted), _count_checks(m, given)
 
     def reads(key: Key) -> list[Key]:
         found = [("size", axis) for axis in others if key == ("size", fitted)]
@@ -58,11 +60,15 @@ def define_numbers(m: Printer, given: Given) -> list[str]:
     return lines
 
 
-def _usable_defaults(cell: Cell, given: Given) -> dict[Key, Typed]:
+def _usable_defaults(cell: Cell, given: Given, fitted: str | None) -> dict[Key, Typed]:
     """A size that is given may have a default that cannot be worked out, or only from itself."""
     defaults = {
         k: v for k, v in defaults_of(cell).items() if k[0] != "size" or k[1] not in given.sizes
     }
+    chosen = {*given.sizes, *["H"] * bool(given.hidden_size)}
+    chosen |= {fitted} if fitted and given.input_size else set()
+    stack = [("const", name) for name in GIVEN_CONSTS]
+    defaults |= implied_sizes(cell, [*stack, *(("size", name) for name in chosen)])
     bound = {("size", name) for name in given.binding.sizes}
     bound |= {("const", name) for name in given.binding.consts}
     first = next(iter(cell.inputs.values()))

@@ -8,9 +8,9 @@ identifiers.
 from collections.abc import Iterable, Sequence
 from string import Template
 
-from stqla.ir.binding import Key
 from stqla.ir.cell import Cell
 from stqla.ir.numbers import Real
+from stqla.ir.sizes import Key
 from stqla.ir.stack import bind_stack
 from stqla.targets.torch.code import GLOBALS, HELPERS, Identifiers, template
 from stqla.targets.torch.expressions import Printer
