@@ -29,10 +29,10 @@ MANUAL_SUITES = {
     **dict.fromkeys(["steps", "masks"], "calls"),
     **dict.fromkeys(["memory", "dropped"], "memory"),
     **dict.fromkeys(["startup", "compiling"], "compiling"),
-    **{name: name for name in ("spellings", "delays", "checking", "machines")},
+    **{name: name for name in ("chunks", "spellings", "delays", "checking", "machines")},
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
-SUITES |= dict.fromkeys(["chunks", "matrix_scaling"], "chunks")
+SUITES |= {"matrix_scaling": "chunks"}
 PACKAGES = (
     *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
     *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),

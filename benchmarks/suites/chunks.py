@@ -24,6 +24,7 @@ from .tables import Table
 HEAD_SIZES = {Shape(8192, 1, 128): 64, Shape(1024, 2, 256): 128, Shape(512, 1, 1024): 256}
 CHUNK_SIZES = {64: (32, 64), 128: (64, 128), 256: (64, 128)}  # the best lies among these
 ALL_CHUNK_SIZES = (16, 32, 64, 128, 256)
+RIVALS = ("steps", "peer")
 LAYERS = ("gla_heads", "mamba2", "gated_deltanet")
 
 
@@ -65,7 +66,11 @@ def chunks(settings):
     for name in settings.among(RECURRENCES):
         for shape in settings.shapes_or(list(HEAD_SIZES)):
             progress("chunks:", name, shape)
-            table.rows.append(_measured(table, settings, name, shape))
+            table.rows.append(row := _measured(table, settings, name, shape))
+            ratios = {f"Against {rival}": row.get(f"against {rival}") for rival in RIVALS}
+            case = {"Model": f"`{row['cell']}`", "Shape": shape, "K = V": row["K"]}
+            shown = {key: ratio and f"{ratio:.2f}×" for key, ratio in ratios.items()}
+            table.summary.append(case | {"stqla, ms": row["stqla, ms"]} | shown)
     for rival, mean, each in ("steps", 2, 1), ("peer", 4, 3):
         ratios = [row.get(f"against {rival}") for row in table.rows]
         known = bool(ratios) and None not in ratios

@@ -13,7 +13,7 @@ from stqla.catalog import parse
 from stqla.ir.cell import Cell
 from stqla.testing import algebra, loops, reuse, shapes, tangle
 from stqla.testing.pair import PACKED, WRITTEN, Pair
-from stqla.testing.writer import Allowed, RandomCell, Stage
+from stqla.testing.writer import Allowed, RandomCell, Section
 
 __all__ = ["Pair", "cells", "pairs", "sources"]
 
@@ -68,7 +68,7 @@ def pairs(draw: st.DrawFn, *, max_stages: int = 2, **options: bool) -> Pair:
     return Pair(parse(writer.text(PACKED)), parse(writer.text(WRITTEN)), writer.excerpts)
 
 
-def _write(draw: st.DrawFn, allowed: Allowed, most: int, lasts: list[Stage]) -> RandomCell:
+def _write(draw: st.DrawFn, allowed: Allowed, most: int, lasts: list[Section]) -> RandomCell:
     """The last stage is one of `lasts`."""
     writer = RandomCell(draw, allowed, _STAGES)
     if allowed.several_ports:

@@ -1,7 +1,7 @@
 """Stages of a random cell with matrix expressions, linear systems, `grad` and complex numbers."""
 
 from stqla.testing.pair import either
-from stqla.testing.writer import RandomCell, Stage
+from stqla.testing.writer import RandomCell, Section
 
 
 def matrix_sum(c: RandomCell) -> str:
@@ -168,15 +168,15 @@ def modes(c: RandomCell) -> str:
 
 
 STAGES = [
-    Stage(matrix_sum, twofold=True),
-    Stage(masked_matrix),
-    Stage(shared_matrix, ("several_axes",), twofold=True),
-    Stage(shared_loop, ("dense", "several_axes")),
-    Stage(rank_one_system, ("several_axes",), twofold=True),
-    Stage(linear_system, ("several_axes",)),
-    Stage(descent, twofold=True),
-    Stage(learned_memory, ("dense", "several_axes"), twofold=True),
-    Stage(differentiated, nests=True),
-    Stage(rotation, ("complex",), twofold=True),
-    Stage(modes, ("complex",)),
+    Section(matrix_sum, twofold=True),
+    Section(masked_matrix),
+    Section(shared_matrix, ("several_axes",), twofold=True),
+    Section(shared_loop, ("dense", "several_axes")),
+    Section(rank_one_system, ("several_axes",), twofold=True),
+    Section(linear_system, ("several_axes",)),
+    Section(descent, twofold=True),
+    Section(learned_memory, ("dense", "several_axes"), twofold=True),
+    Section(differentiated, nests=True),
+    Section(rotation, ("complex",), twofold=True),
+    Section(modes, ("complex",)),
 ]

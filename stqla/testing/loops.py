@@ -1,6 +1,6 @@
 """Stages of a random cell: plain layers, and loops of every kind."""
 
-from stqla.testing.writer import RandomCell, Stage
+from stqla.testing.writer import RandomCell, Section
 
 
 def layer(c: RandomCell) -> str:
@@ -118,10 +118,10 @@ def spiking(c: RandomCell) -> str:
 
 
 STAGES = [
-    *map(Stage, (affine, pointwise, coupled, layer, residual, scalar_loop, normalised_sum)),
-    *(Stage(write, ("dense",)) for write in (dense, symmetric, mixing_loop)),
-    Stage(matrix_state, ("several_axes",)),
-    *(Stage(write, ("dense", "several_axes")) for write in (delta_rule, heads)),
-    Stage(assumed),
-    Stage(spiking, ("stopgrad",)),
+    *map(Section, (affine, pointwise, coupled, layer, residual, scalar_loop, normalised_sum)),
+    *(Section(write, ("dense",)) for write in (dense, symmetric, mixing_loop)),
+    Section(matrix_state, ("several_axes",)),
+    *(Section(write, ("dense", "several_axes")) for write in (delta_rule, heads)),
+    Section(assumed),
+    Section(spiking, ("stopgrad",)),
 ]

@@ -1,7 +1,7 @@
 """Stages of a random cell that call functions and other cells."""
 
 from stqla.testing.pair import either
-from stqla.testing.writer import RandomCell, Stage
+from stqla.testing.writer import RandomCell, Section
 
 # Bodies of a function of a value v, and perhaps of a matrix A or an axis K.
 _COORDINATEWISE = ("sigmoid({v}) * tanh({v}[t-1])", "{v} / (1 + {v} * {v})")
@@ -100,9 +100,9 @@ def imported(c: RandomCell) -> str:
 
 
 STAGES = [
-    Stage(called, twofold=True),
-    Stage(iterated, twofold=True),
-    Stage(instance, twofold=True, nests=True),
-    Stage(twice_called_cell),
-    Stage(imported),
+    Section(called, twofold=True),
+    Section(iterated, twofold=True),
+    Section(instance, twofold=True, nests=True),
+    Section(twice_called_cell),
+    Section(imported),
 ]

@@ -1,7 +1,7 @@
 """Stages of a random cell that move values between axes: joins, splits, reshapes and windows."""
 
 from stqla.testing.pair import Stretch, either
-from stqla.testing.writer import RandomCell, Stage
+from stqla.testing.writer import RandomCell, Section
 
 
 def packed_gates(c: RandomCell) -> str:
@@ -134,12 +134,12 @@ def all_pole(c: RandomCell) -> str:
 
 
 STAGES = [
-    Stage(packed_gates, twofold=True),
-    Stage(uneven_pieces),
-    Stage(rotating_register, ("dense",)),
-    Stage(renamed_axis, twofold=True),
-    Stage(flattened_heads, ("several_axes",), twofold=True),
-    Stage(transposed, ("several_axes",)),
-    Stage(convolution, ("several_axes",), twofold=True),
-    Stage(all_pole, ("dense",)),
+    Section(packed_gates, twofold=True),
+    Section(uneven_pieces),
+    Section(rotating_register, ("dense",)),
+    Section(renamed_axis, twofold=True),
+    Section(flattened_heads, ("several_axes",), twofold=True),
+    Section(transposed, ("several_axes",)),
+    Section(convolution, ("several_axes",), twofold=True),
+    Section(all_pole, ("dense",)),
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stqla.ir.nodes import Axes, spell
-from stqla.testing.writer import RandomCell, Stage
+from stqla.testing.writer import RandomCell, Section
 
 MOST_AXES = 3
 DEPTH = 3
@@ -204,4 +204,4 @@ class _Tangle:
         return f"real(complex(0.6, 0.8) * {value})"
 
 
-STAGES = [Stage(tangled, ("several_axes",))] * 3  # It has far more to draw than any other stage.
+STAGES = [Section(tangled, ("several_axes",))] * 3  # It has far more to draw than any other stage.

@@ -56,7 +56,7 @@ class Allowed(NamedTuple):
     noise: bool = False
 
 
-class Stage(NamedTuple):
+class Section(NamedTuple):
     """A loop or a layer. It reads the cell's `last` value, and gives its result's name, in H."""
 
     write: Callable[["RandomCell"], str]
@@ -68,7 +68,7 @@ class Stage(NamedTuple):
 class RandomCell:
     """A cell so far. Its text has two spellings at once, marked by `either`."""
 
-    def __init__(self, draw: st.DrawFn, allowed: Allowed, stages: Sequence[Stage]) -> None:
+    def __init__(self, draw: st.DrawFn, allowed: Allowed, stages: Sequence[Section]) -> None:
         self.draw, self.allowed, self.stages = draw, allowed, stages
         optional = [forms for name, forms in _OPTIONAL_UNARY.items() if getattr(allowed, name)]
         self.unary = sum(optional, _UNARY)
@@ -90,7 +90,7 @@ class RandomCell:
         lines = spelled("\n".join([*dict.fromkeys(self.preamble), own]), side).splitlines()
         return "".join(f"{line}\n" for line in lines if line.strip())
 
-    def add_stage(self, among: Sequence[Stage]) -> str:
+    def add_stage(self, among: Sequence[Section]) -> str:
         fitting = [s for s in among if all(getattr(self.allowed, need) for need in s.needs)]
         self.last, self.space = self.pick(fitting).write(self), "H"
         return self.last

@@ -1,4 +1,3 @@
-import os
 import re
 
 import pytest
@@ -15,15 +14,15 @@ from tests.kernels.harness import Subject
 
 CAPABILITIES = [75, 80, 90]
 DTYPES = [torch.float32, torch.bfloat16, torch.float32, torch.float16]
+SLOW = [pytest.mark.slow]
 SAMPLE = ["tlstm", "sru", "lnlstm", "gla", "mamba", "mingru"]
-# CI compiles the small cells for every architecture. Other runs give a few of them one each.
+# The slow tests compile the small cells for every architecture. The others give a few one each.
 CASES = [
-    (name, capability, DTYPES[(i + j) % 4])
+    pytest.param(name, capability, DTYPES[(i + j) % 4], marks=SLOW * (name not in SAMPLE[j::3]))
     for i, name in enumerate(name for name in catalog.names() if name not in PORTED)
     for j, capability in enumerate(CAPABILITIES)
-    if os.environ.get("CI") == "true" or name in SAMPLE[j::3]
 ] + [
-    pytest.param(name, CAPABILITIES[i % 3], DTYPES[i % 4], marks=pytest.mark.slow)
+    pytest.param(name, CAPABILITIES[i % 3], DTYPES[i % 4], marks=SLOW)
     for i, name in enumerate(PORTED)
 ]
 # Where a width of 320 is not allowed, or means a matrix of that side in every row.

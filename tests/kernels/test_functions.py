@@ -62,9 +62,9 @@ def test_code_for_a_system_is_straight_if_tiny_and_does_not_grow_if_large():
         return forward_code(functions.systems(size, False, False), size * size)
 
     loops = {
-        size: len(re.findall(r"^head\d+:", code(size), re.MULTILINE)) for size in (2, 4, 5, 64)
+        size: len(re.findall(r"^head\d+:", code(size), re.MULTILINE)) for size in (2, 4, 8, 64)
     }
-    assert loops[2] == loops[4] < loops[5] == loops[64]
+    assert loops[2] == loops[4] < loops[8] == loops[64]
 
 
 def test_constants_are_exact_where_they_can_be():
