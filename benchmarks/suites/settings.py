@@ -1,5 +1,6 @@
 """What a run covers."""
 
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -74,8 +75,10 @@ def timed(works, seconds):
 
 @cache
 def _extras():
+    """The file of each. It is parsed only when needed, as `compare.py` also runs older parsers."""
     files = (Path(__file__).with_name(name) for name in ("extra.cell", "recurrences.cell"))
-    return {cell.name: cell for file in files for cell in catalog.load_all(file)}
+    headers = re.compile(r"^cell (\w+)", re.MULTILINE)
+    return {name: file for file in files for name in headers.findall(file.read_text("utf-8"))}
 
 
 def cell_names():
@@ -85,7 +88,7 @@ def cell_names():
 @cache
 def find_cell(name):
     """A catalog cell, or one of those that only the benchmarks need."""
-    return _extras().get(name) or catalog.load(name)
+    return catalog.load(_extras()[name], name) if name in _extras() else catalog.load(name)
 
 
 def progress(*words):

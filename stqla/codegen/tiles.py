@@ -7,6 +7,7 @@ from math import prod
 from typing import TypeVar
 
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
+from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.plan import Sweep, block_axis
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
@@ -174,7 +175,9 @@ class Global:
         for axis, stride in reversed(self.ref.layout):
             where = tile.block[blocks[axis]] if axis in blocks else tile.coordinate(axis, at)
             index += where * stride
-        if self.soon and lane_stride == 1:
+        # Of scalars, the one that begins each cache line asks for it.
+        starts_line = not (tile.lane or self.ref.offset * BYTES[self.ref.dtype] % CACHE_LINE)
+        if self.soon and (lane_stride == 1 or starts_line):
             tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype], 2])
         return index, self.ref.dtype, lane_stride, tile.remaining(at) if lane_stride else None
 

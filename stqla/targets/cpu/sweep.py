@@ -1,15 +1,18 @@
 """The sweep, as a thread takes it: one chunk of time, with its states in local arrays."""
 
 from dataclasses import replace
+from math import prod
 
 from stqla.codegen.kernel import Reg
 from stqla.codegen.sweep import SweepWriter
 from stqla.codegen.tiles import Global, Place, copy_all, side_by_side
+from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import Role
+from stqla.schedule.signature import BYTES, Role
 from stqla.targets.cpu.share import Share
 
-PREFETCH_STEPS = 4  # by which prefetches lead the accesses
+# The steps by which prefetches lead the accesses. A step on scalars is over far sooner.
+PREFETCH_STEPS, SCALAR_PREFETCH_STEPS = 4, 24
 
 
 class ThreadSweep(SweepWriter):
@@ -57,5 +60,15 @@ class ThreadSweep(SweepWriter):
         place = super().place(ref, step)
         if place.ref.role not in (Role.SEQUENCE, Role.SAVED):
             return place
-        ahead = -PREFETCH_STEPS if self.frame.plan.backwards else PREFETCH_STEPS
+        if not self.sweep.lane and not self._has_own_lines(place.ref):
+            return place  # To fetch a line that another thread writes would only slow both.
+        lead = PREFETCH_STEPS if self.sweep.lane else SCALAR_PREFETCH_STEPS
+        ahead = -lead if self.frame.plan.backwards else lead
         return replace(place, soon=super().place(ref, step + ahead).address)
+
+    def _has_own_lines(self, ref: Ref) -> bool:
+        """Whether it lies in a tensor of the caller's whose rows fill whole lines of the cache."""
+        if ref.role is not Role.SEQUENCE:
+            return False
+        port = self.frame.plan.signature.ports[ref.slot]
+        return prod(port.shape) * BYTES[port.dtype] >= CACHE_LINE

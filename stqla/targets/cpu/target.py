@@ -8,7 +8,7 @@ from stqla.step.chunk import Chunked, chunk
 from stqla.step.passes import round_products
 from stqla.step.ports import chunked_loops
 from stqla.step.program import Program
-from stqla.step.value import Value
+from stqla.step.value import Value, count
 from stqla.targets.cpu.blocks.head import Head
 from stqla.targets.cpu.driver import ThreadDriver
 from stqla.targets.cpu.jit import compile_objects, host_key
@@ -25,9 +25,8 @@ INTERVAL, MATRIX_INTERVAL, CHUNKED_INTERVAL = 16, 32, 64
 # Chunks save no arithmetic here. They keep it in registers, for which a few steps are enough.
 CHUNK_STEPS = 16
 FEWEST_KEYS, FEWEST_COLUMNS = 32, 32  # of a linear memory that gains from chunks
-FORWARD_FACTOR = (
-    3  # Steps have no tape to fill on the way forward, so chunks need more keys to win.
-)
+# Steps have no tape to fill on the way forward, so there chunks need more keys to win.
+FORWARD_FACTOR = 3
 MOST_READS = 8  # that the writes of one step depend on. The work in a chunk grows as their square.
 
 
@@ -64,7 +63,8 @@ def hardware(program: Program) -> Hardware:
 
 
 def _chunker(program: Program, state: Value) -> Chunked | None:
-    if not (chunked := chunk(program, state, CHUNK_STEPS)):
+    is_small = count(state.axes) < FEWEST_KEYS * FEWEST_COLUMNS
+    if is_small or not (chunked := chunk(program, state, CHUNK_STEPS)):
         return None
     head = Head(chunked)
     systems = (value.along[0] for value in chunked.program.values if value.op == "substitute")
