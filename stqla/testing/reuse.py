@@ -19,7 +19,10 @@ def called(c: RandomCell) -> str:
     if inside := c.sometimes():
         body = f"({body}) * {c.define(c.gate())}"
     definition = f"def {f}({', '.join(['v', *others])}) = {body.format(v='v', A='A', K='K')}"
-    (c.declarations if inside else c.preamble).append(either(definition))
+    if inside:
+        c.declarations.append(either(definition))
+    else:  # After the header of another cell, it would be that cell's own.
+        c.preamble.insert(0, either(definition))
     packed = written = f"0.25 * {s}[t-1] + " * looped + c.value(1)
     for _ in range(c.pick((1, 2))):
         given = {name: c.param("H -> H") if name == "A" else "H" for name in others}

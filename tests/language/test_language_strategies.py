@@ -15,7 +15,7 @@ import stqla
 from stqla.analysis import verify
 from stqla.display.dataflow import dataflow
 from stqla.primitives import PRIMITIVES
-from stqla.testing import cells, pairs
+from stqla.testing import cells, pairs, sources
 from tests.nn.test_module_emit import at_step, check_against_compiled, random_inputs
 from tests.nn.zoo import close, gradients, loss
 
@@ -141,6 +141,13 @@ def test_a_packed_spelling_equals_its_written_out_form(examples):
         assert (first.consistent, first.separated) == (second.consistent, second.separated)
 
     visit()
+
+
+@pytest.mark.slow
+@settings(max_examples=1000)
+@given(sources(max_stages=4))
+def test_every_source_is_a_cell(text):
+    assert stqla.parse(text).outputs
 
 
 def test_pairs_refuse_randomness():
