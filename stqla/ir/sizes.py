@@ -50,16 +50,13 @@ def settle(sizes: dict[str, Definition | None], balance: Balance, given: Iterabl
 
     The spaces that are `given` by `input_size` get none. Nor does H, unless it is a whole side.
     """
-    for side, other in (balance[:2], balance[1::-1]):
-        [axes, *more] = side
+    for axes, *more in (balance.left, balance.right):
         free = [a for a in axes if not sizes[a] and a not in given and (a != "H" or not axes[1:])]
         if more or len(free) != 1:
             continue
-        size = _count(other)
-        if rest := tuple(axis for axis in axes if axis != free[0]):
-            size /= _count((rest,))
-        if not _depends_on(size, free[0], sizes):
-            sizes[free[0]] = Definition(size.but(span=balance.span), (), False)
+        size = _solved(balance, free[0])
+        if size is not None and not _depends_on(size, free[0], sizes):
+            sizes[free[0]] = Definition(size, (), False)
             return
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from stqla.analysis.memory import Column, Forms, Gate, Matrix, NotAMemory, Outer
+from stqla.analysis.memory import Column, Forms, Gate, Matrix, NotAMemory, Outer, is_zero
 from stqla.graphs import postorder, reachable
 from stqla.step.program import Program
 from stqla.step.value import Label, Shape, Value, count, m
@@ -154,10 +154,6 @@ def _covers(value: Value, state: Value) -> bool:
     return set(value.axes) >= set(state.axes)
 
 
-def _is_zero(value: Value) -> bool:
-    return value.op == "number" and value.number == 0
-
-
 def _is_keyed(value: Value, key: Shape) -> bool:
     return any(axis in key for axis in value.axes)
 
@@ -169,7 +165,7 @@ def _worth_opening(inputs: Iterable[Value], key: Shape, moving: Container[Value]
         if not _is_keyed(value, key) or any(arg in moving for arg in value.args):
             return []
         keyed = [arg for arg in value.args if _is_keyed(arg, key)]
-        if value.op == "where" and keyed == [value.args[1]] and _is_zero(value.args[2]):
+        if value.op == "where" and keyed == [value.args[1]] and is_zero(value.args[2]):
             return keyed  # Such as the guard that lengths put on a weight.
         if value.op in ("spread", "neg") or (value.op == "div" and keyed == [value.args[0]]):
             return [value.args[0]]
@@ -214,7 +210,7 @@ def _factored(product: Value, key: Shape, one: Value) -> Gate:
             found[value] = Gate(value, one) if _is_keyed(value, key) else Gate(one, value)
         elif value.op == "neg":
             found[value] = parts[0]._replace(plain=-parts[0].plain)
-        elif value.op == "where" and _is_zero(value.args[2]):
+        elif value.op == "where" and is_zero(value.args[2]):
             found[value] = parts[0]._replace(plain=m.where(value.args[0], parts[0].plain, 0))
         elif value.op == "where":
             pairs = zip(*parts, strict=True)
