@@ -83,19 +83,20 @@ def interpreting(memory=None):
             reach *= 2
         return [self.to_tensor(np.moveaxis(a, 0, self.axis), tl.float32) for a in arrays]
 
-    def check(pointers, mask):
+    def checked(pointers, mask):
+        """The mask as flags. The interpreter gives a comparison of scalars their own dtype."""
+        mask = Handle(mask.data.astype(bool), tl.int1)
         touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         if memory and touched.size:
             low, high = touched.min(), touched.max()
             assert any(start <= low and high < start + size for start, size in bounds), "strays"
+        return mask
 
     def masked_load(self, pointers, mask, *rest):
-        check(pointers, mask)
-        return load(self, pointers, mask, *rest)
+        return load(self, pointers, checked(pointers, mask), *rest)
 
     def masked_store(self, pointers, value, mask, *rest):
-        check(pointers, mask)
-        return store(self, pointers, value, mask, *rest)
+        return store(self, pointers, value, checked(pointers, mask), *rest)
 
     def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
         """Its own `__index__` does what NumPy 2.4 refuses."""
