@@ -1,0 +1,151 @@
+"""A module as it is now, for inference: step programs, and float32 copies of what they read."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stqla.ir.cell import Cell
+from stqla.nn.convert import _WEIGHT_HOOKS, _hooks
+from stqla.nn.module import Recurrent
+from stqla.nn.ports import Shapes, shapes_of
+from stqla.runtime.reference import evaluate, shape_of
+from stqla.step.lower import Lowering, Options, Precision, Randomness
+from stqla.step.optimise import optimise
+from stqla.step.program import Program
+from stqla.step.stacking import Folder, Stack
+from stqla.step.static import cut
+from stqla.step.value import Value
+from stqla.step.verify import verify
+from stqla.targets.binder import FLOATS, expect
+from stqla.targets.rounding import FORMATS, Format, rounded
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All layers make one `program`, with dropout off. It shares nothing with the module.
+
+    That program reads the inputs that are not static, then the `noise`, then the outputs of the
+    `prelude`, which runs once a call on the static inputs. `start` gives the states whose `init`
+    reads those: one step of each, which fills its whole entry in the first call after a reset.
+    """
+
+    cell: Cell
+    inputs: Shapes  # of one step, in the header's order
+    outputs: Shapes
+    program: Program
+    prelude: Program | None
+    start: Program | None
+    noise: dict[str, Randomness]  # for the input of each name, in the order of the module's draws
+    weights: dict[str, np.ndarray]  # for the parameter of each name, in any of the programs
+    matrices: frozenset[str]  # the weights that products read, which are rounded to the format
+    format: Format
+    state: dict[str, np.ndarray]  # one row before the first step, with zeros for those of `start`
+    masks: Shapes  # the state's other keys, which only `locked_dropout` uses
+
+
+def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
+    if format not in FORMATS:
+        raise ValueError(f"expected weights to be one of {FORMATS}, but got {format!r}")
+    _check_shippable(module)
+    cell, layers = module.cell, module._layers()
+    stack = Stack({e._name: Lowering(cell, e._binding, Options(), Precision()) for e in layers})
+    known = _parameters(module, stack.program.parameters)
+
+    def computed(values: list[Value]) -> list[np.ndarray]:
+        with torch.autocast("cpu", enabled=False):
+            return [t.contiguous().numpy() for t in evaluate(values, known, torch.device("cpu"))]
+
+    folder = Folder()
+    program, prelude, start = (
+        verify(folder.fold(each)) if each.outputs else None for each in _programs(stack, cell)
+    )
+    assert program
+    sources = [*folder.vectors.items(), *folder.matrices.items()]
+    names = [parameter.label.name for _, parameter in sources]
+    weights = dict(zip(names, computed([value for value, _ in sources]), strict=True))
+    matrices = names[len(folder.vectors) :]
+    for name in matrices:
+        if format == "int8" and not np.isfinite(weights[name]).all():
+            raise ValueError(f"cannot store {name.split()[0]} as int8, since it is not finite")
+        weights[name] = rounded(weights[name], format)
+
+    fixed = {key: value for key, value in stack.starts.items() if not value.varies}
+    starts = dict(zip(fixed, computed([*fixed.values()]), strict=True))
+    shapes = {f"{e._name}.{n}": shape for e in layers for n, shape in e._routine.entries.items()}
+    state = {
+        key: np.broadcast_to(starts.get(key, np.float32(0)), shapes.pop(key))
+        for key in stack.starts
+    }
+    return Snapshot(
+        cell,
+        shapes_of([*cell.inputs], cell, layers[0]._binding),
+        shapes_of([*cell.outputs], cell, layers[-1]._binding),
+        program,
+        prelude,
+        start,
+        {value.label.name: draw for value, draw in stack.draws.items()},
+        weights,
+        frozenset(matrices),
+        format,
+        state,
+        shapes,
+    )
+
+
+def _programs(stack: Stack, cell: Cell) -> tuple[Program, Program, Program]:
+    """The main program, the prelude and the start. The last two may have no outputs."""
+    prelude, main = cut(optimise(verify(stack.program)), cell.statics)
+    statics = tuple(value for value in stack.program.inputs if value.label.name in cell.statics)
+    starts = {key: value for key, value in stack.starts.items() if value.varies}
+    start = replace(stack.program, inputs=statics, outputs=starts, states={})
+    return main, prelude, optimise(start)
+
+
+def _check_shippable(module: Recurrent) -> None:
+    """Refuses a module that may compute anything but its cell's steps, in order."""
+    name = type(module).__name__
+    if not isinstance(module, Recurrent):
+        advice = "; convert it with stqla.from_torch" * isinstance(
+            module, nn.RNNBase | nn.RNNCellBase
+        )
+        raise TypeError(f"expected a module that stqla compiled, but got {name}{advice}")
+    if module.bidirectional or any(layer._reverse for layer in module._layers()):
+        raise ValueError(
+            "cannot ship a bidirectional or reversed module: it starts from the end of the whole "
+            "sequence, which a stream has not yet seen"
+        )
+    for each in (module, *module._layers()):
+        if not getattr(each.forward, "__module__", "").startswith("stqla.nn."):
+            raise TypeError(
+                f"cannot ship this {name}, which overrides forward; load its weights into a plain "
+                "module, and ship that"
+            )
+        hooks = [h for h in _hooks(each, "forward_pre") if type(h).__call__ not in _WEIGHT_HOOKS]
+        if hooks := hooks + _hooks(each, "forward"):
+            raise ValueError(
+                f"cannot ship this {name}, whose hook {hooks[0]!r} may change what it computes; "
+                "remove the hook first"
+            )
+
+
+@torch.no_grad()
+def _parameters(module: Recurrent, leaves: tuple[Value, ...]) -> dict[Value, Tensor]:
+    """Copies of the weights that a call in `eval()` would use, in which `spectral_norm` rests."""
+    modes, tensors = {each: each.training for each in module.modules()}, []
+    try:
+        module.eval()
+        for layer in module._layers():
+            for hook in _hooks(layer, "forward_pre"):
+                hook(layer, ())
+            tensors += layer._tensors()
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+    copies = {}
+    for leaf, tensor in zip(leaves, tensors, strict=True):
+        if expect(tensor, leaf.label.name, shape_of(leaf), FLOATS, tensor.device).is_meta:
+            raise ValueError("cannot ship a module on the meta device, which has no weights")
+        copies[leaf] = tensor.detach().to("cpu", torch.float32, copy=True)
+    return copies
