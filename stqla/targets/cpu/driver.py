@@ -27,13 +27,13 @@ from stqla.schedule.plan import (
 )
 from stqla.targets.cpu.blocks.strided import BlockKernel
 from stqla.targets.cpu.blocks.task import ChunkWriter
-from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import (
     CHUNK,
     GROUPS,
     LOOP_WORKERS,
+    PREPARED,
     STEPWISE,
     TURN_ROWS,
     WORKERS,
@@ -55,10 +55,10 @@ class ThreadDriver:
     """Its entry point, called `name`, takes the address of the call's fields. A linear memory with
     less than `fewest_keys` is left to its twin."""
 
-    def __init__(self, plan: Plan, tiles: MatmulTiles, name: str, fewest_keys: float) -> None:
+    def __init__(self, plan: Plan, products: ProductWriter, name: str, fewest_keys: float) -> None:
         self.plan, self.name, self.fewest_keys = plan, name, fewest_keys
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
-        self.products = products = ProductWriter(plan, tiles)
+        self.products = products
         self.kernels: list[Kernel] = []
         self.memories: list[ChunkWriter] = []
         sweeps = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Sweep))
@@ -78,9 +78,10 @@ class ThreadDriver:
                 self._run(k, [self._pass(sweep)], [fields, 0, 0, 0, rows, 0, steps, 0, team])
 
         whole: list[Operand] = [fields, 0, 0, 0, batch, 0, 0, 0]
-        once(plan.before, 1)
-        if products.packed:
-            self._run(k, [self._function("pack", products.pack)], [*whole, workers])
+        with k.when(k.eq(k.load(fields, self.slots[PREPARED], "i64"), 0)):
+            once(plan.before, 1)
+            if products.packed:
+                self._run(k, [self._function("pack", products.pack)], [*whole, workers])
         in_groups = self._groups(walk)
         with k.when(k.eq(groups, 1)):
             k.call(in_groups, 0, 1, fields)

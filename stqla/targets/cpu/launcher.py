@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stqla.cache import cached
 from stqla.schedule.memory import CACHE_LINE, aligned
-from stqla.schedule.signature import NOTE_BYTES, WORKING, Signature
+from stqla.schedule.signature import NOTE_BYTES, WORKING, Role, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
 from stqla.targets.cpu.matmul import ROUTINES, library
@@ -90,7 +90,8 @@ class CpuCall(Call):
         heap = stages + stage * under_way + CACHE_LINE  # A twin looks at a flag in any case.
         size = heap + needs.heap_bytes * max(schedule.groups, schedule.workers)
         fields = self.descriptions(tensors, self.missing)
-        fields += steps, batch, self.reverse, *schedule, packed, copies, stages, stage
+        once = packed - self.signature.footprint.row_bytes[Role.ONCE]
+        fields += steps, batch, self.reverse, *schedule, False, once, packed, copies, stages, stage
         fields += heap, needs.heap_bytes
         arranged = struct.pack(f"{len(fields)}q", *fields), size, _note(schedule)
         return self._arranged.setdefault((threads, noted), arranged)

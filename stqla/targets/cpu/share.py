@@ -28,15 +28,17 @@ from stqla.schedule.signature import (
 CHUNK, GROUPS, WORKERS, LOOP_WORKERS = map(Field, ("chunk", "groups", "workers", "loop_workers"))
 TURN_ROWS, STEPWISE = map(Field, ("turn_rows", "stepwise"))
 WORK_AT = Field("work")  # the address of the working memory
-# The bytes into it at which the packed matrices, the gradients' copies, the stages of linear
-# memories and the heap begin.
-PACKED, COPIES, STAGES, HEAP = map(Field, ("packed", "copies", "stages", "heap"))
+# The bytes into it at which the values of `Role.ONCE`, the packed matrices, the gradients' copies,
+# the stages of linear memories and the heap begin.
+ONCE, PACKED, COPIES, STAGES, HEAP = map(Field, ("once", "packed", "copies", "stages", "heap"))
+# 1 if the first two of those are filled already. The steps only read them, so streams share them.
+PREPARED = Field("prepared")
 STAGE_BYTES = Field("stage_bytes")  # for each row of a turn
 HEAP_BYTES = Field("heap_bytes")  # for each thread
 HEADER = (
     *(STEPS, BATCH, REVERSE),
     *(CHUNK, GROUPS, WORKERS, LOOP_WORKERS, TURN_ROWS, STEPWISE),
-    *(PACKED, COPIES, STAGES, STAGE_BYTES, HEAP, HEAP_BYTES),
+    *(PREPARED, ONCE, PACKED, COPIES, STAGES, STAGE_BYTES, HEAP, HEAP_BYTES),
 )
 CONTEXT = ("fields", "group", "turn", "first_row", "rows", "start", "stop", "origin", "workers")
 
@@ -138,6 +140,8 @@ class Share(Frame):
 
     def _buffer(self, ref: Ref) -> Reg:
         """Buffers lie one after another, role by role, in the kept or the working memory."""
+        if ref.role is Role.ONCE:
+            return self.working(ONCE) + ref.slot
         roles: tuple[Role, ...] = WORKING
         signature, start = self.plan.signature, WORK_AT
         if ref.role in KEPT_PARTS:

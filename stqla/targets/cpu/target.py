@@ -16,6 +16,7 @@ from stqla.targets.cpu.matmul import SPACINGS, library
 from stqla.targets.cpu.microkernel import HEIGHT, MatmulTiles
 from stqla.targets.cpu.printer import heap_layout, print_modules
 from stqla.targets.cpu.processor import host
+from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.threads import Workload, measure
 
 ENTRY = "run"
@@ -74,8 +75,8 @@ def _chunker(program: Program, state: Value) -> Chunked | None:
     return chunked if gains and reads <= MOST_READS else None
 
 
-def generate(plan: Plan) -> ObjectCode:
-    driver = _driver(plan, ENTRY)
+def generate(plan: Plan, products: ProductWriter | None = None) -> ObjectCode:
+    driver = _driver(plan, ENTRY, products)
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
     work = measure(plan, driver.products.packed_bytes)
     stages = [(each.state_bytes, each.step_bytes) for each in driver.memories]
@@ -92,9 +93,9 @@ def source(plans: dict[str, Plan]) -> str:
     return print_modules([*kernels, *library(tiles)], host(), apart=False)[0]
 
 
-def _driver(plan: Plan, name: str) -> ThreadDriver:
+def _driver(plan: Plan, name: str, products: ProductWriter | None = None) -> ThreadDriver:
     fewest_keys = FEWEST_KEYS * (1 if plan.backwards else FORWARD_FACTOR)
-    return ThreadDriver(plan, _tiles(plan), name, fewest_keys)
+    return ThreadDriver(plan, products or ProductWriter(plan, _tiles(plan)), name, fewest_keys)
 
 
 def _tiles(plan: Plan) -> MatmulTiles:
