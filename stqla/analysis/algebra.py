@@ -24,6 +24,7 @@ from stqla.ir.nodes import Steps, Typed, spell
 from stqla.ir.sizes import numbers_in
 from stqla.ir.typed import Assumption, TypedCell
 from stqla.primitives import PRIMITIVES
+from stqla.syntax.tree import is_hidden
 
 LONGEST = 60  # operations in an expression that gets no name
 HIGHEST_POWER = 8  # that is a power to SymPy; a higher one stays a call of `pow`
@@ -92,10 +93,16 @@ class Algebra:
             if not args:
                 self._values[node] = self._leaf(node)
             elif node.op == "equation":
-                self._values[node] = self._define(node.name, *args)
+                is_alias = self._is_alias(node.name, *args)
+                self._values[node] = args[0] if is_alias else self._define(node.name, *args)
             else:
                 self._values[node] = self.operate(node, args)
         return self._values[root]
+
+    def _is_alias(self, name: str, expr: Expr) -> bool:
+        """Whether a hidden name, such as that of a function's argument, only stands for another."""
+        adds_nothing = name not in self.cell.delays and written_name(name) not in self._assumed
+        return is_hidden(name) and expr.is_Symbol and adds_nothing
 
     def operate(self, node: Typed, args: list[Expr]) -> Expr:
         """An operation of the cell's, on these arguments."""

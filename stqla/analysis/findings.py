@@ -15,7 +15,7 @@ from stqla.analysis.classify import Feedback, separate
 from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.matrices import MatrixLoop, Memories
 from stqla.analysis.memory import NotAMemory
-from stqla.analysis.proofs import Derivation, Refutation, Transition, Typing
+from stqla.analysis.proofs import Chunking, Derivation, Refutation, Transition, Typing
 from stqla.analysis.repair import Repair, Rewiring, candidates
 from stqla.analysis.rules import constrain
 from stqla.analysis.search import OutOfBudget
@@ -108,6 +108,13 @@ class LoopFacts(_Fields):
     def claim(self) -> Transition:
         """The transition, as the checker takes it."""
         return transition(self._findings.unpacked, self.feedback)
+
+    @property
+    def claims(self) -> list[Transition | Chunking]:
+        """All that `transition` and `parallel` rest on."""
+        if self.transition == "diagonal" and isinstance(self._chunkable, MatrixLoop):
+            return [self.claim, Chunking(self._chunkable.state, self._chunkable.key)]
+        return [self.claim]
 
     @property
     def transition(self) -> str:

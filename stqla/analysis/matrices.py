@@ -20,6 +20,7 @@ from stqla.ir.typed import TypedCell
 m, ONE = Typed.m, literal(1)
 DEEPEST = 40  # operations of a coefficient that are looked into
 _MOST_PARTS = 400  # into which the coefficients of one memory are taken apart
+_FACTORED = ("equation", "spread", "mul", "outer", "div", "neg")
 
 Names = dict[str, str]
 """What the memory calls each axis of a value."""
@@ -86,11 +87,13 @@ class Memories:
 
     def __init__(self, cell: TypedCell) -> None:
         self.cell, self.sizes = cell, Sizes(cell)
-        self.users: dict[Typed, list[Typed]] = defaultdict(list)
-        for node, reads in cell.reads.items():
-            for read in reads:
-                self.users[read].append(node)
         self.outputs = {cell.values[name] for name in cell.outputs}
+        # A loss that is only differentiated reaches no output, so it does not use the state.
+        needed = reachable(self.outputs, cell.reads.__getitem__)
+        self.users: dict[Typed, list[Typed]] = defaultdict(list)
+        for node in filter(needed.__contains__, cell.reads):
+            for read in cell.reads[node]:
+                self.users[read].append(node)
 
     def of(self, loop: Collection[Typed]) -> MatrixLoop:
         """What the loop itself does. Raises `NotAMemory`, with a node of the cell."""
@@ -113,6 +116,8 @@ class Memories:
         faults = []
         keys: list[Axes] = [(axis,) for axis in state.axes]
         keys += [state.axes[:at] + state.axes[at + 1 :] for at in range(len(state.axes))]
+        sums = (node.over for node in loop if node.op in ("sum", "mean", "dot"))
+        keys += [tuple(axis for axis in state.axes if axis in over) for over in sums]
         for key in filter(None, dict.fromkeys([*keys, state.axes])):
             speller = _Speller(self, set(loop), state, key)
             try:
@@ -197,15 +202,33 @@ class _Speller:
             raise NotAMemory(state, "is not both kept and read by a sum along one of its axes")
         shared = set(state.axes) - set(self.key)
         for matrix in (found.step, *reads.values()):
-            factors = [(matrix.gate.keyed, "a gate or query")] if matrix.gate else []
-            for factor, what in factors + [(write.key, "a term") for write in matrix.writes]:
-                if not (shared := shared - set(factor.axes)):
-                    parts = postorder(
-                        [factor], lambda n: () if n in self.cell.reads else n.operands
-                    )
-                    widest = max((n for n in parts if n in self.cell.reads), default=state,
-                                 key=lambda node: len(node.axes))  # fmt: skip
-                    raise NotAMemory(widest, f"is {what} that differs from column to column")
+            gates = [(matrix.gate.keyed, False)] if matrix.gate else []
+            for root, is_term in gates + [(write.key, True) for write in matrix.writes]:
+                for factor in self._keyed_factors(root, is_term):
+                    if not (shared := shared - set(factor.axes)):
+                        what = "a term" if is_term else "a gate or query"
+                        fault = f"is {what} that differs from column to column"
+                        raise NotAMemory(self._widest_written(factor), fault)
+
+    def _keyed_factors(self, root: Typed, is_term: bool) -> list[Typed]:
+        """Those that vary along the key. What is written may also be a sum of products."""
+
+        def parts(item: tuple[Typed, bool]) -> list[tuple[Typed, bool]]:
+            node, adds = item
+            if node.op not in _FACTORED and not (adds and node.op in ("add", "sub")):
+                return []
+            operands = enumerate(self._operands(node))
+            return [(each, adds and (node.op, at) != ("div", 1)) for at, each in operands]
+
+        ends = (item[0] for item in postorder([(root, is_term)], parts) if not parts(item))
+        return [*filter(self._has_key, ends)]
+
+    def _widest_written(self, root: Typed) -> Typed:
+        """The part of a coefficient to blame, among those that the cell has written."""
+        written = self.cell.reads
+        parts = postorder([root], lambda node: () if node in written else node.operands)
+        known = (node for node in parts if node in written)
+        return max(known, default=self.state, key=lambda node: len(node.axes))
 
     def _respelled(self, node: Typed) -> Typed:
         op, reads = node.op, self.cell.reads[node]

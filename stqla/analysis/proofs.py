@@ -104,3 +104,12 @@ class Transition:
     # Of a low-rank step: each state's digits, as an axis and a place in it, that it mixes.
     key: frozenset[tuple[str, tuple[str, int]]] = frozenset()
     blamed: Typed | None = None  # the operation that makes a step linear or nonlinear
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """Claims that a diagonal loop is one matrix, which is written by outer products and read by
+    sums along `key`. A matrix is whole only before it is unpacked, so `delay` is in `cell.core`."""
+
+    delay: Typed
+    key: Axes

@@ -125,11 +125,23 @@ class FieldTrial:
         if n.op in ("mul", "outer", "dot"):
             return [*reads]
         taken = {"delay": (), "div": reads[:1], "portion": reads[:1], "where": reads[1:]}
-        terms = [each for each in taken.get(n.op, reads) if each in self.loop or n not in self.loop]
+        terms = [each for each in taken.get(n.op, reads) if self._counts(each, n)]
         return terms + [reads[0]] * (n.op == "where" and is_identity(reads[0]))
 
+    def _counts(self, term: Typed, of: Typed) -> bool:
+        """What is only added to the loop is no part of its Jacobian."""
+        return term in self.loop or of not in self.loop
+
     def _jacobian(self, key: Key | None) -> dict[Coordinate, Form]:
-        """With a key, only its first column."""
+        tables = self._tables(key)
+        return {
+            (state, at): form
+            for state, own in self.states.items()
+            for at, form in self._summed([tables[self.cell.values[state]]], own).entries.items()
+        }
+
+    def _tables(self, key: Key | None) -> dict[Typed, Table]:
+        """The entries of each value. With a key, they depend on only the states' first column."""
         tables: dict[Typed, Table] = {}
         for n in self.order:
             if n.op == "delay" and n in self.loop:
@@ -140,11 +152,7 @@ class FieldTrial:
                 tables[n] = Table((*own,), {at: {(n.name, at): weight} for at in product(*spans)})
             else:
                 tables[n] = self._evaluated(n, tables)
-        return {
-            (state, at): form
-            for state, own in self.states.items()
-            for at, form in self._summed([tables[self.cell.values[state]]], own).entries.items()
-        }
+        return tables
 
     def _evaluated(self, n: Typed, tables: dict[Typed, Table]) -> Table:
         own, needs = self.digits.of(n.axes), self._needs(n)

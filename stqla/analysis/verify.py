@@ -1,7 +1,7 @@
 """The proof checker. It reads the rules off the cell for itself and shares nothing with the search.
 
 It takes the cell's meaning as given: its unpacked form, the primitives' records, and what a reshape
-does to coordinates. To trust a verdict about that, only this file and `trial.py` have to be read.
+does to coordinates. To trust a verdict, one need only read this file and the two trials.
 """
 
 from contextlib import suppress
@@ -10,9 +10,11 @@ from functools import cached_property
 from stqla.analysis.blocks import holder_of, written_name
 from stqla.analysis.coordinates import Coordinates
 from stqla.analysis.digits import Digits
+from stqla.analysis.memory_trial import MemoryTrial
 from stqla.analysis.proofs import (
     Case,
     Chain,
+    Chunking,
     Circuit,
     Derivation,
     Gates,
@@ -23,6 +25,7 @@ from stqla.analysis.proofs import (
 from stqla.analysis.trial import FieldTrial, TooMuchWork
 from stqla.analysis.unpack import unpack
 from stqla.graphs import components, postorder, reachable
+from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 from stqla.ir.typed import TypedCell
 from stqla.primitives import PRIMITIVES
@@ -35,14 +38,16 @@ class InvalidProof(Exception):
     """A proof or refutation that does not hold for its cell."""
 
 
-def verify(cell: TypedCell, *proofs: Derivation | Typing | Refutation | Transition) -> None:
+def verify(cell: Cell, *proofs: Derivation | Typing | Refutation | Transition | Chunking) -> None:
     """Raises `InvalidProof` unless each proof holds: that the cell is strong, consistent or weak,
-    or that a loop has a transition."""
+    that a loop has a transition, or that chunks can carry a diagonal one."""
     checker = _Checker(unpack(cell))
     try:
         for proof in proofs:
             if isinstance(proof, Transition):
                 checker.transition(proof)
+            elif isinstance(proof, Chunking):
+                _Checker(cell.core).chunking(proof)
             elif isinstance(proof, Typing):
                 checker.typing(proof)
             elif isinstance(proof, Derivation):
@@ -261,6 +266,25 @@ class _Checker:
             bounded = trial.has_low_rank(key)
             fault = f"its rank {'does not grow' if bounded else 'grows'} with the key"
             _require(bounded == (claim.name == "low-rank"), fault)
+
+    def chunking(self, claim: Chunking) -> None:
+        state, loop = claim.delay, set(self._parts[claim.delay])
+        _require(state.op == "delay" and len(loop) > 1, "it names no loop")
+        _require(set() < set(claim.key) < set(state.axes), "its key leaves no columns")
+        outputs = {self.cell.values[name] for name in self.cell.outputs}
+        readers = self._readers(reachable(outputs, self.reads.__getitem__) | loop)
+        moving = reachable(loop, lambda n: readers[n] if n in loop or not self._mixes(n) else ())
+        reads = [n for n in self.reads if n in moving and n not in loop and self._mixes(n)]
+        summed = bool(reads) and all(n.op in ("sum", "mean", "dot") for n in reads)
+        _require(summed and outputs.isdisjoint(moving.difference(reads)), "it is used whole")
+        for n in moving:
+            _require(self._is_affine(n, moving), "it is not affine", n)
+            is_last = (n.name, n.detail) == (state.name, 1)
+            _require(n.op != "delay" or is_last, "it is not the state's last value", n)
+        with suppress(TooMuchWork):
+            trial = MemoryTrial(self.cell, moving, reads, claim.key)
+            columns = (axis for axis in state.axes if axis not in claim.key)
+            _require(any(map(trial.has_columns, columns)), "its columns share no keys and gates")
 
     def cases(self, cases: tuple[Case, ...]) -> None:
         for place, case in enumerate(cases):

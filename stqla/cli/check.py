@@ -26,7 +26,7 @@ def run(args: Namespace) -> int:
             errors.append(error)
     for report in reports:
         if proof := report.proof or report.refutation:
-            verify(report.cell, proof, *(loop.claim for loop in report.loops))
+            verify(report.cell, proof, *(claim for loop in report.loops for claim in loop.claims))
     if args.json:
         print(json.dumps([report.to_json() for report in reports], indent=2))
     elif reports:

@@ -69,7 +69,10 @@ class ChunkedEquations:
         texts = []
         for (keyed, plain), terms in reversed(self.stages):
             parts = [_factor(show, plain)] * (plain != 1)
-            parts.append("I" if keyed == 1 else f"{diagonal}({show(keyed)})")
+            if keyed != 1:
+                parts.append(f"{diagonal}({show(keyed)})")
+            elif terms or not self.stages[1:]:  # A scalar beside other stages needs none.
+                parts.append("I")
             text = " ".join(parts)
             for scale, written, read, over in terms:
                 sign = "-" if scale.could_extract_minus_sign() else "+"
@@ -110,7 +113,7 @@ class ChunkedEquations:
         """What a read takes from the terms of its own step."""
         terms, value = [], self.algebra.value
         for write, column in matrix.writes.items():
-            key, written = value(write.key), self._column(column)
+            key, written = value(write.key).xreplace(self.names), self._column(column)
             if write.outside is not None:  # Its axes are not those of the sum over the terms.
                 whole = _summed(key * written, write.over) * value(write.outside)
                 terms.append(_summed(whole, self.memory.key))
@@ -143,6 +146,7 @@ class ChunkedEquations:
         return Symbol(letter + subscript(self.counts[letter]))
 
     def _short(self, expr: Expr, letter: str) -> Expr:
+        expr = expr.xreplace(self.names)
         return self._name(expr, letter) if self.algebra.size(expr) > _LONGEST_FACTOR else expr
 
     def _name(self, expr: Expr, letter: str) -> Expr:

@@ -98,7 +98,7 @@ def test_explain(capsys):
 def test_every_cell_can_be_shown(cell):
     report = stqla.check(cell)
     assert json.loads(json.dumps(report.to_json())) == report.to_json()
-    verify(cell, *(loop.claim for loop in report.loops))
+    verify(cell, *(claim for loop in report.loops for claim in loop.claims))
     assert report.explain().splitlines()[0] == str(report).splitlines()[0]
     assert report.latex().count("{") == report.latex().count("}")
     assert len(dataflow(report).boxes) >= len(report.unpacked.values)

@@ -8,7 +8,9 @@ import torch
 
 import stqla
 from stqla.analysis import InvalidProof, verify
+from stqla.analysis.proofs import Chunking
 from stqla.cli import main
+from tests.compiler.memories import MEMORIES, cell_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*reaches no output")
 
@@ -27,8 +29,13 @@ STEPS = {
     "S = outer(p, v) * S[t-1] + outer(x, v)": CHUNKS,
     "S = dropout(g, 0.5) * (v * S[t-1] + outer(x, v))": CHUNKS,
     "S: (G, K, V) = S[t-1] + grad(v * dot(S[t-1], x, K), S[t-1])": CHUNKS,
+    "S: (G, K, V) = S[t-1] + outer(x, v) - grad(g * S[t-1] ** 2, S[t-1])": CHUNKS,
+    "l = g * S[t-1] ** 2; S: (G, K, V) = S[t-1] + outer(x, v) - grad(l, S[t-1])": CHUNKS,
     "S = exp(outer(p, v)) * S[t-1] + outer(x, v)": SCAN,
+    "S = where(g > 0, p * S[t-1], v * S[t-1]) + outer(x, v) - outer(p, v * v)": CHUNKS,
+    "d: (G, K, V) = g; S = d * S[t-1] / outer(p, v) + outer(sum(x, G), sum(v, G))": CHUNKS,
     "S = g * S[t-1] + tanh(outer(x, v))": SCAN,
+    "S = p * S[t-1] + v * S[t-1] + outer(x, v)": SCAN,
     "S = g * S[t-1] + b * S[t-2] + outer(x, v)": SCAN,
     "S = dot(n, window(S[t-1], N), N) + outer(x, v)": SCAN,
     "S = apply(identity * A, S[t-1]) + outer(x, v)": SCAN,
@@ -62,7 +69,7 @@ UNIT += ["softmax(x, K)", "tanh(x) / sqrt(K)"]
 def loop_of(body):
     report = stqla.check(stqla.parse((HEAD + body + "; y = dot(S, q, K)").replace(";", "\n")))
     [loop] = report.loops
-    verify(report.cell, loop.claim)
+    verify(report.cell, *loop.claims)
     return report, loop
 
 
@@ -82,7 +89,9 @@ def delta(key="unit(x)", beta="2 * sigmoid(b)", gate="tanh(g)", rule=RULES[0], a
 )
 def test_the_catalog(names, expected):
     for name in names.split():
-        loop = stqla.check(name).to_json()["loops"][-1]
+        report = stqla.check(name)
+        verify(report.cell, *report.loops[-1].claims)
+        loop = report.to_json()["loops"][-1]
         assert (loop["transition"], loop["parallel"]) == expected, name
         assert expected != LOW or loop["stable"] == (name != "rwkv7")
 
@@ -103,6 +112,32 @@ def test_only_the_true_claim_is_made_and_accepted(body):
     for each in [*forged, replace(claim, key=claim.key ^ key)]:
         with pytest.raises(InvalidProof):
             verify(report.cell, each)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [body for body, expected in STEPS.items() if expected == SCAN and "apply" not in body]
+    + [
+        f"M = g * M[t-1] + outer(x, v); S = {use}"
+        for use in ("tanh(M)", "M[t-2]", "M * exp(outer(p, v))", "M * M", "cumsum(M, K)")
+    ],
+)
+def test_no_claim_of_chunks_holds_for_a_scan(body):
+    report, loop = loop_of(body)
+    assert (loop.transition, loop.parallel) == SCAN
+    delay = next(node for node in report.core_loops[report.cell.core.values[loop.states[0]]]
+                 if node.op == "delay")  # fmt: skip
+    for key in ("G", "K", "V", "GK", "KV"):
+        with pytest.raises(InvalidProof):
+            verify(report.cell, Chunking(delay, tuple(key)))
+
+
+@pytest.mark.parametrize("name", MEMORIES)
+def test_what_the_compiler_chunks_is_reported_and_verified(name):
+    report = stqla.check(cell_of(MEMORIES[name]))
+    [loop] = report.loops
+    assert loop.parallel == "chunks"
+    verify(report.cell, *loop.claims)
 
 
 def spectral_norm(cell):
