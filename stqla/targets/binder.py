@@ -213,12 +213,16 @@ class Call(Guarded, ABC):
         return distinct.to(DTYPES[port.dtype]).contiguous().expand(tensor.shape)
 
     def addresses(self, tensors: list[Tensor]) -> list[int]:
-        """Kernels run in reverse by starting at the last step, with a negative stride."""
         addresses = [*map(Tensor.data_ptr, tensors)]
         for slot in self._reversed:
-            step, _ = self.strides(tensors[slot])
-            addresses[slot] += (self.steps - 1) * step * tensors[slot].itemsize
+            addresses[slot] += self.first_byte(slot, tensors[slot])
         return addresses
+
+    def first_byte(self, slot: int, tensor: Tensor) -> int:
+        """Kernels run in reverse by starting at the last step, with a negative stride."""
+        if slot not in self._reversed:
+            return 0
+        return (self.steps - 1) * self.strides(tensor)[0] * tensor.itemsize
 
     def descriptions(self, tensors: list[Tensor], missing: Collection[int]) -> list[int]:
         """What `DESCRIBED_BY` lists, for each port."""

@@ -20,6 +20,15 @@ def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dt
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
+def _reinterpret(memory: Tensor, shape: Sequence[int], strides: Sequence[int], skip: int) -> Tensor:
+    return memory.detach().as_strided(shape, strides, int(memory.storage_offset()) + skip)
+
+
+# A view that autograd knows nothing of, from that many elements past a tensor's first.
+reinterpret = _find("_dynamo.guards._reinterpret_tensor", _reinterpret)
+current_stream = _find(
+    "_cuda_getCurrentRawStream", lambda n: torch.cuda.current_stream(n).cuda_stream
+)
 empty_strided_cpu = _find("_dynamo.guards._empty_strided_cpu", _empty_strided)
 # In doubt, a call takes the reference under a transform, and the dispatcher under a mode.
 transforms_may_be_active = _find("_are_functorch_transforms_active", lambda: True)

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import traceback
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from functools import cache
 from types import SimpleNamespace
 from weakref import WeakValueDictionary
@@ -17,6 +17,10 @@ from tests.cuda.ptx import Module
 TURING, HOPPER = 76, 91
 MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # attributes, from cuda.h
 MAX_SHARED_MEMORY = 97
+MAX_DYNAMIC_SHARED_SIZE = 8  # an attribute of a function
+FREE_SHARED_BYTES = 48 << 10  # for which a function need not ask
+INTERPRETED_SHARED_BYTES = 64 << 10  # that an interpreted kernel claims, so that it has to ask
+SCRATCH_PARAMETERS = 2  # that Triton adds to a kernel's own
 ILLEGAL_ADDRESS, UNKNOWN = 700, 999  # statuses, likewise
 HANDLE = POINTER(c_void_p)
 SIGNATURES = {
@@ -29,6 +33,7 @@ SIGNATURES = {
     "cuCtxPopCurrent": [HANDLE],
     "cuModuleLoadData": [HANDLE, c_char_p],
     "cuModuleGetFunction": [HANDLE, c_void_p, c_char_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, HANDLE, HANDLE],
 }
 
@@ -79,6 +84,8 @@ class Driver:
         self.failures = {}  # the status that a function is to return
         self.faults = []  # the rules that were broken
         self.calls, self.launches, self.modules, self.functions = [], [], [], []
+        self.triton = {}  # by its image, each kernel that the interpreter runs
+        self.allowed = {}  # the shared memory that each function has asked for
         self.local = threading.local()
 
     @property
@@ -95,6 +102,15 @@ class Driver:
             traceback.print_exc()
             self.faults.append(repr(error))
             return UNKNOWN
+
+    def interpreted(self, kernel, warps):
+        """The `metadata` and the `asm` of an interpreted kernel, as if Triton had compiled it."""
+        image = f"{kernel.name}({len(self.triton)})"
+        self.triton[image] = kernel
+        declared = ", ".join([".param"] * (len(kernel.parameters) + SCRATCH_PARAMETERS))
+        needs = {"global_scratch_size": 0, "profile_scratch_size": 0}
+        metadata = SimpleNamespace(shared=INTERPRETED_SHARED_BYTES, num_warps=warps, **needs)
+        return metadata, {"cubin": image.encode(), "ptx": f".entry {kernel.name}({declared})"}
 
     def cuInit(self, flags):
         assert flags == 0
@@ -134,12 +150,29 @@ class Driver:
         self.functions.append((context, text, name))
         result[0] = len(self.functions)
 
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert self.contexts[-1] == self.functions[function - 1][0]
+        assert attribute == MAX_DYNAMIC_SHARED_SIZE and value <= 227 << 10
+        self.allowed[function] = value
+
     def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, at, extra):
         context, text, name = self.functions[function - 1]
         assert self.contexts[-1] == context
-        assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < threads <= 128
-        assert (z, ty, tz, shared) == (1, 1, 1, 0) and not extra
+        assert 0 < x < 2**31 and 0 < y < 2**16 and (z, ty, tz) == (1, 1, 1) and not extra
+        assert shared <= self.allowed.get(function, FREE_SHARED_BYTES)
         self.launches.append(SimpleNamespace(name=name, x=x, y=y, stream=stream))
+        if kernel := self.triton.get(text):
+            assert (threads, shared) == (32 * kernel.metadata.num_warps, kernel.metadata.shared)
+            kinds = [c_int if p.type == "i32" else c_int64 for p in kernel.parameters]
+            numbers = [
+                kind.from_address(at[n]).value
+                for n, kind in enumerate(kinds + [c_int64] * SCRATCH_PARAMETERS)
+            ]
+            assert not any(numbers[len(kinds) :])
+            if self.executes:
+                kernel.run((x, y, 1), numbers[: len(kinds)], stream)
+            return
+        assert 0 < threads <= 128 and not shared
         if self.executes:
             memory = [(each.data_ptr(), each.nbytes()) for each in self.storages.values()]
             _parsed(text).kernel(name).run(at[0], x, y, threads, memory, self.descending)

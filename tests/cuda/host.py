@@ -6,7 +6,6 @@ import shutil
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -59,15 +58,12 @@ def standing_in():
         driver.storages[id(storage)] = storage
         return data_ptr(tensor)
 
-    def current_stream(device):
-        return SimpleNamespace(cuda_stream=driver.stream)
-
     with (
         patch.object(Driver, "current", driver),
         patch.object(torch, "empty", partial(poisoned, torch.empty)),
         patch.object(torch, "empty_strided", partial(poisoned, torch.empty_strided)),
         patch.object(torch.Tensor, "data_ptr", noted),
-        patch.object(torch.cuda, "current_stream", current_stream),
+        patch.object(device, "current_stream", lambda index: driver.stream),
     ):
         yield driver
     assert not driver.faults

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from stqla.targets.triton import jit
+from tests.cuda.driver import Driver
 from tests.cuda.host import require
 
 TF32_BITS = np.uint32(0xFFFFE000)
@@ -110,22 +111,20 @@ def interpreting(memory=None):
         return tl.tensor(Handle(np.array([number], dtype), kind), kind)
 
     class Compiled:
-        metadata = SimpleNamespace(shared=0)
+        """The stand-in driver loads and runs it."""
 
-        def __init__(self, text, name, parameters, *_):
+        def __init__(self, text, name, parameters, precision, setting, _):
             with patch.object(triton, "jit", interpreter.InterpretedFunction):
                 self.function = jit.functions.__wrapped__(f"{jit.PRELUDE}\n{text}")[name]
-            self.name, self.parameters = name, parameters
+            self.name, self.parameters, self.precision = name, parameters, precision
+            self.metadata, self.asm = Driver.current.interpreted(self, setting.warps)
 
-        def __getitem__(self, grid):
-            def launch(*numbers, stream):
-                launched.append(SimpleNamespace(name=self.name, stream=stream))
-                bounds[:] = memory() if memory else ()
-                with np.errstate(all="ignore"), ExitStack() as stack:
-                    stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
-                    self.function[grid](*map(argument, numbers, self.parameters), numbers[-1])
-
-            return launch
+        def run(self, grid, numbers, stream):
+            launched.append(SimpleNamespace(name=self.name, stream=stream))
+            bounds[:] = memory() if memory else ()
+            with np.errstate(all="ignore"), ExitStack() as stack:
+                stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+                self.function[grid](*map(argument, numbers, self.parameters), self.precision)
 
     with ExitStack() as stack:
         for owner, name, value in [

@@ -206,10 +206,10 @@ def test_kernels_are_trusted_only_after_they_agree(driver, fault):
 
     def broken(text):
         if fault == "raises":
-            raise OSError("no C compiler")
+            raise OSError("no assembler")
         return real(text.replace("gate * next_gate", "gate") if fault else text)
 
-    warning = {"wrong": "other results", "raises": "no C compiler"}.get(fault)
+    warning = {"wrong": "other results", "raises": "no assembler"}.get(fault)
     with interpreting() as launched, patch.object(jit.functions, "__wrapped__", broken):
         with pytest.warns(UserWarning, match=warning) if fault else nullcontext():
             assert agree(subject, given, None, "cpu")

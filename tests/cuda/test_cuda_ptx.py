@@ -1,6 +1,5 @@
 """The simulated GPU itself: it runs the prelude's inline PTX, and it notices what is wrong."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import stqla
 from stqla.targets.cuda import nvrtc
 from stqla.targets.cuda.device import Device
 from stqla.targets.cuda.printer import PRELUDE
+from stqla.targets.cuda.script import Launch, Script
 from tests.cuda.driver import HOPPER, TURING, library
 from tests.cuda.host import has_real_driver
 
@@ -30,10 +30,8 @@ def launch(body, *tensors):
     """Runs one warp. `AT(T, n)` is the thread's element of the nth tensor."""
     device = Device(torch.device("cuda", 0))
     function = device.functions(PRELUDE + KERNEL % body, ["kernel"])["kernel"]
-    fields = (ctypes.c_int64 * 8)(*(tensor.data_ptr() for tensor in tensors))
-    arguments = ctypes.c_void_p(ctypes.addressof(fields))
-    with device:
-        device.launch(function, 1, 1, 32, device.stream(), ctypes.addressof(arguments))
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    Script(device, [Launch(function._replace(parameters=8), (1, 1), addresses)])()
 
 
 def assert_same(got, expected):
@@ -135,7 +133,7 @@ def test_a_race_shows_in_the_order_of_threads(driver, descending, last):
     ],
 )
 def test_faults_stop_the_launch(driver, body, fault):
-    with pytest.raises(RuntimeError, match="cuLaunchKernel failed"):
+    with pytest.raises(RuntimeError, match="a launch failed"):
         launch(body, torch.zeros(32))
     assert fault in driver.faults.pop()
 

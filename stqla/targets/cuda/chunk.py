@@ -1,300 +1,258 @@
-"""Puts one chunk of a call on the current stream: kernels, and PyTorch's products between them."""
+"""Puts one chunk of a call on the current stream: kernels, and PyTorch's products between them.
 
-import ctypes
-from array import array
-from collections.abc import Callable, Container, Sequence
-from itertools import accumulate
-from operator import itemgetter
-from typing import Any, NamedTuple
+All that follows from the shapes and strides is worked out once, as a list of actions. Launches that
+follow one another are a single action.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stqla.codegen.frame import Field
-from stqla.schedule.plan import Loop, Product
+from stqla.schedule.plan import Loop
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import BYTES, KEPT_PARTS, Role
+from stqla.schedule.signature import Role
 from stqla.step.value import count
 from stqla.targets.binder import DTYPES, Call
-from stqla.targets.cuda import frame
-from stqla.targets.cuda.driver import Job, Launches, Twinned, launches_of
-from stqla.targets.cuda.frame import (
-    ALARMS_AT,
-    FIELDS_AT,
-    HEAP_AT,
-    MAX_FIELDS,
-    PACKED_AT,
-    TABLE_AT,
-    WARP,
-)
-from stqla.targets.cuda.grid import FEW_STEPS, Forced, Grid, Way, choose_grid
+from stqla.targets.cuda import direct, frame
+from stqla.targets.cuda.device import Function
+from stqla.targets.cuda.driver import Job, Launches, Twinned
+from stqla.targets.cuda.frame import ALARMS_AT, FIELDS_AT, HEADER, MAX_FIELDS, TABLE_AT
+from stqla.targets.cuda.grid import Forced, Grid
 from stqla.targets.cuda.merge import Merged
-from stqla.targets.cuda.target import CudaSource
-from stqla.targets.triton.batched import Invocation, Located
+from stqla.targets.cuda.script import STEP, Argument, Launch, Script, bases_of, within
+from stqla.targets.cuda.views import View, Views
+from stqla.targets.cuda.workspace import lay_out
+from stqla.targets.triton.batched import Invocation
 from stqla.targets.triton.runner import Runner
-from stqla.targets.triton.work import Stream
 
-ALIGNMENT = 256  # bytes
-# The positions of the fields that change from one launch to the next.
-START, STOP, SPAN, AHEAD, ALL_ROWS = map(
-    frame.HEADER.index, (frame.START, frame.STOP, frame.SPAN, frame.AHEAD, frame.ALL_ROWS)
-)
-
-
-class Workspace(NamedTuple):
-    """What follows from a chunk's shape."""
-
-    grids: dict[Launches, Grid]
-    starts: dict[Field, int]  # the byte at which each part of the working memory starts
-    size: int
-    totals: dict[Ref, int]  # the rows that each has
-    way: Way | None  # of the linear memories, if they have no choice
-
-
-def lay_out(
-    source: CudaSource, steps: int, batch: int, fields: int, processors: int, forced: Forced
-) -> Workspace:
-    grids, heap, segments, totals = {}, 0, 0, dict.fromkeys(source.sums, batch)
-    for each in launches_of([*source.jobs, *source.after]):
-        rows = 1 if each.once else batch
-        grids[each] = grid = choose_grid(each, each.steps or steps, rows, processors, forced)
-        launched = [each.main, *each.splitting * (grid.segments > 1)]
-        warps = grid.blocks * grid.threads // WARP * grid.segments
-        heap = max(heap, *(warps * source.heap_bytes[name] for name in launched))
-        segments = max(segments, grid.segments if len(launched) > 1 else 0)
-        totals |= dict.fromkeys(each.totals, grid.segments * batch)
-    rows_of = {
-        Role.SCRATCH: steps * batch,
-        Role.RING: 2 * batch,
-        Role.LINE: batch,
-        Role.TOTAL: max(totals.values(), default=0),
-        Role.ONCE: 1,
-        Role.SEGMENT: segments * batch,
-    }
-    sizes = {TABLE_AT[role]: source.row_bytes[role] * rows for role, rows in rows_of.items()}
-    sizes |= {
-        PACKED_AT: source.packed_bytes,
-        HEAP_AT: heap,
-        FIELDS_AT: 8 * fields,
-        ALARMS_AT: 8 * batch,
-    }
-    way = forced.memories or ("steps" if steps <= FEW_STEPS else None)
-    *starts, size = accumulate((n + -n % ALIGNMENT for n in sizes.values()), initial=0)
-    return Workspace(grids, dict(zip(sizes, starts, strict=True)), size, totals, way)
+Action = Callable[[list[Tensor], bytes], Any]  # It takes the memories, and their addresses.
+Parts = Iterator[Launch | Action]
 
 
 class Chunk:
-    """`window` counts steps as kernels do, which in reverse is from the end of the tensors."""
+    """It serves all tensors with the strides of these. `missing` holds the ports of the states
+    that start at zero."""
 
     def __init__(
-        self, call: Call, space: Workspace, window: range, tensors: list[Tensor], fields: list[int]
+        self,
+        call: Call,
+        window: range,
+        tensors: list[Tensor],
+        missing: Collection[int],
+        forced: Forced,
     ) -> None:
-        self.code, self.space, self.window, self.tensors = call.code, space, window, tensors
-        self.call = call
-        self.source: CudaSource = call.code.source
-        steps, batch, reverse = call.steps, call.batch, call.reverse
-        self.batch, self.reverse, self.backwards = batch, reverse, call.signature.backwards
-        self.first = steps - window.stop if reverse else window.start  # in the tensors
-        self.stream = self.code.device.stream()
-        self.work = torch.empty(space.size, dtype=torch.uint8, device=call.device)
-        self.kept = tensors[call.signature.kept_slot]
+        self.call, self.code, self.window, self.missing = call, call.code, window, missing
+        source, self.device = call.code.source, call.code.device
+        self.ports: list[Argument] = [
+            *(within(slot, call.first_byte(slot, tensor)) for slot, tensor in enumerate(tensors)),
+            *call.descriptions(tensors, missing),
+        ]
+        sizes = len(window), call.batch, len(self.ports), self.device.processors
+        self.space = lay_out(source, *sizes, forced)
+        self.views = Views(call, self.space, window)
+        self.header = self._header()
+        self.is_step = call.steps == 1 and not call.signature.backwards  # It packs no weights.
+        self.actions = self._joined(self._parts(tensors))
+        # Most views of the working memory then need no change of dtype.
+        kinds = (DTYPES[j.product.matrix.dtype] for j in source.jobs if isinstance(j, Merged))
+        self.dtype = next(kinds, torch.uint8)
+        self.length = self.space.size // self.dtype.itemsize
 
-        work, kept = self.work.data_ptr(), self.kept.data_ptr()
-        at = {field: work + start for field, start in space.starts.items()}
-        saved, scratch = (
-            self.source.row_bytes[role] * batch for role in (Role.SAVED, Role.SCRATCH)
-        )
-        at[TABLE_AT[Role.SAVED]] = kept + (steps - 1) * saved * reverse
-        at[TABLE_AT[Role.CHECKPOINT]] = kept + steps * saved
-        self.boundaries = call.signature.footprint.extent(KEPT_PARTS[:-1], steps, batch)
-        at[TABLE_AT[Role.BOUNDARY]] = kept + self.boundaries
-        at[TABLE_AT[Role.SCRATCH]] += (window[-1] if reverse else -window[0]) * scratch
-        at |= {frame.STEPS: steps, frame.BATCH: batch, frame.REVERSE: reverse}
-        at |= {
-            frame.BEGIN: window.start,
-            frame.END: window.stop,
-            frame.DIRECTION: -1 if reverse else 1,
-        }
-        self.fields = array("q", [at.get(field, 0) for field in frame.HEADER] + fields)
-        self.arguments = ctypes.c_void_p(self.fields.buffer_info()[0])
-        for i in range(MAX_FIELDS, len(self.fields), MAX_FIELDS - 2):
-            self.store_fields(
-                at[FIELDS_AT] + 8 * (i - MAX_FIELDS), self.fields[i:][: MAX_FIELDS - 2]
-            )
+    def run(self, tensors: list[Tensor]) -> None:
+        memories = [*tensors, torch.empty(self.length, dtype=self.dtype, device=self.call.device)]
+        bases = bases_of(memories)
+        for action in self.actions:
+            action(memories, bases)
 
-    @torch.no_grad()
-    def run(self, missing: Container[int]) -> None:
-        """`missing` holds the ports of the states that start at zero."""
-        source = self.source
+    def _joined(self, parts: Iterable[Launch | Action]) -> list[Action]:
+        actions: list[Any] = []
+        for are_launches, group in groupby(parts, lambda part: isinstance(part, Launch)):
+            run = [*group]
+            actions += [self._scripted(run)] if are_launches else run
+        return actions
+
+    def _scripted(self, launches: list[Any]) -> Action:
+        script = Script(self.device, launches)
+        return lambda memories, bases: script(bases)
+
+    def _parts(self, tensors: list[Tensor]) -> Parts:
+        source = self.code.source
+        yield from self._store_fields()
         for position, job in enumerate(source.jobs):
-            if isinstance(job, Launches):
-                self.sweep(job)
-            elif isinstance(job, Merged):
-                self.product(job)
-            elif isinstance(job, Twinned):
-                self.memory(job, self.code.runners[position], missing)
+            if isinstance(job, Twinned):
+                yield from self._memory(job, self.code.runners[position], tensors)
             else:
-                self.loop(job)
+                yield from self._job(job)
         begun = set()
         for rows, total in source.sums.items():
-            width = count(rows.axes)
-            parts = self.strided(rows, [(self.space.totals[rows], rows.pitch), (width, 1)])
-            result = self.strided(total, [(width, 1)])
-            if total in begun:
-                result += parts.sum(0)
-            else:
-                torch.sum(parts, 0, out=result)
+            yield self._sum(rows, total, adds=total in begun)
             begun.add(total)
         for job in source.after:
-            self.sweep(job)
+            yield from self._sweep(job)
+
+    def _job(self, job: Job | Loop[Job]) -> Parts:
+        if isinstance(job, Launches):
+            yield from () if job.packs and self.is_step else self._sweep(job)
+        elif isinstance(job, Merged):
+            yield from self._in_place(job) if self.is_step else [self._product(job)]
+        elif isinstance(job, Loop) and len(self.window) == 1:
+            for each in (*job.enter, *job.body, *job.leave):
+                yield from self._job(each)
+        else:
+            assert isinstance(job, Loop)
+            yield from self._loop(job)
 
     # Kernels
 
-    def launcher(self, function: Any, grid: Grid) -> Callable[..., None]:
-        launch, at = self.code.device.launch, ctypes.addressof(self.arguments)
-        arguments = function, grid.blocks, grid.segments, grid.threads, self.stream, at
-        return lambda *_: launch(*arguments)
+    def _header(self) -> dict[Field, Argument]:
+        call, window, views = self.call, self.window, self.views
+        steps, batch, reverse = call.steps, call.batch, call.reverse
+        saved, scratch = (self.code.source.row_bytes[r] * batch for r in (Role.SAVED, Role.SCRATCH))
+        starts = dict(self.space.starts)
+        starts[TABLE_AT[Role.SCRATCH]] += (window[-1] if reverse else -window[0]) * scratch
+        return {
+            **{field: within(views.work, start) for field, start in starts.items()},
+            TABLE_AT[Role.SAVED]: within(views.kept, (steps - 1) * saved * reverse),
+            TABLE_AT[Role.CHECKPOINT]: within(views.kept, steps * saved),
+            TABLE_AT[Role.BOUNDARY]: within(views.kept, views.boundaries),
+            frame.STEPS: steps,
+            frame.BATCH: batch,
+            frame.REVERSE: reverse,
+            frame.BEGIN: window.start,
+            frame.END: window.stop,
+            frame.DIRECTION: -1 if reverse else 1,
+            frame.ALL_ROWS: self.space.way == "steps",
+        }
 
-    def store_fields(self, address: int, values: Sequence[int]) -> None:
+    def _launch(self, function: Function, grid: Grid, start: Argument, stop: int) -> Launch:
+        own = {frame.START: start, frame.STOP: stop, frame.SPAN: grid.span, frame.AHEAD: grid.ahead}
+        fields = [*map((self.header | own).__getitem__, HEADER), *self.ports][:MAX_FIELDS]
+        return Launch(function._replace(threads=grid.threads), (grid.blocks, grid.segments), fields)
+
+    def _store_fields(self) -> Parts:
         """A copy from the host could not be replayed by a graph, but a kernel's argument can."""
-        fields = (ctypes.c_int64 * MAX_FIELDS)(address, len(values), *values)
-        arguments = ctypes.c_void_p(ctypes.addressof(fields))
-        function, at = self.code.store_fields, ctypes.addressof(arguments)
-        self.code.device.launch(function, 1, 1, 1, self.stream, at)
+        further, at_once = self.ports[MAX_FIELDS - len(HEADER) :], MAX_FIELDS - 2
+        for i in range(0, len(further), at_once):
+            address = within(self.views.work, self.space.starts[FIELDS_AT] + 8 * i)
+            fields = further[i : i + at_once]
+            yield Launch(self.code.store_fields, (1, 1), [address, len(fields), *fields])
 
-    def sweep(self, job: Launches) -> None:
-        code, fields, grid = self.code, self.fields, self.space.grids[job]
-        window = range(job.steps) or self.window
-        fields[START], fields[STOP] = window.start, window.stop
-        fields[SPAN], fields[AHEAD] = grid.span, grid.ahead
+    def _sweep(self, job: Launches) -> Parts:
+        code, grid, window = self.code, self.space.grids[job], range(job.steps) or self.window
+        ends = window.start, window.stop
         for summary, scan in job.rounds if grid.segments > 1 else ():
-            self.launcher(code.splitting[summary], grid)()
-            self.launcher(code.splitting[scan], grid._replace(segments=1))()
-        self.launcher(code.functions[job.main], grid)()
+            yield self._launch(code.splitting[summary], grid, *ends)
+            yield self._launch(code.splitting[scan], grid._replace(segments=1), *ends)
+        yield self._launch(code.functions[job.main], grid, *ends)
 
-    def loop(self, loop: Loop[Job]) -> None:
-        """All that can be is prepared first, so that a step costs only its launches."""
+    def _at_step(self, job: Any, step: Argument) -> Launch:
+        function, grid = self.code.functions[job.main], self.space.grids[job]
+        return self._launch(function, grid, step, self.window.stop)
 
-        def prepare(job: Job) -> Callable[[int], Any]:
-            if isinstance(job, Launches):
-                return self.launcher(self.code.functions[job.main], self.space.grids[job])
-            assert isinstance(job, Merged)
-            p, matrix = job.product, self.factor(job)
-            results = self.each_step(p, p.result, p.height)
-            operands = self.each_step(p, p.operand, p.width)
-            multiply = _MULTIPLIERS[results[0].dim()]
-            return lambda i: multiply(results[i], operands[i], matrix, beta=int(p.adds))
+    def _loop(self, loop: Loop[Job]) -> Parts:
+        """Python takes the steps, since the library's products cannot be part of a script."""
+        order = self.window[:: -1 if self.call.signature.backwards else 1]
+        body = [
+            job if isinstance(job, Merged) else Script(self.device, [self._at_step(job, STEP)])
+            for job in loop.body
+        ]
 
-        enter, body, leave = ([*map(prepare, part)] for part in (loop.enter, loop.body, loop.leave))
-        order = range(len(self.window))[:: -1 if self.backwards else 1]
-        for steps, jobs in ((order[:1], enter), (order, body), (order[-1:], leave)):
-            for i in steps:
-                self.fields[START] = self.window.start + i
+        def run(memories: list[Tensor], bases: bytes) -> None:
+            def prepared(job: Script | Merged) -> Callable[[int], Any]:
+                if isinstance(job, Script):
+                    return lambda step: job(bases, range(step, step + 1))
+                return self._each_step(job, memories)
+
+            jobs = [*map(prepared, body)]
+            for step in order:
                 for job in jobs:
-                    job(i)
+                    job(step)
+
+        yield from (self._at_step(job, order[0]) for job in loop.enter)
+        yield run
+        yield from (self._at_step(job, order[-1]) for job in loop.leave)
 
     # Linear memories
 
-    def memory(self, job: Twinned, runner: Runner, missing: Container[int]) -> None:
+    def _memory(self, job: Twinned, runner: Runner, tensors: list[Tensor]) -> Parts:
         """The twin's kernels are always launched, so the host never waits to hear of an alarm."""
-        way, steps, work = self.space.way, len(self.window), runner.work
-        self.fields[ALL_ROWS] = way == "steps"
-        if not self.fields[ALL_ROWS]:
-            start = self.space.starts[ALARMS_AT]
-            alarms = self.work[start : start + 8 * self.batch].view(torch.int64).zero_()
-            given = all(ref.slot not in missing for ref, clock in work.streams if clock == "call")
-            places = [self.located(stream, work.now.size) for stream in work.streams]
-            runner.run(places, Invocation(steps, self.batch, given, alarms), way)
-        for sweep in job.twin:
-            self.sweep(sweep)
-
-    def located(self, stream: Stream, period: int) -> Located:
-        ref, call = stream.ref, self.call
-        size, tick, row = BYTES[ref.dtype], self.batch * ref.pitch, ref.pitch
-        if ref.role is Role.STATE:
-            tensor = self.tensors[ref.slot]
-            row = 0 if call.layout.batch is None else tensor.stride(0)
-            return Located(tensor, ref.offset * size, 0, row)
-        if ref.role is Role.BOUNDARY:
-            tick *= period // call.signature.footprint.boundary
-            start = self.boundaries + ref.start + self.window.start // period * tick * size
-            return Located(self.kept, start, tick, row)
-        memory, start, first = self.kept, ref.start, self.first
-        if ref.role is Role.SEQUENCE:
-            memory, start = self.tensors[ref.slot], ref.offset * size
-            tick, row = call.strides(memory)
-        elif ref.role is Role.SCRATCH:
-            memory, start, first = self.work, start + self.space.starts[TABLE_AT[ref.role]], 0
-        start += (first + (len(self.window) - 1) * self.reverse) * tick * size
-        return Located(memory, start, -tick if self.reverse else tick, row)
-
-    # Products
-
-    def product(self, job: Merged) -> None:
-        p = job.product
-        result, operand = self.rows(p, p.result, p.height), self.rows(p, p.operand, p.width)
-        if not job.gradient:
-            matrix = self.factor(job, len(self.window))
-            _MULTIPLIERS[result.dim()](result, operand, matrix, beta=int(p.adds))
-            return
-        if p.repeats > 1:  # A library sums over one dimension, and a copy is cheap beside that.
-            result, operand = (x.movedim(0, -3).flatten(-3, -2) for x in (result, operand))
-        _MULTIPLIERS[result.dim()](self.matrix(job), result.mT, operand, beta=int(p.adds))
-
-    def matrix(self, job: Merged) -> Tensor:
-        p = job.product
-        rows, columns = (p.width, p.height) if p.transposed else (p.height, p.width)
-        if job.packed is None:
-            stride, pitch, _ = p.matrix.strides
-            blocks = [(p.blocks, stride)] * (p.blocks > 1)
-            return self.strided(p.matrix, [*blocks, (rows, pitch), (columns, 1)])
-        start = self.space.starts[PACKED_AT] + job.packed * BYTES[p.matrix.dtype]
-        return _view(self.work, p.matrix, start, [(rows, columns), (columns, 1)])
-
-    def factor(self, job: Merged, steps: int = 1) -> Tensor:
-        """The matrix, to be applied to `rows` from the right."""
-        p = job.product
-        matrix = self.matrix(job) if p.transposed else self.matrix(job).mT
-        if p.repeats == 1:
-            return matrix
-        return matrix.expand(min(p.repeats, steps * self.batch), *matrix.shape)
-
-    def rows(self, p: Product, ref: Ref, width: int, steps: int = 0) -> Tensor:
-        """A view of a buffer in the chunk: ([steps], [repeats], [blocks], rows, width). The rows
-        and the repeats change places if that makes for fewer and larger products."""
-        pitch = ref.pitch or ref.span
-        rows = self.batch * (1 if steps else len(self.window)), pitch
-        *repeats, rows = sorted(
-            [(p.repeats, ref.strides[0])] * (p.repeats > 1) + [rows], key=itemgetter(0)
+        way, work, batch = self.space.way, runner.work, self.call.batch
+        given = all(ref.slot not in self.missing for ref, clock in work.streams if clock == "call")
+        tracks = [self.views.track(stream, work.now.size, tensors) for stream in work.streams]
+        alarms = View(
+            self.views.work, torch.int64, self.space.starts[ALARMS_AT] // 8, (batch,), (1,)
         )
-        dimensions = [(steps, self.batch * pitch)] * (steps > 0) + repeats
-        dimensions += [(p.blocks, width)] * (p.blocks > 1) + [rows, (width, 1)]
-        whole = ref.role in (Role.SEQUENCE, Role.SAVED)  # The others hold this chunk alone.
-        return self.strided(ref, dimensions, self.first * self.batch * pitch * whole)
 
-    def each_step(self, p: Product, ref: Ref, width: int) -> Sequence[Tensor]:
-        if ref.role is Role.RING:
-            halves = self.rows(p, ref, width, 2).unbind()
-            return [halves[(step + ref.ahead) % 2] for step in self.window]
-        return self.rows(p, ref, width, len(self.window)).unbind()[:: -1 if self.reverse else 1]
+        def run(memories: list[Tensor], bases: bytes) -> None:
+            call = Invocation(len(self.window), batch, given, alarms.of(memories).zero_())
+            runner.run([track.of(memories) for track in tracks], call, way)
 
-    def strided(self, ref: Ref, dimensions: list[tuple[int, int]], skipped: int = 0) -> Tensor:
-        """A view with these sizes and strides, from that many elements past a place."""
-        if ref.role in (Role.SEQUENCE, Role.WEIGHT):
-            memory, start = self.tensors[ref.slot], 0
-        elif ref.role is Role.SAVED:
-            memory, start = self.kept, ref.slot
+        if way != "steps":
+            yield run
+        for sweep in job.twin:
+            yield from self._sweep(sweep)
+
+    # PyTorch's operations
+
+    def _sum(self, rows: Ref, total: Ref, adds: bool) -> Action:
+        width = count(rows.axes)
+        parts = self.views.strided(rows, [(self.space.totals[rows], rows.pitch), (width, 1)])
+        result = self.views.strided(total, [(width, 1)])
+        if adds:
+            return lambda memories, _: result.of(memories).add_(parts.of(memories).sum(0))
+        return lambda memories, _: torch.sum(parts.of(memories), 0, out=result.of(memories))
+
+    def _in_place(self, job: Merged) -> Parts:
+        """A product whose matrices are not packed."""
+        if direct.suits(job, self.call.batch):
+            yield direct.launch_for(job, self.views, self.device)
+        elif job.packed is None:
+            yield self._product(job)
         else:
-            memory, start = self.work, self.space.starts[TABLE_AT[ref.role]] + ref.slot
-        return _view(memory, ref, start + (ref.offset + skipped) * BYTES[ref.dtype], dimensions)
+            for i, tile in (each for row in job.tiles for each in enumerate(row)):
+                yield self._product(
+                    Merged(replace(tile, adds=job.product.adds or i > 0), False, None)
+                )
 
+    def _product(self, job: Merged) -> Action:
+        p, views, beta = job.product, self.views, int(job.product.adds)
+        result, operand = views.rows(p, p.result, p.height), views.rows(p, p.operand, p.width)
+        if not job.gradient:
+            c, a, b = result, operand, views.factor(job, len(self.window))
+        else:
+            c, a, b = views.matrix(job), result.transposed(), operand
+        multiply = _MULTIPLIERS[len(c.shape)]
 
-def _view(memory: Tensor, like: Ref, start: int, dimensions: list[tuple[int, int]]) -> Tensor:
-    """`start` is in bytes."""
-    memory, (shape, strides) = memory.view(DTYPES[like.dtype]), zip(*dimensions, strict=True)
-    return memory.as_strided(
-        shape, strides, int(memory.storage_offset()) + start // memory.itemsize
-    )
+        def over_repeats(memories: list[Tensor], _: bytes) -> None:
+            """A library sums over one dimension, and a copy is cheap beside that."""
+            y, x = (v.of(memories).movedim(0, -3).flatten(-3, -2) for v in (result, operand))
+            multiply(c.of(memories), y.mT, x, beta=beta)
+
+        if job.gradient and p.repeats > 1:
+            return over_repeats
+        return lambda m, _: multiply(c.of(m), a.of(m), b.of(m), beta=beta)
+
+    def _each_step(self, job: Merged, memories: list[Tensor]) -> Callable[[int], Any]:
+        p, views, window = job.product, self.views, self.window
+
+        def each_step(ref: Ref, width: int) -> Sequence[Tensor]:
+            if ref.role is Role.RING:
+                halves = views.rows(p, ref, width, 2).of(memories).unbind()
+                return [halves[(step + ref.ahead) % 2] for step in window]
+            steps = views.rows(p, ref, width, len(window)).of(memories).unbind()
+            return steps[:: -1 if self.call.reverse else 1]
+
+        results, operands = each_step(p.result, p.height), each_step(p.operand, p.width)
+        multiply, matrix = _MULTIPLIERS[results[0].dim()], views.factor(job).of(memories)
+        first, beta = window.start, int(p.adds)
+        return lambda step: multiply(
+            results[step - first], operands[step - first], matrix, beta=beta
+        )
 
 
 def _multiply_each(results: Tensor, operands: Tensor, matrices: Tensor, beta: int) -> None:

@@ -51,6 +51,7 @@ class Launches(NamedTuple):
     steps: int = 0  # if they are not the call's
     once: bool = False  # whether it has one row, whatever the batch
     one_warp: bool = False  # whether each block must be a single warp
+    packs: bool = False  # whether it only copies weights into the packed memory
 
     @property
     def splitting(self) -> list[str]:
@@ -115,7 +116,7 @@ class WarpDriver:
                     for c, part in zip(columns, parts, strict=True):
                         k.store(part, destination, j + c, dtype, 1, block.columns - c)
             first += block.rows
-        return [Launches(k.name, first, steps=1, once=True)]
+        return [Launches(k.name, first, steps=1, once=True, packs=inwards)]
 
     def _loop(self, loop: Loop) -> Loop[Job]:
         parts = loop.enter, loop.body, loop.leave

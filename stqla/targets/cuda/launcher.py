@@ -1,5 +1,6 @@
 """Loads a plan's kernels onto a device, and runs a call on it chunk by chunk."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 from stqla.schedule.signature import Role, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cuda import grid
-from stqla.targets.cuda.chunk import Chunk, Workspace, lay_out
-from stqla.targets.cuda.device import device_for
+from stqla.targets.cuda.chunk import Chunk
+from stqla.targets.cuda.device import Function, device_for
 from stqla.targets.cuda.driver import Twinned, launches_of
+from stqla.targets.cuda.frame import MAX_FIELDS
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
 from stqla.targets.cuda.target import CudaSource
-from stqla.targets.triton.launcher import DeviceLimits
 from stqla.targets.triton.runner import Runner
 
 
@@ -24,20 +25,20 @@ class CudaCode:
     def __init__(self, signature: Signature, source: CudaSource, device: torch.device) -> None:
         self.signature, self.source, self.device = signature, source, device_for(device)
         self._launches = [*launches_of([*source.jobs, *source.after])]
-        limits = DeviceLimits(self.device.capability, self.device.shared_bytes)
         twinned = ((n, job) for n, job in enumerate(source.jobs) if isinstance(job, Twinned))
-        self.runners = {n: Runner(job.chunks, limits) for n, job in twinned}  # by position
+        self.runners = {n: Runner(job.chunks, self.device) for n, job in twinned}  # by position
         self.functions = self.device.functions(source.main, [job.main for job in self._launches])
 
     @cached_property
-    def splitting(self) -> dict[str, Any]:
+    def splitting(self) -> dict[str, Function]:
         """Compiled when a call is first split, which large batches never are."""
         names = [name for job in self._launches for name in job.splitting]
         return self.device.functions(self.source.splitting, names)
 
     @cached_property
-    def store_fields(self) -> Any:
-        return self.device.functions(PRELUDE + STORE_FIELDS, ["store_fields"])["store_fields"]
+    def store_fields(self) -> Function:
+        found = self.device.functions(PRELUDE + STORE_FIELDS, ["store_fields"])["store_fields"]
+        return found._replace(parameters=MAX_FIELDS)
 
     def bind(self, tensors: Arguments, layout: Layout, reverse: bool) -> "CudaCall":
         return CudaCall(self, tensors, layout, reverse)
@@ -48,7 +49,7 @@ class CudaCall(Call):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._spaces: dict[tuple[int, grid.Forced], Workspace] = {}
+        self._chunks: dict[tuple, Chunk] = {}
 
     def allocate(self) -> list[Tensor]:
         return [self._empty(*result) for result in self.results]
@@ -67,46 +68,53 @@ class CudaCall(Call):
         return tensor if self.can_read(slot, tensor) else self._copy(slot, tensor)
 
     def launch(self, tensors: list[Tensor]) -> None:
-        source, device, ports = self.code.source, self.code.device, self.signature.ports
-        for slot in source.paired:
+        moved: tuple[int, ...] = ()
+        for slot in self.code.source.paired:
             if tensors[slot].data_ptr() % (2 * tensors[slot].itemsize):
-                tensors[slot] = self._copy(slot, tensors[slot])
-        scratch, unit, forced = source.row_bytes[Role.SCRATCH], grid.UNIT, grid.forced
-        for runner in self.code.runners.values():
+                tensors[slot], moved = self._copy(slot, tensors[slot]), (*moved, slot)
+        # The strides are the same in every call, unless a tensor was moved.
+        if chunk := self._chunks.get((range(self.steps), moved, grid.forced)):
+            chunk.run(tensors)
+        elif (length := self._chunk_length()) == self.steps:
+            self._run(range(self.steps), moved, tensors, self.missing)
+        else:
+            self._run_in_chunks(length, moved, tensors)
+
+    def _chunk_length(self) -> int:
+        code, unit, forced = self.code, grid.UNIT, grid.forced
+        scratch = code.source.row_bytes[Role.SCRATCH]
+        for runner in code.runners.values():
             scratch += runner.row_bytes(forced.memories)
             unit = max(unit, runner.work.now.size)
-        length = grid.choose_chunk(self.steps, self.batch, scratch, device.memory, forced, unit)
-        with device:
-            if length == self.steps:
-                self._run(range(self.steps), tensors, self.missing)
-                return
-            # Each chunk is like a call of its own. Their gradients add up in full precision.
-            reads, missing = len(self.signature.reads), [*self.missing]
-            gradients = [
-                tensors[n] for n in range(reads, len(ports)) if ports[n].role is Role.WEIGHT
-            ]
-            sums = [
-                torch.zeros_like(g, dtype=torch.promote_types(g.dtype, torch.float32))
-                for g in gradients
-            ]
-            for start in range(0, self.steps, length)[:: -1 if self.signature.backwards else 1]:
-                self._run(range(start, min(start + length, self.steps)), tensors, missing)
-                for total, gradient in zip(sums, gradients, strict=True):
-                    total += gradient
-                missing = []
-                for slot, port in enumerate(self.signature.reads):
-                    if port.role is Role.STATE:
-                        tensors[slot] = tensors[self.signature.final_slot(port)].clone()
-            for gradient, total in zip(gradients, sums, strict=True):
-                gradient.copy_(total)
+        return grid.choose_chunk(self.steps, self.batch, scratch, code.device.memory, forced, unit)
 
-    def _run(self, window: range, tensors: list[Tensor], missing: Any) -> None:
-        fields = self.addresses(tensors) + self.descriptions(tensors, missing)
-        key = len(window), grid.forced
-        if key not in self._spaces:
-            sizes = len(window), self.batch, len(fields), self.code.device.processors
-            self._spaces[key] = lay_out(self.code.source, *sizes, key[1])
-        Chunk(self, self._spaces[key], window, tensors, fields).run(missing)
+    def _run_in_chunks(self, length: int, moved: tuple[int, ...], tensors: list[Tensor]) -> None:
+        """Each chunk is like a call of its own. Their gradients add up in full precision."""
+        reads, missing = self.signature.reads, [*self.missing]
+        written = zip(self.signature.writes, tensors[len(reads) :], strict=True)
+        gradients = [tensor for port, tensor in written if port.role is Role.WEIGHT]
+        sums = [
+            torch.zeros_like(g, dtype=torch.promote_types(g.dtype, torch.float32))
+            for g in gradients
+        ]
+        for start in range(0, self.steps, length)[:: -1 if self.signature.backwards else 1]:
+            self._run(range(start, min(start + length, self.steps)), moved, tensors, missing)
+            for total, gradient in zip(sums, gradients, strict=True):
+                total += gradient
+            missing = []
+            for slot, port in enumerate(reads):
+                if port.role is Role.STATE:
+                    tensors[slot] = tensors[self.signature.final_slot(port)].clone()
+        for gradient, total in zip(gradients, sums, strict=True):
+            gradient.copy_(total)
+
+    def _run(
+        self, window: range, moved: tuple[int, ...], tensors: list[Tensor], missing: Collection[int]
+    ) -> None:
+        key = window, moved, grid.forced
+        if key not in self._chunks:
+            self._chunks[key] = Chunk(self, window, tensors, missing, key[-1])
+        self._chunks[key].run(tensors)
 
     def _copy(self, slot: int, tensor: Tensor) -> Tensor:
         return self._empty(*self.fresh(self.signature.reads[slot])).copy_(tensor)

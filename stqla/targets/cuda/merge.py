@@ -31,6 +31,7 @@ class Merged:
     product: Product
     gradient: bool  # whether it is run the other way, as in `Gradients`
     packed: int | None  # where its matrix starts in the packed memory, unless it is read in place
+    tiles: tuple[list[Product], ...] = ()  # the rows of products that it is made of
 
 
 class Merger:
@@ -117,13 +118,13 @@ class Merger:
                 left += p.width
             top += row[0].height
         if all(_lies_in_place(block, first.matrix) for block in blocks):
-            return Merged(whole, gradient, None)
+            return Merged(whole, gradient, None, tiles)
         start = self.packed
         placed = (replace(block, start=start + block.start) for block in blocks)
         (self.gradients if gradient else self.weights).extend(placed)
         self.packed += -(-height * width // PACKED_ALIGNMENT) * PACKED_ALIGNMENT
         self.packed_bytes = self.packed * BYTES[first.matrix.dtype]
-        return Merged(whole, gradient, start)
+        return Merged(whole, gradient, start, tiles)
 
 
 def _lies_in_place(block: Block, corner: Ref) -> bool:

@@ -9,6 +9,8 @@ import torch
 
 from stqla.schedule.signature import BYTES
 from stqla.step.value import DType
+from stqla.targets.cuda.device import Device, Function
+from stqla.targets.cuda.script import Launch, Script
 from stqla.targets.triton import jit
 from stqla.targets.triton.batched import Invocation, Located
 from stqla.targets.triton.jit import POINTERS, VECTOR, Formal, Setting
@@ -44,7 +46,7 @@ class TritonKernels:
             any(s == 1 and a.size * BYTES[ref.dtype] % VECTOR == 0 for a, s in ref.layout)
             for ref, _ in work.streams
         )
-        self._loaded: dict[Flavour, list[tuple[TileKernel, Any]]] = {}
+        self._loaded: dict[Flavour, list[tuple[TileKernel, Function]]] = {}
 
     def flavour(self, places: Sequence[Located]) -> Flavour:
         """Three TF32 products are about as exact as one in float32."""
@@ -80,24 +82,23 @@ class TritonKernels:
         options = flavour.precision, setting, self.limits.capability
         return jit.compile_for(kernel.text, kernel.name, parameters, *options)
 
-    def run(self, flavour: Flavour, places: Sequence[Located], call: Invocation) -> None:
-        device = call.alarms.device
+    def run(
+        self, device: Device, flavour: Flavour, places: Sequence[Located], call: Invocation
+    ) -> None:
         if flavour not in self._loaded:
-            compiled = [self.fitted(cuts, flavour) for cuts in self.source.kernels]
-            with torch.cuda.device(call.alarms.get_device()):
-                for _, each in compiled:
-                    each[1, 1, 1]  # Asking for a launcher loads it, onto the current device.
-            self._loaded[flavour] = compiled
+            fitted = [self.fitted(cuts, flavour) for cuts in self.source.kernels]
+            self._loaded[flavour] = [(kernel, device.load_triton(each)) for kernel, each in fitted]
 
         chunks = -(-call.steps // self.work.now.size)
         sizes = [call.batch * chunks * n * BYTES[dtype] for dtype, n in self.source.working.items()]
-        memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        memory = torch.empty(sum(sizes), dtype=torch.uint8, device=call.alarms.device)
         buffers = [(place.address, place.tick, place.row) for place in places]
         for n, tick in enumerate(self.source.working.values()):
             buffers.append((memory.data_ptr() + sum(sizes[:n]), tick, tick * chunks))
         header = call.alarms.data_ptr(), call.steps, int(call.given)
-        stream = torch.cuda.current_stream(device).cuda_stream
-        for kernel, compiled in self._loaded[flavour]:
+        launches = []
+        for kernel, function in self._loaded[flavour]:
             blocks = kernel.blocks * call.batch * (1 if kernel.is_sequential else chunks)
             arguments = [number for n in kernel.buffers for number in buffers[n]]
-            compiled[blocks, 1, 1](*header, *arguments, flavour.precision, stream=stream)
+            launches.append(Launch(function, (blocks, 1), [*header, *arguments]))
+        Script(device, launches)()

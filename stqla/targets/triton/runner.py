@@ -13,6 +13,7 @@ from torch import Tensor
 from stqla.graphs import reachable
 from stqla.step.value import Value
 from stqla.targets.binder import DTYPES
+from stqla.targets.cuda.device import Device
 from stqla.targets.triton import jit
 from stqla.targets.triton.batched import Batched, Invocation, Located
 from stqla.targets.triton.indexing import SCANS
@@ -28,7 +29,8 @@ RESETS = 0.01  # the share of a trial's flags that are set
 
 
 class Runner:
-    def __init__(self, code: ChunkCode, limits: DeviceLimits) -> None:
+    def __init__(self, code: ChunkCode, device: Device) -> None:
+        self.device, limits = device, DeviceLimits(device.capability, device.shared_bytes)
         self.work, self.batched, self.kernels = code.work, Batched(code.work), None
         if code.source and limits.capability >= LEAST_CAPABILITY and jit.is_installed():
             self.kernels = TritonKernels(code.work, code.source, limits, code.half)
@@ -46,7 +48,7 @@ class Runner:
             flavour = kernels.flavour(places)
             trusted = way == "triton" or flavour in self._trusted
             if trusted or self._passes(kernels, flavour, call.alarms.device):
-                return kernels.run(flavour, places, call)
+                return kernels.run(self.device, flavour, places, call)
         return self.batched.run(places, call)
 
     def _passes(self, kernels: TritonKernels, flavour: Flavour, device: torch.device) -> bool:
@@ -57,10 +59,10 @@ class Runner:
                 break
         got = _Trial(self.work, gate, device)
         try:
-            kernels.run(flavour, got.places, got.call)
+            kernels.run(self.device, flavour, got.places, got.call)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # Its compiler, and the C compiler that it calls, raise many.
+        except Exception as error:  # Its compiler raises many kinds.
             reason = f"Triton failed with {type(error).__name__}: {error}"
         else:
             pairs = zip(got.results(), expected.results(), strict=True)

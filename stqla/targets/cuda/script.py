@@ -1,0 +1,63 @@
+"""Launches that are written down once, and then made by native code with no Python between them."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stqla.targets.cuda.device import Device, Function
+
+MOST_BLOCKS = 2**31 - 1, 2**16 - 1  # in each dimension of a grid
+FIRST_MEMORY = 2  # among the bases
+ONCE = range(1)
+
+
+class Relative(NamedTuple):
+    """An argument that is known only when the script runs: one of its bases, plus an offset."""
+
+    base: int
+    offset: int = 0
+
+
+STEP = Relative(1)
+Argument = int | Relative
+
+
+def within(memory: int, offset: int = 0) -> Relative:
+    """An address that many bytes into one of the tensors that the script will be run on."""
+    return Relative(FIRST_MEMORY + memory, offset)
+
+
+def bases_of(memories: Sequence[Tensor]) -> bytes:
+    return array("q", [0, 0, *map(Tensor.data_ptr, memories)]).tobytes()
+
+
+NO_BASES = bases_of([])
+
+
+class Launch(NamedTuple):
+    function: Function
+    blocks: tuple[int, int]
+    arguments: Sequence[Argument]  # one for each parameter, or for each field of the only one
+
+
+class Script:
+    """It never changes, so any threads may run it at once."""
+
+    def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
+        table, most = array("q", [device.context, len(launches), 0]), 0
+        for function, blocks, arguments in launches:
+            if any(n > limit for n, limit in zip(blocks, MOST_BLOCKS, strict=True)):
+                raise ValueError(f"a grid of {blocks} blocks is too large for {device.device}")
+            count = max(len(arguments), function.parameters)
+            table.extend([function.handle, *blocks, function.threads, function.shared_bytes, count])
+            for argument in [*arguments, *[0] * (count - len(arguments))]:
+                table.extend(argument if isinstance(argument, Relative) else (0, argument))
+            most = max(most, count)
+        table[2] = most
+        self.device, self._table = device, table.tobytes()
+
+    def __call__(self, bases: bytes = NO_BASES, steps: range = ONCE) -> None:
+        """Makes all the launches for each step in turn, on PyTorch's current stream."""
+        self.device.issue(self._table, bases, steps)
