@@ -35,6 +35,14 @@ def cumsum(x: Tensor, axes: int, back: bool) -> Tensor:
     return (flat.flip(-1).cumsum(-1).flip(-1) if back else flat.cumsum(-1)).reshape(x.shape)
 
 
+def latest(flags: Tensor, values: Tensor, before: Tensor | int) -> Tensor:
+    """For each step, the value at the last flagged step so far. ONNX could not spell `cummax`."""
+    counts, chosen = flags.long().cumsum(0), torch.where(flags, values, before)
+    # Entry 0 of the table is read only if some step before the first flag has written it.
+    table = chosen.new_zeros((flags.shape[0] + 1, *flags.shape[1:]))
+    return table.scatter(0, torch.where(flags, counts, 0), chosen).gather(0, counts)
+
+
 def logdet(matrix: Tensor) -> Tensor:
     regular, singular = _regular(matrix)
     return torch.where(singular[..., 0, 0], -inf, torch.linalg.slogdet(regular).logabsdet)

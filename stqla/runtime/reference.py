@@ -6,6 +6,7 @@ A value's tensor ends in the value's axes. One that varies has (time, batch) bef
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import inf, prod
 from operator import attrgetter
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 from stqla.graphs import postorder
 from stqla.primitives import PRIMITIVES
 from stqla.runtime import functions
+from stqla.step.entries import places
 from stqla.step.passes import LIVE
 from stqla.step.program import Program
 from stqla.step.value import INDEXING, SOLVERS, Term, Value, arithmetic_dtype, count, union
@@ -229,16 +231,7 @@ def run(program: Program, tensors: Arguments, reverse: bool) -> list[Tensor]:
 
 
 def _places(pasts: Sequence[Value], device: torch.device) -> list[Tensor]:
-    """For each of a name's states, where its (length, *axes) lie in a row of the name's tensor."""
-    found = []
-    for past in pasts:
-        shape, offset, strides = past.part
-        first = pasts[0].label.lag - past.label.lag
-        places = torch.arange(first, first + past.label.length, device=device) * prod(shape)
-        for axis, stride in zip(past.axes, strides, strict=True):
-            places = places.unsqueeze(-1) + torch.arange(axis.size, device=device) * stride
-        found.append(places + offset)
-    return found
+    return places(pasts, partial(torch.arange, device=device))
 
 
 def _taken_apart(entry: Tensor, pasts: Sequence[Value]) -> Sequence[Tensor]:

@@ -1,0 +1,183 @@
+"""Takes a step program through time: its learnware for all steps at once, and a `Loop` for each
+feedback loop."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stqla.graphs import components
+from stqla.step.program import Program
+from stqla.step.value import Value, count
+from stqla.targets.onnx.graph import Wire
+from stqla.targets.onnx.operations import Speller, sizes_of
+
+# A value is too wide to be kept for every step if it has this many times the entries of the widest
+# input, output or product. A matrix state is.
+WIDE = 2
+# A loop's delay lines share a block size if the longest is within this factor of the shortest.
+LINE_RATIO = 16
+
+
+def stages(program: Program, values: Sequence[Value]) -> list[tuple[list[Value], bool]]:
+    """The values in groups, each after those that it reads, and whether each must take steps.
+
+    A wide value joins its readers, so a loop takes in the writes and the reads of a matrix state.
+    """
+    products = (value for value in program.values if value.op == "matmul")
+    widest = max(count(v.axes) for v in (*program.inputs, *program.outputs.values(), *products))
+    order = {value: place for place, value in enumerate(values)}
+    reads = {value: [s for s in program.sources(value) if s in order] for value in values}
+    readers = defaultdict(list)
+    for value in values:
+        for source in reads[value]:
+            if source.varies and count(source.axes) > WIDE * widest:
+                readers[source].append(value)
+
+    parts = components(values, reads.__getitem__)
+    looped = {part[0] for part in parts if len(part) > 1 or part[0] in reads[part[0]]}
+    rank = {value: place for place, part in enumerate(parts) for value in part}
+    found = []
+    for group in components(values, lambda value: reads[value] + readers[value]):
+        steps = not looped.isdisjoint(group)
+        found.append((sorted(group, key=(order if steps else rank).__getitem__), steps))
+    return found
+
+
+class Wires(dict[Value, Wire]):
+    """Those of a loop's body. It takes its own steps of any other sequence as it needs them."""
+
+    def __init__(self, outer: dict[Value, Wire], take: Callable[[Wire], Wire]) -> None:
+        self.outer, self.take = outer, take
+
+    def __missing__(self, value: Value) -> Wire:
+        wire = self.outer[value]
+        return self.take(wire) if wire.lead == 2 else wire
+
+
+class Span:
+    """Some consecutive steps: a whole call, or a block of one.
+
+    `held` has each state as (length, batch, *axes), oldest step first, and is brought up to date.
+    Past its length, a row's states stand still, and its other values are of no use.
+    """
+
+    def __init__(
+        self,
+        m: Speller,
+        program: Program,
+        extents: tuple[Wire, Wire],
+        lengths: Wire | None,
+        known: dict[Value, Wire],
+        held: dict[Value, Wire],
+    ) -> None:
+        self.m, self.program, self.extents = m, program, extents
+        self.lengths, self.known, self.held = lengths, known, held
+        self.time, self.batch = extents
+
+    def run(self, values: Sequence[Value]) -> None:
+        for group, steps in stages(self.program, [v for v in values if v not in self.known]):
+            if steps:
+                (self._blocks if any(value.is_line for value in group) else self._steps)(group)
+                continue
+            for value in group:
+                if value.op == "past":
+                    self.known[value] = self.shift(value)
+                else:
+                    self.known[value] = self.m.compute(value, self.known, self.extents)
+
+    def run_one_step(self) -> None:
+        """For a span that never has more, and so needs no loop."""
+        m, values = self.m, [value for value in self.program.values if value not in self.known]
+        now = Wires(self.known, lambda wire: m.op("Gather", wire, 0, lead=1))
+        self._step(values, now, {past: now.take(wire) for past, wire in self.held.items()})
+        for value in values:
+            varies = now[value].lead
+            self.known[value] = m.op("Unsqueeze", now[value], [0], lead=2) if varies else now[value]
+        for past in self.held:
+            self.shift(past)
+
+    def sequence(self, value: Value) -> Wire:
+        """The value as numbers, for every step and row."""
+        wire = self.m.cast(self.known[value], self.program.real)
+        return self.m.widened(wire, sizes_of(value.axes), self.extents)
+
+    def shift(self, past: Value) -> Wire:
+        """Passes all the steps through a state, and returns what comes out."""
+        m, length = self.m, past.label.length
+        whole = m.op("Concat", self.held[past], self.sequence(self.program.states[past]), axis=0)
+        if self.lengths is None:
+            self.held[past] = m.op("Slice", whole, self.time, self.time + length, [0])
+        else:
+            steps = m.op("Add", self.lengths, np.arange(length)[:, None], lead=2)
+            steps = m.op("Expand", m.aligned(steps, (), past.axes), sizes_of(past.axes) or [1])
+            self.held[past] = m.op("GatherElements", whole, steps, axis=0)
+        return m.op("Slice", whole, [0], self.time, [0])
+
+    def _step(self, values: Sequence[Value], now: Wires, pasts: dict[Value, Wire]) -> None:
+        now.update(pasts)
+        for value in values:
+            if value not in pasts:
+                now[value] = self.m.compute(value, now, [self.batch])
+
+    def _steps(self, group: list[Value]) -> None:
+        m, pasts = self.m, [value for value in group if value.op == "past"]
+
+        def trip(t: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
+            now, nexts = Wires(self.known, lambda wire: m.op("Gather", wire, t, lead=1)), []
+            self._step(group, now, dict(zip(pasts, carried, strict=True)))
+            for past in pasts:
+                new = m.cast(now[self.program.states[past]], m.real)
+                new = m.widened(new, sizes_of(past.axes), [self.batch])
+                if self.lengths is not None:
+                    new = m.where(m.aligned(m.lt(t, self.lengths), (), past.axes), new, now[past])
+                nexts.append(new)
+            return nexts, [now[value] for value in group]
+
+        starts = [m.op("Gather", self.held[past], 0, lead=1) for past in pasts]
+        finals, stacked = m.loop(self.time, starts, trip)
+        for past, wire in zip(pasts, finals, strict=True):
+            self.held[past] = m.op("Unsqueeze", wire, [0], lead=2)
+        for value, wire in zip(group, stacked, strict=True):
+            self.known[value] = self._shaped(wire, self.time, value)
+
+    def _blocks(self, group: list[Value]) -> None:
+        """Shifting a delay line at each step would cost as much as its length. So this takes blocks
+        of steps, each so short that what comes out of the longest lines is known at its start."""
+        m, pasts = self.m, [value for value in group if value.op == "past"]
+        longest = max(past.label.length for past in pasts)
+        lines = [
+            past for past in pasts if past.is_line and past.label.length * LINE_RATIO > longest
+        ]
+        size = min(line.label.length for line in lines)
+
+        def trip(block: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
+            start = block * m.constant([size])
+            time = m.min(self.time - start, size)
+            lengths: Any = self.lengths and m.clamp(self.lengths - start, 0, time)
+            known = Wires(self.known, lambda wire: m.op("Slice", wire, start, start + time, [0]))
+            held = dict(zip(pasts, carried, strict=True))
+            known.update({line: m.op("Slice", held[line], [0], time, [0]) for line in lines})
+            span = Span(m, self.program, (time, self.batch), lengths, known, held)
+            span.run(group)
+            for line in lines:
+                span.shift(line)
+            padded = m.min(
+                m.constant(np.arange(size)), time - 1
+            )  # Trips must collect equal shapes.
+            return [*held.values()], [m.op("Gather", span.sequence(v), padded) for v in group]
+
+        blocks = (self.time + (size - 1)) / size
+        finals, stacked = m.loop(blocks, [self.held[past] for past in pasts], trip)
+        self.held.update(zip(pasts, finals, strict=True))
+        for value, wire in zip(group, stacked, strict=True):
+            whole = self._shaped(wire, blocks * size, value)
+            self.known[value] = m.op("Slice", whole, [0], self.time, [0])
+
+    def _shaped(self, collected: Wire, time: Wire, value: Value) -> Wire:
+        """A loop that makes no trip cannot know the shape of what it collects."""
+        shape = self.m.shape(time, self.batch, *sizes_of(value.axes))
+        return self.m.op(
+            "Reshape", collected, shape, **{"allowzero": 1} if self.m.opset >= 14 else {}
+        )
