@@ -60,6 +60,8 @@ class Instruction:
     reduce_add(x), reduce_max(x)        across the lanes
     anywhere(condition)                 whether it holds in any lane
     zip_low(a, b), zip_high(a, b)       that half of a's and b's lanes, interleaved
+    pair(a, b)                          a float32 whose bits are a and b, each rounded to bfloat16
+    dot_pairs(a, b, c)                  c plus the products of a's and b's two halves
     call(*integers)                     calls `function`
     function()                          the address of `function`
 
@@ -141,7 +143,10 @@ class Kernel:
     arithmetic = ARITHMETIC
     other_operations = frozenset(
         ["load", "store", "get", "set", "address", "prefetch", "valid", "call", "function"]
-    ) | {"count_from", "anywhere", "reduce_add", "reduce_max", "zip_low", "zip_high"}
+    ).union(
+        ["count_from", "anywhere", "reduce_add", "reduce_max", "zip_low", "zip_high"],
+        ["pair", "dot_pairs"],
+    )
 
     def __init__(
         self, name: str, real: str, lanes: int, maths: dict[str, Rule] | None = None
@@ -152,6 +157,7 @@ class Kernel:
         self.arrays: list[Array] = []
         self.heap: Reg | None = None  # the address of memory for arrays too large for the stack
         self.in_pieces = False  # whether `piece` has any effect
+        self.flushes_denormals = False  # whether such results may become 0, where they are slow
         self.prologue: list[Statement] = []  # runs before the body
         self.body: list[Statement] = []
         self._block = self.body

@@ -50,6 +50,13 @@ def round_products(program: Program, dtype: DType) -> Program:
     return program.rewritten(visit)
 
 
+def widen_products(program: Program) -> Program:
+    """Holds the factors and results of products in full precision, and notes what they were."""
+    products = (value.dtype for value in program.values if value.op == "matmul")
+    half = next((dtype for dtype in products if dtype in ("f16", "bf16")), program.half)
+    return replace(round_products(program, program.real), half=half)
+
+
 def restart(program: Program, starts: Mapping[str, Value]) -> Program:
     """Where RESET is set, each state reads as its start. A select lets no NaN or gradient by.
 

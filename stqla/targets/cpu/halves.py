@@ -4,7 +4,7 @@ Where the processor has no `native` instruction for it, LLVM would call a librar
 missing. So those conversions are spelled out in integer arithmetic.
 """
 
-from stqla.targets.cpu.assembly import Assembly
+from stqla.targets.cpu.assembly import Assembly, type_of, vector_of
 
 REBIAS = (127 - 15) << 23  # takes an exponent of f16 to one of float32
 DROPPED = 13  # bits of float32's significand that f16 lacks
@@ -42,6 +42,31 @@ def narrow(a: Assembly, x: str, dtype: str, native: bool) -> str:
     small = a.binary("and", a.convert("bitcast", a.binary("fadd", real, 0.5), "i32"), 0xFFFF)
     half = a.select(is_nan, F16_NAN, a.select(a.binary("fcmp olt", real, 2**-14), small, half))
     return a.convert("trunc", a.binary("or", half, a.binary("lshr", sign, 16)), "i16")
+
+
+def pair(a: Assembly, x: str, y: str, dot: str | None) -> str:
+    """Each lane gets x's bfloat16 in its low half, and y's in its high half."""
+    if dot:  # A processor with the dot product can also round.
+        x, y = (a.convert("bitcast", a.convert("fptrunc", v, "bfloat"), "i16") for v in (x, y))
+    else:
+        x, y = (narrow(a, v, "bf16", False) for v in (x, y))
+    order = vector_of("i32", (i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)))
+    both = a.put(f"<{2 * a.lanes} x i16>", f"shufflevector {x}, {y}, {order}")
+    return a.put(a.like(x, "float"), f"bitcast {both} to {a.like(x, 'float')}")
+
+
+def dot_pairs(a: Assembly, x: str, y: str, total: str, dot: str | None) -> str:
+    """By the intrinsic `dot`, or else spelled out. Only the former takes denormal numbers as 0."""
+    if dot:
+        type = f"<{2 * a.lanes} x bfloat>"
+        return a.call(
+            type_of(total), dot, total, *(a.put(type, f"bitcast {v} to {type}") for v in (x, y))
+        )
+    x, y = (a.convert("bitcast", v, "i32") for v in (x, y))
+    for op, bits in ("and", -1 << 16), ("shl", 16):  # the high halves, and then the low ones
+        left, right = (a.convert("bitcast", a.binary(op, v, bits), "float") for v in (x, y))
+        total = a.binary("fadd", total, a.binary("fmul", left, right))
+    return total
 
 
 def _round_off(a: Assembly, bits: str, dropped: int) -> str:

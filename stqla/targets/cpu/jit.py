@@ -33,10 +33,13 @@ def compile_objects(kernels: Iterable[Kernel]) -> list[bytes]:
     finds addresses, so it is not worth optimising.
     """
     *callers, arithmetic = print_modules(kernels, host(), apart=True)
-    return [*(_compile(text, level=0) for text in callers), _compile(arithmetic, level=2)]
+    return [
+        *(compile_module(text, level=0) for text in callers),
+        compile_module(arithmetic, level=2),
+    ]
 
 
-def _compile(text: str, level: int) -> bytes:
+def compile_module(text: str, level: int) -> bytes:
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,

@@ -4,19 +4,22 @@ A dense loop cannot call PyTorch at each step, and a chunk's products must start
 nothing to launch. A row `a[t, b]` belongs to step t and batch entry b.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.codegen.kernel import Array, Kernel, Operand, Reg
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.packing import Packer
 from stqla.targets.cpu.share import part_of
 
 ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
-GRADIENT_ROWS = 768  # of a gradient that meet each panel; so many that packing it costs little
+GRADIENT_DEPTH, GRADIENT_COLUMNS = 512, 1024  # of the operand that a gradient packs in one go
 MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
 DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
+# Routines that pack as they go borrow `spare` memory, since the stack may be too small.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
 _GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
 # Of the columns of a matrix that is read in place. Those of a complex one's parts lie 2 apart.
@@ -37,34 +40,54 @@ def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from (routine(tiles, n) for routine in (_pack, _product, _dot) for n in SPACINGS)
 
 
+def spare_for_product(k: Kernel, tiles: MatmulTiles, depth: int) -> Operand:
+    """Room for a block of rows, if they have to be paired."""
+    vectors = ROW_BLOCK * _paired_pitch(tiles, depth) // tiles.lanes
+    return k.array(vectors, vector=True).address() if tiles.paired else 0
+
+
+def spare_for_gradient(k: Kernel, tiles: MatmulTiles, width: int) -> Reg:
+    columns = -(-min(width, GRADIENT_COLUMNS) // tiles.panel) * tiles.panel
+    return k.array((ROW_BLOCK + columns) * GRADIENT_DEPTH).address()
+
+
+def _paired_pitch(tiles: MatmulTiles, depth: Any) -> Any:
+    """An odd number of vectors, so that the rows fall into different sets of the cache."""
+    vectors = (tiles.packed_depth(depth) + (tiles.lanes - 1)) // tiles.lanes
+    return (vectors // 2 * 2 + 1) * tiles.lanes
+
+
 def _pack(tiles: MatmulTiles, spacing: int) -> Kernel:
     """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
     k, parameters = tiles.start(
         f"pack{spacing}", f"packed matrix height depth transposed first last {_GAPS}"
     )
     packed, matrix, height, depth, transposed, first, last, stride, pitch = parameters
+    packer, size = Packer(k, tiles, spacing), tiles.size
     panels = (height + (tiles.panel - 1)) // tiles.panel
-    with k.loop(first, last) as i:
-        block, column = matrix + i // panels * stride * tiles.size, i % panels * tiles.panel
-        panel, columns = packed + i * tiles.panel_bytes(depth), k.min(height - column, tiles.panel)
-        with k.when(transposed), k.loop(0, depth) as d:
-            tiles.pack_row(
-                k, panel, d, block + (d * pitch + column * spacing) * tiles.size, columns, spacing
+    with k.loop(first // panels, (last + panels - 1) // panels) as i:
+        block, skipped = matrix + i * stride * size, k.max(first - i * panels, 0)
+        start, stop = skipped * tiles.panel, k.min((last - i * panels) * tiles.panel, height)
+        place = packed + (i * panels + skipped) * tiles.panel_bytes(depth)
+        with k.when(transposed):
+            corner = block + start * (spacing * size)
+            packer.rows(
+                place, lambda d: corner + d * pitch * size, depth, stop - start, tiles.panel
             )
-        with k.when(1 - transposed):
-            tiles.pack_columns(
-                k, panel, block + column * pitch * tiles.size, pitch, depth, columns, spacing
-            )
+        with k.when(1 - transposed), k.loop(start, stop, tiles.panel) as column:
+            panel = place + (column - start) // tiles.panel * tiles.panel_bytes(depth)
+            columns = k.min(stop - column, tiles.panel)
+            packer.columns(panel, block + column * pitch * size, pitch, depth, columns)
     return k
 
 
 def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
     k, parameters = tiles.start(
-        f"product{spacing}", f"{_PRODUCT} workers blocks height packed {_GAPS}"
+        f"product{spacing}", f"{_PRODUCT} workers blocks height packed {_GAPS} spare"
     )
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch = rest
+    matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch, spare = rest
 
     def run(t: Part, b: Part, columns: Part) -> None:
         with k.loop(0, blocks) as i:
@@ -73,7 +96,7 @@ def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
             ends = x, a_step, a_row, y, c_step, c_row, t[1] - t[0], b[1] - b[0]
             with k.when(packed):
                 block = matrix + i * tiles.packed_bytes(height, depth)
-                k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds)
+                k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds, spare)
             with k.when(1 - packed):
                 block = matrix + i * stride * tiles.size
                 k.call(tiles.name(f"dot{spacing}"), *ends, block, depth, *columns, adds, pitch)
@@ -97,23 +120,30 @@ def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
 
 def _multiply(tiles: MatmulTiles) -> Kernel:
     """c[t, b, first:last] (+)= a packed matrix @ a[t, b, :depth]. `first` begins a panel."""
-    k, (a, a_step, a_row, c, c_step, c_row, steps, rows, *rest) = tiles.start("multiply", _PRODUCT)
-    packed, depth, first, last, adds = rest
+    k, parameters = tiles.start("multiply", f"{_PRODUCT} spare")
+    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
+    packed, depth, first, last, adds, spare = rest
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
-    cursor, block = _RowCursor(k, rows), _even_block(depth)
+    cursor, size, packed_depth = _RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
+    block, panel_bytes = _even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)
         with k.loop(0, count) as i:
             t, b = cursor.next()
-            a_rows[i] = a + (t * a_step + b * a_row) * tiles.size
-            c_rows[i] = c + (t * c_step + b * c_row) * tiles.size
-        with k.loop(first, last, tiles.panel) as column, k.loop(0, depth, block) as d:
-            panel = packed + column // tiles.panel * tiles.panel_bytes(depth)
+            row = a + (t * a_step + b * a_row) * size
+            if tiles.paired:
+                given, row = row, spare + i * _paired_pitch(tiles, depth) * size
+                for d, (vector,) in Packer(k, tiles).along([given], depth):
+                    k.store(vector, row, d, tiles.real, 1)
+            a_rows[i], c_rows[i] = row, c + (t * c_step + b * c_row) * size
+        pace = tiles.pace(k, count)
+        with k.loop(0, packed_depth, block) as d, k.loop(first, last, tiles.panel) as column:
+            panel = packed + column // tiles.panel * panel_bytes + d * (tiles.panel * size)
             k.call(
                 tiles.name("strip"),
                 *(count, a_rows.address(), c_rows.address(), d, 1),
-                *(panel + d * (tiles.panel * tiles.size), k.min(depth - d, block)),
-                *(column, k.min(last - column, tiles.panel), adds + d),
+                *(panel, k.min(packed_depth - d, block)),
+                *(column, k.min(last - column, tiles.panel), adds + d, panel + panel_bytes, pace),
             )
     return k
 
@@ -149,42 +179,49 @@ def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
 def _outer(tiles: MatmulTiles) -> Kernel:
     """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b, :depth]
 
-    The caller lends a `panel` of DEPTH_BLOCK rows, which is too large for the stack.
+    The rows of the batch are the depth of this product. It packs a into panels, and c into narrow
+    ones of a single vector, down whose lanes the tiles walk.
     """
-    k, parameters = tiles.start("outer", f"{_PRODUCT} panel pitch")
+    k, parameters = tiles.start("outer", f"{_PRODUCT} spare pitch")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, width, first, last, adds, panel, pitch = rest
-    size = tiles.size
-    c_columns, lines = k.array(GRADIENT_ROWS, "int"), k.array(GRADIENT_ROWS, "int")
-    a_rows = k.array(DEPTH_BLOCK, "int")
+    matrix, width, first, last, adds, spare, pitch = rest
+    size, lanes, packer = tiles.size, tiles.lanes, Packer(k, tiles)
+    most = GRADIENT_DEPTH * (1 + tiles.paired)
+    a_rows, c_rows = k.array(most, "int"), k.array(most, "int")
+    scalars, lines = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
+    panels = spare + ROW_BLOCK * GRADIENT_DEPTH * size
 
-    # A tile needs evenly spaced rows of c. A caller's tensor may have those only within a step, or
-    # within a row of the batch. Then walk the longer of the two, and start afresh for each run.
-    swap = k.gt(steps, k.where(k.eq(c_step, c_row * rows), steps, rows))
-    (a_step, a_row), (c_step, c_row), (steps, rows) = (
-        (k.where(swap, y, x), k.where(swap, x, y))
-        for x, y in ((a_step, a_row), (c_step, c_row), (steps, rows))
-    )
-    run = k.where(k.eq(c_step, c_row * rows), steps * rows, rows)
-    block = _even_block(run)
-    with k.loop(first, last, GRADIENT_ROWS) as done:
-        count, cursor = k.min(last - done, GRADIENT_ROWS), _RowCursor(k, rows)
-        with k.loop(0, count) as i:
-            c_columns[i], lines[i] = c + (done + i) * size, matrix + (done + i) * pitch * size
-        with k.loop(0, steps * rows // run) as r, k.loop(0, run, block) as d:
-            depth = k.min(run - d, block)
-            with k.loop(0, depth) as i:
-                t, b = cursor.next()
-                a_rows[i] = a + (t * a_step + b * a_row) * size
-            with k.loop(0, width, tiles.panel) as column:
-                columns = k.min(width - column, tiles.panel)
-                with k.loop(0, depth) as i:
-                    tiles.pack_row(k, panel, i, a_rows[i] + column * size, columns)
-                k.call(
-                    tiles.name("strip"),
-                    *(count, c_columns.address(), lines.address(), r * c_step + d * c_row, c_row),
-                    *(panel, depth, column, columns, adds + r + d),
-                )
+    def from_column(table: Array, column: Reg) -> Callable[[Reg], Reg]:
+        return lambda d: table[d] + column * size
+
+    cursor, block = _RowCursor(k, rows), _even_block(steps * rows, most)
+    with k.when(k.lt(first, last)), k.loop(0, steps * rows, block) as done:
+        depth = k.min(steps * rows - done, block)
+        panel_bytes = tiles.panel_bytes(depth)
+        with k.loop(0, depth) as d:
+            t, b = cursor.next()
+            a_rows[d] = a + (t * a_step + b * a_row) * size
+            c_rows[d] = c + (t * c_step + b * c_row) * size
+        with k.loop(0, width, GRADIENT_COLUMNS) as left:
+            columns = k.min(width - left, GRADIENT_COLUMNS)
+            packer.rows(panels, from_column(a_rows, left), depth, columns, tiles.panel)
+            with k.loop(first, last, ROW_BLOCK) as top:
+                count = k.min(last - top, ROW_BLOCK)
+                packer.rows(spare, from_column(c_rows, top), depth, count, lanes)
+                with k.loop(0, count) as i:
+                    narrow = spare + i // lanes * packer.panel_bytes(depth, lanes)
+                    scalars[i] = narrow + i % lanes * size
+                    lines[i] = matrix + ((top + i) * pitch + left) * size
+                pace = tiles.pace(k, count)
+                with k.loop(0, columns, tiles.panel) as column:
+                    panel = panels + column // tiles.panel * panel_bytes
+                    k.call(
+                        tiles.name("strip"),
+                        *(count, scalars.address(), lines.address(), 0, lanes),
+                        *(panel, tiles.packed_depth(depth), column),
+                        *(k.min(columns - column, tiles.panel), adds + done),
+                        *(panel + panel_bytes, pace),
+                    )
     return k
 
 
@@ -214,7 +251,7 @@ class _RowCursor:
         return t, b
 
 
-def _even_block(depth: Reg) -> Reg:
+def _even_block(depth: Reg, most: int) -> Reg:
     """Blocks of one size, since a short last block would cost nearly as much as a full one."""
-    blocks = (depth + (DEPTH_BLOCK - 1)) // DEPTH_BLOCK
+    blocks = (depth + (most - 1)) // most
     return (depth + blocks - 1) // blocks

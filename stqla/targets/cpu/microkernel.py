@@ -2,10 +2,14 @@
 
 One factor is packed into panels a few vectors wide. A tile of the result stays in registers while
 a panel and a few rows of the other factor stream past. Addresses are in bytes, strides in elements.
+
+Where products are `paired`, packing rounds both factors to bfloat16, and each element holds two
+entries: one from the first half of the depth, and one from the second. Sums stay in float32.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from stqla.codegen.kernel import Kernel, Reg
@@ -13,6 +17,7 @@ from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import BYTES
 
 HEIGHT = 6  # rows of a full tile
+SUMS_IN_FLIGHT = 8  # With fewer, each multiply-add has to wait for the one before.
 ZIPS = ("zip_low", "zip_high")
 _TILE = "count a_rows c_rows a_start a_stride panel depth c_start columns adds"
 
@@ -24,6 +29,7 @@ class MatmulTiles:
     real: str  # the dtype
     lanes: int
     vectors: int  # across a full tile
+    paired: bool = False
 
     @property
     def size(self) -> int:
@@ -35,15 +41,19 @@ class MatmulTiles:
         """The columns of a panel."""
         return self.lanes * self.vectors
 
+    def packed_depth(self, depth: Any) -> Any:
+        return (depth + 1) // 2 if self.paired else depth
+
     def panel_bytes(self, depth: Any) -> Any:
         """Packing fills whole squares of `lanes` rows, so the depth is rounded up."""
-        return (depth + (self.lanes - 1)) // self.lanes * (self.lanes * self.panel * self.size)
+        squares = (self.packed_depth(depth) + (self.lanes - 1)) // self.lanes
+        return squares * (self.lanes * self.panel * self.size)
 
     def packed_bytes(self, height: Any, depth: Any) -> Any:
         return (height + (self.panel - 1)) // self.panel * self.panel_bytes(depth)
 
     def name(self, routine: str) -> str:
-        return f"stqla_{routine}_{self.real}x{self.lanes}x{self.vectors}"
+        return f"stqla_{routine}_{'bf16' if self.paired else self.real}x{self.lanes}x{self.vectors}"
 
     def start(self, routine: str, parameters: str) -> tuple[Kernel, list[Reg]]:
         k = Kernel(self.name(routine), self.real, self.lanes)
@@ -56,79 +66,91 @@ class MatmulTiles:
 
     def _heights(self, vectors: int) -> tuple[int, ...]:
         """A narrow tile is bound by latency, so spare rows cost it little."""
-        return (HEIGHT, 4, 2) if vectors == self.vectors else (HEIGHT,)
+        return (HEIGHT, 4, 2, 1) if vectors == self.vectors else (HEIGHT,)
 
     def _tile(self, height: int, vectors: int) -> Kernel:
-        """c[i, :columns] (+)= Σ_d a[i, d] panel[d]. Two tables give the rows' addresses."""
-        k, parameters = self.start(f"tile{height}x{vectors}", _TILE)
-        count, a_rows, c_rows, a_start, a_stride, panel, depth, c_start, columns, adds = parameters
+        """c[i, :columns] (+)= Σ_d a[i, d] panel[d]. Two tables give the rows' addresses.
+
+        Meanwhile it prefetches from `ahead`, which moves on by `pace` bytes for each d.
+        """
+        k, parameters = self.start(f"tile{height}x{vectors}", f"{_TILE} ahead pace")
+        count, a_rows, c_rows, a_start, a_stride, panel, depth, *rest = parameters
+        c_start, columns, adds, ahead, pace = rest
         rows = [k.min(i, count - 1) for i in range(height)]  # Spare rows repeat the last one.
         a = [k.load(a_rows, row, "i64") + a_start * self.size for row in rows]
         c = [k.load(c_rows, row, "i64") + c_start * self.size for row in rows]
         cells = [(i, j) for i in range(height) for j in range(vectors)]
-        sums = k.array(len(cells), vector=True)
+        # A low tile has several sets of sums, which take turns.
+        sets = max(SUMS_IN_FLIGHT // len(cells), 1)
+        sums = [k.array(len(cells), vector=True) for _ in range(sets)]
 
         def access(i: int, j: int) -> tuple:
             left = columns - j * self.lanes if j == vectors - 1 else None
             return c[i], j * self.lanes, self.real, 1, left
 
-        for n, (i, j) in enumerate(cells):
-            sums[n] = 0.0
-            if j * self.lanes * self.size % CACHE_LINE == 0:
-                k.do("prefetch", [c[i] + j * self.lanes * self.size, 1])
-        with k.loop(0, depth) as d:
-            line = panel + d * (self.panel * self.size)
+        def accumulate(turn: int, d: Reg) -> None:
+            line, own = panel + d * (self.panel * self.size), sums[turn]
             b = [k.load(line, j * self.lanes, self.real, 1) for j in range(vectors)]
             for i in range(height):
                 scalar = k.load(a[i], d * a_stride, self.real)
                 for j in range(vectors):
-                    sums[i * vectors + j] = k.fma(scalar, b[j], sums[i * vectors + j])
+                    own[i * vectors + j] = self._multiply_add(k, scalar, b[j], own[i * vectors + j])
+
+        for n, (i, j) in enumerate(cells):
+            for own in sums:
+                own[n] = 0.0
+            if j * self.lanes * self.size % CACHE_LINE == 0:
+                k.do("prefetch", [c[i] + j * self.lanes * self.size, 1])
+        whole = depth - depth % sets
+        with k.loop(0, whole, sets) as d:
+            if height > 2:  # A lower tile is a panel's only one, and waits for memory anyway.
+                k.do("prefetch", [ahead + d * pace, 2])
+            for turn in range(sets):
+                accumulate(turn, d + turn)
+        if sets > 1:
+            with k.loop(whole, depth) as d:
+                accumulate(0, d)
+        total = sums[0]
+        for n in range(len(cells)):
+            total[n] = reduce(k.add, (own[n] for own in sums))
         with k.when(adds):
             for n, cell in enumerate(cells):
-                sums[n] = sums[n] + k.load(*access(*cell))
+                total[n] = total[n] + k.load(*access(*cell))
         for n, cell in enumerate(cells):
-            k.store(sums[n], *access(*cell))
+            k.store(total[n], *access(*cell))
         return k
 
+    def _multiply_add(self, k: Kernel, *operands: Reg) -> Reg:
+        if self.paired:
+            return k.emit("dot_pairs", [*operands], "real", True)
+        return k.fma(*operands)
+
     def _strip(self) -> Kernel:
-        """As a tile, for any number of rows and up to a panel of columns."""
-        k, (count, a_rows, c_rows, *rest) = self.start("strip", _TILE)
-        *_, columns, _ = rest
+        """As a tile, for any number of rows and up to a panel of columns. Its tiles share out the
+        prefetching of the next panel, at `ahead`."""
+        k, (count, a_rows, c_rows, *rest, ahead, pace) = self.start("strip", f"{_TILE} ahead pace")
+        *_, depth, _, columns, _ = rest
         needed = (columns + (self.lanes - 1)) // self.lanes
-        with k.loop(0, count, HEIGHT) as i:
-            left, skipped = k.min(count - i, HEIGHT), i * BYTES["i64"]
+        with k.loop(0, (count + (HEIGHT - 1)) // HEIGHT) as tile:
+            # Seven or eight rows at the end go faster as two tiles of four.
+            start, stop = (
+                k.min(row, k.where(k.lt(row, count), k.max(count - 4, 0), count))
+                for row in (tile * HEIGHT, (tile + 1) * HEIGHT)
+            )
+            rows, skipped = stop - start, start * BYTES["i64"]
+            arguments = rows, a_rows + skipped, c_rows + skipped, *rest
             for vectors in range(1, self.vectors + 1):
                 heights = self._heights(vectors)
                 for height, lower in zip(heights, (*heights[1:], 0), strict=True):
-                    with k.when(k.eq(needed, vectors), k.le(left, height), k.gt(left, lower)):
-                        tile = self.name(f"tile{height}x{vectors}")
-                        k.call(tile, left, a_rows + skipped, c_rows + skipped, *rest)
+                    with k.when(k.eq(needed, vectors), k.le(rows, height), k.gt(rows, lower)):
+                        name = self.name(f"tile{height}x{vectors}")
+                        k.call(name, *arguments, ahead + tile * depth * pace, pace)
         return k
 
-    def pack_row(
-        self, k: Kernel, panel: Reg, row: Reg, source: Reg, columns: Reg, spacing: int = 1
-    ) -> None:
-        """panel[row] = source[:columns]"""
-        for j in range(0, self.panel, self.lanes):
-            vector = k.load(source, j * spacing, self.real, spacing, columns - j)
-            k.store(vector, panel + row * (self.panel * self.size), j, self.real, 1)
-
-    def pack_columns(
-        self, k: Kernel, panel: Reg, source: Reg, pitch: Reg, depth: Reg, columns: Reg, spacing: int
-    ) -> None:
-        """panel[d, j] = source[j, d], for d below `depth`. The source's rows lie `pitch` apart."""
-        lanes = self.lanes
-        rows = k.array(lanes, "int")
-        with k.loop(0, columns, lanes) as j:
-            with k.loop(0, lanes) as lane:
-                rows[lane] = source + k.min(j + lane, columns - 1) * pitch * self.size
-            for d, count in k.vectors(0, depth):
-                square = [
-                    k.load(rows[i], d * spacing, self.real, spacing, count) for i in range(lanes)
-                ]
-                corner = panel + (d * self.panel + j) * self.size
-                for i, vector in enumerate(transposed(k, square)):
-                    k.store(vector, corner, i * self.panel, self.real, 1)
+    def pace(self, k: Kernel, rows: Reg) -> Reg:
+        """That at which the tiles of so many rows get through one panel between them."""
+        tiles = (rows + (HEIGHT - 1)) // HEIGHT
+        return k.min((self.panel * self.size + tiles - 1) // tiles, CACHE_LINE)
 
 
 def transposed(k: Kernel, square: list[Reg]) -> list[Reg]:

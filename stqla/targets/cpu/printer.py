@@ -1,6 +1,7 @@
 """Prints the kernel IR as LLVM assembly, with explicit vector types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from stqla.codegen.formats import FORMATS
 from stqla.codegen.kernel import (
@@ -24,7 +25,7 @@ REALS = {"f32": "float", "f64": "double"}
 IN_MEMORY = {**REALS, "f16": "i16", "bf16": "i16", "bool": "i8", "i64": "i64"}
 INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "mod": "srem"}
 INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd", "copysign": "copysign"}
-FLUSHING = 0x8040  # the bits of x86's MXCSR that make denormal operands and results 0
+FLUSH_TO_ZERO = 0x8000  # the bit of x86's MXCSR that makes denormal results 0
 STACK_BYTES = 1 << 15  # of a kernel's arrays of reals, at most, since a thread's stack may be small
 
 
@@ -94,7 +95,9 @@ class _LlvmPrinter(Assembly):
             assert kernel.heap, f"{kernel.name} has arrays too large for the stack, and no heap"
             self.names[array] = self.pointer(kernel.heap, "i8", f"i64 {offset}")
         self.on_heap = offsets.keys()
-        self.write(kernel.arrays, kernel.body)
+        flushes = kernel.flushes_denormals and self.processor.has_slow_denormals
+        with self.flushing_denormals() if flushes else nullcontext():
+            self.write(kernel.arrays, kernel.body)
         return self.function([self.names[parameter] for parameter in kernel.parameters])
 
     def write(self, arrays: list[Array], body: list[Statement]) -> None:
@@ -176,9 +179,8 @@ class _LlvmPrinter(Assembly):
                 locality = f"i32 {4 - args[1].known}"
                 return self.call("void", "llvm.prefetch.p0", pointer, "i32 0", locality, "i32 1")
             case "flush_denormals":
-                return self.flush_denormals()
+                return "i64 0"
             case "restore_mode":
-                self.set_mode(self.operand(args[0]))
                 return None
             case "valid":
                 return self.mask(args[0])
@@ -204,6 +206,8 @@ class _LlvmPrinter(Assembly):
         type = self.type(instruction.result)
         if op == "where":
             return self.put(type, f"select {', '.join(operands)}")
+        if op in ("pair", "dot_pairs"):
+            return getattr(halves, op)(self, *operands, self.processor.bf16_dot)
         if args[0].type == "int":
             return self.integer_op(op, *operands)
         return self.real_op(op, type, instruction.result.vector, *operands)
@@ -247,21 +251,23 @@ class _LlvmPrinter(Assembly):
         bits = self.binary("or", self.binary("lshr", bits, fraction), (bias + fraction) << fraction)
         return self.binary("fsub", self.convert("bitcast", bits, self.real), 2.0**fraction + bias)
 
-    def flush_denormals(self) -> str:
-        """Gives the mode as it was. ARM is as fast with denormal numbers as without."""
-        if self.processor.is_arm:
-            return "i64 0"
+    @contextmanager
+    def flushing_denormals(self) -> Iterator[None]:
+        """Only results are flushed, so that a caller's tiny number keeps its sign and its log.
+        Setting the mode is slow, and a function whose caller has done so leaves it alone."""
         slot = self.put("ptr", "alloca i32")
         self.call("void", "llvm.x86.sse.stmxcsr", slot)
-        mode = self.convert("zext", self.put("i32", f"load i32, {slot}"), "i64")
-        self.set_mode(self.binary("or", mode, FLUSHING))
-        return mode
+        before = self.put("i32", f"load i32, {slot}")
+        flushing = self.binary("or", before, FLUSH_TO_ZERO)
+        is_set = self.binary("icmp eq", before, flushing)
 
-    def set_mode(self, mode: str) -> None:
-        if not self.processor.is_arm:
-            slot = self.put("ptr", "alloca i32")
-            self.put("void", f"store {self.convert('trunc', mode, 'i32')}, {slot}")
-            self.call("void", "llvm.x86.sse.ldmxcsr", slot)
+        def set_mode(mode: str) -> str:
+            self.put("void", f"store {mode}, {slot}")
+            return self.call("void", "llvm.x86.sse.ldmxcsr", slot)
+
+        self.either(is_set, lambda: "void", lambda: set_mode(flushing))
+        yield
+        self.either(is_set, lambda: "void", lambda: set_mode(before))
 
     # Memory
 
@@ -299,10 +305,10 @@ class _LlvmPrinter(Assembly):
         is_scattered = stride > (1 if value else 2)
         if not (is_scattered or limit):
             return whole()
-        is_cheap = stride <= 1 and self.processor.has_masked_moves(BYTES[dtype])
+        is_cheap = stride <= 1 and self.processor.has_masked_moves(BYTES[dtype], bool(value))
         if is_scattered or is_cheap or limit[0].known is not None:
             return masked()
-        # Here a mask costs a branch for each lane, so only the vector at the end of a row uses one.
+        # Here a mask is slow, so only the vector at the end of a row uses one.
         is_whole = self.binary("icmp sge", self.operand(limit[0]), self.lanes)
         return self.either(is_whole, whole, masked)
 

@@ -5,6 +5,9 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+# LLVM does not list bfloat16 among an ARM's features. These cores have it, at float32's pace.
+BF16_ARM_CORES = ("neoverse-v1", "neoverse-v2", "neoverse-v3", "neoverse-n2", "neoverse-n3")
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -26,9 +29,31 @@ class Processor:
     def vector_registers(self) -> int:
         return 32 if self.is_arm or "+avx512f" in self.features else 16
 
-    def has_masked_moves(self, element_bytes: int) -> bool:
-        """Whether one instruction loads or stores only some lanes of a vector."""
-        return ("+avx" if element_bytes >= 4 else "+avx512bw") in self.features
+    @property
+    def is_amd(self) -> bool:
+        return "+sse4a" in self.features
+
+    def has_masked_moves(self, element_bytes: int, stores: bool = False) -> bool:
+        """Whether one quick instruction loads, or stores, only some lanes of a vector."""
+        is_slow = element_bytes < 4 or (stores and self.is_amd)
+        return ("+avx512bw" if is_slow else "+avx") in self.features
+
+    @property
+    def bf16_dot(self) -> str | None:
+        """The intrinsic that adds products of pairs of bfloat16 to a vector of float32, if any."""
+        if "+avx512bf16" in self.features:
+            return "llvm.x86.avx512bf16.dpbf16ps.512"
+        return "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if self.name in BF16_ARM_CORES else None
+
+    @property
+    def multiplies_bf16(self) -> bool:
+        """Whether matrix products are faster with their factors in bfloat16."""
+        return self.bf16_dot is not None
+
+    @property
+    def has_slow_denormals(self) -> bool:
+        """Intel's take a hundred times as long over a denormal number. AMD's and ARM's do not."""
+        return not (self.is_arm or self.is_amd)
 
     @property
     def converts_f16(self) -> bool:

@@ -11,7 +11,7 @@ from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Gradients, Plan, Product, Products, unlooped
 from stqla.schedule.ref import Ref
 from stqla.step.value import count, strides_of
-from stqla.targets.cpu.matmul import DEPTH_BLOCK
+from stqla.targets.cpu.matmul import spare_for_gradient, spare_for_product
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
@@ -31,13 +31,14 @@ class ProductWriter:
 
     def products(self, share: Share, products: Products) -> None:
         k = share.k
+        spare = spare_for_product(k, self.tiles, max(p.width for p in products.each))
         for p in products.each:
             if not (terms := self.interleaved.get(p.result)):
-                self._product(share, p)
+                self._product(share, p, spare)
                 continue
             streams = k.where(k.eq(share[STEPS], 1), 1 - self._is_packed(share, p), 0)
             with k.when(1 - streams):
-                self._product(share, p)
+                self._product(share, p, spare)
             if p is terms[-1]:
                 with k.when(streams):
                     self._in_bands(share, terms)
@@ -52,7 +53,7 @@ class ProductWriter:
                     band = share.base(p.matrix), p.width, row, k.min(row + BAND, last)
                     k.call(self._reader("dot", p), *ends, *band, int(p.adds), p.matrix.strides[1])
 
-    def _product(self, share: Share, p: Product) -> None:
+    def _product(self, share: Share, p: Product, spare: Operand) -> None:
         key = p.matrix, p.transposed
         if key not in self.packed:
             self.packed[key] = p, self.packed_bytes
@@ -67,7 +68,7 @@ class ProductWriter:
                 *ends,
                 *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
                 *(share.workers, p.blocks, p.height, is_packed),
-                *p.matrix.strides[:2],
+                *(*p.matrix.strides[:2], spare),
             )
 
     def pack(self, share: Share) -> None:
@@ -79,7 +80,7 @@ class ProductWriter:
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
         k = share.k
-        panel = k.array(DEPTH_BLOCK * self.tiles.vectors, vector=True).address()
+        spare = spare_for_gradient(k, self.tiles, max(p.width for p in gradients.each))
         for p in gradients.each:
             if p.matrix not in self.copies:
                 self.copies[p.matrix] = p, self.copy_bytes
@@ -95,7 +96,7 @@ class ProductWriter:
                 k.call(
                     self.tiles.name("outer"),
                     *(*ends, matrix + i * (stride * self.size), p.width),
-                    *(*share.part(p.height), adds + earlier, panel, pitch),
+                    *(*share.part(p.height), adds + earlier, spare, pitch),
                 )
 
     def add_copies(self, share: Share) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stqla.cache import cached
-from stqla.targets.cpu.jit import MachineCode, _compile, host_key
+from stqla.targets.cpu.jit import MachineCode, compile_module, host_key
 from stqla.targets.cuda import nvrtc
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.internals import current_stream
@@ -123,7 +123,7 @@ class Device:
 def _issuer(*addresses: int) -> MachineCode:
     """The native loop, linked to the driver's functions at these addresses."""
     text = Path(__file__).with_name("issue.template").read_text(encoding="utf-8")
-    image = cached(f"issue {host_key()}", lambda: _compile(text, level=2))
+    image = cached(f"issue {host_key()}", lambda: compile_module(text, level=2))
     return MachineCode([image], ["issue"], dict(zip(NATIVE_CALLS, addresses, strict=True)))
 
 

@@ -1,0 +1,73 @@
+"""Copies the factors of a product into the order in which tiles read them."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.targets.cpu.microkernel import MatmulTiles, transposed
+
+BAND = 8  # rows that are read side by side, which the processor can still look ahead in
+
+
+class Packer(NamedTuple):
+    """For a factor whose rows have `spacing` elements from one entry to the next."""
+
+    k: Kernel
+    tiles: MatmulTiles
+    spacing: int = 1
+
+    def rows(
+        self, packed: Reg, row: Callable[[Reg], Reg], depth: Reg, columns: Reg, width: int
+    ) -> None:
+        """packed[p, d, j] = row(d)[p * width + j], in panels that are `width` columns wide."""
+        k, tiles = self.k, self.tiles
+        half, panel_bytes = tiles.packed_depth(depth), self.panel_bytes(depth, width)
+        with (
+            k.loop(0, half, BAND) as band,
+            k.loop(0, (columns + (width - 1)) // width) as p,
+            k.loop(band, k.min(band + BAND, half)) as d,
+        ):
+            line = packed + p * panel_bytes + d * (width * tiles.size)
+            for j in range(0, width, tiles.lanes):
+                column = p * width + j
+                vector = self._load(row(d), column, columns - column)
+                if tiles.paired:  # The last of an odd number of rows is paired with zeros.
+                    count = k.where(k.lt(d + half, depth), columns - column, 0)
+                    later = self._load(row(k.min(d + half, depth - 1)), column, count)
+                    vector = k.emit("pair", [vector, later], "real", True)
+                k.store(vector, line, j, tiles.real, 1)
+
+    def panel_bytes(self, depth: Reg, width: int) -> Reg:
+        return self.tiles.panel_bytes(depth) // (self.tiles.panel // width)
+
+    def columns(self, panel: Reg, source: Reg, pitch: Reg, depth: Reg, columns: Reg) -> None:
+        """panel[d, j] = source[j, d]. The source's rows lie `pitch` apart."""
+        k, tiles, lanes = self.k, self.tiles, self.tiles.lanes
+        rows = k.array(lanes, "int")
+        with k.loop(0, columns, lanes) as j:
+            with k.loop(0, lanes) as lane:
+                rows[lane] = source + k.min(j + lane, columns - 1) * pitch * tiles.size
+            for d, square in self.along([rows[i] for i in range(lanes)], depth):
+                corner = panel + (d * tiles.panel + j) * tiles.size
+                for i, vector in enumerate(transposed(k, square)):
+                    k.store(vector, corner, i * tiles.panel, tiles.real, 1)
+
+    def along(self, rows: list[Reg], depth: Reg) -> Iterator[tuple[Reg, list[Reg]]]:
+        """Drives a Python loop along the packed depth of some rows. Gives each one's vector."""
+        k, half, lanes = self.k, self.tiles.packed_depth(depth), self.tiles.lanes
+
+        def vector(row: Reg, d: Reg, is_last: bool) -> Reg:
+            first = self._load(row, d, half - d if is_last else None)
+            if not self.tiles.paired:
+                return first
+            later = self._load(row, half + d, depth - half - d if is_last else None)
+            return k.emit("pair", [first, later], "real", True)
+
+        whole = (depth - half if self.tiles.paired else depth) // lanes * lanes
+        with k.loop(0, whole, lanes) as d:
+            yield d, [vector(row, d, False) for row in rows]
+        with k.when(k.lt(whole, half)):
+            yield whole, [vector(row, whole, True) for row in rows]
+
+    def _load(self, row: Reg, index: Reg, count: Operand | None) -> Reg:
+        return self.k.load(row, index * self.spacing, self.tiles.real, self.spacing, count)
