@@ -59,11 +59,13 @@ class Instruction:
     count_from(n)                       the integer n as a real; in a vector, n, n + 1, n + 2, ...
     reduce_add(x), reduce_max(x)        across the lanes
     anywhere(condition)                 whether it holds in any lane
-    zip_low(a, b), zip_high(a, b)       that half of a's and b's lanes, interleaved
+    zip_low(a, b, unit, group)          that half of each `group` of a's and b's lanes, interleaved
+    zip_high(a, b, unit, group)         `unit` lanes at a time
     pair(a, b)                          a float32 whose bits are a and b, each rounded to bfloat16
     dot_pairs(a, b, c)                  c plus the products of a's and b's two halves
     call(*integers)                     calls `function`
     function()                          the address of `function`
+    spelled(*operands)                  whatever `spelling` writes, given the printer and those
 
     A scalar that meets a vector is repeated across the lanes. Lanes from `count` on are not
     touched in memory, and load as 0; `count` may be negative or beyond the last lane.
@@ -76,6 +78,7 @@ class Instruction:
     function: str = ""
     dtype: str = ""  # in memory; in a register, all but "i64" are reals
     stride: int = 0  # elements from one lane to the next, or 0 for a scalar
+    spelling: Callable[..., str] | None = None
 
 
 @dataclass
@@ -145,7 +148,7 @@ class Kernel:
         ["load", "store", "get", "set", "address", "prefetch", "valid", "call", "function"]
     ).union(
         ["count_from", "anywhere", "reduce_add", "reduce_max", "zip_low", "zip_high"],
-        ["pair", "dot_pairs"],
+        ["pair", "dot_pairs", "spelled"],
     )
 
     def __init__(
@@ -176,6 +179,11 @@ class Kernel:
         return self.arrays[-1]
 
     # Control flow
+
+    @property
+    def block(self) -> list[Statement]:
+        """The statements that are being added to."""
+        return self._block
 
     @contextmanager
     def inside(self, block: list[Statement]) -> Iterator[None]:

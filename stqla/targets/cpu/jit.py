@@ -40,6 +40,7 @@ def compile_objects(kernels: Iterable[Kernel]) -> list[bytes]:
 
 
 def compile_module(text: str, level: int) -> bytes:
+    """The object file for some LLVM assembly."""
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,

@@ -154,9 +154,17 @@ class MatmulTiles:
 
 
 def transposed(k: Kernel, square: list[Reg]) -> list[Reg]:
-    """The columns of as many vectors as each has lanes."""
-    half = k.lanes // 2
-    for _ in range(half.bit_length()):  # That many perfect shuffles do it.
-        pairs = zip(square[:half], square[half:], strict=True)
-        square = [k.emit(op, [a, b], "real", True) for a, b in pairs for op in ZIPS]
-    return square
+    """The columns of as many vectors as each has lanes. Moves within 16 bytes are the cheapest,
+    so it transposes squares of that width, and then moves those whole."""
+    width = min(16 // BYTES[k.real], k.lanes)
+
+    def shuffled(vectors: list[Reg], unit: int, group: int) -> list[Reg]:
+        half, sizes = len(vectors) // 2, [k.integer(unit), k.integer(group)]
+        for _ in range(half.bit_length()):  # That many perfect shuffles transpose them.
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [k.emit(op, [*pair, *sizes], "real", True) for pair in pairs for op in ZIPS]
+        return vectors
+
+    bands = [shuffled(square[i : i + width], 1, width) for i in range(0, k.lanes, width)]
+    columns = [shuffled([band[i] for band in bands], width, k.lanes) for i in range(width)]
+    return [columns[i % width][i // width] for i in range(k.lanes)]

@@ -174,6 +174,8 @@ class _LlvmPrinter(Assembly):
                 return self.convert("ptrtoint", f"ptr @{instruction.function}", "i64")
             case "call":
                 return self.call("void", instruction.function, *map(self.operand, args))
+            case "spelled" if instruction.spelling:
+                return instruction.spelling(self, *map(self.operand, args))
             case "prefetch":
                 pointer = self.convert("inttoptr", self.operand(args[0]), "ptr")
                 locality = f"i32 {4 - args[1].known}"
@@ -197,9 +199,10 @@ class _LlvmPrinter(Assembly):
             case "reduce_add" | "reduce_max":
                 return self.reduce(op, self.operand(args[0], True))
             case "zip_low" | "zip_high":
-                first = self.lanes // 2 if op == "zip_high" else 0
-                order = [first + i // 2 + i % 2 * self.lanes for i in range(self.lanes)]
-                a, b = map(self.operand, args)
+                (a, b), (unit, group) = map(self.operand, args[:2]), (x.known for x in args[2:])
+                half = [i for i in range(self.lanes) if (2 * i // group % 2) == (op == "zip_high")]
+                units = (half[i : i + unit] for i in range(0, len(half), unit))
+                order = [i + side for each in units for side in (0, self.lanes) for i in each]
                 return self.put(type_of(a), f"shufflevector {a}, {b}, {vector_of('i32', order)}")
         assert instruction.result
         operands = [self.operand(arg, instruction.result.vector) for arg in args]
@@ -302,6 +305,8 @@ class _LlvmPrinter(Assembly):
                 return self.call("void", f"llvm.masked.{name}", value, *where)
             return self.call(type, f"llvm.masked.{name}", *where, f"{type} zeroinitializer")
 
+        if stride == 1 and limit and 0 < (limit[0].known or 0) < self.lanes:
+            return self.first_lanes(pointer, dtype, limit[0].known, value)
         is_scattered = stride > (1 if value else 2)
         if not (is_scattered or limit):
             return whole()
@@ -311,6 +316,19 @@ class _LlvmPrinter(Assembly):
         # Here a mask is slow, so only the vector at the end of a row uses one.
         is_whole = self.binary("icmp sge", self.operand(limit[0]), self.lanes)
         return self.either(is_whole, whole, masked)
+
+    def first_lanes(self, pointer: str, dtype: str, count: int, value: str) -> str:
+        """Stores or loads a known number of lanes, as a shorter vector. LLVM moves that in plain
+        pieces, from which a load can take its value before they reach the cache."""
+        element, where = IN_MEMORY[dtype], f"{pointer}, align {BYTES[dtype]}"
+        short, long = (f"<{n} x {element}>" for n in (count, self.lanes))
+        if value:
+            order = vector_of("i32", range(count))
+            part = self.put(short, f"shufflevector {value}, {long} poison, {order}")
+            return self.put("void", f"store {part}, {where}")
+        part = self.put(short, f"load {short}, {where}")
+        order = vector_of("i32", [min(lane, count) for lane in range(self.lanes)])
+        return self.put(long, f"shufflevector {part}, {short} zeroinitializer, {order}")
 
     def alternate(self, pointer: str, element: str, size: int) -> str:
         """Every other element, such as one part of complex numbers, with no gather. The two loads
