@@ -29,6 +29,7 @@ class Hardware(NamedTuple):
     chunker: Chunker | None = None
     chunk_checkpoints: Role = Role.CHECKPOINT  # where the loops that it chunks keep theirs
     retile: "Callable[[Sweep], Sweep] | None" = None  # has the last word on a sweep's blocks
+    paired: bool = False  # whether products round their factors to bfloat16, two to an element
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Program:
     gradients: Mapping[str, Value] = field(default_factory=dict)
     replayed: frozenset[Value] = frozenset()
     pinned: tuple[Value, ...] = ()  # values that a plan may read, though nothing here need
+    half: DType | None = None  # to which a target may round products' factors and saved results
 
     def __post_init__(self) -> None:
         for name in ("outputs", "states", "gradients"):

@@ -25,6 +25,7 @@ from stqla.schedule.plan import (
     in_steps,
     unlooped,
 )
+from stqla.schedule.signature import Role
 from stqla.targets.cpu.blocks.strided import BlockKernel
 from stqla.targets.cpu.blocks.task import ChunkWriter
 from stqla.targets.cpu.processor import host
@@ -95,6 +96,9 @@ class ThreadDriver:
                 k, [self._function("sums", partial(products.add_rows, plan.sums))], [*whole, 1]
             )
         once(plan.after, 1)
+        # States and their gradients decay. Any of these functions may be where a thread starts.
+        for kernel in self.kernels:
+            kernel.flushes_denormals = any(port.role is Role.STATE for port in plan.signature.ports)
 
     def _kernel(self, name: str) -> Kernel:
         self.kernels.append(Kernel(name, self.plan.hardware.real, self.plan.hardware.lanes, MATHS))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from stqla.schedule.plan import Hardware, Plan
 from stqla.schedule.signature import BYTES
 from stqla.step.chunk import Chunked, chunk
-from stqla.step.passes import round_products
+from stqla.step.passes import widen_products
 from stqla.step.ports import chunked_loops
 from stqla.step.program import Program
 from stqla.step.value import Value, count
@@ -48,8 +48,8 @@ def identity() -> str:
 
 
 def prepare(program: Program) -> Program:
-    """Few processors do arithmetic in half precision, so products here round nothing."""
-    return round_products(program, program.real)
+    """Products round their factors only as they pack them, and only where that is faster."""
+    return widen_products(program)
 
 
 def hardware(program: Program) -> Hardware:
@@ -59,7 +59,13 @@ def hardware(program: Program) -> Hardware:
     lanes = host().vector_bytes // BYTES[program.real]
     vectors = TASK_VECTORS, MATRIX_TASK_VECTORS
     return Hardware(
-        program.real, lanes, *vectors, interval, spacing=max(SPACINGS), chunker=_chunker
+        program.real,
+        lanes,
+        *vectors,
+        interval,
+        spacing=max(SPACINGS),
+        chunker=_chunker,
+        paired=program.half == "bf16" and host().multiplies_bf16,
     )
 
 
@@ -100,6 +106,5 @@ def _driver(plan: Plan, name: str, products: ProductWriter | None = None) -> Thr
 
 def _tiles(plan: Plan) -> MatmulTiles:
     # Each column of vectors takes a register for each row of a tile, and two more for its factors.
-    return MatmulTiles(
-        plan.hardware.real, plan.hardware.lanes, host().vector_registers // (HEIGHT + 2)
-    )
+    hardware, vectors = plan.hardware, host().vector_registers // (HEIGHT + 2)
+    return MatmulTiles(hardware.real, hardware.lanes, vectors, hardware.paired)
