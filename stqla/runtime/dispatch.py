@@ -40,7 +40,7 @@ def run_layer(
         call, variant, mode = bound
     else:
         mode = Mode._make(mode)
-        if not (mode.kernels and _has_kernels(tensors)):
+        if not ((mode.kernels and _has_kernels(tensors)) or _exports_onnx()):
             return routine.reference(tensors, mode)
         variant = routine.check(tensors, mode)
         save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
@@ -54,11 +54,13 @@ def run_layer(
 
 def _has_kernels(tensors: Arguments) -> bool:
     x = tensors[0]
-    if x.numel() == 0 or x.device.type not in DEVICES or is_transformed(tensors):
-        return False
-    # ONNX has no use for a custom op.
+    return x.numel() != 0 and x.device.type in DEVICES and not is_transformed(tensors)
+
+
+def _exports_onnx() -> bool:
+    """The op becomes a loop there, where the reference would be unrolled to one length."""
     capturing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not (capturing and torch.onnx.is_in_onnx_export())
+    return capturing and torch.onnx.is_in_onnx_export()
 
 
 def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:

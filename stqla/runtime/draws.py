@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stqla.runtime.extras import Walk
+from stqla.runtime.functions import latest
 from stqla.runtime.reference import state_dtype
 from stqla.runtime.stages import repeated
 from stqla.schedule.signature import Role
@@ -47,8 +48,7 @@ def locked(draw: Randomness, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tens
         count = int(resets.sum()) if is_readable(resets) else time * batch
         table = torch.cat([first, new(count)])
         numbers = resets.flatten().cumsum(0).view(time, batch) + (batch - 1)
-        numbers = torch.where(resets, numbers, torch.arange(batch, device=x.device))
-        numbers = numbers.cummax(0).values if time > 1 else numbers
+        numbers = latest(resets, numbers, torch.arange(batch, device=x.device))
         masks = layout.leave(_mask(table.relu(), draw)[walk.in_order(numbers)])
         final = table[numbers[-1]]
     if walk.lengths is not None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stqla.runtime.functions import latest
 from stqla.runtime.reference import evaluate, shape_of, state_dtype
 from stqla.runtime.routine import Mode, Routine
 from stqla.schedule.signature import Role
@@ -75,8 +76,7 @@ def ages(walk: Walk) -> tuple[Tensor, Tensor]:
     assert walk.resets is not None
     time, lengths = walk.resets.shape[0], walk.lengths
     steps = torch.arange(time, device=walk.resets.device).unsqueeze(1)
-    last = torch.where(walk.resets, steps, NEVER)
-    last = last.cummax(0).values if time > 1 else last
+    last = latest(walk.resets, steps, NEVER)
     end = time if walk.reverse or lengths is None else lengths.clamp(0, time)
     final = end - last[-1] if time else last.new_full(last.shape[1:], -NEVER)
     return walk.in_order(steps - last), final

@@ -22,6 +22,7 @@ _OPTIONS = ("lengths", "reset", "training", "trace")
 def key_for(routine: Routine, mode: Mode) -> str:
     options = {name: getattr(mode, name) for name in _OPTIONS}
     fields = {"format": FORMAT, "layer": routine.description, "options": options}
+    fields |= {"step": True} if mode.layout.time is None else {}  # In ONNX it needs no loop.
     autocast = mode.autocast and NAMES[mode.autocast]
     return json.dumps(fields | {"autocast": autocast, "build": routine.build})
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stqla import compiler
 from stqla.compiler import Task
-from stqla.runtime import gradients
+from stqla.runtime import gradients, onnx
 from stqla.runtime.first_format import FirstFormat
 from stqla.runtime.keys import key_for, read_key, run_key
 from stqla.runtime.routine import DEVICES, Mode, Routine, Variant
@@ -33,6 +33,8 @@ def record(
     routine: Routine, variant: Variant, tensors: Arguments, mode: Mode, save: bool
 ) -> list[Tensor]:
     """A call through the op."""
+    if torch.jit.is_tracing():
+        onnx.register_for_tracing()
     entered = _entered(variant, tensors, mode)
     *results, _ = forward(entered, key_for(routine, mode), mode.reverse, save)
     return mode.layout.leave_all(variant.signature.writes, results)
@@ -77,8 +79,9 @@ def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[T
         return bound[0](tensors)
     variant = routine.check(tensors, mode)
     if tensors[0].device.type not in DEVICES:
-        raise ValueError(f"there are no kernels for {tensors[0].device}")
-    if tensors[0].numel():
+        if save:
+            raise ValueError(f"there are no kernels for {tensors[0].device}")
+    elif tensors[0].numel():
         return routine.bind(key, variant, Task(save), tensors, mode)(tensors)
     results = routine.reference(tensors, mode)
     return [*results, _shapes(save, routine, tensors, mode)[-1]] if save else results
