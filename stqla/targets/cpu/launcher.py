@@ -33,16 +33,35 @@ NOTE = struct.Struct("<HI?x")  # a `Settled`
 class CpuCode:
     """Loaded code, which is freed along with this object."""
 
-    def __init__(self, signature: Signature, code: ObjectCode, device: torch.device) -> None:
+    def __init__(
+        self, signature: Signature, code: ObjectCode, device: Any = None, entry: str = ENTRY
+    ) -> None:
         self.signature, self.needs = signature, code._replace(files=[])
         self._loaded = MachineCode(
-            code.files, [ENTRY], outside_symbols(), _library(code.tiles, host_key())
+            code.files, [entry], outside_symbols(), _library(code.tiles, host_key())
         )
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._loaded.addresses[ENTRY])
+        self.address = self._loaded.addresses[entry]
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
         self.pack_addresses = struct.Struct(f"{1 + len(signature.ports)}q").pack
 
     def bind(self, tensors: Arguments, layout: Layout, reverse: bool) -> "CpuCall":
         return CpuCall(self, tensors, layout, reverse)
+
+    def header(
+        self, schedule: Schedule, steps: int, batch: int, reverse: bool
+    ) -> tuple[list[int], int]:
+        """The fields that `HEADER` lists, and the bytes of working memory."""
+        needs, footprint = self.needs, self.signature.footprint
+        under_way = schedule.groups * schedule.turn_rows
+        packed = bytes_of(footprint, WORKING, steps, batch, schedule.chunk, under_way)
+        once, copies = packed - footprint.row_bytes[Role.ONCE], packed + needs.work.matrix_bytes
+        stages = aligned(copies + needs.copy_bytes * (schedule.groups - 1))
+        fixed, each_step = (0, 0) if schedule.stepwise else needs.stage_bytes
+        stage = fixed + each_step * schedule.chunk
+        heap = stages + stage * under_way + CACHE_LINE  # A twin looks at a flag in any case.
+        size = heap + needs.heap_bytes * max(schedule.groups, schedule.workers)
+        fields = [steps, batch, reverse, *schedule, False, once, packed, copies, stages, stage]
+        return [*fields, heap, needs.heap_bytes], size
 
 
 class CpuCall(Call):
@@ -79,20 +98,8 @@ class CpuCall(Call):
         """The fields that follow the addresses, the bytes of working memory, and the note."""
         needs, steps, batch = self.code.needs, self.steps, self.batch
         schedule = choose_schedule(needs.work, steps, batch, threads, _settled(noted, batch))
-        under_way = schedule.groups * schedule.turn_rows
-        packed = bytes_of(
-            self.signature.footprint, WORKING, steps, batch, schedule.chunk, under_way
-        )
-        copies = packed + needs.work.matrix_bytes
-        stages = aligned(copies + needs.copy_bytes * (schedule.groups - 1))
-        fixed, each_step = (0, 0) if schedule.stepwise else needs.stage_bytes
-        stage = fixed + each_step * schedule.chunk
-        heap = stages + stage * under_way + CACHE_LINE  # A twin looks at a flag in any case.
-        size = heap + needs.heap_bytes * max(schedule.groups, schedule.workers)
-        fields = self.descriptions(tensors, self.missing)
-        once = packed - self.signature.footprint.row_bytes[Role.ONCE]
-        fields += steps, batch, self.reverse, *schedule, False, once, packed, copies, stages, stage
-        fields += heap, needs.heap_bytes
+        header, size = self.code.header(schedule, steps, batch, self.reverse)
+        fields = self.descriptions(tensors, self.missing) + header
         arranged = struct.pack(f"{len(fields)}q", *fields), size, _note(schedule)
         return self._arranged.setdefault((threads, noted), arranged)
 

@@ -1,0 +1,107 @@
+"""The state of a stream: memory that its kernels update, and its form under the module's keys."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from stqla.schedule.signature import Role, Signature
+from stqla.shipping.snapshot import Snapshot
+from stqla.targets.binder import FLOATS, expect
+from stqla.targets.cpu.frozen.launcher import Strided, aligned_bytes
+from stqla.targets.cpu.frozen.lines import Opened, capacity
+from stqla.targets.cpu.frozen.matrices import WORD
+
+Entries = dict[str, np.ndarray]  # under the module's keys, each with some rows first
+
+
+class StreamState:
+    """`rows` are arrays of row numbers. The `clock` counts the steps that the stream has taken.
+
+    An entry whose `init` reads a static input is `waiting` in a row from a reset to the next step.
+    It reads as NaN until then.
+    """
+
+    def __init__(self, shot: Snapshot, opened: Opened, signature: Signature, batch: int) -> None:
+        self._starts, self._masks, self._homes = shot.state, shot.masks, opened.homes
+        self._lines, self.clock = opened.lines, 0
+        self.waits = False  # whether any entry may be waiting
+        self.waiting = (
+            {key: np.ones(batch, bool) for key in shot.start.outputs} if shot.start else {}
+        )
+        shapes = {p.name: (batch, *p.shape) for p in signature.reads if p.role is Role.STATE}
+        for port in (port for port in signature.reads if port.name in self._lines):
+            shapes[port.name] = (capacity(self._lines[port.name]), batch, *port.shape)
+        self._memory = {name: _floats(shape) for name, shape in shapes.items()}
+
+    def place(self, name: str) -> Strided:
+        """Where the kernels find the port of this name."""
+        memory = self._memory[name]
+        step, row = memory.strides[:2] if name in self._lines else (0, memory.strides[0])
+        return Strided(step // WORD, row // WORD, memory.ctypes.data)
+
+    def read(self, rows: np.ndarray) -> Entries:
+        """It lacks the entries that wait in all of the rows, as `initial_state` does."""
+        shapes = {key: start.shape for key, start in self._starts.items()} | self._masks
+        entries = {key: np.zeros((len(rows), *shape), np.float32) for key, shape in shapes.items()}
+        for part, memory, index in self._parts(entries, rows):
+            part[...] = memory[index].reshape(part.shape)
+        for key, waits in self.waiting.items():
+            entries[key][waits[rows]] = np.nan
+            if waits[rows].all():
+                del entries[key]
+        return entries
+
+    def write(self, rows: np.ndarray, entries: Entries) -> None:
+        """Sets these entries, and no others."""
+        entries = {key: np.ascontiguousarray(entry) for key, entry in entries.items()}
+        for part, memory, index in self._parts(entries, rows):
+            memory[index] = part.reshape(*part.shape[: len(index)], *memory.shape[len(index) :])
+        for key in self.waiting.keys() & entries.keys():
+            self.waiting[key][rows] = np.isnan(entries[key]).all((*range(1, entries[key].ndim),))
+            self.waits = True
+
+    def checked(self, state: Mapping[str, Any], lead: tuple[int, ...]) -> Entries:
+        """Every entry, from a state of the module's whose tensors start with these dimensions."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
+        starts = {
+            k: np.full_like(s, np.nan) if k in self.waiting else s for k, s in self._starts.items()
+        }
+        shapes = {key: start.shape for key, start in starts.items()} | self._masks
+        entries = {key: np.broadcast_to(s, (prod(lead), *s.shape)) for key, s in starts.items()}
+        for key, entry in state.items():
+            if key not in shapes:
+                raise ValueError(f"unknown state {key!r}: expected {sorted(shapes)}")
+            entry = torch.from_numpy(entry.copy()) if isinstance(entry, np.ndarray) else entry
+            device = getattr(entry, "device", torch.device("cpu"))
+            entry = expect(entry, f"state {key!r}", (*lead, *shapes[key]), FLOATS, device)
+            if key in entries:
+                entries[key] = entry.float().numpy(force=True).reshape(entries[key].shape)
+        return entries
+
+    def _parts(self, entries: Entries, rows: np.ndarray) -> Iterator[tuple[Any, Any, tuple]]:
+        """For each port, its part of the entries, its memory, and the rows' index in that."""
+        for name, memory in self._memory.items():
+            past = self._homes.get(name)
+            if (entry := entries.get(past.label.name if past else name)) is None:
+                continue
+            if not past:
+                yield entry, memory, (rows,)
+                continue
+            shape, offset, strides = past.part
+            offset += (entry.shape[1] - past.label.lag) * prod(shape)
+            part = as_strided(
+                entry.reshape(-1)[offset:],
+                (len(rows), past.label.length, *(axis.size for axis in past.axes)),
+                [WORD * stride for stride in (prod(entry.shape[1:]), prod(shape), *strides)],
+            )
+            steps = (self.clock + np.arange(past.label.length)) % len(memory)
+            yield part, memory, (steps, rows[:, None]) if name in self._lines else (rows,)
+
+
+def _floats(shape: tuple[int, ...]) -> np.ndarray:
+    return aligned_bytes(prod(shape) * WORD).view(np.float32).reshape(shape)
