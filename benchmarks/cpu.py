@@ -32,7 +32,7 @@ MANUAL_SUITES = {
     **{name: name for name in ("chunks", "spellings", "delays", "checking", "machines")},
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
-SUITES |= {"matrix_scaling": "chunks"}
+SUITES |= {"matrix_scaling": "chunks", "launches": "launches"}
 PACKAGES = (
     *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
     *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),

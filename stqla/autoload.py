@@ -1,23 +1,27 @@
-"""Makes `import stqla` enough for `torch.export.load` to find the custom ops.
+"""Makes `import stqla` enough for `torch.export.load` and `torch.onnx.export` to know the ops.
 
-Importing stqla must not import PyTorch, so the ops are registered when PyTorch first reaches for
-its reader of exported programs. Nothing else about any import changes.
+Importing stqla must not import PyTorch or ONNX Script, so the ops are registered when those first
+reach for the part that needs them. Nothing else about any import changes.
 """
 
 import sys
 from importlib import import_module
 
-_READER, _OPS = "torch._export.serde.serialize", "stqla.runtime.dispatch"
+# What is imported ahead of PyTorch's reader of exported programs, and of the translations to ONNX.
+_NEEDS = {
+    "torch._export.serde.serialize": "stqla.runtime.dispatch",
+    "onnxscript.function_libs.torch_lib.ops": "stqla.runtime.onnxscript",
+}
 
 
 class _Watcher:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == _READER and _OPS not in sys.modules:
-            import_module(_OPS)
+        if (ours := _NEEDS.get(name)) and ours not in sys.modules:
+            import_module(ours)
 
 
 def watch() -> None:
-    if _READER in sys.modules:
-        import_module(_OPS)
-    else:
-        sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, _Watcher())
+    for theirs, ours in _NEEDS.items():
+        if theirs in sys.modules:
+            import_module(ours)

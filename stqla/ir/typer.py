@@ -44,13 +44,19 @@ class Typer:
                 )
         self.values = {n: self._define(scope.declared[n], c) for n, c in resolved.values.items()}
         self.inits = {n: self._define(scope.inits[n], c) for n, c in resolved.inits.items()}
+        self.kind = "const"  # The rest is made of numbers.
         self.sizes = {n: run(c, self._build).node for n, c in resolved.sizes.items()}
         self.bounds = [run(code, self._build).node for code in resolved.bounds]
+
+    @property
+    def is_initial(self) -> bool:
+        """Whether the statement at hand gives a parameter's initial value."""
+        return self.kind in WEIGHTS
 
     def _define(self, statement: Statement, code: Code) -> Definition:
         name, spaces, scope = statement.name, self.spaces, self.scope
         self.owner, faults = name, len(scope.faults)
-        self.kind, self.is_initial = statement.kind, statement.kind in WEIGHTS
+        self.kind = statement.kind
         expr, found, span = run(code, self._build)
         if name in spaces.signatures:
             axes = tuple(dict.fromkeys(axis for side in spaces.signatures[name] for axis in side))
