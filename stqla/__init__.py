@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from stqla.catalog import load, parse
     from stqla.diagnostics import CellError, CellWarning
     from stqla.ir.cell import Cell
-    from stqla.nn import Recurrent, compile, from_torch, unpickle
+    from stqla.nn import Recurrent, compile, from_onnx, from_torch, unpickle
     from stqla.report import Report, check
+    from stqla.shipping.c import to_c
+    from stqla.shipping.stream import Stream, freeze
 
 __all__ = [
     "Cell",
@@ -18,11 +20,15 @@ __all__ = [
     "CellWarning",
     "Recurrent",
     "Report",
+    "Stream",
     "check",
     "compile",
+    "freeze",
+    "from_onnx",
     "from_torch",
     "load",
     "parse",
+    "to_c",
     "unpickle",
 ]
 
@@ -33,11 +39,15 @@ _HOMES = {
     "CellWarning": "diagnostics",
     "Recurrent": "nn",
     "Report": "report",
+    "Stream": "shipping.stream",
     "check": "report",
     "compile": "nn",
+    "freeze": "shipping.stream",
+    "from_onnx": "nn",
     "from_torch": "nn",
     "load": "catalog",
     "parse": "catalog",
+    "to_c": "shipping.c",
     "unpickle": "nn",
 }
 

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parent.parent
 LAYERS = """
     graphs tasks fusion storage cache forks diagnostics primitives syntax ir expansion catalog
     analysis display
-    report testing step schedule codegen targets compiler runtime autoload nn capacity measure dmm
-    training cli __main__ __init__
+    report testing step schedule codegen targets compiler runtime autoload nn shipping capacity
+    measure dmm training cli __main__ __init__
 """.split()  # noqa: SIM905
 PROGRAM = """
 import torch, stqla, sys
