@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stqla.ir.cell import Cell
-from stqla.nn.convert import _WEIGHT_HOOKS, _hooks
+from stqla.nn.convert import WEIGHT_HOOKS, hooks_of
 from stqla.nn.module import Recurrent
 from stqla.nn.ports import Shapes, shapes_of
 from stqla.runtime.reference import evaluate, shape_of
@@ -122,8 +122,8 @@ def _check_shippable(module: Recurrent) -> None:
                 f"cannot ship this {name}, which overrides forward; load its weights into a plain "
                 "module, and ship that"
             )
-        hooks = [h for h in _hooks(each, "forward_pre") if type(h).__call__ not in _WEIGHT_HOOKS]
-        if hooks := hooks + _hooks(each, "forward"):
+        hooks = [h for h in hooks_of(each, "forward_pre") if type(h).__call__ not in WEIGHT_HOOKS]
+        if hooks := hooks + hooks_of(each, "forward"):
             raise ValueError(
                 f"cannot ship this {name}, whose hook {hooks[0]!r} may change what it computes; "
                 "remove the hook first"
@@ -137,7 +137,7 @@ def _parameters(module: Recurrent, leaves: tuple[Value, ...]) -> dict[Value, Ten
     try:
         module.eval()
         for layer in module._layers():
-            for hook in _hooks(layer, "forward_pre"):
+            for hook in hooks_of(layer, "forward_pre"):
                 hook(layer, ())
             tensors += layer._tensors()
     finally:

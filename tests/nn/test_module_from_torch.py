@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 import types
+from copy import deepcopy
 
 import pytest
 import torch
@@ -73,8 +74,35 @@ def test_conversion_keeps_the_mode_and_frozen_weights_and_shares_no_memory():
     assert frozen == {"l1.Whr", "l1.Whz", "l1.Whn"}
     everything = [*ours.parameters(), *theirs.parameters()]
     assert len({p.untyped_storage().data_ptr() for p in everything}) == len(everything)
-    with pytest.raises(TypeError, match="LSTMCell"):
-        stqla.from_torch(nn.LSTMCell(3, 5))
+    with pytest.raises(TypeError, match="but got Linear"):
+        stqla.from_torch(nn.Linear(3, 5))
+
+
+CELLS = {
+    "lstm": lambda: nn.LSTMCell(3, 5),
+    "gru": lambda: nn.utils.parametrizations.weight_norm(nn.GRUCell(3, 5), "weight_hh"),
+    "tanh": lambda: nn.RNNCell(3, 5),
+    "relu": lambda: nn.RNNCell(3, 5, bias=False, nonlinearity="relu"),
+}
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_a_cell_keeps_its_call_and_can_take_a_sequence(kind):
+    theirs, x = CELLS[kind]().double(), torch.randn(4, 2, 3).double()
+    ours = stqla.from_torch(theirs)
+    close(ours(x[0, 0]), theirs(x[0, 0]))
+    close(ours(x[0], ours.initial_state(2)), theirs(x[0]))
+    found, expected = [None], [None]
+    for x_t in x.requires_grad_():
+        found.append(ours(x_t, hx=found[-1]))
+        expected.append(theirs(x_t, hx=expected[-1]))
+    close(found, expected)
+    close(*(torch.autograd.grad(loss(states[1:]), x) for states in (found, expected)))
+    outputs = torch.stack([tree_leaves(state)[0] for state in expected[1:]])
+    close(deepcopy(ours).sequence(x), (outputs, expected[-1]))
+    close(ours.step(x[1], found[1]), (outputs[1], expected[2]))
+    with pytest.raises(ValueError, match="but got 3 dimensions"):
+        ours(x)
 
 
 class Squared(nn.Module):
