@@ -178,6 +178,13 @@ class Kernel:
         self.arrays.append(Array(self, f"a{len(self.arrays)}", size, type, vector))
         return self.arrays[-1]
 
+    def stored(self, integers: Sequence[Operand]) -> Reg:
+        """The address of a new array that holds them."""
+        array = self.array(len(integers), "int")
+        for i, value in enumerate(integers):
+            array[i] = value
+        return array.address()
+
     # Control flow
 
     @property
@@ -298,6 +305,8 @@ class Kernel:
             return self.integer(_FOLDS[op](*known))
         if (op == "mul" and 0 in known) or (op == "mod" and known[1] == 1):
             return self.integer(0)
+        if op in ("div", "mod") and known[0] == 0:
+            return args[0]
         neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
         if neutral is not None and known[1] == neutral:
             return args[0]

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from stqla.analysis.classify import mixes
 from stqla.graphs import reachable
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program, rebuild
+from stqla.step.saving import saved_values
 from stqla.step.value import (
     PORTS,
     Axis,
@@ -22,7 +22,6 @@ from stqla.step.value import (
     stand_in,
     stretch,
 )
-from stqla.step.walks import is_dense
 
 
 class Adjoint(NamedTuple):
@@ -45,8 +44,10 @@ def differentiate(
     names, leaves = set(names), (*forward.inputs, *forward.parameters)
     wanted = {value for value in leaves if value.label.name in names}
     wanted.update(past for past in forward.states if past.label.name in state_names)
-    saved = {value: stand_in("input", "saved", value) for value in _worth_saving(forward) if saves}
-    given = saved | {value.args[0]: saved[value] for value in saved if value.op == "outlet"}
+    kept = saved_values(forward) if saves else {}
+    saved = {form: stand_in("input", "saved", form) for form in kept.values()}
+    given = {value: m.cast(saved[form], value.dtype) for value, form in kept.items()}
+    given |= {value.args[0]: given[value] for value in kept if value.op == "outlet"}
     known = forward.mapped(lambda value, args: given.get(value) or rebuild(value, args))
     flow = _GradientFlow(forward, wanted, known)
 
@@ -73,7 +74,7 @@ def differentiate(
     )
     states = {state: gradient(past) for past, state in carried.items()}
 
-    replayable = {past: known[new] for past, new in forward.states.items() if past not in saved}
+    replayable = {past: known[new] for past, new in forward.states.items() if past not in kept}
     nexts = replayable | states
     pinned = tuple(known[value] for value in forward.pinned)
     roots = [*outputs.values(), *gradients.values(), *states, *pinned]
@@ -95,22 +96,6 @@ def differentiate(
 def carried_gradient(past: Value) -> Value:
     """The state of an adjoint that holds the gradient of a forward one."""
     return replace(past, label=past.label._replace(role="gradient"))
-
-
-def _worth_saving(program: Program) -> list[Value]:
-    """What mixes coordinates, and the states that no sweep can replay. Of a loop with ports, that
-    is only its outlets, since a chunk computes nothing else that a step does."""
-    reads = [value.args[0] for value in program.values if value.op == "outlet"]
-    enclosed = reachable(reads, lambda value: () if value.op == "inlet" else program.sources(value))
-    loops = [loop.nodes for loop in program.separation.loops]
-    dense = {value for loop in loops if is_dense(loop) for value in loop}
-
-    def costly(value: Value) -> bool:
-        if value.op == "past":
-            return value.is_line or value in dense
-        return value.op == "outlet" or (value.varies and mixes(value) and value not in enclosed)
-
-    return list(filter(costly, program.values))
 
 
 class _GradientFlow:

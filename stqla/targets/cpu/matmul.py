@@ -4,30 +4,27 @@ A dense loop cannot call PyTorch at each step, and a chunk's products must start
 nothing to launch. A row `a[t, b]` belongs to step t and batch entry b.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from stqla.codegen.kernel import Array, Kernel, Operand, Reg
-from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.packing import Packer
+from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.targets.cpu import outer
+from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
+from stqla.targets.cpu.packing import Packer, RowCursor, even_block
 from stqla.targets.cpu.share import part_of
 
-ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
-GRADIENT_DEPTH, GRADIENT_COLUMNS = 512, 1024  # of the operand that a gradient packs in one go
 MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
 DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
-# Routines that pack as they go borrow `spare` memory, since the stack may be too small.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
 _GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
 # Of the columns of a matrix that is read in place. Those of a complex one's parts lie 2 apart.
 SPACINGS = (1, 2)
 # Those that cells call.
 ROUTINES = (
-    "outer",
-    "add",
+    *outer.ROUTINES,
     *(f"{name}{n}" for name in ("pack", "product", "dot") for n in SPACINGS),
 )
 
@@ -36,7 +33,8 @@ Part = tuple[Operand, Reg]  # the start and the end of a range
 
 def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from tiles.kernels()
-    yield from (routine(tiles) for routine in (_multiply, _outer, _add))
+    yield from outer.kernels(tiles)
+    yield _multiply(tiles)
     yield from (routine(tiles, n) for routine in (_pack, _product, _dot) for n in SPACINGS)
 
 
@@ -44,11 +42,6 @@ def spare_for_product(k: Kernel, tiles: MatmulTiles, depth: int) -> Operand:
     """Room for a block of rows, if they have to be paired."""
     vectors = ROW_BLOCK * _paired_pitch(tiles, depth) // tiles.lanes
     return k.array(vectors, vector=True).address() if tiles.paired else 0
-
-
-def spare_for_gradient(k: Kernel, tiles: MatmulTiles, width: int) -> Reg:
-    columns = -(-min(width, GRADIENT_COLUMNS) // tiles.panel) * tiles.panel
-    return k.array((ROW_BLOCK + columns) * GRADIENT_DEPTH).address()
 
 
 def _paired_pitch(tiles: MatmulTiles, depth: Any) -> Any:
@@ -119,13 +112,16 @@ def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
 
 
 def _multiply(tiles: MatmulTiles) -> Kernel:
-    """c[t, b, first:last] (+)= a packed matrix @ a[t, b, :depth]. `first` begins a panel."""
+    """c[t, b, first:last] (+)= a packed matrix @ a[t, b, :depth]. `first` begins a panel.
+
+    The caller lends `spare` memory for paired rows, since the stack may be too small.
+    """
     k, parameters = tiles.start("multiply", f"{_PRODUCT} spare")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     packed, depth, first, last, adds, spare = rest
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
-    cursor, size, packed_depth = _RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
-    block, panel_bytes = _even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
+    cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
+    block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)
         with k.loop(0, count) as i:
@@ -158,7 +154,7 @@ def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
     with k.loop(first, last, DOTS_AT_ONCE) as n:
         outputs = [k.min(n + i, last - 1) for i in range(DOTS_AT_ONCE)]
         lines = [matrix + output * pitch * size for output in outputs]
-        cursor = _RowCursor(k, rows)
+        cursor = RowCursor(k, rows)
         with k.loop(0, steps * rows):
             t, b = cursor.next()
             x, y = a + (t * a_step + b * a_row) * size, c + (t * c_step + b * c_row) * size
@@ -174,84 +170,3 @@ def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
             for i, output in enumerate(outputs):
                 k.store(before[i] + k.reduce("add", sums[i]), y, output, real)
     return k
-
-
-def _outer(tiles: MatmulTiles) -> Kernel:
-    """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b, :depth]
-
-    The rows of the batch are the depth of this product. It packs a into panels, and c into narrow
-    ones of a single vector, down whose lanes the tiles walk.
-    """
-    k, parameters = tiles.start("outer", f"{_PRODUCT} spare pitch")
-    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, width, first, last, adds, spare, pitch = rest
-    size, lanes, packer = tiles.size, tiles.lanes, Packer(k, tiles)
-    most = GRADIENT_DEPTH * (1 + tiles.paired)
-    a_rows, c_rows = k.array(most, "int"), k.array(most, "int")
-    scalars, lines = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
-    panels = spare + ROW_BLOCK * GRADIENT_DEPTH * size
-
-    def from_column(table: Array, column: Reg) -> Callable[[Reg], Reg]:
-        return lambda d: table[d] + column * size
-
-    cursor, block = _RowCursor(k, rows), _even_block(steps * rows, most)
-    with k.when(k.lt(first, last)), k.loop(0, steps * rows, block) as done:
-        depth = k.min(steps * rows - done, block)
-        panel_bytes = tiles.panel_bytes(depth)
-        with k.loop(0, depth) as d:
-            t, b = cursor.next()
-            a_rows[d] = a + (t * a_step + b * a_row) * size
-            c_rows[d] = c + (t * c_step + b * c_row) * size
-        with k.loop(0, width, GRADIENT_COLUMNS) as left:
-            columns = k.min(width - left, GRADIENT_COLUMNS)
-            packer.rows(panels, from_column(a_rows, left), depth, columns, tiles.panel)
-            with k.loop(first, last, ROW_BLOCK) as top:
-                count = k.min(last - top, ROW_BLOCK)
-                packer.rows(spare, from_column(c_rows, top), depth, count, lanes)
-                with k.loop(0, count) as i:
-                    narrow = spare + i // lanes * packer.panel_bytes(depth, lanes)
-                    scalars[i] = narrow + i % lanes * size
-                    lines[i] = matrix + ((top + i) * pitch + left) * size
-                pace = tiles.pace(k, count)
-                with k.loop(0, columns, tiles.panel) as column:
-                    panel = panels + column // tiles.panel * panel_bytes
-                    k.call(
-                        tiles.name("strip"),
-                        *(count, scalars.address(), lines.address(), 0, lanes),
-                        *(panel, tiles.packed_depth(depth), column),
-                        *(k.min(columns - column, tiles.panel), adds + done),
-                        *(panel + panel_bytes, pace),
-                    )
-    return k
-
-
-def _add(tiles: MatmulTiles) -> Kernel:
-    """total[first:last] (+)= each of `count` parts, which lie `stride` bytes apart, in order."""
-    k, parameters = tiles.start("add", "total parts stride count first last adds")
-    total, parts, stride, count, first, last, adds = parameters
-    with k.loop(0, count) as part:
-        for i, lanes in k.vectors(first, last):
-            where = i, tiles.real, 1, lanes
-            so_far = k.where(adds + part, k.load(total, *where), 0.0)
-            k.store(so_far + k.load(parts + part * stride, *where), total, *where)
-    return k
-
-
-class _RowCursor:
-    """Walks through the rows of one step after another, with no division."""
-
-    def __init__(self, k: Kernel, rows: Reg) -> None:
-        self.k, self.rows, self.position = k, rows, k.array(2, "int")
-        self.position[0] = self.position[1] = 0
-
-    def next(self) -> tuple[Reg, Reg]:
-        k, t, b = self.k, self.position[0], self.position[1]
-        wraps = k.eq(b + 1, self.rows)
-        self.position[0], self.position[1] = k.where(wraps, t + 1, t), k.where(wraps, 0, b + 1)
-        return t, b
-
-
-def _even_block(depth: Reg, most: int) -> Reg:
-    """Blocks of one size, since a short last block would cost nearly as much as a full one."""
-    blocks = (depth + (most - 1)) // most
-    return (depth + blocks - 1) // blocks

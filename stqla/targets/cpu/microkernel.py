@@ -17,6 +17,7 @@ from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import BYTES
 
 HEIGHT = 6  # rows of a full tile
+ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 SUMS_IN_FLIGHT = 8  # With fewer, each multiply-add has to wait for the one before.
 ZIPS = ("zip_low", "zip_high")
 _TILE = "count a_rows c_rows a_start a_stride panel depth c_start columns adds"

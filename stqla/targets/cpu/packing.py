@@ -22,20 +22,29 @@ class Packer(NamedTuple):
         """packed[p, d, j] = row(d)[p * width + j], in panels that are `width` columns wide."""
         k, tiles = self.k, self.tiles
         half, panel_bytes = tiles.packed_depth(depth), self.panel_bytes(depth, width)
-        with (
-            k.loop(0, half, BAND) as band,
-            k.loop(0, (columns + (width - 1)) // width) as p,
-            k.loop(band, k.min(band + BAND, half)) as d,
-        ):
-            line = packed + p * panel_bytes + d * (width * tiles.size)
-            for j in range(0, width, tiles.lanes):
-                column = p * width + j
-                vector = self._load(row(d), column, columns - column)
-                if tiles.paired:  # The last of an odd number of rows is paired with zeros.
-                    count = k.where(k.lt(d + half, depth), columns - column, 0)
-                    later = self._load(row(k.min(d + half, depth - 1)), column, count)
-                    vector = k.emit("pair", [vector, later], "real", True)
-                k.store(vector, line, j, tiles.real, 1)
+
+        def copy(band: Reg, p: Reg, left: Reg | None) -> None:
+            with k.loop(band, k.min(band + BAND, half)) as d:
+                line = packed + p * panel_bytes + d * (width * tiles.size)
+                for j in range(0, width, tiles.lanes):
+                    column, count = p * width + j, left and left - j
+                    vector = load(d, column, count)
+                    if tiles.paired:  # The last of an odd number of rows is paired with zeros.
+                        later = load(k.min(d + half, depth - 1), column, count)
+                        later = k.where(k.lt(d + half, depth), later, 0.0)
+                        vector = k.emit("pair", [vector, later], "real", True)
+                    k.store(vector, line, j, tiles.real, 1)
+
+        def load(d: Reg, column: Reg, count: Reg | None) -> Reg:
+            soon = row(k.min(d + BAND, depth - 1)) + column * (self.spacing * tiles.size)
+            k.do("prefetch", [soon, 1])
+            return self._load(row(d), column, count)
+
+        with k.loop(0, half, BAND) as band:
+            with k.loop(0, columns // width) as p:
+                copy(band, p, None)
+            with k.when(columns % width):
+                copy(band, columns // width, columns % width)
 
     def panel_bytes(self, depth: Reg, width: int) -> Reg:
         return self.tiles.panel_bytes(depth) // (self.tiles.panel // width)
@@ -71,3 +80,24 @@ class Packer(NamedTuple):
 
     def _load(self, row: Reg, index: Reg, count: Operand | None) -> Reg:
         return self.k.load(row, index * self.spacing, self.tiles.real, self.spacing, count)
+
+
+class RowCursor:
+    """Walks through the rows of one step after another, from the `first`, with few divisions."""
+
+    def __init__(self, k: Kernel, rows: Reg, first: Operand = 0) -> None:
+        self.k, self.rows, self.position = k, rows, k.array(2, "int")
+        first = k.integer(first)
+        self.position[0], self.position[1] = first // rows, first % rows
+
+    def next(self) -> tuple[Reg, Reg]:
+        k, t, b = self.k, self.position[0], self.position[1]
+        wraps = k.eq(b + 1, self.rows)
+        self.position[0], self.position[1] = k.where(wraps, t + 1, t), k.where(wraps, 0, b + 1)
+        return t, b
+
+
+def even_block(depth: Reg, most: int) -> Reg:
+    """Blocks of one size, since a short last block would cost nearly as much as a full one."""
+    blocks = (depth + (most - 1)) // most
+    return (depth + blocks - 1) // blocks

@@ -1,22 +1,28 @@
 """Writes a plan's passes of products, as calls to the routines in matmul.py."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
+from stqla.graphs import reachable
 from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Gradients, Plan, Product, Products, unlooped
 from stqla.schedule.ref import Ref
 from stqla.step.value import count, strides_of
-from stqla.targets.cpu.matmul import spare_for_gradient, spare_for_product
+from stqla.targets.cpu import outer
+from stqla.targets.cpu.matmul import spare_for_product
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.packing import even_block
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
 BAND = 8  # rows of a matrix that stay in cache while each part of them is read
+
+RowsOf = Callable[[Ref, Operand], tuple[Operand, ...]]
+"""Gives the address of a column in the first row of a turn, and the two strides between rows."""
 
 
 class ProductWriter:
@@ -49,7 +55,7 @@ class ProductWriter:
         k, (first, last) = share.k, share.part(terms[0].height, BAND)
         with k.loop(first, last, BAND) as row:
             for p in terms:
-                with self._ends(share, p, 0) as (_, ends):
+                with self._ends(share, p) as ends:
                     band = share.base(p.matrix), p.width, row, k.min(row + BAND, last)
                     k.call(self._reader("dot", p), *ends, *band, int(p.adds), p.matrix.strides[1])
 
@@ -62,7 +68,7 @@ class ProductWriter:
             self.packed[key] = p, self.packed[key][1]
         is_packed = self._is_packed(share, p)
         matrix = share.k.where(is_packed, self._packed_at(share, p), share.base(p.matrix))
-        with self._ends(share, p, 0) as (_, ends):
+        with self._ends(share, p) as ends:
             share.k.call(
                 self._reader("product", p),
                 *ends,
@@ -79,25 +85,52 @@ class ProductWriter:
             share.k.call(self._reader("pack", p), *places, *shape, *share.part(panels), *gaps)
 
     def gradients(self, share: Share, gradients: Gradients) -> None:
-        k = share.k
-        spare = spare_for_gradient(k, self.tiles, max(p.width for p in gradients.each))
+        k, tiles, related = share.k, self.tiles, _related(gradients.each)
         for p in gradients.each:
             if p.matrix not in self.copies:
                 self.copies[p.matrix] = p, self.copy_bytes
                 self.copy_bytes += self._copy_size(p)
-            copy = self._copies_at(share, p) + (share.group - 1) * self._copy_size(p)
-            matrix = k.where(share.group, copy, share.base(p.matrix))
-            stride, pitch, _ = (  # A copy has no gaps.
-                own if own == compact else k.where(share.group, compact, own)
-                for own, compact in zip(p.matrix.strides, strides_of(p.matrix.axes), strict=True)
-            )
-            adds = k.where(share.turn, 1, k.where(share.opens(share.window), int(p.adds), 1))
-            with k.loop(0, p.blocks) as i, self._ends(share, p, i) as (earlier, ends):
-                k.call(
-                    self.tiles.name("outer"),
-                    *(*ends, matrix + i * (stride * self.size), p.width),
-                    *(*share.part(p.height), adds + earlier, spare, pitch),
-                )
+        most = max(outer.offsets(tiles, _operands(each).values())[-1] for each in related)
+        spare = k.array(most // (tiles.lanes * self.size), vector=True).address()
+        begun: set[Ref] = set()
+        for each in related:
+            with k.loop(0, each[0].blocks) as block:
+                self._outer_products(share, each, block, spare, begun)
+
+    def _outer_products(
+        self, share: Share, each: list[Product], block: Reg, spare: Reg, begun: set[Ref]
+    ) -> None:
+        """One block of some related gradients. It packs each factor once."""
+        k, tiles, widths = share.k, self.tiles, _operands(each)
+        offsets = outer.offsets(tiles, widths.values())
+        panels = {operand: spare + offsets[i] for i, operand in enumerate(widths)}
+        with self._turns(share, each[0].repeats) as (turn, others, rows_of):
+            count = others * share.rows
+            size = even_block(count, outer.most_rows(tiles))
+            with k.loop(0, count, size) as done:
+                span = share.rows, done, k.min(count - done, size)
+                goes_on = k.where(share.opens(share.window), share.turn + turn + done, 1)
+                for operand, width in widths.items():
+                    rows = rows_of(operand, block * width)
+                    k.call(tiles.name("operand"), *rows, *span, width, panels[operand])
+                for result, height in {p.result: p.height for p in each}.items():
+                    table, own = [], [p for p in each if p.result == result]
+                    for p in own:
+                        place = *self._gradient_at(share, p, block), goes_on + (p.matrix in begun)
+                        table += panels[p.operand], p.width, *place
+                        begun.add(p.matrix)
+                    rows, terms = rows_of(result, block * height), (k.stored(table), len(own))
+                    k.call(tiles.name("outer"), *rows, *span, *share.part(height), *terms, spare)
+
+    def _gradient_at(self, share: Share, p: Product, block: Reg) -> tuple[Reg, Operand]:
+        """The address and the pitch of a block of the group's own gradient."""
+        k = share.k
+        copy = self._copies_at(share, p) + (share.group - 1) * self._copy_size(p)
+        stride, pitch, _ = (  # A copy has no gaps.
+            own if own == compact else k.where(share.group, compact, own)
+            for own, compact in zip(p.matrix.strides, strides_of(p.matrix.axes), strict=True)
+        )
+        return k.where(share.group, copy, share.base(p.matrix)) + block * stride * self.size, pitch
 
     def add_copies(self, share: Share) -> None:
         """Adds the later groups' gradients to the first one's."""
@@ -124,33 +157,33 @@ class ProductWriter:
             begun.add(total)
 
     @contextmanager
-    def _ends(
-        self, share: Share, p: Product, block: Operand
-    ) -> Iterator[tuple[Reg, list[Operand]]]:
-        """Gives the operand and the result, each with two strides, and then the two extents.
+    def _ends(self, share: Share, p: Product) -> Iterator[list[Operand]]:
+        """Gives the operand and the result, each with two strides, and then the two extents."""
+        with self._turns(share, p.repeats) as (_, others, rows_of):
+            yield [*rows_of(p.operand, 0), *rows_of(p.result, 0), others, share.rows]
 
-        A routine takes two of the steps, the rows and the repeats. The fewer of the steps and the
-        repeats are looped over here, so the number of earlier turns comes first.
-        """
+    @contextmanager
+    def _turns(self, share: Share, repeats: int) -> Iterator[tuple[Reg, Operand, RowsOf]]:
+        """A routine takes two of the steps, the rows and the repeats. This loops over the fewer of
+        the steps and the repeats, and gives the turn and the number of the others."""
         k, steps = share.k, share.window.stop - share.window.start
 
         def choose(step: Operand, repeat: Operand) -> tuple[Operand, Operand]:
             """The one that is looped over here, and the other."""
-            if p.repeats == 1:
+            if repeats == 1:
                 return repeat, step
-            few = k.lt(steps, p.repeats)
+            few = k.lt(steps, repeats)
             return k.where(few, step, repeat), k.where(few, repeat, step)
 
-        turns, others = choose(steps, p.repeats)
+        def rows_of(ref: Ref, column: Operand) -> tuple[Operand, ...]:
+            corner = share.row(ref, share.window, share.window.start, 0)
+            step, row = share.strides(ref)
+            looped, other = choose(step, ref.strides[0])
+            return corner + (turn * looped + column) * self.size, other, row
+
+        turns, others = choose(steps, repeats)
         with k.loop(0, turns) as turn:
-            ends: list[Operand] = []
-            for ref, width in ((p.operand, p.width), (p.result, p.height)):
-                corner = share.row(ref, share.window, share.window.start, 0)
-                step, row = share.strides(ref)
-                outer, inner = choose(step, ref.strides[0])
-                corner += block * (width * self.size) + turn * outer * self.size
-                ends += [corner, inner, row]
-            yield turn, [*ends, others, share.rows]
+            yield turn, others, rows_of
 
     def _reader(self, routine: str, p: Product) -> str:
         """The version of a routine that suits the spacing of the matrix's columns."""
@@ -168,6 +201,27 @@ class ProductWriter:
 
     def _copies_at(self, share: Share, p: Product) -> Reg:
         return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)
+
+
+def _operands(each: list[Product]) -> dict[Ref, int]:
+    return {p.operand: p.width for p in each}
+
+
+def _related(each: list[Product]) -> list[list[Product]]:
+    """The products in sets that are linked by common factors, and have the same blocks."""
+    factors = {p: [("operand", p.operand, p.blocks), ("result", p.result, p.blocks)] for p in each}
+    readers = defaultdict(list)
+    for p in each:
+        for factor in factors[p]:
+            readers[factor].append(p)
+    first: dict[Product, Product] = {}  # of each one's set
+    sets = defaultdict(list)
+    for p in each:
+        if p not in first:
+            linked = reachable([p], lambda q: chain(*(readers[factor] for factor in factors[q])))
+            first |= dict.fromkeys(linked, p)
+        sets[first[p]].append(p)
+    return list(sets.values())
 
 
 def _interleaved(plan: Plan) -> dict[Ref, list[Product]]:

@@ -1,0 +1,56 @@
+"""Chooses what a forward run saves for the backward one, and in which precision."""
+
+from stqla.analysis.classify import mixes
+from stqla.graphs import reachable
+from stqla.primitives import PRIMITIVES
+from stqla.step.program import Program
+from stqla.step.value import INDEXING, PORTS, Value, m
+from stqla.step.walks import is_dense
+
+MOVES = (*INDEXING, "spread", "cast", "where", "past")  # These do no arithmetic.
+# Backward must find exactly what forward had here. These functions or their slopes jump, and the
+# walks and loops with ports are saved or replayed along with their arguments.
+EXACTING = {
+    *("lt", "le", "eq", "ne", "ge", "gt", "sign", "floor", "ceil", "round", "remainder"),
+    *("relu", "abs", "max", "min", "clamp", "amax", *PORTS),
+    *(name for name, primitive in PRIMITIVES.items() if primitive.ordered),
+}
+
+
+def saved_values(program: Program) -> dict[Value, Value]:
+    """Each value that is saved, and the form in which it is written.
+
+    Under half precision, that is a rounded copy of a product, or of a state that only products
+    read. Forward itself goes on with the exact value.
+    """
+    saved = {value: value for value in _worth_saving(program)}
+    if not program.half:
+        return saved
+
+    def sources_of(readers: list[Value]) -> set[Value]:
+        """All that they are computed from, as far back as the last products."""
+        first = [source for value in readers for source in program.sources(value)]
+        return set(reachable(first, lambda v: () if v.op == "matmul" else program.sources(v)))
+
+    exact = sources_of([value for value in program.values if value.op in EXACTING])
+    computed = sources_of([value for value in program.values if value.op not in (*MOVES, "matmul")])
+    for value in saved:
+        if value not in {"matmul": exact, "past": computed}.get(value.op, saved):
+            saved[value] = m.cast(m.copy(value), program.half)
+    return saved
+
+
+def _worth_saving(program: Program) -> list[Value]:
+    """What mixes coordinates, and the states that no sweep can replay. Of a loop with ports, that
+    is only its outlets, since a chunk computes nothing else that a step does."""
+    reads = [value.args[0] for value in program.values if value.op == "outlet"]
+    enclosed = reachable(reads, lambda value: () if value.op == "inlet" else program.sources(value))
+    loops = [loop.nodes for loop in program.separation.loops]
+    dense = {value for loop in loops if is_dense(loop) for value in loop}
+
+    def costly(value: Value) -> bool:
+        if value.op == "past":
+            return value.is_line or value in dense
+        return value.op == "outlet" or (value.varies and mixes(value) and value not in enclosed)
+
+    return list(filter(costly, program.values))

@@ -1,0 +1,91 @@
+"""The routines for the gradients of matrices, which are sums of outer products c[t, b] ⊗ a[t, b].
+
+The rows are the depth of such a product. Each routine takes `depth` of them, from the one at
+`done`, where every step has `rows`. Both factors are packed: a into panels, and c into narrow ones
+of a single vector, down whose lanes the tiles walk.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from stqla.codegen.kernel import Array, Kernel, Reg
+from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
+from stqla.targets.cpu.packing import Packer, RowCursor
+
+PACKED_DEPTH = 512  # of the panels, at most
+ROUTINES = "operand", "outer", "add"
+TERM = "panels", "width", "matrix", "pitch", "adds"
+_FACTOR = "start step row rows done depth"
+
+
+def kernels(tiles: MatmulTiles) -> Iterator[Kernel]:
+    yield from (routine(tiles) for routine in (_operand, _outer, _add))
+
+
+def most_rows(tiles: MatmulTiles) -> int:
+    return PACKED_DEPTH * (2 if tiles.paired else 1)
+
+
+def offsets(tiles: MatmulTiles, widths: Iterable[int]) -> list[int]:
+    """Where each packed operand starts in the caller's `spare` memory, and last where that ends.
+    A block of c comes before them."""
+    sizes = (tiles.packed_bytes(columns, most_rows(tiles)) for columns in (ROW_BLOCK, *widths))
+    return list(accumulate(sizes))
+
+
+def _operand(tiles: MatmulTiles) -> Kernel:
+    """Packs a[:width]."""
+    k, (*factor, depth, width, panels) = tiles.start("operand", f"{_FACTOR} width panels")
+    table = _addresses(k, tiles, *factor, depth)
+    Packer(k, tiles).rows(panels, table.__getitem__, depth, width, tiles.panel)
+    return k
+
+
+def _outer(tiles: MatmulTiles) -> Kernel:
+    """matrix[first:last] (+)= Σ c[first:last] ⊗ a, for each `TERM` of `count`, which share c."""
+    k, parameters = tiles.start("outer", f"{_FACTOR} first last terms count spare")
+    *factor, depth, first, last, terms, count, spare = parameters
+    size, lanes, packer = tiles.size, tiles.lanes, Packer(k, tiles)
+    table, panel_bytes = _addresses(k, tiles, *factor, depth), tiles.panel_bytes(depth)
+    scalars, lines = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
+    with k.loop(first, last, ROW_BLOCK) as top:
+        height = k.min(last - top, ROW_BLOCK)
+        pace = tiles.pace(k, height)
+        packer.rows(spare, lambda d: table[d] + top * size, depth, height, lanes)
+        with k.loop(0, height) as i:
+            scalars[i] = spare + i // lanes * packer.panel_bytes(depth, lanes) + i % lanes * size
+        with k.loop(0, count) as term:
+            fields = (k.load(terms, term * len(TERM) + i, "i64") for i in range(len(TERM)))
+            panels, width, matrix, pitch, adds = fields
+            with k.loop(0, height) as i:
+                lines[i] = matrix + (top + i) * pitch * size
+            with k.loop(0, width, tiles.panel) as column:
+                panel = panels + column // tiles.panel * panel_bytes
+                k.call(
+                    tiles.name("strip"),
+                    *(height, scalars.address(), lines.address(), 0, lanes),
+                    *(panel, tiles.packed_depth(depth), column, k.min(width - column, tiles.panel)),
+                    *(adds, panel + panel_bytes, pace),
+                )
+    return k
+
+
+def _addresses(k: Kernel, tiles: MatmulTiles, *factor: Reg) -> Array:
+    start, step, row, rows, done, depth = factor
+    table, cursor = k.array(most_rows(tiles), "int"), RowCursor(k, rows, done)
+    with k.loop(0, depth) as d:
+        t, b = cursor.next()
+        table[d] = start + (t * step + b * row) * tiles.size
+    return table
+
+
+def _add(tiles: MatmulTiles) -> Kernel:
+    """total[first:last] (+)= each of `count` parts, which lie `stride` bytes apart, in order."""
+    k, parameters = tiles.start("add", "total parts stride count first last adds")
+    total, parts, stride, count, first, last, adds = parameters
+    with k.loop(0, count) as part:
+        for i, lanes in k.vectors(first, last):
+            where = i, tiles.real, 1, lanes
+            so_far = k.where(adds + part, k.load(total, *where), 0.0)
+            k.store(so_far + k.load(parts + part * stride, *where), total, *where)
+    return k

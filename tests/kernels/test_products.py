@@ -1,0 +1,111 @@
+"""Matrix products, above all those that round their factors to bfloat16."""
+
+import re
+from dataclasses import astuple
+from math import inf, nan
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+
+import stqla
+from stqla.runtime import routine
+from stqla.targets.cpu import jit, launcher, processor
+from stqla.targets.cpu.microkernel import HEIGHT, MatmulTiles
+from stqla.targets.cpu.processor import Processor, host
+from tests.kernels.awkward import AWKWARD, REARRANGED
+from tests.kernels.harness import Subject, compare
+
+SUM = stqla.parse("cell Sum(x: X) -> h: H\n param W\n h = h[t-1] + W @ x")
+
+
+class Pairing(Processor):
+    """Schedules as Zen 5 does, but prints only what the processor at hand can run."""
+
+    vector_bytes, vector_registers, multiplies_bf16 = 64, 32, True
+
+
+@pytest.fixture
+def pairing(monkeypatch):
+    found = host() if host().multiplies_bf16 else Pairing(*astuple(host()))
+    monkeypatch.setattr(routine, "_routines", {})
+    monkeypatch.setattr(processor, "_detect", lambda: found)
+
+
+def surrounded(tensor, junk):
+    """A view with the same entries, whose rows have junk on both sides."""
+    return torch.nn.functional.pad(tensor, (3, 40), value=junk)[..., 3:-40]
+
+
+def check_sum(width, height, shapes, rounded):
+    """The oracle rounds the factors itself, so only float32's own errors remain."""
+    rnn = stqla.compile(SUM, width, height)
+    (weight,) = rnn.parameters()
+    for steps, batch in shapes:
+        x = surrounded(torch.randn(steps, batch, width), nan).requires_grad_()
+        seed = torch.randint(-1, 2, (steps, batch, height)).bfloat16()  # Its sums are exact.
+        launcher._working_memory(1 << 24)[0].fill_(255)  # NaNs, in any dtype
+        with torch.autocast("cpu"):
+            y, state = rnn(x)
+        found = state["l0.h"], *torch.autograd.grad(y, (x, weight), seed)
+        a, w = (each.detach().to(rounded).double() for each in (x, weight))
+        g = seed.double().flip(0).cumsum(0).flip(0)
+        expected = (a @ w.T).sum(0), g @ w, g.flatten(0, 1).T @ a.flatten(0, 1)
+        for got, exact in zip(found, expected, strict=True):
+            assert (got - exact).abs().max() < 1e-5 * exact.abs().max(), (steps, batch)
+
+
+# Tiles of each height, odd numbers of rows, and several blocks of them.
+SHAPES = [(7, 1), (1, 8), (3, 3), (1, 97), (1, 98), (5, 221)]
+
+
+def test_paired_products_round_only_their_factors(pairing, three_threads):
+    check_sum(97, 131, SHAPES, torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 17), (31, 33), (32, 64), (33, 48), (1601, 1603)])
+def test_paired_products_of_other_sizes(pairing, sizes):
+    check_sum(*sizes, SHAPES, torch.bfloat16)
+
+
+def test_other_processors_round_nothing(older_processor):
+    check_sum(1031, 21, SHAPES, torch.float32)
+
+
+def test_padding_does_not_reach_paired_products(pairing):
+    rnn, lengths = stqla.compile("gru", 67, 131), torch.tensor([9, 4, 0, 1, 7])
+    x, is_padding = torch.randn(9, 5, 67), (torch.arange(9)[:, None] >= lengths)[..., None]
+
+    def run(junk):
+        given = x.masked_fill(is_padding, junk).requires_grad_()
+        with torch.autocast("cpu"):
+            y, _ = rnn(given, lengths=lengths)
+        seed = torch.ones_like(y).masked_fill(is_padding, junk)
+        return y, *torch.autograd.grad(y, (given, *rnn.parameters()), seed)
+
+    for junk in (nan, inf):
+        torch.testing.assert_close(run(junk), run(0), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text", [*AWKWARD.values(), *REARRANGED.values()], ids=[*AWKWARD, *REARRANGED]
+)
+def test_awkward_cells_with_paired_products(pairing, text):
+    compare(Subject(stqla.parse(text), 19, 19, lengths=True, reset=True), 9, 5, torch.bfloat16)
+
+
+@pytest.mark.skipif(host().is_arm, reason="needs LLVM's back end for x86")
+def test_the_inner_loop_on_zen_5_keeps_its_sums_in_registers(monkeypatch):
+    zen = Processor(host().triple, "znver5", ("+avx", "+avx512f", "+avx512bw", "+avx512bf16"))
+    monkeypatch.setattr(processor, "_detect", lambda: zen)
+    monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
+    tiles = MatmulTiles("f32", 16, 4, paired=True)
+    (text,) = jit.compile_objects(k for k in tiles.kernels() if f"tile{HEIGHT}x4" in k.name)
+    (loop,) = (block for block in re.split(r"\n\S+:\n", text) if "vdpbf16ps" in block)
+    assert loop.count("vdpbf16ps") == HEIGHT * 4
+    assert len(re.findall(r"broadcast\w+\s+\S*\(", loop)) == HEIGHT
+    assert (
+        loop.count("zmm") == HEIGHT * 4 * 3 + HEIGHT + 4
+    )  # There are only the panel's loads else.
