@@ -1,0 +1,58 @@
+"""`stqla.to_c`: a trained module as two files of C."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from stqla.nn.module import Recurrent
+from stqla.shipping.snapshot import snapshot
+from stqla.storage import write_atomically
+from stqla.targets.c.files import CFiles, check_name
+from stqla.targets.c.model import StoredMatrix, TrainedModel
+from stqla.targets.rounding import Format, bfloat16_bits, quantised
+
+
+def to_c(
+    module: Recurrent, path: str | os.PathLike[str], weights: Format = "float32"
+) -> tuple[Path, Path]:
+    """Writes the header `path.h` and the source `path.c`, and returns their paths.
+
+    The files' name also starts those of the functions, as in `amp_run`. `weights` is how matrices
+    are stored: as "float32", "bfloat16" or "int8".
+    """
+    folder, name = os.path.split(path)
+    name = name[:-2] if name.endswith((".c", ".h")) else name
+    check_name(name)
+    files = CFiles(_model(module, weights), name)
+    header, source = Path(folder, f"{name}.h"), Path(folder, f"{name}.c")
+    write_atomically(source, files.source.encode("ascii"))
+    write_atomically(header, files.header.encode("ascii"))
+    return header, source
+
+
+def _model(module: Recurrent, format: Format) -> TrainedModel:
+    shot = snapshot(module, format)
+    cell, layers = shot.cell, module.num_layers
+    return TrainedModel(
+        title=f"The cell {cell.name}" + f" in {layers} layers" * (layers > 1),
+        text=str(cell).strip(),
+        inputs=shot.inputs,
+        outputs=shot.outputs,
+        statics=tuple(cell.statics),
+        program=shot.program,
+        prelude=shot.prelude,
+        start=shot.start,
+        noise={name: draw.kind for name, draw in shot.noise.items()},
+        weights=shot.weights,
+        matrices={name: _stored(shot.weights[name], format) for name in shot.matrices},
+        format=format,
+        state=shot.state,
+        names={},
+    )
+
+
+def _stored(matrix: np.ndarray, format: Format) -> StoredMatrix:
+    if format == "int8":
+        return StoredMatrix(*quantised(matrix))
+    return StoredMatrix(bfloat16_bits(matrix) if format == "bfloat16" else matrix)

@@ -1,0 +1,1 @@
+"""Writes a trained model as two files of plain C."""

@@ -1,0 +1,184 @@
+"""Where each value lies: in a constant, the state, a local array or the caller's memory."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stqla.codegen.kernel import Operand, Reg
+from stqla.codegen.tiles import Point
+from stqla.step.value import Axis, Shape, Value, count, strides_of
+from stqla.targets.c.printer import CKernel
+from stqla.targets.c.text import WIDEST, Identifiers, comment, padded, round_up, table
+
+WIDTHS = 4, 8, WIDEST  # the lanes that a build with vectors may have
+SMALL_STATE = 256  # A call works on its own copy of a state with up to this many entries.
+
+
+@dataclass(frozen=True)
+class CPlace:
+    """A value within a region of `size` floats, which starts at `array[origin]`.
+
+    A region that `is_padded` goes on to the end of its last vector.
+    """
+
+    array: str
+    size: int
+    strides: dict[Axis, int]
+    is_padded: bool = False
+    origin: str = ""
+    offset: int = 0
+    step: str = ""  # how far the next step's entries are, if it has them
+
+    @staticmethod
+    def of(
+        array: str, order: Shape, is_padded: bool = False, origin: str = "", step: str = ""
+    ) -> "CPlace":
+        return CPlace(array, count(order), _row_major(order), is_padded, origin, step=step)
+
+    def viewed(self, axes: Shape) -> "CPlace":
+        return replace(self, strides=_row_major(axes))
+
+    def sliced(self, axis: Axis, offset: int, own: Shape) -> "CPlace":
+        stride = self.strides.get(axis, 0)
+        others = {other: step for other, step in self.strides.items() if other != axis}
+        strides = others | _row_major(own, stride)
+        return replace(self, strides=strides, offset=self.offset + offset * stride)
+
+    @property
+    def address(self) -> str:
+        index = " + ".join(str(part) for part in (self.origin, self.offset) if part)
+        return f"&{self.array}[{index}]" if index else self.array
+
+    def load(self, k: CKernel, lane: Axis | None, at: Point) -> Reg:
+        element, index = f"{self.array}[{{}}]", self._index(k, at)
+        if lane is None or lane not in self.strides:
+            return k.expression(element, index)
+        if self._reads_whole(lane):
+            return k.expression(f"load(&{element})", index, vector=True)
+        return k.expression(f"gather(&{element}, {self._lanes(lane, at)})", index, vector=True)
+
+    def store(self, k: CKernel, lane: Axis | None, at: Point, value: Operand) -> None:
+        element, index = f"{self.array}[{{}}]", self._index(k, at)
+        if lane is None or lane not in self.strides:
+            k.statement(f"{element} = {{}};", index, k.cast(value, "real"))
+        elif self._writes_whole(lane):
+            k.statement(f"store(&{element}, {{}});", index, k.splat(value))
+        else:
+            k.statement(
+                f"scatter(&{element}, {self._lanes(lane, at)}, {{}});", index, k.splat(value)
+            )
+
+    def _index(self, k: CKernel, at: Point) -> Reg:
+        start = k.symbol(self.origin) if self.origin else k.integer(0)
+        strides = sorted(self.strides.items(), key=lambda pair: -pair[1])
+        return sum((at[axis] * stride for axis, stride in strides), start) + self.offset
+
+    def _lanes(self, lane: Axis, at: Point) -> str:
+        return f"{self.strides[lane]}, {lanes_left(lane, at)}"
+
+    def _reads_whole(self, lane: Axis) -> bool:
+        """Lanes beyond the axis may read anything that lies within the region."""
+        last = self.offset + sum((a.size - 1) * s for a, s in self.strides.items() if a != lane)
+        return self.strides[lane] == 1 and all(
+            last + round_up(lane.size, lanes) <= round_up(self.size, lanes if self.is_padded else 1)
+            for lanes in WIDTHS
+        )
+
+    def _writes_whole(self, lane: Axis) -> bool:
+        owns_padding = self.is_padded and lane.size == self.size
+        return self.strides[lane] == 1 and (owns_padding or lane.size % WIDEST == 0)
+
+
+def lanes_left(lane: Axis, at: Point) -> str:
+    return f"LEFT({at[lane].name}, {lane.size})" if lane.size % WIDEST else "LANES"
+
+
+def _row_major(axes: Shape, last: int = 1) -> dict[Axis, int]:
+    pairs = zip(axes, strides_of(axes, last), strict=True)
+    return {axis: stride for axis, stride in pairs if axis.size > 1}
+
+
+@dataclass(eq=False)
+class LocalArray:
+    """Working memory for one step, or with a `last_stage`, for each step of a window."""
+
+    name: str
+    length: str
+    floats: int  # for each step, in the widest build
+    last_stage: int | None = None
+    shares: "LocalArray | None" = None  # one that is no longer needed, whose memory it takes
+
+    @property
+    def row(self) -> str:
+        return self.name if self.last_stage is None else f"{self.name}[t]"
+
+
+class StateField(NamedTuple):
+    """A member of the caller's struct. A delay line has `order` for each of its steps."""
+
+    name: str
+    order: Shape
+    copy: str = ""  # the local array that stands in for it during a call
+    position: str = ""  # the member that says where a delay line is read and then written
+
+
+@dataclass
+class CMemory:
+    """A weight or a state gets its order of axes from the first loop that uses it."""
+
+    identifiers: Identifiers
+    weights: dict[str, np.ndarray]
+    constants: list[str] = field(default_factory=list)
+    fields: dict[Value, StateField] = field(default_factory=dict)
+    arrays: list[LocalArray] = field(default_factory=list)
+    generators: list[str] = field(default_factory=list)
+
+    def generator(self, noise: Value) -> str:
+        """Each draw has its own, so that its numbers do not depend on how calls cut the steps."""
+        self.generators.append(self.identifiers.new(f"{noise.label.name} generator"))
+        return self.generators[-1]
+
+    def constant(self, parameter: Value, order: Shape) -> CPlace:
+        title = parameter.label.name.partition("\n")[0]
+        name = self.identifiers.new(title)
+        array = self.weights[parameter.label.name].reshape([axis.size for axis in parameter.axes])
+        entries = array.transpose([*map(parameter.axes.index, order)]).ravel()
+        length = padded(entries.size) if entries.size > 1 else 1
+        self.constants += ["", *comment(described(title, order))]
+        self.constants += table(f"ALIGNED float {name}[{length}]", entries)
+        return CPlace.of(name, order, entries.size > 1)
+
+    def state(self, past: Value, order: Shape) -> CPlace:
+        new, lag, size = self.identifiers.new, past.label.lag, count(order)
+        name = new(past.label.name + f" lag{lag}" * (lag > 1))
+        if past.is_line:
+            self.fields[past] = StateField(name, order, position=(at := new(f"{name} at")))
+            return CPlace.of(f"state->{name}", order, origin=f"state->{at}" + times(size))
+        if size > SMALL_STATE:
+            self.fields[past] = StateField(name, order)
+            return CPlace.of(f"state->{name}", order)
+        self.fields[past] = StateField(name, order, copy := new(f"{name} past"))
+        return CPlace.of(copy, order, size > 1)
+
+    def local(self, name: str, length: str, floats: int, stages: range | None = None) -> LocalArray:
+        """With `stages`, it holds a whole window while those run."""
+        array = LocalArray(
+            self.identifiers.new(name), length, floats, stages[-1] if stages else None
+        )
+        for other in self.arrays if stages else ():
+            is_free = other.last_stage is not None and other.last_stage < stages.start  # type: ignore
+            if is_free and not other.shares and other.length == length:
+                array.shares, other.last_stage = other, array.last_stage
+                break
+        self.arrays.append(array)
+        return array
+
+
+def times(size: int) -> str:
+    return f" * {size}" * (size > 1)
+
+
+def described(name: str, axes: Shape) -> str:
+    sizes = ", ".join(f"{a.name} = {a.size}" if a.name[:1] != "#" else str(a.size) for a in axes)
+    return f"{name}: {sizes}" if axes else name

@@ -1,0 +1,112 @@
+"""Spells names, comments and numbers in C. All that comes from a user passes through here."""
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+COLUMNS = 100
+LONGEST_NAME = 48  # C99 tells names apart by their first 63 characters.
+WIDEST = 16  # the most lanes that a build may have
+
+
+def identifier(text: str) -> str:
+    """Letters, digits and single underscores. It still needs a prefix to be safe as a name."""
+    return "_".join(re.findall("[A-Za-z0-9]+", _ascii(text)))[:LONGEST_NAME].rstrip("_")
+
+
+def _ascii(text: str) -> str:
+    def spelled(match: re.Match[str]) -> str:
+        name = unicodedata.name(match[0], "")
+        if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", name):
+            return greek[2].lower() if greek[1] == "SMALL" else greek[2].title()
+        return "" if unicodedata.combining(match[0]) else f"u{ord(match[0]):04x}"
+
+    return re.sub(r"[^ -~\n]", spelled, unicodedata.normalize("NFKD", text))
+
+
+class Identifiers:
+    """Gives out each name once."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 1)
+
+    def new(self, wanted: str) -> str:
+        name = stem = identifier(wanted)
+        while name in self._counts:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._counts[name] = 1
+        return name
+
+
+def comment(text: str) -> list[str]:
+    """Nothing in the text can end the comment, start another, or join two lines."""
+    text = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", _ascii(text).replace("\\", "|"))
+    lines = [part for line in text.split("\n") for part in wrapped(line, COLUMNS - 6, "") or [""]]
+    if len(lines) == 1:
+        return [f"/* {lines[0]} */"]
+    return [f"/* {lines[0]}", *(f" * {line}".rstrip() for line in lines[1:]), " */"]
+
+
+def wrapped(line: str, width: int = COLUMNS, hanging: str = "    ") -> list[str]:
+    margin = " " * (len(line) - len(line.lstrip())) + hanging
+    return textwrap.wrap(
+        line, width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line and f"  {line}" for line in lines]
+
+
+def block(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+def padded(size: int) -> str:
+    """The size, up to a whole number of the vectors of any build."""
+    return f"PAD({size})" if size % WIDEST else str(size)
+
+
+def round_up(size: int, unit: int = WIDEST) -> int:
+    return -(-size // unit) * unit
+
+
+def literal(number: float) -> str:
+    with np.errstate(over="ignore"):
+        return _literals(np.array([number], np.float32))[0]
+
+
+def _literals(array: np.ndarray) -> list[str]:
+    """Each float has the fewest digits that give its exact value."""
+    if array.dtype.kind != "f":
+        return [*map(hex if array.dtype == np.uint16 else str, array.tolist())]
+    special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
+    with np.printoptions(legacy=False):
+        return [special.get(text) or f"{text}f" for text in array.astype(str).tolist()]
+
+
+def table(declaration: str, array: np.ndarray) -> list[str]:
+    """A constant array. Where its last dimension is declared longer, C fills it with zeros."""
+    if array.ndim == 1 and len(lines := _rows(array)) == 1:
+        return wrapped(f"static const {declaration} = {{{lines[0].rstrip(',')}}};")
+    return [f"static const {declaration} = {{", *indented(_entries(array)), "};"]
+
+
+def _entries(array: np.ndarray) -> Iterator[str]:
+    if array.ndim == 1:
+        yield from _rows(array)
+        return
+    for part in array:
+        first, *rest = _entries(part)
+        lines = [f"{{{first}", *(f" {line}" for line in rest)]
+        yield from (*lines[:-1], f"{lines[-1].rstrip(',')}}},")
+
+
+def _rows(array: np.ndarray) -> list[str]:
+    words = _literals(array)
+    step = (COLUMNS - 6) // (max(map(len, words)) + 2)
+    return [", ".join(words[at : at + step]) + "," for at in range(0, len(words), step)]
