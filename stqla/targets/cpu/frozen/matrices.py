@@ -5,16 +5,23 @@ second, and so on, so a product reads it straight through. Each entry of a resul
 same order in any tile, so it does not depend on how many rows are taken at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, ClassVar
 
 import numpy as np
 
 from stqla.codegen.kernel import Array, Kernel, Reg
 from stqla.schedule.memory import CACHE_LINE
-from stqla.targets.cpu.frozen.narrow import ByteDot, bfloat16_pair, byte_dot, store_low_bytes
+from stqla.targets.cpu.frozen.narrow import (
+    ByteDot,
+    bfloat16_pair,
+    byte_dot,
+    largest_size,
+    neighbours,
+    store_low_bytes,
+)
 from stqla.targets.cpu.processor import Processor
 from stqla.targets.rounding import LEVELS, Format, bfloat16_bits, quantised
 
@@ -131,8 +138,8 @@ class Int8Matrix(Float32Matrix):
 
     @property
     def tallest(self) -> int:
-        crowded = self.dot.registers and self.vectors == 2
-        return TALLEST - self.dot.registers // 2 if crowded else TALLEST
+        """The products need registers of their own."""
+        return TALLEST if self.vectors > 2 else 4
 
     @property
     def groups(self) -> int:
@@ -158,20 +165,24 @@ class Int8Matrix(Float32Matrix):
         return np.dstack([words, self._panels(scales[:, None]).view(np.uint32)]).swapaxes(1, 2)
 
     def quantise(self, k: Kernel, source: Reg, operand: Reg) -> None:
-        """Writes a row of float32 as an operand. A NaN or an infinity ends up in a scale."""
+        """Writes a row of float32 as an operand. A NaN or an infinity ends up in a scale.
+
+        Nothing saturates if the sum of each two neighbours is within the range of a code too.
+        """
         size = self.group_words * WORD
         is_even = size * self.groups == self.depth
         with k.loop(0, self.groups) as group:
             starts = [group * size + i for i in range(0, size, self.lanes)]
             xs = [k.load(source, i, "f32", 1, None if is_even else self.depth - i) for i in starts]
-            scale = k.max(k.reduce("max", _tree(k.max, [*map(k.abs, xs)])) * (1 / LEVELS), TINY)
+            pairs = [x + neighbours(k, x) for x in xs if self.dot.saturates]
+            scale = largest_size(k, xs + pairs) * (1 / LEVELS) + TINY
             codes = [k.fma(x, 1.0 / scale, MAGIC) for x in xs]
             at = operand + group * ((self.group_words + 2) * WORD)
             for i, each in enumerate(codes):
                 store_low_bytes(k, each, at + i * self.lanes)
             start: Any = MAGIC
             if self.dot.offset:
-                total = k.reduce("add", _tree(k.add, [each - MAGIC for each in codes]))
+                total = k.reduce("add", reduce(k.add, [each - MAGIC for each in codes]))
                 start -= total * self.dot.offset
             k.store(scale, at, self.group_words, "f32")
             k.store(start, at, self.group_words + 1, "f32")
@@ -188,7 +199,7 @@ class Int8Matrix(Float32Matrix):
                 weights = self._line(k, panels, group * words + word, vectors, self.vectors, rows)
                 for n, i, j in cells:
                     codes = k.load(own[i], word, "f32")
-                    exact[n] = self.dot(k, exact[n], weights[j], codes, tall=rows > vectors)
+                    exact[n] = self.dot(k, exact[n], weights[j], codes)
             for n, i, _ in cells:
                 sums[n] = k.fma(exact[n] - MAGIC, k.load(own[i], words, "f32"), sums[n])
         scales = self._line(k, panels, self.groups * words, vectors, self.vectors, 0)
@@ -197,11 +208,3 @@ class Int8Matrix(Float32Matrix):
 
 
 MATRICES = {kind.format: kind for kind in (Float32Matrix, Bfloat16Matrix, Int8Matrix)}
-
-
-def _tree(combine: Callable[[Reg, Reg], Reg], values: list[Reg]) -> Reg:
-    """Combines values in pairs, so that few operations wait for each other."""
-    half = len(values) // 2
-    if not half:
-        return values[0]
-    return combine(_tree(combine, values[:half]), _tree(combine, values[half:]))

@@ -1,10 +1,11 @@
 """The instructions that read narrow weights. In the kernel IR, their operands pass for float32."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Kernel, Reg
-from stqla.targets.cpu.assembly import Assembly, type_of
+from stqla.targets.cpu.assembly import Assembly, suffix, type_of, vector_of
 from stqla.targets.cpu.processor import Processor
 
 # LLVM does not always list the dot product among the features of the ARM cores that have it.
@@ -13,17 +14,15 @@ DOT_ARM_CORES = ("apple-m", "neoverse-")
 
 class ByteDot(NamedTuple):
     """How a processor adds, to the int32 in each lane, the four products of its bytes in a vector
-    of weights and in an operand. Every way gives the exact sum."""
+    of weights and in an operand."""
 
-    spelling: Callable[..., str]
+    spelling: Callable[[Assembly, str, str, str], str]
     lanes: int
     offset: int = 0  # that must be added to the weights, to make them unsigned
-    registers: int = 0  # that it needs beyond its arguments, for two vectors of weights
+    saturates: bool = False  # whether each two neighbours' products must add up within int16
 
-    def __call__(self, k: Kernel, total: Reg, weights: Reg, operand: Reg, tall: bool) -> Reg:
-        """`tall` says that the weights meet more operands than the operand meets weights."""
-        factors = [weights, operand] if tall or self.offset else [operand, weights]
-        return _spelled(k, self.spelling, total, *factors)
+    def __call__(self, k: Kernel, total: Reg, weights: Reg, operand: Reg) -> Reg:
+        return _spelled(k, self.spelling, total, weights, operand)
 
 
 def byte_dot(processor: Processor) -> ByteDot:
@@ -31,10 +30,30 @@ def byte_dot(processor: Processor) -> ByteDot:
     if "+avx512vnni" in features or "+avxvnni" in features:
         return ByteDot(_vnni, 16 if "+avx512vnni" in features else 8, offset=128)
     if "+avx2" in features:
-        return ByteDot(_avx2, 8, registers=4)
+        return ByteDot(_avx2, 8, offset=128, saturates=True)
     if processor.is_arm and ("+dotprod" in features or processor.name.startswith(DOT_ARM_CORES)):
         return ByteDot(_neon, 4)
-    return ByteDot(_portable, 4, registers=4)
+    return ByteDot(_portable, 4)
+
+
+def neighbours(k: Kernel, vector: Reg) -> Reg:
+    """Each even lane changes places with the next."""
+    order = vector_of("i32", [lane ^ 1 for lane in range(k.lanes)])
+    return _spelled(k, lambda a, x: a.put(type_of(x), f"shufflevector {x}, {x}, {order}"), vector)
+
+
+def largest_size(k: Kernel, vectors: list[Reg]) -> Reg:
+    """The largest absolute value in any lane. Compared as integers, a NaN is larger than all."""
+
+    def spelling(a: Assembly, *xs: str) -> str:
+        sizes = [a.binary("and", _as(a, x, "i32"), 0x7FFFFFFF) for x in xs]
+        type = type_of(sizes[0])
+        most = reduce(partial(a.call, type, f"llvm.smax.{suffix(type)}"), sizes)
+        return a.convert(
+            "bitcast", a.call("i32", f"llvm.vector.reduce.smax.{suffix(type)}", most), "float"
+        )
+
+    return k.emit("spelled", vectors, "real", False, spelling=spelling)
 
 
 def bfloat16_pair(k: Kernel, pairs: Reg) -> list[Reg]:
@@ -82,11 +101,7 @@ def _neon(a: Assembly, total: str, x: str, y: str) -> str:
 
 
 def _avx2(a: Assembly, total: str, x: str, y: str) -> str:
-    """One factor must be unsigned. With x's signs moved to y, no pair of products saturates."""
-    x, y = _as(a, x, "i8"), _as(a, y, "i8")
-    sizes = a.call("<32 x i8>", "llvm.abs.v32i8", x, "i1 false")
-    signed = a.call("<32 x i8>", "llvm.x86.avx2.psign.b", y, x)
-    pairs = a.call("<16 x i16>", "llvm.x86.avx2.pmadd.ub.sw", sizes, signed)
+    pairs = a.call("<16 x i16>", "llvm.x86.avx2.pmadd.ub.sw", _as(a, x, "i8"), _as(a, y, "i8"))
     ones = "<16 x i16> splat (i16 1)"
     return _accumulated(a, total, a.call("<8 x i32>", "llvm.x86.avx2.pmadd.wd", pairs, ones))
 
