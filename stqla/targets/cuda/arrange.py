@@ -35,13 +35,8 @@ def arrange(plan: Plan) -> Plan:
     rows = _orders([*_saved_neighbours(plan), *_neighbours(plan.passes), *saved])
     placed = {ref for row in rows for ref in row}
 
-    def place_alone(ref: Ref) -> Ref:
-        if ref.role in MOVABLE and ref.buffer not in placed:
-            placed.add(ref.buffer)
-            rows.append([ref.buffer])
-        return ref
-
-    _moved(plan.passes, place_alone)
+    movable = (ref.buffer for ref in places_in(plan.passes) if ref.role in MOVABLE)
+    rows += ([ref] for ref in dict.fromkeys(movable) if ref not in placed)
     footprint = plan.signature.footprint
     row_bytes = footprint.row_bytes | dict.fromkeys((Role.SAVED, *MOVABLE), 0)
     slots = {}
@@ -67,6 +62,13 @@ def arrange(plan: Plan) -> Plan:
         drains=_moved(plan.drains, move),
         sums={move(rows): total for rows, total in plan.sums.items()},
     )
+
+
+def places_in(passes: list[Pass]) -> list[Ref]:
+    """All that they read or write, but for their matrices."""
+    found: list[Ref] = []
+    _moved(passes, lambda ref: found.append(ref) or ref)  # type: ignore[func-returns-value]
+    return found
 
 
 def siblings(products: list[Product]) -> list[list[list[Product]]]:

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from stqla.codegen.frame import Field
-from stqla.schedule.plan import Loop
+from stqla.schedule.plan import Loop, unlooped
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import count
 from stqla.targets.binder import DTYPES, Call
 from stqla.targets.cuda import direct, frame
 from stqla.targets.cuda.device import Function
-from stqla.targets.cuda.driver import Job, Launches, Twinned
+from stqla.targets.cuda.driver import Dense, Launches, Twinned, leaves_of
 from stqla.targets.cuda.frame import ALARMS_AT, FIELDS_AT, HEADER, MAX_FIELDS, TABLE_AT
-from stqla.targets.cuda.grid import Forced, Grid
+from stqla.targets.cuda.grid import Forced, Grid, LoopWay
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.script import STEP, Argument, Launch, Script, bases_of, within
 from stqla.targets.cuda.views import View, Views
@@ -57,9 +57,11 @@ class Chunk:
         self.views = Views(call, self.space, window)
         self.header = self._header()
         self.is_step = call.steps == 1 and not call.signature.backwards  # It packs no weights.
-        self.actions = self._joined(self._parts(tensors))
+        self.actions = self._joined(self._parts(tensors, forced))
         # Most views of the working memory then need no change of dtype.
-        kinds = (DTYPES[j.product.matrix.dtype] for j in source.jobs if isinstance(j, Merged))
+        kinds = (
+            DTYPES[j.product.matrix.dtype] for j in leaves_of(source.jobs) if isinstance(j, Merged)
+        )
         self.dtype = next(kinds, torch.uint8)
         self.length = self.space.size // self.dtype.itemsize
 
@@ -80,12 +82,14 @@ class Chunk:
         script = Script(self.device, launches)
         return lambda memories, bases: script(bases)
 
-    def _parts(self, tensors: list[Tensor]) -> Parts:
+    def _parts(self, tensors: list[Tensor], forced: Forced) -> Parts:
         source = self.code.source
         yield from self._store_fields()
         for position, job in enumerate(source.jobs):
             if isinstance(job, Twinned):
                 yield from self._memory(job, self.code.runners[position], tensors)
+            elif isinstance(job, Dense):
+                yield from self._dense(job, self.code.loops.get(position), forced.loops)
             else:
                 yield from self._job(job)
         begun = set()
@@ -95,17 +99,11 @@ class Chunk:
         for job in source.after:
             yield from self._sweep(job)
 
-    def _job(self, job: Job | Loop[Job]) -> Parts:
+    def _job(self, job: Launches | Merged) -> Parts:
         if isinstance(job, Launches):
             yield from () if job.packs and self.is_step else self._sweep(job)
-        elif isinstance(job, Merged):
-            yield from self._in_place(job) if self.is_step else [self._product(job)]
-        elif isinstance(job, Loop) and len(self.window) == 1:
-            for each in (*job.enter, *job.body, *job.leave):
-                yield from self._job(each)
         else:
-            assert isinstance(job, Loop)
-            yield from self._loop(job)
+            yield from self._in_place(job) if self.is_step else [self._product(job)]
 
     # Kernels
 
@@ -154,7 +152,30 @@ class Chunk:
         function, grid = self.code.functions[job.main], self.space.grids[job]
         return self._launch(function, grid, step, self.window.stop)
 
-    def _loop(self, loop: Loop[Job]) -> Parts:
+    # Dense loops
+
+    def _dense(self, job: Dense, runner: Any, way: LoopWay | None) -> Parts:
+        """A single step would not repay the time that Triton takes to compile."""
+        if not job.code or way == "plain" or not (way or (runner and self.call.steps > 1)):
+            yield from self._plain(job)
+        elif runner:
+            yield runner.action(self, way)
+        else:
+            raise RuntimeError("a loop was forced onto Triton, which cannot run here")
+
+    def plain(self, job: Dense) -> Action:
+        """Runs a loop without Triton."""
+        actions = self._joined([*self._store_fields(), *self._plain(job)])
+        return lambda memories, bases: [action(memories, bases) for action in actions]
+
+    def _plain(self, job: Dense) -> Parts:
+        is_single = len(self.window) == 1
+        for each in unlooped([*job.before, *[job.plain] * is_single]):
+            yield from self._job(each)
+        if not is_single:
+            yield from self._loop(job.plain)
+
+    def _loop(self, loop: Loop[Launches | Merged]) -> Parts:
         """Python takes the steps, since the library's products cannot be part of a script."""
         order = self.window[:: -1 if self.call.signature.backwards else 1]
         body = [

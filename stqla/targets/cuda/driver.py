@@ -15,6 +15,7 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role
 from stqla.step.value import Axis, Shape, Value, count, m
 from stqla.targets.cuda.arrange import arrange
+from stqla.targets.cuda.dense.kernels import LoopCode, loop_code
 from stqla.targets.cuda.frame import (
     ALARMS_AT,
     ALL_ROWS,
@@ -28,7 +29,7 @@ from stqla.targets.cuda.frame import (
 )
 from stqla.targets.cuda.groups import columns
 from stqla.targets.cuda.matrix import writer_for
-from stqla.targets.cuda.merge import Block, Merged, Merger
+from stqla.targets.cuda.merge import Block, Merged, MergedLoop, Merger
 from stqla.targets.cuda.split import Round, Split, split
 from stqla.targets.cuda.twin import MatrixTwinSweep, TwinSweep
 from stqla.targets.cuda.warp import MAX_DEPTH, WarpSweep
@@ -65,12 +66,28 @@ class Twinned(NamedTuple):
     twin: list[Launches]
 
 
-Job = Launches | Merged | Twinned
+class Dense(NamedTuple):
+    """A dense loop as Triton kernels, and plainly, as a library's products and sweeps in turn."""
+
+    code: LoopCode | None
+    before: list[Launches]  # what only the plain loop needs
+    plain: Loop[Launches | Merged]
 
 
-def launches_of(jobs: Iterable[Job | Loop[Job]]) -> Iterator[Launches]:
-    for job in unlooped(jobs):
-        yield from job.twin if isinstance(job, Twinned) else [job] * isinstance(job, Launches)
+Job = Launches | Merged | Twinned | Dense
+
+
+def leaves_of(jobs: Iterable[Job]) -> Iterator[Launches | Merged]:
+    """All that does not need Triton."""
+    for job in jobs:
+        if isinstance(job, Dense):
+            yield from unlooped([*job.before, job.plain])
+        else:
+            yield from job.twin if isinstance(job, Twinned) else [job]
+
+
+def launches_of(jobs: Iterable[Job]) -> Iterator[Launches]:
+    return (job for job in leaves_of(jobs) if isinstance(job, Launches))
 
 
 class WarpDriver:
@@ -83,10 +100,10 @@ class WarpDriver:
         self.segment_bytes = 0  # in a row of that table. Sweeps take turns to use it.
         merger = Merger(plan)
         self.packed_bytes = merger.packed_bytes
-        self.jobs: list[Job | Loop[Job]] = [
+        self.jobs: list[Job] = [
             *(self._one_step(sweep, once=True) for sweep in plan.before),
             *self._packing("pack", merger.weights, inwards=True),
-            *(self._loop(job) if isinstance(job, Loop) else self._job(job) for job in merger.jobs),
+            *map(self._job, merger.jobs),
             *self._packing("unpack", merger.gradients, inwards=False),
             *map(self._job, plan.drains),
         ]
@@ -118,9 +135,14 @@ class WarpDriver:
             first += block.rows
         return [Launches(k.name, first, steps=1, once=True, packs=inwards)]
 
-    def _loop(self, loop: Loop) -> Loop[Job]:
-        parts = loop.enter, loop.body, loop.leave
-        return Loop(*([self._one_step(j) if isinstance(j, Sweep) else j for j in p] for p in parts))
+    def _dense(self, loop: MergedLoop) -> Dense:
+        before = [
+            *self._packing("pack", loop.weights, inwards=True),
+            *map(self._sweep, loop.cleared),
+        ]
+        parts = loop.merged.enter, loop.merged.body, loop.merged.leave
+        plain = ([self._one_step(j) if isinstance(j, Sweep) else j for j in p] for p in parts)
+        return Dense(loop_code(self.plan, loop.given), before, Loop(*plain))
 
     def _one_step(self, sweep: Sweep, once: bool = False) -> Launches:
         with self._task("once" if once else "step", sweep, once) as (frame, row, task):
@@ -128,11 +150,14 @@ class WarpDriver:
             WarpSweep(frame, sweep, Window(start, start + 1, start), row, task, 1).walk()
         return Launches(frame.k.name, count_tasks(sweep), steps=int(once), once=once)
 
-    def _job(self, sweep: Sweep | Merged | Chunks) -> Job:
-        if isinstance(sweep, Chunks):
-            return self._twinned(sweep)
-        if isinstance(sweep, Merged):
-            return sweep
+    def _job(self, job: Sweep | Merged | MergedLoop | Chunks) -> Job:
+        if isinstance(job, Chunks):
+            return self._twinned(job)
+        if isinstance(job, MergedLoop):
+            return self._dense(job)
+        return job if isinstance(job, Merged) else self._sweep(job)
+
+    def _sweep(self, sweep: Sweep) -> Launches:
         cut = self._split(sweep)
         rounds = [self._round(sweep, cut, each) for each in cut.rounds] if cut else []
         with self._task("sweep", sweep) as (frame, row, task):

@@ -22,12 +22,14 @@ MAX_ROWS = 1 << 30  # in a matrix product
 FEW_STEPS = 16  # that a linear memory takes one by one in less time than a chunk's launches
 
 Way = Literal["steps", "batched", "triton"]
+LoopWay = Literal["plain", "steps", "whole"]
 
 
 class Forced(NamedTuple):
     split: bool | None = None  # whether to split every sweep in time that can be, or none
     chunk: int | None = None  # steps; rounded up to a multiple of UNIT
     memories: Way | None = None  # how to run every linear memory that has a chunked form
+    loops: LoopWay | None = None  # how to run every dense loop that Triton's kernels take
 
 
 forced = Forced()
@@ -35,13 +37,17 @@ forced = Forced()
 
 @contextmanager
 def forcing(
-    split: bool | None = None, chunk: int | None = None, memories: Way | None = None
+    split: bool | None = None,
+    chunk: int | None = None,
+    memories: Way | None = None,
+    loops: LoopWay | None = None,
 ) -> Iterator[None]:
     """Overrides the choices in every thread, since backward runs in one of its own."""
     global forced
-    if memories not in (None, *get_args(Way)):
-        raise ValueError(f"expected `memories` to be one of {get_args(Way)}, but got {memories!r}")
-    before, forced = forced, Forced(split, chunk, memories)
+    for name, way, ways in ("memories", memories, Way), ("loops", loops, LoopWay):
+        if way not in (None, *get_args(ways)):
+            raise ValueError(f"expected `{name}` to be one of {get_args(ways)}, but got {way!r}")
+    before, forced = forced, Forced(split, chunk, memories, loops)
     try:
         yield
     finally:

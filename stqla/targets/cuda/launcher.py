@@ -11,11 +11,13 @@ from stqla.schedule.signature import Role, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cuda import grid
 from stqla.targets.cuda.chunk import Chunk
+from stqla.targets.cuda.dense.runner import LoopRunner
 from stqla.targets.cuda.device import Function, device_for
-from stqla.targets.cuda.driver import Twinned, launches_of
+from stqla.targets.cuda.driver import Dense, Twinned, launches_of
 from stqla.targets.cuda.frame import MAX_FIELDS
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
 from stqla.targets.cuda.target import CudaSource
+from stqla.targets.triton import trust
 from stqla.targets.triton.runner import Runner
 
 
@@ -27,6 +29,14 @@ class CudaCode:
         self._launches = [*launches_of([*source.jobs, *source.after])]
         twinned = ((n, job) for n, job in enumerate(source.jobs) if isinstance(job, Twinned))
         self.runners = {n: Runner(job.chunks, self.device) for n, job in twinned}  # by position
+        dense = (
+            (n, job) for n, job in enumerate(source.jobs) if isinstance(job, Dense) and job.code
+        )
+        self.loops = {
+            n: LoopRunner(job, self.device)
+            for n, job in dense
+            if trust.can_run(self.device.capability)
+        }
         self.functions = self.device.functions(source.main, [job.main for job in self._launches])
 
     @cached_property

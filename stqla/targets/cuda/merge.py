@@ -34,6 +34,16 @@ class Merged:
     tiles: tuple[list[Product], ...] = ()  # the rows of products that it is made of
 
 
+@dataclass(frozen=True)
+class MergedLoop:
+    """A dense loop, and what must be zeroed and packed before its merged form runs."""
+
+    given: Loop
+    merged: Loop
+    cleared: list[Sweep]
+    weights: list[Block]
+
+
 class Merger:
     """Its `jobs` do the work of the plan's passes, once the `weights` are copied into the packed
     memory. The `gradients` are to be copied out of it afterwards."""
@@ -46,15 +56,21 @@ class Merger:
         self._writers = Counter(
             p.matrix for each in plan.passes if isinstance(each, Gradients) for p in each.each
         )
-        self.jobs: list[Sweep | Merged | Loop | Chunks] = []
+        self.jobs: list[Sweep | Merged | MergedLoop | Chunks] = []
         for each in plan.passes:
             if isinstance(each, Loop):
-                body = [job for inner in each.body for job in self._jobs(self._cleared(inner))]
-                self.jobs.append(Loop(each.enter, body, each.leave))
+                self.jobs.append(self._loop(each))
             else:
                 self.jobs += [each] if isinstance(each, Chunks) else self._jobs(each)
 
-    def _cleared(self, each: Pass) -> Pass:
+    def _loop(self, loop: Loop) -> MergedLoop:
+        outer, self.weights = self.weights, []
+        zeroed: list[Sweep] = []
+        body = [job for each in loop.body for job in self._jobs(self._cleared(each, zeroed))]
+        own, self.weights = self.weights, outer
+        return MergedLoop(loop, replace(loop, body=body), zeroed, own)
+
+    def _cleared(self, each: Pass, zeroed: list[Sweep]) -> Pass:
         """Zeroes a result before its loop, if that lets it join others that are added to."""
         if not isinstance(each, Products):
             return each
@@ -68,7 +84,7 @@ class Merger:
         for ref in sorted(cleared, key=lambda ref: ref.start):
             zeros, lane = m.spread(m.number(0, ref.dtype), ref.axes), next(reversed(ref.axes), None)
             blocks = {axis: self.plan.hardware.lanes if axis == lane else 1 for axis in ref.axes}
-            self.jobs.append(Sweep([], {}, [(zeros, ref)], lane, blocks=blocks))
+            zeroed.append(Sweep([], {}, [(zeros, ref)], lane, blocks=blocks))
         return Products([replace(p, adds=p.adds or p.result in cleared) for p in each.each])
 
     def _jobs(self, each: Pass) -> list[Sweep | Merged]:

@@ -3,12 +3,20 @@
 from typing import NamedTuple
 
 from stqla.schedule.partition import lane_of, rank_axes
-from stqla.schedule.plan import Hardware, Loop, Plan, unlooped
+from stqla.schedule.plan import Hardware, Plan, unlooped
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m
-from stqla.targets.cuda.driver import Job, Launches, Twinned, WarpDriver, launches_of
+from stqla.targets.cuda.driver import (
+    Dense,
+    Job,
+    Launches,
+    Twinned,
+    WarpDriver,
+    launches_of,
+    leaves_of,
+)
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.cuda.groups import spread
 from stqla.targets.cuda.merge import Merged
@@ -28,7 +36,7 @@ class CudaSource(NamedTuple):
 
     main: str
     splitting: str  # the kernels that only a call that is split in time needs
-    jobs: list[Job | Loop[Job]]
+    jobs: list[Job]
     sums: dict[Ref, Ref]  # as in a plan; they come after `jobs`, and before `after`
     after: list[Launches]
     row_bytes: dict[Role, int]  # of each table
@@ -90,7 +98,7 @@ def hardware(program: Program) -> Hardware:
 def generate(plan: Plan) -> CudaSource:
     driver = WarpDriver(plan, "backward" if plan.backwards else "forward")
     functions = {kernel.name: CudaFunction(kernel) for kernel in driver.kernels}
-    jobs = [*unlooped(driver.jobs), *driver.after]
+    jobs = [*leaves_of(driver.jobs), *driver.after]
     launches = [*launches_of(jobs)]
     products = [job.product for job in jobs if isinstance(job, Merged)]
     ends = [ref for p in products for ref in (p.operand, p.result) if ref.role is Role.SEQUENCE]
@@ -113,8 +121,17 @@ def source(plans: dict[str, Plan]) -> str:
     drivers = [WarpDriver(plan, name) for name, plan in plans.items()]
     text = print_module(CudaFunction(kernel) for driver in drivers for kernel in driver.kernels)
     for driver in drivers:
-        for job in driver.jobs:
-            if isinstance(job, Twinned) and (chunks := job.chunks.source):
-                kernels = "\n\n".join([jit.PRELUDE, *(cuts[0].text for cuts in chunks.kernels)])
-                text += f"\n/* A linear memory of {driver.name}, in Triton.\n\n{kernels}*/\n"
+        for what, kernels in filter(None, map(_in_triton, driver.jobs)):
+            joined = "\n\n".join([jit.PRELUDE, *kernels])
+            text += f"\n/* {what} of {driver.name}, in Triton.\n\n{joined}*/\n"
     return text
+
+
+def _in_triton(job: Job) -> tuple[str, list[str]] | None:
+    """What it is, and the first choice for each of its kernels."""
+    if isinstance(job, Twinned) and job.chunks.source:
+        return "A linear memory", [cuts[0].text for cuts in job.chunks.source.kernels]
+    if isinstance(job, Dense) and job.code:
+        kernels = filter(None, [job.code.whole, *unlooped(job.code.steps[:1])])
+        return "A dense loop", [tries[0].text for tries in kernels]
+    return None

@@ -76,17 +76,17 @@ class Cut(NamedTuple):
     apart: bool = False  # whether it gives only one of a kernel's values
 
 
-class Tiles:
-    """The blocks of some axes, and the names of the variables that count them."""
+class Tiling:
+    """The blocks of some axes, and the names of the variables that count them. A tile holds the
+    `steps` whole, and as many as `sums` may share a loop."""
 
-    def __init__(self, work: Work, cut: Cut) -> None:
-        values = work.program.values
-        self.key, self.column, self.cut = work.key, work.column, cut
-        steps = {*work.steps, *walked_axes(work.program)}
-        self.blocks = {axis: _padded(axis.size) for axis in sorted(steps)}
-        self.steps = tuple(self.blocks)
-        for axis, block in ((work.key, cut.keys), (work.column, cut.columns)):
-            self.blocks[axis] = min(block, _padded(axis.size))
+    key: Axis | None = None  # of a linear memory
+    column: Axis | None = None
+
+    def __init__(
+        self, values: Iterable[Value], blocks: dict[Axis, int], steps: Shape, sums: int
+    ) -> None:
+        self.blocks, self.steps, self.sums = blocks, steps, sums
         axes = dict.fromkeys(axis for value in values for axis in value.axes)
         self.numbers = {axis: number for number, axis in enumerate(axes)}
 
@@ -176,6 +176,21 @@ class Tiles:
         return [Wanted.of(left, at | summed([1])), Wanted.of(right, at | summed([0]))]
 
 
+class Tiles(Tiling):
+    """Those of a chunk program."""
+
+    key: Axis
+    column: Axis
+
+    def __init__(self, work: Work, cut: Cut) -> None:
+        self.key, self.column = work.key, work.column
+        steps = tuple(sorted({*work.steps, *walked_axes(work.program)}))
+        blocks = {axis: padded(axis.size) for axis in steps}
+        for axis, block in ((work.key, cut.keys), (work.column, cut.columns)):
+            blocks[axis] = min(block, padded(axis.size))
+        super().__init__(work.program.values, blocks, steps, cut.sums)
+
+
 def is_cheap(*values: Value) -> bool:
     """Whether they take only loads and coordinatewise work."""
     return all(value.op not in COSTLY and is_cheap(*value.args) for value in values)
@@ -196,7 +211,7 @@ def parts(join: Wanted) -> Iterator[tuple[Wanted, int]]:
         yield Wanted.of(part, at | _unflattened(own, inner)), offset + size
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), LEAST_BLOCK)
 
 

@@ -1,19 +1,30 @@
-"""Every call to Triton, which is imported only when a chunked layer first meets a GPU."""
+"""Every call to Triton, which is imported only when a layer that needs it first meets a GPU."""
 
 import linecache
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from functools import cache
 from hashlib import sha256
 from importlib import import_module
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 PRELUDE = Path(__file__).with_name("prelude.template").read_text(encoding="utf-8")
 REGISTERS = 255  # of a thread. Unless it is told so, the assembler may stop well short, and spill.
 VECTOR = 16  # bytes that a thread moves at once, if they are aligned
-POINTERS = {"bool": "*i8", "u8": "*u8", "f16": "*fp16", "bf16": "*bf16", "f32": "*fp32"}
+POINTERS = {
+    "bool": "*i8",
+    "u8": "*u8",
+    "f16": "*fp16",
+    "bf16": "*bf16",
+    "f32": "*fp32",
+    "i64": "*i64",
+}
 
 
 class Formal(NamedTuple):
@@ -67,7 +78,20 @@ def compile_for(
     )
     target = import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
     options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": REGISTERS}
-    return compiler.compile(source, target, options)
+    # Triton is changing its default for this, and warns unless it is told.
+    return compiler.compile(source, target, options | {"enable_fp_fusion": True})
+
+
+def fitted(tries: Iterable[tuple[T, Any]], shared_bytes: int) -> tuple[int, T, Any] | None:
+    """Of some kernels and what they compile to, the first that fits the device and spills nothing,
+    or else the one that spills least. The bytes that it spills come first."""
+    found = []
+    for kernel, compiled in tries:
+        if compiled.metadata.shared <= shared_bytes:  # Triton would accept any.
+            found.append((spilled_bytes(compiled), kernel, compiled))
+            if not found[-1][0]:
+                break
+    return min(found, key=itemgetter(0), default=None)
 
 
 def spilled_bytes(compiled: Any) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import product
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from stqla.targets.triton import jit
 from stqla.targets.triton.batched import Invocation, Located
 from stqla.targets.triton.jit import POINTERS, VECTOR, Formal, Setting
 from stqla.targets.triton.kernels import TileKernel, TritonSource
+from stqla.targets.triton.trust import product_precision
 from stqla.targets.triton.work import Work
 
 # From the fastest to the one that needs the least memory. Tiles of fewer rows than `TALL` keep
@@ -49,28 +49,18 @@ class TritonKernels:
         self._loaded: dict[Flavour, list[tuple[TileKernel, Function]]] = {}
 
     def flavour(self, places: Sequence[Located]) -> Flavour:
-        """Three TF32 products are about as exact as one in float32."""
-        # This attribute answers for both of PyTorch's ways to allow TF32.
-        rounds = self.half or torch.backends.cuda.matmul.fp32_precision == "tf32"
         aligned = [
             gains and (p.address | (p.tick | p.row) * BYTES[dtype]) % VECTOR == 0
             for p, dtype, gains in zip(places, self.dtypes, self.has_vectors, strict=False)
         ]
-        return Flavour("tf32" if rounds else "tf32x3", tuple(aligned))
+        return Flavour(product_precision(self.half), tuple(aligned))
 
     def fitted(self, cuts: list[TileKernel], flavour: Flavour) -> tuple[TileKernel, Any]:
-        """The first that fits the device and spills nothing, or else the one that spills least."""
-        found = []
         settings = SHORT_SETTINGS if self.work.now.size < TALL else TALL_SETTINGS
-        for kernel, setting in product(cuts, settings):
-            compiled = self._compiled(kernel, flavour, setting)
-            if compiled.metadata.shared <= self.limits.shared_bytes:  # Triton would accept any.
-                found.append((jit.spilled_bytes(compiled), kernel, compiled))
-                if not found[-1][0]:
-                    break
-        if not found:
+        tries = ((k, self._compiled(k, flavour, setting)) for k, setting in product(cuts, settings))
+        if not (found := jit.fitted(tries, self.limits.shared_bytes)):
             raise RuntimeError("a kernel needs more shared memory than the device has")
-        return min(found, key=itemgetter(0))[1:]
+        return found[1:]
 
     def _compiled(self, kernel: TileKernel, flavour: Flavour, setting: Setting) -> Any:
         parameters = [Formal("*i64"), Formal("i64"), Formal("i32")]

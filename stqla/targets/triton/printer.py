@@ -3,18 +3,16 @@
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count, product
-from math import isfinite
 from typing import NamedTuple
 
 from stqla.graphs import postorder
-from stqla.primitives import PRIMITIVES
 from stqla.step.halving import LEVEL
 from stqla.step.value import INDEXING, REDUCTIONS, Axis, DType, Shape, Value
 from stqla.targets.triton.indexing import SCANS, Tiles, Wanted, is_cheap, parts
+from stqla.targets.triton.maths import Spelling
 from stqla.targets.triton.work import INVERSE, RENAMINGS
 
 TYPES = {"bool": "int8", "u8": "uint8", "f16": "float16", "bf16": "bfloat16", "f32": "float32"}
-COMPARISONS = ("lt", "le", "eq", "ne", "ge", "gt")
 
 
 class Storage(NamedTuple):
@@ -46,6 +44,7 @@ class TilePrinter:
         self.known: dict[Wanted, str] = {}
         self._sums: list[Wanted] = []  # those with loops that the present scope will need
         self._names, self._indent, self._row = count(), 1, "row"
+        self.maths = Spelling(self.let, half=False)
 
     def say(self, line: str) -> None:
         self.lines.append("    " * self._indent + line)
@@ -170,9 +169,9 @@ class TilePrinter:
                 else self.let(f"{tile}.to(tl.{TYPES[value.dtype]})")
             )
         if op == "number":
-            number = value.number if isfinite(value.number) else f'float("{value.number}")'
-            narrowing = ".to(tl.bfloat16)" * (value.dtype == "bf16")
-            return self.let(f"tl.full((), {number}, tl.float32){narrowing}")
+            return self.maths.number(value.number).name + ".to(tl.bfloat16)" * (
+                value.dtype == "bf16"
+            )
         if op == "index":
             return self.let(f"tl.cast({wanted.indices[0].laid}, tl.float32)")
         if op == "input":  # The only one with no site says which steps are the call's.
@@ -191,7 +190,7 @@ class TilePrinter:
             args[1:] = map(self.tile, operands[1:])
         if op in SCANS:
             return self._scan(wanted, *args)
-        return self._inverse(wanted, *args) if op == INVERSE else self.let(_spelled(op, args))
+        return self._inverse(wanted, *args) if op == INVERSE else self.maths.spell(op, args)
 
     def _joined(self, wanted: Wanted) -> str:
         *others, (final, _) = parts(wanted)
@@ -251,9 +250,9 @@ class TilePrinter:
         group = [wanted]
         for other in self._sums:
             taken = any(w in group or w in self.known for w in (other, other.transposed))
-            if self._looped(other.value) == axes and not taken and len(group) < self.tiles.cut.sums:
+            if self._looped(other.value) == axes and not taken and len(group) < self.tiles.sums:
                 group.append(other)
-        totals = [self.let(f"tl.zeros({each.shape}, tl.float32)") for each in group]
+        totals = [self.let(f"tl.full({w.shape}, {_neutral(w.value)}, tl.float32)") for w in group]
         with self.loops(axes, depth):
             self.expect([term for each in group for term in self.tiles.operands(each, depth)])
             for each, total in zip(group, totals, strict=True):
@@ -266,29 +265,27 @@ class TilePrinter:
         """The total so far, plus the term at which the loops stand."""
         value, tiles = wanted.value, self.tiles
         summed, operands = tiles.tiled(value.over), tiles.operands(wanted, depth, key_turn)
-        narrow = tiles.is_product(value) and all(arg.dtype == "bf16" for arg in value.args)
+        narrow = tiles.is_product(value) and {arg.dtype for arg in value.args} in (
+            {"bf16"},
+            {"f16"},
+        )
         factors = []
         for operand in operands:
             factor = self.tile(operand) if narrow else self.real(operand)
             if masks := self._masks(operand, summed):  # Padding may hold anything.
-                factor = f"tl.where({' & '.join(masks)}, {factor}, 0.0)"
+                factor = f"tl.where({' & '.join(masks)}, {factor}, {_neutral(value)})"
             factors.append(f"tl.broadcast_to({factor}, {operand.shape})")
         if tiles.is_product(value):
             precision = "" if narrow else ", input_precision=PRECISION"
             return self.let(f"tl.dot({', '.join(factors)}, {total}{precision})")
         term = " * ".join(factors)
+        reduce, join = (
+            ("largest", "larger({}, {})") if value.op == "amax" else ("tl.sum", "{} + {}")
+        )
         for axis in summed:
-            term = f"tl.sum({term}, {operands[0].at[axis].side}, keep_dims=True)"
-        return self.let(f"{total} + {term}" if total else term)
+            term = f"{reduce}({term}, {operands[0].at[axis].side}, keep_dims=True)"
+        return self.let(join.format(total, term) if total else term)
 
 
-def _spelled(op: str, args: list[str]) -> str:
-    """A chunk is linear in all that it reads, so it has few coordinatewise functions."""
-    symbol = PRIMITIVES[op].symbol
-    if op == "where":
-        return f"tl.where({args[0]} != 0.0, {args[1]}, {args[2]})"
-    if op in COMPARISONS:
-        return f"({args[0]} {symbol} {args[1]}).to(tl.float32)"
-    if op in ("add", "sub", "mul", "div"):
-        return f"{args[0]} {symbol} {args[1]}"
-    return {"neg": "-{}", "floor": "tl.floor({})"}[op].format(*args)
+def _neutral(reduction: Value) -> str:
+    return 'float("-inf")' if reduction.op == "amax" else "0.0"

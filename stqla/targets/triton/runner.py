@@ -1,11 +1,7 @@
-"""Chooses between a chunk program's Triton kernels and its batched products.
+"""Chooses between a chunk program's Triton kernels and its batched products."""
 
-Some releases of Triton are reported to give wrong results on some devices. So kernels are trusted
-only once they have agreed with the batched products, on the device that will run them.
-"""
-
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,17 +10,14 @@ from stqla.graphs import reachable
 from stqla.step.value import Value
 from stqla.targets.binder import DTYPES
 from stqla.targets.cuda.device import Device
-from stqla.targets.triton import jit
+from stqla.targets.triton import trust
 from stqla.targets.triton.batched import Batched, Invocation, Located
 from stqla.targets.triton.indexing import SCANS
 from stqla.targets.triton.kernels import ALIGNED, ChunkCode
 from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
 from stqla.targets.triton.work import Work
 
-LEAST_CAPABILITY = 80  # Earlier tensor cores have neither TF32 nor bfloat16.
 TRIAL_CHUNKS, TRIAL_ROWS = 3.5, 2
-TRIAL_GATES = (1, 0.5, 0.1, 0.01)  # A later one is for a cell that adds or scales its gates.
-AGREEMENT = {"tf32x3": 1e-3, "tf32": 5e-2}  # as a share of a result's norm
 RESETS = 0.01  # the share of a trial's flags that are set
 
 
@@ -32,7 +25,7 @@ class Runner:
     def __init__(self, code: ChunkCode, device: Device) -> None:
         self.device, limits = device, DeviceLimits(device.capability, device.shared_bytes)
         self.work, self.batched, self.kernels = code.work, Batched(code.work), None
-        if code.source and limits.capability >= LEAST_CAPABILITY and jit.is_installed():
+        if code.source and trust.can_run(limits.capability):
             self.kernels = TritonKernels(code.work, code.source, limits, code.half)
         self._trusted: set[Flavour] = set()
 
@@ -52,30 +45,18 @@ class Runner:
         return self.batched.run(places, call)
 
     def _passes(self, kernels: TritonKernels, flavour: Flavour, device: torch.device) -> bool:
-        for gate in TRIAL_GATES:
-            expected = _Trial(self.work, gate, device)
-            self.batched.run(expected.places, expected.call)
-            if all(result.norm().isfinite() for result in expected.results()):
-                break
-        got = _Trial(self.work, gate, device)
-        try:
-            kernels.run(self.device, flavour, got.places, got.call)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Its compiler raises many kinds.
-            reason = f"Triton failed with {type(error).__name__}: {error}"
+        def tried(run: Callable, gate: float) -> list[Tensor]:
+            trial = _Trial(self.work, gate, device)
+            run(trial.places, trial.call)
+            return trial.results()
+
+        fast = partial(tried, partial(kernels.run, self.device, flavour))
+        otherwise = "runs this layer's chunks as slower batched products"
+        if trust.agrees(fast, partial(tried, self.batched.run), flavour.precision, otherwise):
+            self._trusted.add(flavour)
         else:
-            pairs = zip(got.results(), expected.results(), strict=True)
-            share = AGREEMENT[flavour.precision]
-            if all((a - b).norm() <= share * b.norm() for a, b in pairs):
-                self._trusted.add(flavour)
-                return True
-            reason = "Triton's kernels gave other results than PyTorch's products"
-        self.kernels = None
-        warnings.warn(
-            f"stqla runs this layer's chunks as slower batched products. {reason}", stacklevel=1
-        )
-        return False
+            self.kernels = None
+        return bool(self.kernels)
 
 
 class _Trial:

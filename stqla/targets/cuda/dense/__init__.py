@@ -1,0 +1,1 @@
+"""Dense loops as Triton kernels, in which products and gates are fused."""

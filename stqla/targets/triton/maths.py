@@ -1,0 +1,52 @@
+"""Spells the coordinatewise primitives in Triton, on tiles of float32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import isfinite
+
+from stqla.codegen.kernel import COMPARISONS
+from stqla.primitives import PRIMITIVES, Arithmetic, Namespace
+
+# Any other function with no rule of its own is libdevice's, as it is in CUDA C.
+SPELLINGS = {
+    **{op: f"{{}} {PRIMITIVES[op].symbol} {{}}" for op in ("add", "sub", "mul", "div")},
+    **{op: f"({{}} {PRIMITIVES[op].symbol} {{}}).to(tl.float32)" for op in COMPARISONS},
+    "neg": "-{}",
+    "abs": "tl.abs({})",
+    "floor": "tl.floor({})",
+    "round": "libdevice.rint({})",
+    "where": "tl.where({} != 0.0, {}, {})",
+}
+QUICK = {"sigmoid": "tl.sigmoid({})"}  # within about |x| + 4 ulps, which half precision cannot see
+
+
+@dataclass
+class Variable(Arithmetic):
+    m: "Spelling"
+    name: str
+
+
+class Spelling(Namespace):
+    """The namespace `m` of the primitives' rules. `let` prints an expression, and names it."""
+
+    def __init__(self, let: Callable[[str], str], half: bool) -> None:
+        self.let, self.spellings = let, SPELLINGS | (QUICK if half else {})
+
+    def spell(self, op: str, names: list[str]) -> str:
+        return self.apply(op, *(Variable(self, name) for name in names)).name
+
+    def number(self, number: float) -> Variable:
+        text = float(number) if isfinite(number) else f'float("{number}")'
+        return Variable(self, self.let(f"tl.full((), {text}, tl.float32)"))
+
+    def fmod(self, a: Variable, b: Variable) -> Variable:
+        return Variable(self, self.let(f"libdevice.fmod({a.name}, {b.name})"))
+
+    def apply(self, op: str, *operands: Variable | float) -> Variable:
+        args = [x if isinstance(x, Variable) else self.number(x) for x in operands]
+        names = [arg.name for arg in args]
+        if op in self.spellings:
+            return Variable(self, self.let(self.spellings[op].format(*names)))
+        if rule := PRIMITIVES[op].kernel:
+            return rule(self, *args)
+        return Variable(self, self.let(f"libdevice.{op}({', '.join(names)})"))
