@@ -3,15 +3,22 @@
 Sequences have their batch first, as the peers' do. Gates `g` and `a` are logarithms.
 """
 
+import time
 from collections.abc import Callable
 from importlib import import_module
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from isolation import serve
 
 import stqla
 
+from .gpu_bench import DISAGREES, Bench, agree, ask, graphed, output_of, tf32, training, worst
+from .tables import Table
+
+PEER = "memories"  # the name that all the peers go by
 HEAD_SIZES, LENGTHS = (128, 64, 256), (2048, 512, 8192)
 WIDTH, TOKENS = 2048, 16_384  # of all heads together, and of a batch
 DELTA = "outer(k, b * (v - dot(old, k, K)))"
@@ -204,3 +211,79 @@ class Contest:
             return call(function, *split)[0].flatten(2)
 
         return run, []
+
+
+def contest_work(contest, side):
+    function, parameters = side()
+    return training(function, contest.inputs, contest.seed, parameters)
+
+
+def time_peer(bench, folder):
+    """A recurrence must give our gradients. Whole layers have weights of their own."""
+
+    def milliseconds(case):
+        contest = Contest(case, bench.device, bench.dry)
+        work = contest_work(contest, contest.peer)
+        if contest.kind == "recurrence" and not agree(
+            contest_work(contest, contest.ours)(), work()
+        ):
+            return DISAGREES
+        return bench.race({"peer": work})["peer"]
+
+    serve(folder, milliseconds)
+
+
+def contests(bench, kind, title):
+    """The table, and the speed-up in each case that ran."""
+    table = Table(
+        title,
+        "Forward and backward in bfloat16, in ms, for 16,384 tokens of width 2048. The peer is"
+        " flash-linear-attention, or mamba-ssm for Mamba's layers, in a process of its own.",
+    )
+    own = Bench(bench.dry, (bench.deadline - time.monotonic()) / 2)
+    for case in own.each(table, memory_cases(kind)):
+        contest = Contest(case, bench.device, bench.dry)
+        times = bench.race({"stqla": contest_work(contest, contest.ours)})
+        table.rows.append(dict(zip(("model", "K", "steps"), case[1:], strict=True)) | times)
+    ran, seconds = memory_cases(kind)[: len(table.rows)], bench.deadline - time.monotonic()
+    results = ask(bench, PEER, ran, seconds)
+    for row, result in zip(table.rows, results, strict=True):
+        if isinstance(result, str):
+            table.note(f"{row['model']} at K = {row['K']}: the peer {result}.")
+        else:
+            row |= {"peer": result, "speed-up": result / row["stqla"]}
+    return table, [row["speed-up"] for row in table.rows if "speed-up" in row]
+
+
+def recurrences(bench):
+    table, found = contests(bench, "recurrence", "Linear memories: the recurrence alone")
+    worst(table, "speed-up", 1, found, len(memory_cases("recurrence")))
+    return table
+
+
+def blocks(bench):
+    table, found = contests(bench, "layer", "Linear memories: whole layers")
+    mean = geometric_mean(found) if len(found) == len(memory_cases("layer")) else None
+    table.at_least("speed-up, geometric mean", 1.5, mean)
+    return table
+
+
+def mamba(bench):
+    table, found = contests(bench, "Mamba-1", "Mamba-1, which has no chunked form")
+    worst(table, "speed-up", 1, found, len(memory_cases("Mamba-1")))
+    return table
+
+
+def graphs(bench):
+    table = Table(
+        "Matrix states in a CUDA graph",
+        "Forward and backward at (256, 32, 512) with TF32, in ms: as called, and in a graph.",
+    )
+    for name in bench.each(table, ["mamba", "gla", "deltanet"]):
+        x, seed = (bench.random((256, 32, 512)) for _ in range(2))
+        module = stqla.compile(name, 512, 512, device=bench.device)
+        work = training(output_of(module), [x], seed, [*module.parameters()])
+        with tf32():
+            times = bench.race({"called": work, "graph": graphed(bench, work)})
+        table.rows.append({"cell": name, **times})
+    return table

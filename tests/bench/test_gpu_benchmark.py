@@ -29,9 +29,11 @@ def peer(answer, before=""):
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
-    gpu = import_module("gpu")
-    monkeypatch.setattr(gpu, "SCANS", [((4, batch, 1024), "float32") for batch in (1, 2)])
-    monkeypatch.setattr(gpu.Bench, "race", lambda self, works: dict.fromkeys(works, 1.0))
+    parts = ("bench", "scans", "memories", "loops")
+    gpu = SimpleNamespace(**{part: import_module(f"suites.gpu_{part}") for part in parts})
+    monkeypatch.setattr(gpu.scans, "SCANS", [((4, batch, 1024), "float32") for batch in (1, 2)])
+    monkeypatch.setattr(gpu.bench.Bench, "race", lambda self, works: dict.fromkeys(works, 1.0))
+    gpu.dry = gpu.bench.Bench(True, 600)
     return gpu
 
 
@@ -64,18 +66,18 @@ def test_a_hang_ends_at_the_deadline():
     ],
 )
 def test_a_target_is_met_only_against_every_peer(gpu, monkeypatch, one, others, met, speedups):
-    answers = dict.fromkeys(gpu.PEERS, others) | {"HGRN chunk": one}
-    monkeypatch.setattr(gpu, "peer_command", lambda bench, name: peer(answers[name]))
-    table = gpu.scans(gpu.Bench(True, 600))
+    answers = dict.fromkeys(gpu.scans.PEERS, others) | {"HGRN chunk": one}
+    monkeypatch.setattr(gpu.bench, "peer_command", lambda bench, name: peer(answers[name]))
+    table = gpu.scans.scans(gpu.dry)
     assert [target["met"] for target in table.targets] == [met]
     assert [row["speed-up"] for row in table.rows] == speedups
     assert ("HGRN chunk" in "".join(table.notes)) == (None in speedups)
 
 
 def test_a_target_is_not_met_when_cases_were_left_out(gpu):
-    table = gpu.Table("", "")
+    table = gpu.scans.Table("", "")
     for found in ([], [3], [1], [3, 4]):
-        gpu.worst(table, "speed-up", 2, found, cases=2)
+        gpu.bench.worst(table, "speed-up", 2, found, cases=2)
     assert [each["met"] for each in table.targets] == [*["not measured"] * 2, "**no**", "yes"]
 
 
@@ -96,13 +98,15 @@ def linear_scan(gates, inputs, time):
     ],
 )
 def test_a_peer_is_timed_only_if_it_computes_the_cell(gpu, monkeypatch, name, function, agrees):
-    module, attribute, *_ = gpu.PEERS[name]
+    module, attribute, *_ = gpu.scans.PEERS[name]
     monkeypatch.setattr(
-        gpu, "import_module", {module: SimpleNamespace(**{attribute: function})}.get
+        gpu.scans, "import_module", {module: SimpleNamespace(**{attribute: function})}.get
     )
     answers = []
-    monkeypatch.setattr(gpu, "serve", lambda _, answer: answers.extend(map(answer, gpu.SCANS)))
-    gpu.time_peer(gpu.Bench(True, 0), name, None)
+    monkeypatch.setattr(
+        gpu.scans, "serve", lambda _, answer: answers.extend(map(answer, gpu.scans.SCANS))
+    )
+    gpu.scans.time_peer(name, gpu.dry, None)
     assert answers == [1.0 if agrees else "has other gradients than stqla"] * 2
 
 
@@ -117,11 +121,13 @@ def test_a_peer_is_timed_only_if_it_computes_the_cell(gpu, monkeypatch, name, fu
     ],
 )
 def test_the_targets_of_linear_memories(gpu, monkeypatch, suite, answer, met):
-    monkeypatch.setattr(gpu, "memory_cases", lambda kind: [(kind, "GLA", 64, n) for n in (0, 1)])
-    monkeypatch.setattr(gpu, "Contest", lambda *_: SimpleNamespace(ours=None))
-    monkeypatch.setattr(gpu, "contest_work", lambda *_: None)
-    monkeypatch.setattr(gpu, "peer_command", lambda bench, name: peer(answer))
-    assert [target["met"] for target in getattr(gpu, suite)(gpu.Bench(True, 600)).targets] == [met]
+    monkeypatch.setattr(
+        gpu.memories, "memory_cases", lambda kind: [(kind, "GLA", 64, n) for n in (0, 1)]
+    )
+    monkeypatch.setattr(gpu.memories, "Contest", lambda *_: SimpleNamespace(ours=None))
+    monkeypatch.setattr(gpu.memories, "contest_work", lambda *_: None)
+    monkeypatch.setattr(gpu.bench, "peer_command", lambda bench, name: peer(answer))
+    assert [target["met"] for target in getattr(gpu.memories, suite)(gpu.dry).targets] == [met]
 
 
 def stepped(q, writes, gates):
@@ -163,17 +169,54 @@ def low_rank(r, w, k, v, a, b, scale):
 
 @pytest.mark.slow
 def test_each_recurrence_is_what_its_peer_documents(gpu, monkeypatch):
-    memories, answers = import_module("suites.gpu_memories"), []
+    memories, answers = gpu.memories, []
     peers = {"gla": gated, "simple_gla": gated, "rwkv7": low_rank}
     monkeypatch.setattr(memories, "_imported", lambda path: peers.get(path.split(".")[2], delta))
     each = [("recurrence", name, 16, 4) for name in memories.RECURRENCES]
-    monkeypatch.setattr(gpu, "serve", lambda _, answer: answers.extend(map(answer, each)))
-    gpu.time_memory_peer(gpu.Bench(True, 0), None)
+    monkeypatch.setattr(memories, "serve", lambda _, answer: answers.extend(map(answer, each)))
+    memories.time_peer(gpu.dry, None)
     assert answers == [1.0] * 7
 
 
 @pytest.mark.slow
 def test_each_whole_layer_runs(gpu):
-    for name in import_module("suites.gpu_memories").LAYERS:
-        contest = gpu.Contest(("layer", name, 16, 4), "cpu", dry=True)
-        assert all(g.isfinite().all() for g in gpu.contest_work(contest, contest.ours)())
+    for name in gpu.memories.LAYERS:
+        contest = gpu.memories.Contest(("layer", name, 16, 4), "cpu", dry=True)
+        assert all(g.isfinite().all() for g in gpu.memories.contest_work(contest, contest.ours)())
+
+
+@pytest.mark.parametrize(
+    ("slower", "met"), [(2.0, ["yes", "yes"]), (1.5, ["**no**", "yes"]), (0.9, ["**no**"] * 2)]
+)
+def test_cudnn_is_to_be_beaten_by_more_in_narrow_layers(gpu, monkeypatch, slower, met):
+    monkeypatch.setattr(gpu.loops, "CUDNN_CASES", [("gru", n, "float32", 2) for n in (128, 256)])
+    monkeypatch.setattr(gpu.bench.Bench, "race", lambda *_: {"stqla": 1.0, "cuDNN": slower})
+    assert [target["met"] for target in gpu.loops.cudnn(gpu.dry).targets] == met
+
+
+def documented_slstm(gates, matrices, biases, function, backend):
+    """FlashRNN takes (batch, time, gates, heads, units), and gives h first among its states. This
+    has no stabiliser, which cancels."""
+    h, c, n, hs = torch.zeros(gates[:, 0, 0].shape), 0, 0, []
+    for x in gates.float().unbind(1):
+        i, f, z, o = (x + torch.einsum("ghdp,bhp->bghd", matrices.float(), h) + biases).unbind(1)
+        c, n = f.sigmoid() * c + i.exp() * z.tanh(), f.sigmoid() * n + i.exp()
+        hs.append(h := o.sigmoid() * c / n)
+    return torch.stack(hs, 1)[None].to(gates.dtype), None
+
+
+@pytest.mark.slow
+def test_the_slstm_is_what_flashrnn_documents(gpu, monkeypatch):
+    answers, cases = [], [(64, 2), (128, 2)]
+    monkeypatch.setitem(sys.modules, "flashrnn", SimpleNamespace(flashrnn=documented_slstm))
+    monkeypatch.setattr(gpu.loops, "serve", lambda _, answer: answers.extend(map(answer, cases)))
+    for name in gpu.loops.PEERS:
+        gpu.loops.time_peer(name, gpu.dry, None)
+    assert answers == [*[1.0] * 5, float("inf")]
+
+
+@pytest.mark.slow
+def test_each_pytorch_loop_is_its_cell(gpu, monkeypatch):
+    monkeypatch.setattr(gpu.loops, "INVENTED_CASES", [(name, 8) for name in gpu.loops.LOOPS])
+    table = gpu.loops.invented(gpu.dry)
+    assert [row["speed-up"] for row in table.rows] == [1.0, 1.0] and not table.notes
