@@ -1,6 +1,12 @@
 """Dense loops that between them reach every path of their Triton kernels."""
 
+import torch
+
 import stqla
+from stqla import compiler
+from stqla.compiler import Task
+from stqla.targets.cuda import target
+from stqla.targets.cuda.driver import Dense
 from tests.cuda import cases
 from tests.kernels.harness import Subject
 
@@ -41,3 +47,11 @@ def loop(name, width, **options):
     if name in OWN:
         return Subject(stqla.parse(OWN[name]), 6, width, **options)
     return cases.subject(name, width, **options)
+
+
+def codes(subject, dtype=torch.float32):
+    """Those of each dense loop, forward and then backward."""
+    program = subject.variant(dtype).program
+    tasks = Task(save=True), Task(False, *program.differentiable)
+    jobs = (job for task in tasks for job in compiler.build(program, target, task).code.jobs)
+    return [job.code for job in jobs if isinstance(job, Dense)]
