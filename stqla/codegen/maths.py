@@ -1,24 +1,31 @@
 """Elementary functions from arithmetic alone, for vectors. LLVM would call libm lane by lane."""
 
 from collections.abc import Sequence
-from math import factorial, inf, log, nan, pi, sqrt
+from math import comb, factorial, inf, log, nan, perm, pi, sqrt
 
 from stqla.codegen.formats import FORMATS, WAVE_LIMIT
-from stqla.codegen.kernel import Kernel, Reg
+from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.primitives import Rule
 
 NEGLIGIBLE = 60  # Beyond ±60, either 1 or exp(x) is lost in the sum of the two.
 POWER_LIMIT = 4  # The error of exp(b log a) grows with |b log a|. Beyond this it needs more digits.
 OUT_OF_RANGE = 1000  # Beyond ±1000, exp(x) is 0 or infinite in any format.
+PADE_DEGREES = {"f32": 3, "f64": 6}  # at which the quotient is exact to a tenth of a last place
 # log 2 in two parts. The first is short, so that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058277e-4
 
 
-def _polynomial(k: Kernel, x: Reg, coefficients: Sequence[float]) -> Reg:
+def _polynomial(k: Kernel, x: Reg, coefficients: Sequence[Operand]) -> Reg:
     result = k.cast(coefficients[-1], "real")
     for coefficient in reversed(coefficients[:-1]):
         result = k.fma(result, x, coefficient)
     return result
+
+
+def _quick_polynomial(k: Kernel, x: Reg, coefficients: Sequence[float]) -> Reg:
+    """A polynomial in x² of pairs of terms, so that half as many operations wait for each other."""
+    pairs = [_polynomial(k, x, coefficients[i : i + 2]) for i in range(0, len(coefficients), 2)]
+    return _polynomial(k, x * x, pairs)
 
 
 def _odd_series(k: Kernel, x: Reg, coefficients: Sequence[float]) -> Reg:
@@ -49,12 +56,17 @@ def _ldexp(k: Kernel, x: Reg, n: Reg) -> Reg:
     return x * k.raise_bits(half) * k.raise_bits(n - (half - _rounder(k)) + _rounder(k))
 
 
-def _split_exp(k: Kernel, x: Reg) -> tuple[Reg, Reg, Reg]:
-    """A whole n, 2ⁿ if that is in range, and a small p such that exp(x) = 2ⁿ (1 + p)."""
-    shifted = k.fma(x, 1 / log(2), _rounder(k))
+def _reduce_exp(k: Kernel, x: Reg, sign: int = 1) -> tuple[Reg, Reg, Reg]:
+    """A whole n, 2ⁿ if that is in range, and a small r such that exp(sign x) = 2ⁿ exp(sign r)."""
+    shifted = k.fma(x, sign / log(2), _rounder(k))
     n = shifted - _rounder(k)
-    r = k.fma(n, -LN2_LOW, k.fma(n, -LN2_HIGH, x))
-    return n, k.raise_bits(shifted), k.fma(_polynomial(k, r, FORMATS[k.real].exp), r * r, r)
+    return n, k.raise_bits(shifted), k.fma(n, -sign * LN2_LOW, k.fma(n, -sign * LN2_HIGH, x))
+
+
+def _split_exp(k: Kernel, x: Reg) -> tuple[Reg, Reg, Reg]:
+    """The same n and 2ⁿ, and a small p such that exp(x) = 2ⁿ (1 + p)."""
+    n, scale, r = _reduce_exp(k, x)
+    return n, scale, k.fma(_quick_polynomial(k, r, FORMATS[k.real].exp), r * r, r)
 
 
 def _exp(k: Kernel, x: Reg) -> Reg:
@@ -64,10 +76,14 @@ def _exp(k: Kernel, x: Reg) -> Reg:
 
 
 def _sigmoid(k: Kernel, x: Reg) -> Reg:
-    """Where the result would be subnormal, 2ⁿ is infinite and it comes out as 0."""
-    overflow = (FORMATS[k.real].max_exponent + 1) * log(2)
-    _, scale, p = _split_exp(k, _clamp(k, -x, -NEGLIGIBLE, overflow))
-    return 1 / k.fma(scale, p + 1, 1.0)
+    """It must divide anyway, so it takes exp(r) as Padé's quotient, which has far fewer terms than
+    a polynomial. Where the result would be subnormal, 2ⁿ is infinite and it comes out as 0."""
+    overflow, degree = (FORMATS[k.real].max_exponent + 1) * log(2), PADE_DEGREES[k.real]
+    _, scale, r = _reduce_exp(k, _clamp(k, x, -overflow, NEGLIGIBLE), -1)
+    terms = [comb(degree, i) / perm(2 * degree, i) for i in range(degree + 1)]
+    even, odd = (_polynomial(k, r * r, terms[first::2]) for first in (0, 1))
+    above, below = k.fma(r, odd, even), k.fma(-r, odd, even)
+    return above / k.fma(scale, below, above)
 
 
 def _moderate_expm1(k: Kernel, x: Reg) -> Reg:
@@ -81,8 +97,15 @@ def _expm1(k: Kernel, x: Reg) -> Reg:
 
 
 def _tanh(k: Kernel, x: Reg) -> Reg:
-    e = _moderate_expm1(k, x + x)
-    return e / (e + 2)
+    """e / (e + 1) for e = expm1(2|x|) / 2. Loops wait for this, so its chain of operations is
+    short. log 2 needs no second part, since the larger n is, the less its error matters."""
+    size = k.abs(x)
+    size = k.where(k.gt(size, NEGLIGIBLE / 2), NEGLIGIBLE / 2, size)
+    shifted = k.fma(size, 2 / log(2), _rounder(k))
+    scale, r = k.raise_bits(shifted), k.fma(shifted - _rounder(k), -log(2) / 2, size)
+    series = _quick_polynomial(k, r, [c * 2 ** (i + 1) for i, c in enumerate(FORMATS[k.real].exp)])
+    e = k.fma(scale, k.fma(series, r * r, r), k.fma(scale, 0.5, -0.5))
+    return k.copysign(e, x) / (e + 1)
 
 
 def _small_log1p(k: Kernel, f: Reg) -> Reg:
