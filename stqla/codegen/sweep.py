@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 from stqla.codegen.frame import Frame, Window
 from stqla.codegen.kernel import Reg
+from stqla.codegen.maths import MATHS
 from stqla.codegen.nests import Write, write_step
 from stqla.codegen.places import Places
 from stqla.codegen.tiles import Local, Place, copy_all
 from stqla.schedule.plan import Carried, Sweep
 from stqla.step.value import Value, m
+
+ELEMENTARY = 4  # the operations that a function such as `tanh` counts for
 
 
 class SweepWriter(Places):
@@ -91,3 +94,8 @@ def updates(states: dict[Value, Carried], places: dict[Value, Local]) -> list[Wr
         new = m.copy(state.next) if state.next in states else state.next
         writes.append(Write(new, places[past], replaces=past))
     return writes
+
+
+def operations(sweep: Sweep) -> int:
+    """Roughly, the length of the code for one vector of each of its values."""
+    return sum(ELEMENTARY if value.op in MATHS else 1 for value in sweep.values) + len(sweep.stores)

@@ -13,7 +13,9 @@ from typing import Any
 from stqla.codegen.frame import BATCH, STEPS, Window
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.codegen.maths import MATHS
+from stqla.codegen.sweep import operations
 from stqla.codegen.tiles import count_tasks
+from stqla.schedule.fused import Fused
 from stqla.schedule.plan import (
     Chunks,
     Gradients,
@@ -28,6 +30,7 @@ from stqla.schedule.plan import (
 from stqla.schedule.signature import Role
 from stqla.targets.cpu.blocks.strided import BlockKernel
 from stqla.targets.cpu.blocks.task import ChunkWriter
+from stqla.targets.cpu.fused import FusedLoop, has_both_ways, with_fused
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import (
@@ -47,23 +50,33 @@ from stqla.targets.cpu.threads import repays_threads
 # LLVM's time grows faster than a function's length. So in a plan with more operations than this,
 # each nest of loops is a function of its own, at the price of a call.
 LARGE = 500
-ELEMENTARY = 4  # the operations that a function such as `tanh` counts for
 
 Writer = Callable[[Share], None]
 
 
 class ThreadDriver:
     """Its entry point, called `name`, takes the address of the call's fields. A linear memory with
-    less than `fewest_keys` is left to its twin."""
+    less than `fewest_keys` is left to its twin. If `fused_bytes` is given, every call fuses the
+    loops that have at most so many of weights. Otherwise each call chooses."""
 
-    def __init__(self, plan: Plan, products: ProductWriter, name: str, fewest_keys: float) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        products: ProductWriter,
+        name: str,
+        fewest_keys: float,
+        fused_bytes: int | None = None,
+    ) -> None:
         self.plan, self.name, self.fewest_keys = plan, name, fewest_keys
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
         self.products = products
         self.kernels: list[Kernel] = []
+        self.fused_bytes = fused_bytes
+        self.passes = with_fused(plan, products, fused_bytes)
+        self.fused: list[FusedLoop] = []
         self.memories: list[ChunkWriter] = []
         sweeps = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Sweep))
-        self.is_large = sum(map(_operations, sweeps)) > LARGE
+        self.is_large = sum(map(operations, sweeps)) > LARGE
         walk = self._function("walk", self._walk)
 
         k = self._kernel(name)
@@ -81,8 +94,8 @@ class ThreadDriver:
         whole: list[Operand] = [fields, 0, 0, 0, batch, 0, 0, 0]
         with k.when(k.eq(k.load(fields, self.slots[PREPARED], "i64"), 0)):
             once(plan.before, 1)
-            if products.packed:
-                self._run(k, [self._function("pack", products.pack)], [*whole, workers])
+            if products.packed_bytes:
+                self._run(k, [self._function("pack", self._pack)], [*whole, workers])
         in_groups = self._groups(walk)
         with k.when(k.eq(groups, 1)):
             k.call(in_groups, 0, 1, fields)
@@ -100,13 +113,15 @@ class ThreadDriver:
         for kernel in self.kernels:
             kernel.flushes_denormals = any(port.role is Role.STATE for port in plan.signature.ports)
 
-    def _kernel(self, name: str) -> Kernel:
-        self.kernels.append(Kernel(name, self.plan.hardware.real, self.plan.hardware.lanes, MATHS))
-        self.kernels[-1].in_pieces = self.is_large
+    def _kernel(self, name: str, lanes: int = 0) -> Kernel:
+        """One with its own number of `lanes` is a fused loop, which is never in pieces."""
+        hardware = self.plan.hardware
+        self.kernels.append(Kernel(name, hardware.real, lanes or hardware.lanes, MATHS))
+        self.kernels[-1].in_pieces = self.is_large and not lanes
         return self.kernels[-1]
 
-    def _function(self, label: str, write: Writer) -> str:
-        k = self._kernel(f"{self.name}_{label}{len(self.kernels)}")
+    def _function(self, label: str, write: Writer, lanes: int = 0) -> str:
+        k = self._kernel(f"{self.name}_{label}{len(self.kernels)}", lanes)
         write(Share(k, self.plan, self.slots))
         return k.name
 
@@ -117,6 +132,13 @@ class ThreadDriver:
         )
         write(Share(self.kernels[-1], self.plan, self.slots))
         return name
+
+    def _pack(self, share: Share) -> None:
+        self.products.pack(share)
+        packers: dict[str, Kernel] = {}
+        for loop in self.fused:
+            loop.pack(share, packers)
+        self.kernels += packers.values()
 
     # Threads
 
@@ -150,37 +172,63 @@ class ThreadDriver:
 
     def _walk(self, share: Share) -> None:
         k, steps, chunk = share.k, share[STEPS], share[CHUNK]
-        with self._in_time_order(k, k.integer(0), (steps + chunk - 1) // chunk) as i:
+        with share.in_time_order(k.integer(0), (steps + chunk - 1) // chunk) as i:
             window = Window(i * chunk, k.min((i + 1) * chunk, steps), i * chunk)
-            for apart, passes in groupby(self.plan.passes, lambda p: isinstance(p, Loop | Chunks)):
-                if apart:
-                    for each in passes:
-                        write = self._loop if isinstance(each, Loop) else self._chunks
-                        write(share, each, window)
-                else:
-                    self._passes(share, passes, window, share.workers)
+            self._in_turn(share, self.passes, window)
 
-    @contextmanager
-    def _in_time_order(self, k: Kernel, start: Reg, stop: Reg) -> Iterator[Reg]:
-        with k.loop(start, stop) as i:
-            yield start + stop - 1 - i if self.plan.backwards else i
+    def _in_turn(self, share: Share, passes: Iterable[Any], window: Window) -> None:
+        writers: dict[type, Any] = {Loop: self._loop, Fused: self._fused, Chunks: self._chunks}
+        for write, alike in groupby(passes, lambda each: writers.get(type(each))):
+            if write:
+                for each in alike:
+                    write(share, each, window)
+            else:
+                self._passes(share, alike, window, share.workers)
 
     def _passes(
         self, share: Share, passes: Iterable[Pass], window: Window, workers: Operand
     ) -> None:
         self._run(share.k, list(map(self._pass, passes)), [*share.whose, *window, workers])
 
-    def _loop(self, share: Share, loop: Any, window: Window) -> None:
+    @contextmanager
+    def _entered(self, share: Share, loops: list[Loop], window: Window) -> Iterator[None]:
+        """Enters the loops before the call's first window, and leaves them after its last."""
         k, last = share.k, share[STEPS] - 1
         opening, closing = (last, 0) if self.plan.backwards else (0, last)
-        workers = k.min(share.workers, share[LOOP_WORKERS])
-        with self._in_time_order(k, window.start, window.stop) as t:
-            step = Window(t, t + 1, window.origin)
-            with k.when(k.eq(t, opening)):
-                self._passes(share, loop.enter, step, 1)
-            self._passes(share, loop.body, step, workers)
-            with k.when(k.eq(t, closing)):
-                self._passes(share, loop.leave, step, 1)
+
+        def at(t: Any, passes: list[Pass]) -> None:
+            with k.when(k.le(window.start, t), k.lt(t, window.stop)):
+                self._passes(share, passes, Window(t, t + 1, window.origin), 1)
+
+        at(opening, [each for loop in loops for each in loop.enter])
+        yield
+        at(closing, [each for loop in loops for each in loop.leave])
+
+    def _loop(self, share: Share, loop: Loop, window: Window) -> None:
+        workers = share.k.min(share.workers, share[LOOP_WORKERS])
+        with (
+            self._entered(share, [loop], window),
+            share.in_time_order(window.start, window.stop) as t,
+        ):
+            self._passes(share, loop.body, Window(t, t + 1, window.origin), workers)
+
+    def _fused(self, share: Share, fused: Fused, window: Window) -> None:
+        k, products = share.k, self.products
+        unfused = None
+        if has_both_ways(fused, self.fused_bytes):
+            unfused = ProductWriter(self.plan, products.tiles)
+            unfused.interleaved = products.interleaved
+        loop = FusedLoop(fused, products.packed_bytes, unfused)
+        self.fused.append(loop)
+        with k.when(chosen := loop.is_chosen(share)), self._entered(share, fused.loops, window):
+            steps = self._function("fused", loop.steps, fused.lanes)
+            self._run(k, [steps], [*share.whose, *window, k.min(share.workers, share.rows)])
+        if unfused:
+            with k.when(1 - chosen):
+                self.products = unfused
+                self._in_turn(share, fused.passes, window)
+                self.products = products
+        products.packed_bytes = loop.end
 
     def _chunks(self, share: Share, chunks: Any, window: Window) -> None:
         """The twin takes the steps after the last whole chunk, and the rows whose chunks fail.
@@ -250,7 +298,3 @@ def _stored(k: Kernel, values: Sequence[Operand]) -> Reg:
 def _parallel_for(k: Kernel, count: Operand, function: str, argument: Reg) -> None:
     address = k.emit("function", [], "int", False, function=function)
     k.call("torch_parallel_for", 0, count, 1, address, argument)
-
-
-def _operations(sweep: Sweep) -> int:
-    return sum(ELEMENTARY if value.op in MATHS else 1 for value in sweep.values) + len(sweep.stores)

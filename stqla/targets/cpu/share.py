@@ -6,7 +6,8 @@ share each pass instead, and meet at its end. A group with large states takes it
 a few at a time through the whole call, so that those states stay in cache.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +95,11 @@ class Share(Frame):
 
     def part(self, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
         return part_of(self.k, count, self.first_worker, self.last_worker, self.workers, unit)
+
+    @contextmanager
+    def in_time_order(self, start: Reg, stop: Reg) -> Iterator[Reg]:
+        with self.k.loop(start, stop) as i:
+            yield start + stop - 1 - i if self.plan.backwards else i
 
     def opens(self, window: Window) -> Reg:
         """Whether the window is the first that the call runs."""

@@ -81,30 +81,37 @@ def _chunker(program: Program, state: Value) -> Chunked | None:
     return chunked if gains and reads <= MOST_READS else None
 
 
-def generate(plan: Plan, products: ProductWriter | None = None) -> ObjectCode:
-    driver = _driver(plan, ENTRY, products)
+def generate(
+    plan: Plan, products: ProductWriter | None = None, fused_bytes: int | None = None
+) -> ObjectCode:
+    """A stream brings its own `products`, and settles which loops are fused: see `ThreadDriver`."""
+    driver = _driver(plan, ENTRY, products, fused_bytes)
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
     work = measure(plan, driver.products.packed_bytes)
     stages = [(each.state_bytes, each.step_bytes) for each in driver.memories]
     stage_bytes = max((s[0] for s in stages), default=0), max((s[1] for s in stages), default=0)
     files = compile_objects(driver.kernels)
     return ObjectCode(
-        files, _tiles(plan), work, driver.products.copy_bytes, heap_bytes, stage_bytes
+        files, tiles_for(plan), work, driver.products.copy_bytes, heap_bytes, stage_bytes
     )
 
 
 def source(plans: dict[str, Plan]) -> str:
-    tiles = _tiles(next(iter(plans.values())))
+    tiles = tiles_for(next(iter(plans.values())))
     kernels = [k for name, plan in plans.items() for k in _driver(plan, name).kernels]
     return print_modules([*kernels, *library(tiles)], host(), apart=False)[0]
 
 
-def _driver(plan: Plan, name: str, products: ProductWriter | None = None) -> ThreadDriver:
+def _driver(
+    plan: Plan, name: str, products: ProductWriter | None = None, fused_bytes: int | None = None
+) -> ThreadDriver:
     fewest_keys = FEWEST_KEYS * (1 if plan.backwards else FORWARD_FACTOR)
-    return ThreadDriver(plan, products or ProductWriter(plan, _tiles(plan)), name, fewest_keys)
+    return ThreadDriver(
+        plan, products or ProductWriter(plan, tiles_for(plan)), name, fewest_keys, fused_bytes
+    )
 
 
-def _tiles(plan: Plan) -> MatmulTiles:
+def tiles_for(plan: Plan) -> MatmulTiles:
     # Each column of vectors takes a register for each row of a tile, and two more for its factors.
     hardware, vectors = plan.hardware, host().vector_registers // (HEIGHT + 2)
     return MatmulTiles(hardware.real, hardware.lanes, vectors, hardware.paired)

@@ -7,6 +7,7 @@ from stqla.step.program import Program
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cpu.frozen.lines import in_pieces
 from stqla.targets.cpu.frozen.products import FrozenProducts, PackedMatrix
+from stqla.targets.cpu.fused import NEAR_BYTES
 from stqla.targets.cpu.jit import compile_objects
 from stqla.targets.rounding import Format
 
@@ -34,8 +35,8 @@ class FrozenTarget(NamedTuple):
         return cpu.hardware(program)
 
     def generate(self, plan: Plan) -> StreamCode:
-        products = FrozenProducts(plan, cpu._tiles(plan), self.format)
-        objects = cpu.generate(plan, products)
+        products = FrozenProducts(plan, cpu.tiles_for(plan), self.format)
+        objects = cpu.generate(plan, products, NEAR_BYTES)
         kernels = [*products.kernels.values()]
         if self.lines:
             kernels.append(in_pieces(PIECES, cpu.ENTRY, plan.signature, self.lines))

@@ -1,0 +1,100 @@
+"""Writes one step of a fused loop, for one row: its products and its sweeps as one body."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stqla.codegen.forwarding import Forwarder
+from stqla.codegen.frame import Frame, Window
+from stqla.codegen.interleave import interleave
+from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.codegen.panels import write_dot, write_panel
+from stqla.codegen.sweep import SweepWriter, operations
+from stqla.codegen.tiles import Global, Point, Tile
+from stqla.schedule.fused import Fused
+from stqla.schedule.plan import Sweep
+from stqla.schedule.ref import Ref
+from stqla.schedule.signature import Role
+from stqla.step.value import Axis
+
+UNROLLED_OPERATIONS = 120  # on vectors, that a sweep spells out so that they overlap
+CHAIN_REGISTERS = 4  # that a chain of arithmetic holds
+
+
+def write_fused(
+    frame: Frame, fused: Fused, packed: Reg, window: Window, step: Reg, row: Operand
+) -> None:
+    """The frame's kernel must have `fused.lanes`. `packed` is the address of `fused.packing`."""
+    k = frame.k
+
+    def address(ref: Ref) -> Reg:
+        # All steps share a private buffer's first row, which then stays in cache.
+        return frame.row(ref, window, window.origin if fused.is_private(ref) else step, row)
+
+    memory = Forwarder(k, address)
+    for each in fused.steps:
+        if isinstance(each, Sweep):
+            start = len(k.block)
+            _OneStep(memory, frame, each, window, k.integer(row)).step(step, k.integer(0))
+            k.block[start:] = interleave(k.block[start:], fused.core.registers // CHAIN_REGISTERS)
+            continue
+        for panel in each.each:
+            offset = fused.offsets[panel.weights] * fused.lanes * fused.size
+            write_panel(memory, panel, packed + offset, None if fused.is_near else step)
+        for strip in each.dots:
+            write_dot(memory, strip)
+    memory.finish(fused.is_private)
+
+
+class _UnrolledTile(Tile):
+    """Spells out several vectors at a time, and always the partial one at the end."""
+
+    def __init__(self, k: Kernel, sweep: Sweep, task: Reg) -> None:
+        super().__init__(k, sweep, task)
+        self.most = max(UNROLLED_OPERATIONS // max(operations(sweep), 1), 1)
+
+    def along(self, axis: Axis, at: Point, unroll: bool = False) -> Iterator[Point]:
+        if axis != self.lane or unroll or self.extent(axis) <= self.most:
+            yield from super().along(axis, at, unroll or axis == self.lane)
+            return
+        k, whole = self.k, axis.size // self.k.lanes
+        group = whole // -(-whole // self.most)
+        looped = whole // group * group
+        with k.loop(0, looped, group) as start:
+            yield from (at | {axis: start + i} for i in range(group))
+        yield from (at | {axis: k.integer(i)} for i in range(looped, self.extent(axis)))
+
+    def remaining(self, at: Point) -> Reg | None:
+        assert self.lane
+        if (vector := at[self.lane].known) is None:
+            return None
+        left = self.lane.size - vector * self.k.lanes
+        return self.k.integer(left) if left < self.k.lanes else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Forwarded(Global):
+    memory: Forwarder
+
+    def load(self, at: Point) -> Reg:
+        index, _, stride, count = self.access(at)
+        return self.memory.load(self.ref, index, stride, count)
+
+    def store(self, at: Point, value: Operand) -> None:
+        index, _, stride, count = self.access(at)
+        self.memory.store(value, self.ref, index, stride, count)
+
+
+class _OneStep(SweepWriter):
+    tile_type = _UnrolledTile
+
+    def __init__(
+        self, memory: Forwarder, frame: Frame, sweep: Sweep, window: Window, row: Reg
+    ) -> None:
+        super().__init__(frame, sweep, window, row, frame.k.integer(0))
+        self.memory = memory
+
+    def place(self, ref: Ref | None, step: Reg) -> Global:
+        assert ref
+        if ref.role in (Role.LINE, Role.STATE):
+            return super().place(ref, step)
+        return _Forwarded(self.tile, ref, self.memory.address(ref), memory=self.memory)

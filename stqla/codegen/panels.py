@@ -1,0 +1,85 @@
+"""Writes the products of a fused loop, for one row, with their sums in registers."""
+
+from collections.abc import Iterator
+from itertools import count as numbers
+
+from stqla.codegen.forwarding import Forwarder
+from stqla.codegen.kernel import Array, Kernel, Operand, Reg
+from stqla.schedule.panels import Panel, Run, Strip
+from stqla.schedule.ref import Ref
+from stqla.schedule.signature import BYTES
+
+SUMS_IN_FLIGHT = 8  # Two units that take four cycles for a multiply-add need so many to stay busy.
+UNROLLED_TERM, UNROLLED_TURN = 64, 40  # multiply-adds in a term with no loop, and in a loop's body
+
+
+def write_panel(memory: Forwarder, panel: Panel, packed: Reg, step: Reg | None) -> None:
+    """With a `step`, odd ones take the tiles last to first, and so begin with those that the cache
+    still holds."""
+    k, span = memory.k, panel.span
+    totals = k.array(panel.tiles * span, vector=True)
+    for i in range(totals.size):
+        adds = i < len(panel.strips) and panel.strips[i].adds
+        totals[i] = memory.load(*_place(panel.strips[i].result)) if adds else 0.0
+    for tile in _tiles(k, panel, step):
+        weights = packed + tile * (panel.depth * span * k.lanes * BYTES[k.real])
+        _write_tile(memory, panel, weights, totals, tile * span)
+    for i, strip in enumerate(panel.strips):
+        memory.store(totals[i], *_place(strip.result))
+
+
+def _place(run: Run) -> tuple[Ref, int, int, int]:
+    return run.ref, 0, 1, run.count
+
+
+def _tiles(k: Kernel, panel: Panel, step: Reg | None) -> Iterator[Reg]:
+    if step is None or panel.tiles == 1 or panel.depth * panel.span <= UNROLLED_TURN:
+        yield from map(k.integer, range(panel.tiles))
+        return
+    with k.loop(0, panel.tiles) as tile:
+        yield k.where(step % 2, panel.tiles - 1 - tile, tile)
+
+
+def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, first: Reg) -> None:
+    """A narrow tile has several sums for each strip, which take the columns in turn."""
+    k, span = memory.k, panel.span
+    ways = max(min((SUMS_IN_FLIGHT + 2) // span, SUMS_IN_FLIGHT, panel.depth // 4), 1)
+    sums, turns = k.array(ways * span, vector=True), numbers()
+    for i in range(sums.size):
+        sums[i] = totals[first + i] if i < span else 0.0
+    for operand in panel.strips[0].operands:
+        for column in _columns(k, operand, span, ways):
+            entry, way = memory.load(operand.ref, column), next(turns) % ways * span
+            line = weights + column * (span * k.lanes * BYTES[k.real])
+            for i in range(span):
+                sums[way + i] = k.fma(k.load(line, i * k.lanes, k.real, 1), entry, sums[way + i])
+        weights += operand.count * span * k.lanes * BYTES[k.real]
+    for i in range(span):
+        totals[first + i] = _added([sums[way * span + i] for way in range(ways)])
+
+
+def _columns(k: Kernel, operand: Run, span: int, ways: int) -> Iterator[Operand]:
+    """Drives a Python loop over the columns, whose body is written a few times."""
+    group = ways * max(UNROLLED_TURN // (ways * span), 1)
+    looped = 0 if operand.count * span <= UNROLLED_TERM else operand.count // group * group
+    if looped:
+        with k.loop(0, looped, group) as start:
+            yield from (start + i for i in range(group))
+    yield from range(looped, operand.count)
+
+
+def write_dot(memory: Forwarder, strip: Strip) -> None:
+    k, terms = memory.k, []
+    for rows, operand in zip(strip.weights, strip.operands, strict=True):
+        for start in range(0, operand.count, k.lanes):
+            count = min(operand.count - start, k.lanes)
+            a, b = (memory.load(each.ref, start, 1, count) for each in (rows, operand))
+            terms.append(a * b if count == k.lanes else k.where(k.valid(count), a * b, 0.0))
+    total, result = k.reduce("add", _added(terms)), strip.result.ref
+    memory.store(total + memory.load(result, 0) if strip.adds else total, result, 0)
+
+
+def _added(terms: list[Reg]) -> Reg:
+    """In pairs, so that few additions wait for each other."""
+    half = len(terms) // 2
+    return _added(terms[:half]) + _added(terms[half:]) if half else terms[0]

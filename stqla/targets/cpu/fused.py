@@ -1,0 +1,112 @@
+"""Runs a plan's small loops as fused ones, and packs their weights."""
+
+from math import prod
+
+from stqla.codegen.frame import STEPS
+from stqla.codegen.fused import write_fused
+from stqla.codegen.kernel import Kernel, Reg
+from stqla.schedule.fused import Core, Fused, fuse_loops
+from stqla.schedule.memory import aligned
+from stqla.schedule.plan import Pass, Plan
+from stqla.schedule.signature import BYTES
+from stqla.targets.cpu.microkernel import transposed
+from stqla.targets.cpu.processor import host
+from stqla.targets.cpu.products import ProductWriter
+from stqla.targets.cpu.share import LOOP_WORKERS, PACKED, TURN_ROWS, Share
+
+NEAR_BYTES, FAR_BYTES = 20 << 10, 5 << 18  # of weights: see `Core`
+# A loop whose weights are not near is fused only in calls with so few rows for each thread that
+# they would not share many loads, and with enough steps to repay the packing.
+MOST_ROWS, FEWEST_STEPS = 2, 7
+
+
+class FusedLoop:
+    """Its packed weights begin at `offset`. So do those of its `unfused` way, if it has one."""
+
+    def __init__(self, fused: Fused, offset: int, unfused: ProductWriter | None) -> None:
+        self.fused, self.offset, self.unfused = fused, offset, unfused
+        if unfused:
+            unfused.packed_bytes = offset
+
+    @property
+    def end(self) -> int:
+        """Of the packed weights, once both ways are written."""
+        own = self.offset + aligned(self.fused.packed_bytes)
+        return max(own, self.unfused.packed_bytes if self.unfused else 0)
+
+    def is_chosen(self, share: Share) -> Reg:
+        """1 if this call runs it as one body, and 0 if it runs its passes."""
+        k = share.k
+        if not self.unfused:
+            return k.integer(1)
+        limits = [(FEWEST_STEPS, share[STEPS]), (share[TURN_ROWS], MOST_ROWS)]
+        return prod(k.integer(k.le(a, b)) for a, b in [*limits, (share[LOOP_WORKERS], 1)])
+
+    def steps(self, share: Share) -> None:
+        """The rows are innermost, since the processor can then overlap one with the next. They
+        follow the order of time, so that each buffer is walked in one direction."""
+        window, packed = share.window, share.working(PACKED) + self.offset
+        with (
+            share.in_time_order(window.start, window.stop) as step,
+            share.in_time_order(*share.part(share.rows)) as row,
+        ):
+            write_fused(share, self.fused, packed, window, step, row)
+
+    def pack(self, share: Share, packers: dict[str, Kernel]) -> None:
+        """It adds the routines that it calls to the `packers`."""
+        k, fused, chosen = share.k, self.fused, self.is_chosen(share)
+        with k.when(chosen, k.eq(share.first_worker, 0)):
+            for rows, position, span in fused.packing():
+                whole = rows.ref.buffer
+                source = share.base(whole) + rows.ref.offset * BYTES[whole.dtype]
+                packed = share.working(PACKED) + (self.offset + position * fused.lanes * fused.size)
+                way = whole.dtype, rows.pitch < rows.spacing, min(rows.pitch, rows.spacing)
+                name = "_".join(map(str, [k.name, fused.lanes, *way]))
+                if name not in packers:
+                    packers[name] = Kernel(name, k.real, fused.lanes)
+                    _write_packer(packers[name], *way)
+                k.call(name, packed, span, source, *rows[1:])
+        if self.unfused:
+            with k.when(1 - chosen):
+                self.unfused.pack(share)
+
+
+def with_fused(plan: Plan, products: ProductWriter, fused_bytes: int | None) -> list[Pass | Fused]:
+    """The plan's passes. Tells the `products` not to put off a term that a fused one adds to."""
+    far_bytes = FAR_BYTES if fused_bytes is None else fused_bytes
+    core = Core(plan.hardware.lanes, host().vector_registers, NEAR_BYTES, far_bytes)
+    passes = fuse_loops(plan.passes, core, plan.hardware.real)
+    always = [f for f in passes if isinstance(f, Fused) and not has_both_ways(f, fused_bytes)]
+    taken, groups = {p for fused in always for p in fused.products}, products.interleaved.items()
+    products.interleaved = {result: group for result, group in groups if taken.isdisjoint(group)}
+    return passes
+
+
+def has_both_ways(fused: Fused, fused_bytes: int | None) -> bool:
+    """A call of one step then takes the unfused way."""
+    return fused_bytes is None and not fused.is_near
+
+
+def _write_packer(k: Kernel, dtype: str, by_columns: bool, stride: int) -> None:
+    """packed[j * span] = source[:height, j]. It loads vectors along the shorter `stride`."""
+    names = "packed span source height width pitch spacing"
+    packed, span, source, height, width, pitch, spacing = k.declare(*names.split())
+
+    def put(column: Reg, vector: Reg) -> None:
+        k.store(vector, packed, column * span * k.lanes, k.real, 1)
+
+    if by_columns:
+        with k.loop(0, width) as j:
+            put(j, k.load(source, j * spacing, dtype, stride, height))
+        return
+    square = k.array(k.lanes, vector=True)
+    with k.loop(0, width, k.lanes) as start:
+        count = k.min(width - start, k.lanes)
+        with k.loop(0, k.lanes) as i:
+            square[i] = 0.0
+            with k.when(k.lt(i, height)):
+                square[i] = k.load(source, i * pitch + start * stride, dtype, stride, count)
+        for j, column in enumerate(transposed(k, [square[i] for i in range(k.lanes)])):
+            square[j] = column
+        with k.loop(0, count) as j:
+            put(start + j, square[j])
