@@ -1,6 +1,7 @@
 """Keeps a layer's parameters where their names say: `u.W` is the attribute `W` of a module `u`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -38,34 +39,37 @@ class ParameterReader:
     """Reads a layer's parameters afresh, as much of PyTorch works by swapping them."""
 
     def __init__(self, params: Sequence[Param]) -> None:
-        numbers: dict[tuple[int, str], int] = {}  # The layer itself is module 0.
-        self.places: list[tuple[int, bool, str]] = []
-        for param in params:
-            owner, (*path, name) = 0, param.name.split(".")
-            for instance in path:
-                owner = numbers.setdefault((owner, instance), len(numbers) + 1)
-            self.places.append((owner, param.learned, name))
-        self.instances = list(numbers)  # each one's parent, and its name there
-        plain = len(params) > 1 and not numbers and all(param.learned for param in params)
-        self.pick = itemgetter(*(param.name for param in params)) if plain else None
+        # Parameters that follow one another in one table of one module are read together.
+        self.groups = []
+        for (path, table), group in groupby(params, _home):
+            names = [param.name.rpartition(".")[2] for param in group]
+            self.groups.append((path, table, names, itemgetter(*names)))
 
-    def read(self, layer: nn.Module) -> Sequence[Any]:
+    def read(self, layer: nn.Module) -> list[Any]:
         if not is_dynamo_compiling():
             try:  # A module's own tables are ten times as fast to read as its attributes.
-                return self.pick(layer._parameters) if self.pick else self._from_tables(layer)
+                found: list[Any] = []
+                for path, table, names, pick in self.groups:
+                    module: Any = layer
+                    for name in path:
+                        module = module._modules[name]
+                    picked = pick(getattr(module, table))
+                    found += picked if len(names) > 1 else (picked,)
+                return found
             except (AttributeError, KeyError):  # One is computed from others.
                 pass
-        modules = [layer]
-        for parent, name in self.instances:
-            modules.append(getattr(modules[parent], name))
-            modules[-1]()
-        return [getattr(modules[owner], name) for owner, _, name in self.places]
+        return self._from_attributes(layer)
 
-    def _from_tables(self, layer: nn.Module) -> list[Any]:
-        modules: list[Any] = [layer]
-        for parent, name in self.instances:
-            modules.append(modules[parent]._modules[name])
-        return [
-            (modules[owner]._parameters if learned else modules[owner]._buffers)[name]
-            for owner, learned, name in self.places
-        ]
+    def _from_attributes(self, layer: nn.Module) -> list[Any]:
+        modules: dict[tuple[str, ...], nn.Module] = {(): layer}
+        for path, *_ in self.groups:
+            for n, name in enumerate(path):
+                if path[: n + 1] not in modules:
+                    modules[path[: n + 1]] = instance = getattr(modules[path[:n]], name)
+                    instance()
+        return [getattr(modules[path], name) for path, _, names, _ in self.groups for name in names]
+
+
+def _home(param: Param) -> tuple[tuple[str, ...], str]:
+    """The instances on the way to a parameter, and the table in which the last of them keeps it."""
+    return tuple(param.name.split(".")[:-1]), "_parameters" if param.learned else "_buffers"

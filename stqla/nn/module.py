@@ -15,11 +15,12 @@ from stqla.ir.cell import Cell
 from stqla.ir.stack import bind_stack, width_of
 from stqla.nn.layer import Layer, State
 from stqla.nn.padding import Lengths, Packing, checked_lengths, reversed_resets
-from stqla.nn.ports import LAYOUTS, flattened, layout_of, listed, shapes_of, unflattened
+from stqla.nn.ports import LAYOUTS, STACKED, flattened, layout_of, listed, shapes_of, unflattened
 from stqla.nn.stored import Stored
 from stqla.report import check
 from stqla.runtime.routine import DEVICES
 from stqla.targets.binder import FLOATS, Layout, expect, expect_dense
+from stqla.targets.internals import may_have_hooks
 
 _FEATURES = ("features",)
 
@@ -97,6 +98,7 @@ class Recurrent(Stored):
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
         _mode: Literal["sequence", "step", "trace"] = "sequence",
+        _stacked: bool = False,
     ) -> tuple[Any, State]:
         """Runs whole sequences, and returns the output and the final state.
 
@@ -140,6 +142,7 @@ class Recurrent(Stored):
         if reset is not None:
             expect(reset, "reset", tuple(xs[0].shape[:-1]), (torch.bool,), xs[0].device)
 
+        layout = STACKED[layout] if _stacked else layout
         ys, finals = self._run(xs, state or {}, reset, lengths, layout, trace)
         if not flatten:
             ys = self._unflattened(ys, trace)
@@ -201,6 +204,12 @@ class Recurrent(Stored):
 
     def _layers(self) -> list[Layer]:
         return [getattr(self, name) for names in self._stack for name in names]
+
+    def _is_watched(self, layer: str) -> bool:
+        """Whether a graph or a hook may see what passes through a layer."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return True
+        return may_have_hooks(getattr(self, layer))
 
     def _sample(self) -> Tensor:
         """A tensor with the module's dtype and device."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stqla.diagnostics import suggest
 from stqla.ir.cell import Binding, Cell
-from stqla.targets.binder import STANDARD, Layout, expect_shape
+from stqla.targets.binder import STANDARD, Layout, StackedLayout, expect_shape
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -24,6 +24,7 @@ LAYOUTS = {
     **{(True, first, 1): Layout(time=None, batch=0) for first in (False, True)},
     **{(True, first, 0): Layout(time=None, batch=None) for first in (False, True)},
 }
+STACKED = {layout: StackedLayout(*layout) for layout in LAYOUTS.values()}
 
 
 def listed(x: Any, cell: Cell) -> list[Any]:

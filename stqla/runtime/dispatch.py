@@ -36,9 +36,7 @@ def run_layer(
         return _run_with_extras(routine, tensors, Mode._make(mode))
     key = mode, torch.is_grad_enabled()
     plain = not (modes_may_be_active() or has_tangents(tensors))
-    if plain and (bound := routine.recent(key, tensors)):
-        call, variant, mode = bound
-    else:
+    if not (plain and (bound := routine.recent(key, tensors))):
         mode = Mode._make(mode)
         if not ((mode.kernels and _has_kernels(tensors)) or _exports_onnx()):
             return routine.reference(tensors, mode)
@@ -48,8 +46,9 @@ def run_layer(
             # An exported graph serves inference. If it is trained after all, backward recomputes.
             save = save and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
             return ops.record(routine, variant, tensors, mode, save)
-        call = routine.bind(key, variant, Task(save), tensors, mode)
-    return _apply((routine, variant, mode, call), *tensors) if call.saves else call(tensors)
+        bound = routine.bind(key, variant, Task(save), tensors, mode)
+    call = bound.call
+    return _apply((routine, bound), *tensors) if call.saves else call(tensors)
 
 
 def _has_kernels(tensors: Arguments) -> bool:
@@ -108,7 +107,7 @@ def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[T
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bound: tuple, *tensors: Any) -> tuple[Tensor, ...]:
-        *ctx.bound, call = bound
+        ctx.routine, (call, ctx.variant, ctx.mode) = bound
         *results, kept = call(tensors)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, kept)
@@ -116,8 +115,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (routine, variant, mode), wanted = ctx.bound, ctx.needs_input_grad[1:]
-        return None, *ops.differentiate(routine, variant, mode, ctx.saved_tensors, grads, wanted)
+        held, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        return None, *ops.differentiate(ctx.routine, ctx.variant, ctx.mode, held, grads, wanted)
 
 
 # `_Fused.apply` without its Python prologue, which is for `torch.func`.

@@ -1,17 +1,18 @@
 """The gradients of a call's tensors, from those of its results. None stands for zeros."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stqla.compiler import Task
-from stqla.runtime.routine import Mode, Routine, Variant
-from stqla.runtime.stages import Stages, one_step, repeated
+from stqla.runtime.routine import Mode, Routine, Staged, Variant, one_step_of
+from stqla.runtime.stages import repeated
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import Port, Role
 from stqla.step.static import HELD
-from stqla.targets.binder import DTYPES, FLOATS, Arguments, check
+from stqla.targets.binder import Arguments
 from stqla.targets.internals import has_tangents, transforms_may_be_active
 
 Gradients = list[Tensor | None]
@@ -44,68 +45,76 @@ def by_kernels(
     wanted: Sequence[bool],
 ) -> Gradients:
     """`held` is the call's tensors, and then the bytes that it saved."""
-    (_, program, signature, staged), x = variant, held[0]
+    x, (_, program, signature, staged) = held[0], variant
     if staged:
         return _by_stages(routine, staged, mode, held, grads, wanted)
+    key = program, x.device, *wanted
+    if key not in routine.adjoints:
+        routine.adjoints[key] = _wiring(routine, variant, x.device, wanted)
+    if not (wiring := routine.adjoints[key]):
+        return [None] * len(wanted)
+    inputs = len(program.inputs)
+    seeds = [
+        x.new_zeros(()).expand(*x.shape[:-1], *port.shape) if g is None else g
+        for port, g in zip(signature.writes, grads[: len(program.outputs)], strict=False)
+    ]
+    carried = [None if n is None else grads[n] for n in wiring.carried]
+    parameters = held[inputs : inputs + len(program.parameters)]
+    arguments = [*held[:inputs], *seeds, *parameters, *carried, _aligned(held[-1])]
+    results = routine.run(wiring.task, arguments, mode, variant)
+    return [None if n is None else results[n] for n in wiring.found]
+
+
+class Wiring(NamedTuple):
+    """How an adjoint's ports meet those of its program."""
+
+    task: Task
+    carried: list[int | None]  # for each state that it reads, which of the results' gradients
+    found: list[int | None]  # for each of the call's tensors, which of its results
+
+
+def _wiring(
+    routine: Routine, variant: Variant, device: torch.device, wanted: Sequence[bool]
+) -> Wiring | None:
+    """None if nothing that is wanted has a gradient."""
+    program, reads = variant.program, variant.signature.reads
     names, states = program.differentiable
-    ports = [port for port, flag in zip(signature.reads, wanted, strict=True) if flag]
+    ports = [port for port, flag in zip(reads, wanted, strict=True) if flag]
     task = Task(
         wanted=tuple(p.name for p in ports if p.role is not Role.STATE and p.name in names),
         wanted_states=tuple(p.name for p in ports if p.role is Role.STATE),
     )
     if task == Task():
-        return [None] * len(wanted)
-    adjoint = routine.code(variant, task, x.device).signature
-    inputs, outputs = len(program.inputs), len(program.outputs)
-    seeds = [
-        x.new_zeros(()).expand(*x.shape[:-1], *port.shape) if g is None else g
-        for port, g in zip(signature.writes, grads[:outputs], strict=False)
-    ]
-    finals = dict(zip(states, grads[outputs:], strict=True))
-    carried = [finals.get(port.name) for port in adjoint.reads if port.role is Role.STATE]
-    parameters = held[inputs : inputs + len(program.parameters)]
-    arguments = [*held[:inputs], *seeds, *parameters, *carried, _aligned(held[-1])]
-
-    results = _run(routine, variant, task, arguments, mode)
-    # The gradient of a held input comes as a state.
-    found = {(_is_state(p), p.name): g for p, g in zip(adjoint.writes, results, strict=True)}
-    return [
-        found.get((_is_state(port), port.name)) if flag else None
-        for port, flag in zip(signature.reads, wanted, strict=True)
-    ]
+        return None
+    adjoint = routine.code(variant, task, device).signature
+    finals = {name: n for n, name in enumerate(states, len(program.outputs))}
+    results = {_identity(port): n for n, port in enumerate(adjoint.writes)}
+    return Wiring(
+        task,
+        [finals.get(port.name) for port in adjoint.reads if port.role is Role.STATE],
+        [results.get(_identity(port)) if port in ports else None for port in reads],
+    )
 
 
-def _is_state(port: Port) -> bool:
-    return port.role is Role.STATE or port.name.startswith(HELD)
-
-
-def _run(
-    routine: Routine, variant: Variant, task: Task, arguments: Arguments, mode: Mode
-) -> list[Tensor]:
-    key = mode, variant.program, task
-    if bound := routine.recent(key, arguments):
-        return bound[0](arguments)
-    # They are checked again, since `module.half()` may have changed the weights meanwhile.
-    signature = routine.code(variant, task, arguments[0].device).signature
-    check(signature, arguments, mode.layout, _convertible)
-    return routine.bind(key, variant, task, arguments, mode)(arguments)
+def _identity(port: Port) -> tuple[bool, str]:
+    """A state may share its name with an input. The gradient of a held input comes as a state."""
+    return port.role is Role.STATE or port.name.startswith(HELD), port.name
 
 
 def _by_stages(
     routine: Routine,
-    staged: tuple[Stages, Variant, Variant],
+    staged: Staged,
     mode: Mode,
     held: Arguments,
     grads: Arguments,
     wanted: Sequence[bool],
 ) -> Gradients:
     """The prelude is one step, so it runs again and forward keeps nothing of it."""
-    (stages, prelude, main), (*tensors, kept) = staged, held
-    once = mode._replace(layout=one_step(mode.layout), reverse=False)
+    (stages, prelude, main, _), (*tensors, kept), once = staged, held, one_step_of(mode)
     early, early_wanted = stages.for_prelude(tensors), stages.for_prelude(wanted)
     rows: list[Tensor] = []
     if prelude.program.outputs:
-        *rows, early_kept = _run(routine, prelude, Task(save=True), early, once)
+        *rows, early_kept = routine.run(Task(save=True), early, once, prelude)
     names, ports = prelude.program.differentiable[0], prelude.signature.reads
     needed = any(flag and p.name in names for p, flag in zip(ports, early_wanted, strict=True))
 
@@ -150,8 +159,3 @@ def _aligned(kept: Tensor) -> Tensor:
     """A hook on saved tensors may have moved the bytes."""
     aligned = kept.is_contiguous() and kept.data_ptr() % CACHE_LINE == 0
     return kept if aligned else kept.clone(memory_format=torch.contiguous_format)
-
-
-def _convertible(port: Port) -> Sequence[torch.dtype]:
-    exact = port.role is Role.WEIGHT or not DTYPES[port.dtype].is_floating_point
-    return (DTYPES[port.dtype],) if exact else FLOATS

@@ -75,14 +75,11 @@ def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[T
     """An op's call may have come from anywhere, so it is checked like any other."""
     if has_tangents(tensors):
         raise NotImplementedError("a captured graph has no forward-mode gradient: call the module")
-    if bound := routine.recent(key := (mode, "op", save), tensors):
-        return bound[0](tensors)
-    variant = routine.check(tensors, mode)
-    if tensors[0].device.type not in DEVICES:
-        if save:
-            raise ValueError(f"there are no kernels for {tensors[0].device}")
-    elif tensors[0].numel():
-        return routine.bind(key, variant, Task(save), tensors, mode)(tensors)
+    x = tensors[0]
+    if x.device.type in DEVICES and x.numel():
+        return routine.run(Task(save), tensors, mode)
+    if save and x.device.type not in DEVICES:
+        raise ValueError(f"there are no kernels for {x.device}")
     results = routine.reference(tensors, mode)
     return [*results, _shapes(save, routine, tensors, mode)[-1]] if save else results
 

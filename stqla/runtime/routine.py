@@ -1,6 +1,7 @@
 """A routine: one layer's programs and kernels, each made when a call first needs it."""
 
 import json
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from stqla.schedule.signature import Port, Role, Signature, signature_of
 from stqla.step.lower import CHAIN, Lowering, Options, Precision
 from stqla.step.program import Program
 from stqla.step.value import Value, count
-from stqla.targets.binder import STANDARD, Arguments, Call, Layout
+from stqla.targets.binder import DTYPES, FLOATS, STANDARD, Arguments, Call, Layout, check
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cpu.launcher import CpuCode
 from stqla.targets.cuda import target as cuda
@@ -57,6 +58,15 @@ class Mode(NamedTuple):
     layout: Layout = STANDARD
 
 
+class Staged(NamedTuple):
+    """The parts of a variant that has static inputs."""
+
+    stages: Stages
+    prelude: "Variant"
+    main: "Variant"
+    whole: "Variant"  # in which they are like any other input
+
+
 class Variant(NamedTuple):
     """The routine for one choice of options and dtypes."""
 
@@ -64,7 +74,13 @@ class Variant(NamedTuple):
     program: Program
     signature: Signature
     # With static inputs, `program` is the main program, and `signature` that of the whole call.
-    staged: "tuple[Stages, Variant, Variant] | None" = None  # with the prelude's, and the main's
+    staged: Staged | None = None
+
+
+class Bound(NamedTuple):
+    call: Call | StagedCall
+    variant: Variant
+    mode: Mode
 
 
 class Routine:
@@ -79,7 +95,8 @@ class Routine:
         self.build = source_digest()
         self._variants: dict[tuple, Variant] = {}
         self._code: dict[tuple, Any] = {}
-        self._calls: dict[tuple, list[tuple[Call | StagedCall, Variant, Mode]]] = {}
+        self._calls: dict[tuple, list[Bound]] = {}
+        self.adjoints: dict[tuple, Any] = {}  # what `gradients.py` has worked out
         self._starts: dict[tuple, tuple[dict[str, Value], list[Value]]] = {}
 
         self.has_dropout = any(node.op in MASKS for node in cell.unrolled(binding).reads)
@@ -146,50 +163,70 @@ class Routine:
             self._code[key] = code
         return self._code[key]
 
-    def recent(
-        self, key: tuple, tensors: Arguments
-    ) -> tuple[Call | StagedCall, Variant, Mode] | None:
+    def run(
+        self, task: Task, tensors: Arguments, mode: Mode, variant: Variant | None = None
+    ) -> list[Tensor]:
+        """Runs kernels on tensors that may have come from anywhere. A forward run finds its own
+        variant if it is given none."""
+        key = mode, task, variant and variant.program
+        if not (bound := self.recent(key, tensors)):
+            if variant:  # Since forward ran, `module.half()` may have changed the weights.
+                signature = self.code(variant, task, tensors[0].device).signature
+                check(signature, tensors, mode.layout, _convertible)
+            bound = self.bind(key, variant or self.check(tensors, mode), task, tensors, mode)
+        return bound.call(tensors)
+
+    def recent(self, key: tuple, tensors: Arguments) -> Bound | None:
         """A call that was bound under this key, and fits the tensors. They need no check then."""
         x = tensors[0]
         for bound in self._calls.get((key, x.shape), ()) if type(x) is Tensor else ():
-            if bound[0].fits(tensors):
+            if bound.call.fits(tensors):
                 return bound
         return None
 
     def bind(
         self, key: tuple, variant: Variant, task: Task, tensors: Arguments, mode: Mode
-    ) -> Call | StagedCall:
-        """A call for checked tensors."""
-        device, layout = tensors[0].device, mode.layout
-        if variant.staged:
-            (stages, prelude, _), first = variant.staged, None
-            if prelude.program.outputs:
-                code = self.code(prelude, Task(), device)
-                first = code.bind(stages.for_prelude(tensors), one_step(layout), False)
-            held = repeated(first.allocate() if first else [], tensors[0], layout)
-            code = self.code(variant, task, device)
-            main = code.bind(stages.for_main(tensors, held), layout, mode.reverse)
-            call = StagedCall(tensors, stages, first, main)
-        else:
-            call = self.code(variant, task, device).bind(tensors, layout, mode.reverse)
+    ) -> Bound:
+        """A call for checked tensors, which is then a recent one."""
+        bound = Bound(self._call(variant, task, tensors, mode), variant, mode)
         if len(self._calls) >= RECENT_SHAPES:
             self._calls.clear()
         key = key, tensors[0].shape
-        self._calls[key] = [(call, variant, mode), *self._calls.get(key, ())][:RECENT_CALLS]
-        return call
+        self._calls[key] = [bound, *self._calls.get(key, ())][:RECENT_CALLS]
+        return bound
+
+    def _call(self, variant: Variant, task: Task, tensors: Arguments, mode: Mode) -> Any:
+        x, layout = tensors[0], mode.layout
+        if not variant.staged:
+            return self.code(variant, task, x.device).bind(tensors, layout, mode.reverse)
+        stages, prelude, main, whole = variant.staged
+        # One step has nothing to share with others. But backward reads what the main program saves.
+        if layout.time is None and not task.save:
+            return self._call(whole, task, tensors, mode)
+        first = None
+        if prelude.program.outputs:
+            first = self._call(prelude, Task(), stages.for_prelude(tensors), one_step_of(mode))
+        held = repeated(first.allocate() if first else [], x, layout)
+        second = self._call(main, task, stages.for_main(tensors, held), mode)
+        return StagedCall(tensors, stages, first, second)
 
     def reference(self, tensors: Arguments, mode: Mode) -> list[Tensor]:
         """The results of a call, from plain PyTorch operations."""
         (_, program, signature, staged), layout = self.check(tensors, mode), mode.layout
         entered = layout.enter_all(signature.reads, tensors)
         if staged:
-            stages, prelude, _ = staged
+            stages, prelude, *_ = staged
             given = one_step(STANDARD).enter_all(
                 prelude.signature.reads, stages.for_prelude(entered)
             )
             held = [each[0] for each in reference.run(prelude.program, given, False)]
             entered = stages.for_main(entered, repeated(held, entered[0], STANDARD))
         return layout.leave_all(signature.writes, reference.run(program, entered, mode.reverse))
+
+
+def one_step_of(mode: Mode) -> Mode:
+    """The mode of a call's prelude."""
+    return mode._replace(layout=one_step(mode.layout), reverse=False)
 
 
 def _staged(whole: Variant) -> Variant:
@@ -202,7 +239,14 @@ def _staged(whole: Variant) -> Variant:
         if name in cell.statics:
             reads[slot] = reads[slot]._replace(role=Role.STATIC)
     signature = whole.signature._replace(reads=tuple(reads))
-    return Variant(lowering, main.program, signature, (Stages(signature), prelude, main))
+    return Variant(
+        lowering, main.program, signature, Staged(Stages(signature), prelude, main, whole)
+    )
+
+
+def _convertible(port: Port) -> Sequence[torch.dtype]:
+    exact = port.role is Role.WEIGHT or not DTYPES[port.dtype].is_floating_point
+    return (DTYPES[port.dtype],) if exact else FLOATS
 
 
 def describe(cell: Cell, binding: Binding, chain: int = CHAIN) -> str:

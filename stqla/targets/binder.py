@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,33 @@ class Layout(NamedTuple):
         pairs = zip(ports, tensors, strict=True)
         return [None if t is None else self.leave(t, port.role) for port, t in pairs]
 
+    def outer(self, role: Role) -> int:
+        """How many of a port's dimensions come before its own."""
+        dims = {Role.SEQUENCE: self, Role.STATE: self[1:], Role.LENGTHS: self[1:]}
+        return sum(dim is not None for dim in dims.get(role, ()))
+
+    def row_stride(self, tensor: Tensor, role: Role) -> int:
+        """That of a state, or of the lengths."""
+        return 0 if self.batch is None else tensor.stride(self.outer(role) - 1)
+
+
+class StackedLayout(Layout):
+    """One in which each state has a first dimension of size 1, as that of an `nn.LSTM` with one
+    layer has. Taking that off and putting it back would cost a short call a third of its time."""
+
+    def shape(self, port: Port, signature: Signature, steps: int, batch: int) -> tuple[int, ...]:
+        return (1,) * (port.role is Role.STATE) + super().shape(port, signature, steps, batch)
+
+    def enter(self, tensor: Tensor, role: Role = Role.SEQUENCE) -> Tensor:
+        return super().enter(tensor[0] if role is Role.STATE else tensor, role)
+
+    def leave(self, tensor: Tensor, role: Role = Role.SEQUENCE) -> Tensor:
+        tensor = super().leave(tensor, role)
+        return torch.stack([tensor]) if role is Role.STATE else tensor  # No view has a `detach_`.
+
+    def outer(self, role: Role) -> int:
+        return super().outer(role) + (role is Role.STATE)
+
 
 STANDARD = Layout(time=0, batch=1)
 
@@ -132,6 +159,14 @@ def expect_dense(tensor: object, what: str) -> Tensor:
     return tensor
 
 
+def expect_memory(tensor: Tensor, what: str) -> None:
+    """A storage can be freed or cut short while its tensors keep their shapes, as FSDP's are."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    if tensor.numel() and (held := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(f"expected {what} to have a storage of {needed} bytes, but it has {held}")
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may look at the values: not in any kind of trace, and not on a GPU."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -159,6 +194,12 @@ class Guarded:
             if [slot for slot, tensor in enumerate(tensors) if tensor is None] != self._absent:
                 return False
             tensors = [tensor for tensor in tensors if tensor is not None]
+        try:
+            for tensor in tensors:
+                if tensor.is_nested:
+                    return False
+        except AttributeError:  # It is no tensor.
+            return False
         return self._guard is not None and self._guard(*tensors)
 
 
@@ -167,6 +208,7 @@ class Call(Guarded, ABC):
 
     def __init__(self, code: Any, tensors: Arguments, layout: Layout, reverse: bool) -> None:
         super().__init__(tensors)
+        self._lowest = inf  # A tensor at a lower address is checked for a storage.
         self.code, self.layout, self.reverse = code, layout, reverse
         self.signature: Signature = code.signature
         self.steps, self.batch = layout.extents(tensors[0])
@@ -184,6 +226,7 @@ class Call(Guarded, ABC):
         results = self.allocate()
         tensors = [*tensors, *results]
         for slot in self._unreadable:
+            expect_memory(tensors[slot], self.signature.reads[slot].name)
             tensors[slot] = self.readable(slot, tensors[slot])
         for slot, final in self.missing.items():
             tensors[slot] = tensors[final]
@@ -203,17 +246,31 @@ class Call(Guarded, ABC):
         port = self.signature.reads[slot]
         if tensor.dtype is not DTYPES[port.dtype]:
             return False
-        return tensor.is_contiguous() or tensor[(0,) * self._outer(port)].is_contiguous()
+        return tensor.is_contiguous() or tensor[(0,) * self.layout.outer(port.role)].is_contiguous()
 
     def readable(self, slot: int, tensor: Tensor) -> Tensor:
         """A copy that kernels can read. What repeats over time or batch is not written out."""
         port = self.signature.reads[slot]
-        repeats = [stride == 0 for stride in tensor.stride()[: self._outer(port)]]
+        repeats = [stride == 0 for stride in tensor.stride()[: self.layout.outer(port.role)]]
         distinct = tensor[tuple(slice(1 if each else None) for each in repeats)]
         return distinct.to(DTYPES[port.dtype]).contiguous().expand(tensor.shape)
 
+    def starts(self, tensors: list[Tensor]) -> list[int]:
+        """The address of each tensor's first element.
+
+        Without a storage that is only its offset, far below any memory. So the tensors need another
+        look only when one lies lower than all did before.
+        """
+        starts = [*map(Tensor.data_ptr, tensors)]
+        if min(starts) < self._lowest:
+            for port, tensor in zip(self.signature.reads, tensors, strict=False):
+                expect_memory(tensor, port.name)
+            self._lowest = max(min(starts), *(t.storage_offset() * t.itemsize + 1 for t in tensors))
+        return starts
+
     def addresses(self, tensors: list[Tensor]) -> list[int]:
-        addresses = [*map(Tensor.data_ptr, tensors)]
+        """Where a kernel starts on each tensor."""
+        addresses = self.starts(tensors)
         for slot in self._reversed:
             addresses[slot] += self.first_byte(slot, tensors[slot])
         return addresses
@@ -232,7 +289,7 @@ class Call(Guarded, ABC):
                 step, row = self.strides(tensor)
                 fields += -step if self.reverse else step, row
             elif port.role in (Role.STATE, Role.LENGTHS):
-                fields.append(0 if self.layout.batch is None else tensor.stride(0))
+                fields.append(self.layout.row_stride(tensor, port.role))
                 fields += [slot not in missing] * (port.role is Role.STATE)
         return fields
 
@@ -240,15 +297,6 @@ class Call(Guarded, ABC):
         """The elements from one step to the next, and from one row to the next."""
         step, row = (0 if dim is None else sequence.stride(dim) for dim in self.layout)
         return step, row
-
-    def _outer(self, port: Port) -> int:
-        """How many of a port's dimensions are time or batch."""
-        dims = {
-            Role.SEQUENCE: self.layout,
-            Role.STATE: self.layout[1:],
-            Role.LENGTHS: self.layout[1:],
-        }
-        return sum(dim is not None for dim in dims.get(port.role, ()))
 
     def fresh(self, port: Port) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
         """The shape, strides and dtype of a fresh tensor. Time comes first in its memory."""

@@ -33,6 +33,7 @@ empty_strided_cpu = _find("_dynamo.guards._empty_strided_cpu", _empty_strided)
 # In doubt, a call takes the reference under a transform, and the dispatcher under a mode.
 transforms_may_be_active = _find("_are_functorch_transforms_active", lambda: True)
 modes_may_be_active = _find("_len_torch_dispatch_stack", lambda: True)
+_has_global_hooks = getattr(torch.nn.modules.module, "_has_any_global_hook", lambda: True)
 _TensorGuards = _find("_dynamo.guards.TensorGuards", None)
 _is_included = _find("_dispatch_tls_is_dispatch_key_included", lambda key: True)
 
@@ -50,6 +51,14 @@ def guard_for(tensors: Sequence[Tensor]) -> Any:
         return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except TypeError:
         return None
+
+
+def may_have_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook may see what the module's `forward` takes or gives."""
+    try:
+        return bool(module._forward_hooks or module._forward_pre_hooks or _has_global_hooks())
+    except AttributeError:
+        return True
 
 
 def has_tangents(tensors: Sequence[Tensor | None]) -> bool:

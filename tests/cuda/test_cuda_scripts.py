@@ -22,6 +22,10 @@ APPEND = """extern "C" __global__ void append(const Fields<2> fields) {
 }"""
 
 
+def bases(memories):
+    return bases_of(*(memory.data_ptr() for memory in memories))
+
+
 def appending(*numbers, device="cpu"):
     gpu = Device(torch.device("cuda", 0))
     function = gpu.functions(PRELUDE + APPEND, ["append"])["append"]
@@ -33,7 +37,7 @@ def appending(*numbers, device="cpu"):
 @pytest.mark.parametrize("steps", [range(3), range(2**40, 2**40 - 4, -2), range(0)], ids=str)
 def test_each_step_makes_all_the_launches_in_order(device, steps):
     script, memories = appending(STEP, -7, STEP._replace(offset=5), device=device)
-    script(bases_of(memories), steps)
+    script(bases(memories), steps)
     expected = [n for step in steps for n in (step, -7, step + 5)]
     assert memories[1][1 : 2 + len(expected)].tolist() == [len(expected), *expected]
 
@@ -44,7 +48,7 @@ def test_no_python_runs_between_steps(driver):
     for steps in (1, 50):
         seen = []
         sys.setprofile(lambda frame, *_, seen=seen: seen.append(frame.f_globals["__name__"]))
-        script(bases_of(memories), range(steps))
+        script(bases(memories), range(steps))
         sys.setprofile(None)
         counts.append(sum(name.startswith("stqla.") for name in seen))
     assert len(driver.launches) == 51 and counts[0] == counts[1] > 0
@@ -57,7 +61,7 @@ def test_nothing_is_launched_after_a_failure(driver, failing, calls):
     script, memories = appending(1, 2)
     driver.calls, driver.failures = [], {failing: ILLEGAL_ADDRESS}
     with pytest.raises(RuntimeError, match=r"a launch failed on cuda:0 .*ILLEGAL_ADDRESS"):
-        script(bases_of(memories), range(2))
+        script(bases(memories), range(2))
     assert len(driver.calls) == calls and bool(driver.contexts) == (failing == "cuCtxPopCurrent")
 
 
@@ -72,7 +76,7 @@ def test_a_grid_is_never_cut_short(driver):
 def test_a_graph_replays_a_script():
     (script, memories), graph = appending(STEP, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        script(bases_of(memories), range(3))
+        script(bases(memories), range(3))
     graph.replay()
     graph.replay()
     assert memories[1][1:8].tolist() == [6, 0, 1, 2, 0, 1, 2]

@@ -66,8 +66,8 @@ class Chunk:
         self.length = self.space.size // self.dtype.itemsize
 
     def run(self, tensors: list[Tensor]) -> None:
-        memories = [*tensors, torch.empty(self.length, dtype=self.dtype, device=self.call.device)]
-        bases = bases_of(memories)
+        work = torch.empty(self.length, dtype=self.dtype, device=self.call.device)
+        memories, bases = [*tensors, work], bases_of(*self.call.starts(tensors), work.data_ptr())
         for action in self.actions:
             action(memories, bases)
 

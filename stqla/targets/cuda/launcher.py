@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class CudaCall(Call):
         self._chunks: dict[tuple, Chunk] = {}
 
     def allocate(self) -> list[Tensor]:
-        return [self._empty(*result) for result in self.results]
+        return [*starmap(self._empty, self.results)]
 
     def can_read(self, slot: int, tensor: Tensor) -> bool:
         source, port = self.code.source, self.signature.reads[slot]

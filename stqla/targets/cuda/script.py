@@ -4,8 +4,6 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from stqla.targets.cuda.device import Device, Function
 
 MOST_BLOCKS = 2**31 - 1, 2**16 - 1  # in each dimension of a grid
@@ -25,15 +23,16 @@ Argument = int | Relative
 
 
 def within(memory: int, offset: int = 0) -> Relative:
-    """An address that many bytes into one of the tensors that the script will be run on."""
+    """An address that many bytes into one of the memories that the script will be run on."""
     return Relative(FIRST_MEMORY + memory, offset)
 
 
-def bases_of(memories: Sequence[Tensor]) -> bytes:
-    return array("q", [0, 0, *map(Tensor.data_ptr, memories)]).tobytes()
+def bases_of(*addresses: int) -> bytes:
+    """What a script is run on: the address of each memory."""
+    return array("q", (0,) * FIRST_MEMORY + addresses).tobytes()
 
 
-NO_BASES = bases_of([])
+NO_BASES = bases_of()
 
 
 class Launch(NamedTuple):

@@ -75,7 +75,7 @@ class Views:
         ref, call = stream.ref, self.call
         size, tick, row = BYTES[ref.dtype], self.batch * ref.pitch, ref.pitch
         if ref.role is Role.STATE:
-            row = 0 if call.layout.batch is None else tensors[ref.slot].stride(0)
+            row = call.layout.row_stride(tensors[ref.slot], ref.role)
             return Track(ref.slot, ref.offset * size, 0, row)
         if ref.role is Role.BOUNDARY:
             tick *= period // call.signature.footprint.boundary
