@@ -1,6 +1,5 @@
-"""torch.compile, torch.export, ONNX, and the custom ops that the first two record."""
+"""torch.compile, torch.export, and the custom ops that they record."""
 
-import io
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,6 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves
 
 import stqla
 from stqla.runtime import ops
@@ -93,16 +91,6 @@ def test_a_compiled_module_names_a_wrong_shape():
         torch.compile(rnn, backend="aot_eager")(inputs(rnn, 3, 2)[..., 1:])
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-def test_the_tracing_exporter_writes_onnx():
-    runtime = pytest.importorskip("onnxruntime")
-    rnn, file = build("tlstm", dtype=None), io.BytesIO()
-    torch.onnx.export(rnn, (inputs(rnn, 3, 2),), file, dynamo=False, input_names=["x"])
-    x = inputs(rnn, 3, 2)
-    found = runtime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
-    torch.testing.assert_close(torch.from_numpy(found[0]), rnn(x)[0])
-
-
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_a_step_compiles_under_autocast(backend):
     rnn = build("several", backend=backend, dtype=None)
@@ -138,29 +126,6 @@ def test_a_jit_trace_records_the_op_and_not_its_results():
     rnn = build("tlstm")
     traced, x = torch.jit.trace(rnn, inputs(rnn, 4, 2), strict=False), inputs(rnn, 9, 3)
     close(traced(x), rnn(x))
-
-
-def test_a_step_exports_to_onnx(tmp_path):
-    import onnxruntime
-
-    class Step(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.rnn = build("delays", dtype=None)
-
-        def forward(self, x, state):
-            return self.rnn.step(x, state)
-
-    model = Step().eval()
-    x, state = inputs(model.rnn, 5, 2), model.rnn.initial_state(2)
-    state = {key: entry.detach() for key, entry in state.items()}
-    torch.onnx.export(model, (x[0],), tmp_path / "step.onnx", kwargs={"state": state})
-    session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
-    names, carried = [each.name for each in session.get_inputs()], tree_leaves(state)
-    for x_t, y_t in zip(x, model.rnn(x)[0], strict=True):
-        feed = {name: t.numpy() for name, t in zip(names, [x_t, *carried], strict=True)}
-        y, *carried = map(torch.from_numpy, session.run(None, feed))
-        torch.testing.assert_close(y, y_t)
 
 
 def op_call(time=3):

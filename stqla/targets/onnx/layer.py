@@ -38,8 +38,7 @@ def layer_graph(
     m = Speller(program, opset)
     ports = zip(signature.reads, dtypes, strict=True)
     given = [(port, m.input(dtype, _LEADS.get(port.role, 1))) for port, dtype in ports]
-    shape = m.op("Shape", given[0][1], dtype="i64", lead=0)
-    time, batch = (m.op("Gather", shape, [dimension]) for dimension in (0, 1))
+    time, batch = m.extents(given[0][1])
     lengths = next((m.clamp(x, 0, time) for port, x in given if port.role is Role.LENGTHS), None)
     given = [(port, x) for port, x in given if port.role is not Role.LENGTHS]
 
@@ -96,7 +95,7 @@ def _put_together(m: Speller, held: list[Wire], shape: Sequence[int], pasts: lis
             return m.op("Gather", held[0], 0, lead=1)
         return _swapped(m, m.op("Concat", *held, axis=0), pasts[0], lead=1)
     flat = [
-        m.op("Reshape", _swapped(m, each, past, lead=1), [0, past.label.length * count(past.axes)])
+        m.op("Reshape", _swapped(m, each, past, lead=1), [-1, past.label.length * count(past.axes)])
         for each, past in zip(held, pasts, strict=True)
     ]
     order = np.concatenate([at.ravel() for at in places(pasts, np.arange)]).argsort()

@@ -76,7 +76,16 @@ class Speller(GraphWriter, Namespace):
 
     def reshaped(self, wire: Wire, old: Sequence[int], new: Sequence[int]) -> Wire:
         """Changes the sizes that follow the time and the batch."""
-        return wire if [*old] == [*new] else self.op("Reshape", wire, [0] * wire.lead + [*new])
+        if [*old] == [*new]:
+            return wire
+        if wire.lead < 2:  # A 0 would copy a size, but the tracing exporter fails on one.
+            return self.op("Reshape", wire, [-1] * wire.lead + [*new])
+        return self.op("Reshape", wire, self.shape(*self.extents(wire), *new))
+
+    def extents(self, sequence: Wire) -> tuple[Wire, Wire]:
+        """Its time and its batch."""
+        shape = self.op("Shape", sequence, dtype="i64", lead=0)
+        return self.op("Gather", shape, [0]), self.op("Gather", shape, [1])
 
     def ordered(self, wire: Wire, axes: Shape, wanted: Shape) -> Wire:
         order = [wire.lead + axes.index(axis) for axis in wanted if axis in axes]
