@@ -104,8 +104,9 @@ class MatmulTiles:
                 k.do("prefetch", [c[i] + j * self.lanes * self.size, 1])
         whole = depth - depth % sets
         with k.loop(0, whole, sets) as d:
-            if height > 2:  # A lower tile is a panel's only one, and waits for memory anyway.
-                k.do("prefetch", [ahead + d * pace, 2])
+            # A low tile is a panel's only one, and waits for memory anyway.
+            for line in range(0, self._top_pace if height > 2 else 0, CACHE_LINE):
+                k.do("prefetch", [ahead + d * pace + line, 2])
             for turn in range(sets):
                 accumulate(turn, d + turn)
         if sets > 1:
@@ -151,7 +152,12 @@ class MatmulTiles:
     def pace(self, k: Kernel, rows: Reg) -> Reg:
         """That at which the tiles of so many rows get through one panel between them."""
         tiles = (rows + (HEIGHT - 1)) // HEIGHT
-        return k.min((self.panel * self.size + tiles - 1) // tiles, CACHE_LINE)
+        return k.min((self.panel * self.size + tiles - 1) // tiles, self._top_pace)
+
+    @property
+    def _top_pace(self) -> int:
+        """Two tiles can fetch a whole panel."""
+        return max(self.panel * self.size // 2, CACHE_LINE)
 
 
 def transposed(k: Kernel, square: list[Reg]) -> list[Reg]:
