@@ -14,6 +14,7 @@ from stqla.targets.cpu.packing import Packer, RowCursor, even_block
 from stqla.targets.cpu.share import part_of
 
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
+ROWS_AHEAD = 2  # of the one that is being paired, for prefetching
 MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
 DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
 
@@ -77,10 +78,10 @@ def _pack(tiles: MatmulTiles, spacing: int) -> Kernel:
 def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
     k, parameters = tiles.start(
-        f"product{spacing}", f"{_PRODUCT} workers blocks height packed {_GAPS} spare"
+        f"product{spacing}", f"{_PRODUCT} workers blocks height packed {_GAPS} spare backwards"
     )
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch, spare = rest
+    matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch, *more = rest
 
     def run(t: Part, b: Part, columns: Part) -> None:
         with k.loop(0, blocks) as i:
@@ -89,7 +90,7 @@ def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
             ends = x, a_step, a_row, y, c_step, c_row, t[1] - t[0], b[1] - b[0]
             with k.when(packed):
                 block = matrix + i * tiles.packed_bytes(height, depth)
-                k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds, spare)
+                k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds, *more)
             with k.when(1 - packed):
                 block = matrix + i * stride * tiles.size
                 k.call(tiles.name(f"dot{spacing}"), *ends, block, depth, *columns, adds, pitch)
@@ -114,14 +115,17 @@ def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
 def _multiply(tiles: MatmulTiles) -> Kernel:
     """c[t, b, first:last] (+)= a packed matrix @ a[t, b, :depth]. `first` begins a panel.
 
-    The caller lends `spare` memory for paired rows, since the stack may be too small.
+    The caller lends `spare` memory for paired rows, since the stack may be too small. Going
+    `backwards`, it takes the panels from last to first.
     """
-    k, parameters = tiles.start("multiply", f"{_PRODUCT} spare")
+    k, parameters = tiles.start("multiply", f"{_PRODUCT} spare backwards")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    packed, depth, first, last, adds, spare = rest
+    packed, depth, first, last, adds, spare, backwards = rest
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
     block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
+    panels = (last - first + (tiles.panel - 1)) // tiles.panel
+    onwards = k.where(backwards, 0 - panel_bytes, panel_bytes)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)
         with k.loop(0, count) as i:
@@ -129,17 +133,18 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
             row = a + (t * a_step + b * a_row) * size
             if tiles.paired:
                 given, row = row, spare + i * _paired_pitch(tiles, depth) * size
-                for d, (vector,) in Packer(k, tiles).along([given], depth):
+                for d, (vector,) in Packer(k, tiles).along([given], depth, a_row * (ROWS_AHEAD * size)):
                     k.store(vector, row, d, tiles.real, 1)
             a_rows[i], c_rows[i] = row, c + (t * c_step + b * c_row) * size
         pace = tiles.pace(k, count)
-        with k.loop(0, packed_depth, block) as d, k.loop(first, last, tiles.panel) as column:
+        with k.loop(0, packed_depth, block) as d, k.loop(0, panels) as i:
+            column = first + k.where(backwards, panels - 1 - i, i) * tiles.panel
             panel = packed + column // tiles.panel * panel_bytes + d * (tiles.panel * size)
             k.call(
                 tiles.name("strip"),
                 *(count, a_rows.address(), c_rows.address(), d, 1),
                 *(panel, k.min(packed_depth - d, block)),
-                *(column, k.min(last - column, tiles.panel), adds + d, panel + panel_bytes, pace),
+                *(column, k.min(last - column, tiles.panel), adds + d, panel + onwards, pace),
             )
     return k
 

@@ -36,9 +36,7 @@ class Packer(NamedTuple):
                     k.store(vector, line, j, tiles.real, 1)
 
         def load(d: Reg, column: Reg, count: Reg | None) -> Reg:
-            soon = row(k.min(d + BAND, depth - 1)) + column * (self.spacing * tiles.size)
-            k.do("prefetch", [soon, 1])
-            return self._load(row(d), column, count)
+            return self._load(row(d), row(k.min(d + BAND, depth - 1)), column, count)
 
         with k.loop(0, half, BAND) as band:
             with k.loop(0, columns // width) as p:
@@ -56,20 +54,22 @@ class Packer(NamedTuple):
         with k.loop(0, columns, lanes) as j:
             with k.loop(0, lanes) as lane:
                 rows[lane] = source + k.min(j + lane, columns - 1) * pitch * tiles.size
-            for d, square in self.along([rows[i] for i in range(lanes)], depth):
+            soon = lanes * pitch * tiles.size
+            for d, square in self.along([rows[i] for i in range(lanes)], depth, soon):
                 corner = panel + (d * tiles.panel + j) * tiles.size
                 for i, vector in enumerate(transposed(k, square)):
                     k.store(vector, corner, i * tiles.panel, tiles.real, 1)
 
-    def along(self, rows: list[Reg], depth: Reg) -> Iterator[tuple[Reg, list[Reg]]]:
-        """Drives a Python loop along the packed depth of some rows. Gives each one's vector."""
+    def along(self, rows: list[Reg], depth: Reg, soon: Reg) -> Iterator[tuple[Reg, list[Reg]]]:
+        """Drives a Python loop along the packed depth of some rows. Gives each one's vector.
+        It prefetches the rows that lie `soon` bytes further on."""
         k, half, lanes = self.k, self.tiles.packed_depth(depth), self.tiles.lanes
 
         def vector(row: Reg, d: Reg, is_last: bool) -> Reg:
-            first = self._load(row, d, half - d if is_last else None)
+            first = self._load(row, row + soon, d, half - d if is_last else None)
             if not self.tiles.paired:
                 return first
-            later = self._load(row, half + d, depth - half - d if is_last else None)
+            later = self._load(row, row + soon, half + d, depth - half - d if is_last else None)
             return k.emit("pair", [first, later], "real", True)
 
         whole = (depth - half if self.tiles.paired else depth) // lanes * lanes
@@ -78,7 +78,8 @@ class Packer(NamedTuple):
         with k.when(k.lt(whole, half)):
             yield whole, [vector(row, whole, True) for row in rows]
 
-    def _load(self, row: Reg, index: Reg, count: Operand | None) -> Reg:
+    def _load(self, row: Reg, next_row: Reg, index: Reg, count: Operand | None) -> Reg:
+        self.k.do("prefetch", [next_row + index * (self.spacing * self.tiles.size), 2])
         return self.k.load(row, index * self.spacing, self.tiles.real, self.spacing, count)
 
 

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
 from stqla.graphs import reachable
 from stqla.schedule.memory import aligned
-from stqla.schedule.plan import Gradients, Plan, Product, Products, unlooped
+from stqla.schedule.plan import Gradients, Loop, Plan, Product, Products, unlooped
 from stqla.schedule.ref import Ref
 from stqla.step.value import count, strides_of
 from stqla.targets.cpu import outer
@@ -19,6 +20,7 @@ from stqla.targets.cpu.packing import even_block
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
+CACHED_BYTES = 1 << 18  # of matrices, which stay in any core's cache from step to step
 BAND = 8  # rows of a matrix that stay in cache while each part of them is read
 
 RowsOf = Callable[[Ref, Operand], tuple[Operand, ...]]
@@ -30,7 +32,7 @@ class ProductWriter:
 
     def __init__(self, plan: Plan, tiles: MatmulTiles) -> None:
         self.tiles, self.size = tiles, tiles.size
-        self.interleaved = _interleaved(plan)
+        self.interleaved, self.alternating = _interleaved(plan), _alternating(plan, tiles)
         self.packed: dict[tuple[Ref, bool], tuple[Product, int]] = {}  # with its offset
         self.copies: dict[Ref, tuple[Product, int]] = {}
         self.packed_bytes = self.copy_bytes = 0
@@ -38,7 +40,19 @@ class ProductWriter:
     def products(self, share: Share, products: Products) -> None:
         k = share.k
         spare = spare_for_product(k, self.tiles, max(p.width for p in products.each))
-        for p in products.each:
+        if products not in self.alternating:
+            self._in_order(share, products.each, spare)
+            return
+        is_odd = share.window.start % 2
+        with k.when(1 - is_odd):
+            self._in_order(share, products.each, spare)
+        with k.when(is_odd):
+            for p in _reversed(products.each):
+                self._product(share, p, spare, backwards=True)
+
+    def _in_order(self, share: Share, each: list[Product], spare: Operand) -> None:
+        k = share.k
+        for p in each:
             if not (terms := self.interleaved.get(p.result)):
                 self._product(share, p, spare)
                 continue
@@ -59,7 +73,7 @@ class ProductWriter:
                     band = share.base(p.matrix), p.width, row, k.min(row + BAND, last)
                     k.call(self._reader("dot", p), *ends, *band, int(p.adds), p.matrix.strides[1])
 
-    def _product(self, share: Share, p: Product, spare: Operand) -> None:
+    def _product(self, share: Share, p: Product, spare: Operand, backwards: bool = False) -> None:
         key = p.matrix, p.transposed
         if key not in self.packed:
             self.packed[key] = p, self.packed_bytes
@@ -74,7 +88,7 @@ class ProductWriter:
                 *ends,
                 *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
                 *(share.workers, p.blocks, p.height, is_packed),
-                *(*p.matrix.strides[:2], spare),
+                *(*p.matrix.strides[:2], spare, int(backwards)),
             )
 
     def pack(self, share: Share) -> None:
@@ -201,6 +215,28 @@ class ProductWriter:
 
     def _copies_at(self, share: Share, p: Product) -> Reg:
         return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)
+
+
+def _alternating(plan: Plan, tiles: MatmulTiles) -> list[Products]:
+    """The passes that walk their matrices backwards at every other step of a loop. They then start
+    with what is still in the cache, where walking the same way each time would find nothing.
+
+    Forward, the terms of a sum keep their order, so that a step rounds alike in any call.
+    """
+    bodies = (each.body for each in plan.passes if isinstance(each, Loop))
+    return [
+        each
+        for each in chain(*bodies)
+        if isinstance(each, Products)
+        and sum(p.blocks * tiles.packed_bytes(p.height, p.width) for p in each.each) > CACHED_BYTES
+        and (plan.backwards or len({p.result for p in each.each}) == len(each.each))
+    ]
+
+
+def _reversed(each: list[Product]) -> list[Product]:
+    """The same sums, from the last term to the first."""
+    adds = {p.result: p.adds for p in reversed(each)}  # whether its first term here does
+    return [replace(p, adds=adds.pop(p.result, True)) for p in reversed(each)]
 
 
 def _operands(each: list[Product]) -> dict[Ref, int]:
