@@ -1,4 +1,4 @@
-"""Kernels in awkward places: a forked child, and a thread with a small stack."""
+"""Kernels and their process: forks, small stacks, and the floating-point mode."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import stqla
+from stqla.targets.cpu.processor import host
 
 FORKS = """
 import os, signal, stqla, torch
@@ -61,3 +62,51 @@ def test_large_arrays_stay_off_the_stack():
     rows = [h := torch.nn.functional.layer_norm(h.tanh() + row, [50_000]) for row in x]
     expected = torch.autograd.grad(torch.stack(rows)[..., 0].sum(), x)
     torch.testing.assert_close(results, [expected] * 2)
+
+
+TINY = torch.finfo(torch.float32).tiny
+DECAY = "cell Decay(x: H) -> h\n param W = 0.25 * identity\n h = 0.5 * h[t-1] + W @ h[t-1] + x"
+
+
+def is_denormal(tensor):
+    return (tensor != 0) & (tensor.abs() < TINY)
+
+
+def check_decay(flushes):
+    rnn, powers = stqla.compile(stqla.parse(DECAY), 256), 0.75 ** torch.arange(400).double()
+    for batch in (1, 12):  # workers that share each pass, and groups of rows
+        x = torch.zeros(400, batch, 256)
+        x[0] = 1
+        y, _ = rnn(x.requires_grad_())
+        (gradient,) = torch.autograd.grad(y[-1].sum(), x)
+        for found in y.detach(), gradient.flip(0):
+            exact = powers[:, None, None].expand_as(found)
+            torch.testing.assert_close(found.double(), exact, rtol=1e-4, atol=8 * TINY)
+            assert is_denormal(found).any() != flushes
+        # Each of PyTorch's threads takes a part of this, and so shows its mode.
+        assert is_denormal(torch.full((1 << 18,), TINY) / 2).all()
+
+
+def test_decaying_states_and_gradients_skip_slow_denormal_numbers(older_processor, three_threads):
+    check_decay(flushes=True)
+
+
+def test_denormal_numbers_stay_where_they_are_fast():
+    check_decay(flushes=host().has_slow_denormals)
+
+
+def test_a_callers_own_flushing_outlasts_a_call(older_processor):
+    rnn = stqla.compile(stqla.parse(DECAY), 256)
+    torch.set_flush_denormal(True)
+    try:
+        rnn(torch.ones(2, 1, 256))
+        assert torch.tensor(TINY) / 2 == 0
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_flushing_keeps_tiny_inputs_and_spares_cells_with_no_state(older_processor):
+    x = torch.full((1, 1, 3), 1e-42)
+    logs = stqla.compile(stqla.parse("cell F(x: H) -> h\n h = h[t-1] + sign(x) * log(x)"), 3)
+    torch.testing.assert_close(logs(x)[0], x.log())
+    assert torch.equal(stqla.compile(stqla.parse("cell F(x: H) -> y\n y = x / 2"), 3)(x)[0], x / 2)

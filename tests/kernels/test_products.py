@@ -109,3 +109,15 @@ def test_the_inner_loop_on_zen_5_keeps_its_sums_in_registers(monkeypatch):
     assert (
         loop.count("zmm") == HEIGHT * 4 * 3 + HEIGHT + 4
     )  # There are only the panel's loads else.
+
+
+def test_a_step_with_parts_of_a_matrix_packed_and_others_not():
+    cell = "cell Joined(x: X) -> h: H\n size Z = H + X\n param W: Z -> H\n h = W @ [h[t-1], x]"
+    subject = Subject(stqla.parse(cell), 700, 9)
+    for batch in (6, 7, 20):
+        compare(subject, 1, batch, torch.float32, wanted=[])
+
+
+def test_loops_that_walk_their_matrices_back_and_forth(three_threads):
+    subject = Subject(stqla.load("lstm"), 5, 300)
+    compare(subject, 7, 5, torch.float32)

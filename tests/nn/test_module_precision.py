@@ -130,6 +130,34 @@ def test_a_detached_streaming_loop_holds_no_more_tensors_as_it_goes():
     assert all(entry.untyped_storage().nbytes() == entry.nbytes for entry in state.values())
 
 
+def saved_bytes(rnn, x, **autocast):
+    found = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(found.append, lambda _: None)
+    with hooks, torch.autocast("cpu", **autocast):
+        rnn(x)
+    return sum(tensor.nbytes for tensor in found if tensor.dtype is torch.uint8)
+
+
+@pytest.mark.parametrize(("name", "share"), [("tlstm", 0.55), ("lstm", 0.6)])
+def test_products_are_saved_in_half_precision(name, share):
+    rnn, x = stqla.compile(name, 32, 32), torch.randn(400, 2, 32)
+    assert 0 < saved_bytes(rnn, x) < share * saved_bytes(rnn, x, enabled=False)
+
+
+@pytest.mark.parametrize("result", ["amax(z, H) + 0 * z", "softmax(z)", "relu(z - 1000)"])
+def test_backward_takes_the_branches_that_forward_took(result):
+    """bfloat16 would round all of z to 1000."""
+    cell = stqla.parse(f"cell F(x: X) -> y: H\n param W\n z = W @ x\n y = {result}")
+    rnn, x = stqla.compile(cell, 2, 4), torch.ones(1, 1, 2, requires_grad=True)
+    (weight,) = rnn.parameters()
+    weight.data = torch.tensor([[1000, -0.5], [1000, 0.25], [1000, 1], [1000, -1]])
+    seed = torch.tensor([[[1.0, 2, -1, 3]]])
+    (expected,) = torch.autograd.grad(rnn(x)[0], weight, seed)
+    with torch.autocast("cpu"):
+        (found,) = torch.autograd.grad(rnn(x)[0], weight, seed)
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=0)
+
+
 def test_inference_saves_nothing(monkeypatch):
     saved, launch = [], CpuCall.launch
 

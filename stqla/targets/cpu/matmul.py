@@ -5,6 +5,7 @@ nothing to launch. A row `a[t, b]` belongs to step t and batch entry b.
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from stqla.codegen.kernel import Kernel, Operand, Reg
@@ -16,7 +17,10 @@ from stqla.targets.cpu.share import part_of
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
 ROWS_AHEAD = 2  # of the one that is being paired, for prefetching
 MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
-DOTS_AT_ONCE = 4  # so that one sum's additions need not wait for each other
+DOT_ROWS, DOT_OUTPUTS = (
+    3,
+    4,
+)  # of a tile of dot products, whose sums fit in any processor's registers
 
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
@@ -133,7 +137,9 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
             row = a + (t * a_step + b * a_row) * size
             if tiles.paired:
                 given, row = row, spare + i * _paired_pitch(tiles, depth) * size
-                for d, (vector,) in Packer(k, tiles).along([given], depth, a_row * (ROWS_AHEAD * size)):
+                for d, (vector,) in Packer(k, tiles).along(
+                    [given], depth, a_row * (ROWS_AHEAD * size)
+                ):
                     k.store(vector, row, d, tiles.real, 1)
             a_rows[i], c_rows[i] = row, c + (t * c_step + b * c_row) * size
         pace = tiles.pace(k, count)
@@ -154,24 +160,37 @@ def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
     k, parameters = tiles.start(f"dot{spacing}", f"{_PRODUCT} pitch")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     matrix, depth, first, last, adds, pitch = rest
-    real, size = tiles.real, tiles.size
-    sums = k.array(DOTS_AT_ONCE, vector=True)
-    with k.loop(first, last, DOTS_AT_ONCE) as n:
-        outputs = [k.min(n + i, last - 1) for i in range(DOTS_AT_ONCE)]
-        lines = [matrix + output * pitch * size for output in outputs]
-        cursor = RowCursor(k, rows)
-        with k.loop(0, steps * rows):
+    real, size, cursor = tiles.real, tiles.size, RowCursor(k, rows)
+    a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
+
+    def tile(chosen: list[Reg], outputs: list[Reg]) -> None:
+        xs, ys = ([table[i] for i in chosen] for table in (a_rows, c_rows))
+        cells = list(product(range(len(chosen)), outputs))
+        sums = k.array(len(cells), vector=True)
+        for n in range(len(cells)):
+            sums[n] = 0.0
+        for d, count in k.vectors(0, depth):
+            operands = [k.load(x, d, real, 1, count) for x in xs]
+            for j, output in enumerate(outputs):
+                line = k.load(matrix + output * pitch * size, d * spacing, real, spacing, count)
+                for i, operand in enumerate(operands):
+                    n = i * len(outputs) + j
+                    sums[n] = k.fma(line, operand, sums[n])
+        before = [k.where(adds, k.load(ys[i], output, real), 0.0) for i, output in cells]
+        for n, (i, output) in enumerate(cells):
+            k.store(before[n] + k.reduce("add", sums[n]), ys[i], output, real)
+
+    with k.loop(0, steps * rows, ROW_BLOCK) as done:
+        count = k.min(steps * rows - done, ROW_BLOCK)
+        with k.loop(0, count) as i:
             t, b = cursor.next()
-            x, y = a + (t * a_step + b * a_row) * size, c + (t * c_step + b * c_row) * size
-            for i in range(DOTS_AT_ONCE):
-                sums[i] = 0.0
-            for d, count in k.vectors(0, depth):
-                operand = k.load(x, d, real, 1, count)
-                for i, line in enumerate(lines):
-                    sums[i] = k.fma(
-                        k.load(line, d * spacing, real, spacing, count), operand, sums[i]
-                    )
-            before = [k.where(adds, k.load(y, output, real), 0.0) for output in outputs]
-            for i, output in enumerate(outputs):
-                k.store(before[i] + k.reduce("add", sums[i]), y, output, real)
+            a_rows[i] = a + (t * a_step + b * a_row) * size
+            c_rows[i] = c + (t * c_step + b * c_row) * size
+        with k.loop(first, last, DOT_OUTPUTS) as n:
+            # Spare outputs and spare rows repeat the last one.
+            outputs = [k.min(n + j, last - 1) for j in range(DOT_OUTPUTS)]
+            with k.loop(0, count - 1, DOT_ROWS) as i:
+                tile([k.min(i + more, count - 1) for more in range(DOT_ROWS)], outputs)
+            with k.when(k.eq(count % DOT_ROWS, 1)):
+                tile([count - 1], outputs)
     return k

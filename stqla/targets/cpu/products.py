@@ -20,6 +20,9 @@ from stqla.targets.cpu.packing import even_block
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
+DOT_VECTORS = (
+    2  # Long dot products waste little, so one more row is few for each this many vectors.
+)
 CACHED_BYTES = 1 << 18  # of matrices, which stay in any core's cache from step to step
 BAND = 8  # rows of a matrix that stay in cache while each part of them is read
 
@@ -56,7 +59,7 @@ class ProductWriter:
             if not (terms := self.interleaved.get(p.result)):
                 self._product(share, p, spare)
                 continue
-            streams = k.where(k.eq(share[STEPS], 1), 1 - self._is_packed(share, p), 0)
+            streams = k.where(k.eq(share[STEPS], 1), k.cast(k.le(share[BATCH], FEW_ROWS), "int"), 0)
             with k.when(1 - streams):
                 self._product(share, p, spare)
             if p is terms[-1]:
@@ -205,7 +208,8 @@ class ProductWriter:
 
     def _is_packed(self, share: Share, p: Product) -> Reg:
         k, rows = share.k, share[STEPS] * share[BATCH] * p.repeats
-        return k.cast(1 if p.transposed else k.gt(rows, FEW_ROWS), "int")
+        few = max(FEW_ROWS, 0 if self.tiles.paired else p.width // (DOT_VECTORS * self.tiles.lanes))
+        return k.cast(1 if p.transposed else k.gt(rows, few), "int")
 
     def _packed_at(self, share: Share, p: Product) -> Reg:
         return share.working(PACKED) + self.packed[p.matrix, p.transposed][1]
