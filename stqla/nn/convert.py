@@ -83,8 +83,8 @@ class StateForm(NamedTuple):
 class Converted(Recurrent):
     """A compiled cell whose state is laid out as PyTorch's."""
 
-    _derived = (*Recurrent._derived, "_state_form")
-    _stacked = True
+    _derived = (*Recurrent._derived, "_state_form", "_lone_form")
+    _has_layers = True  # whether the state has a dimension for them
     mode: str
     bias: bool
     proj_size: int
@@ -97,8 +97,11 @@ class Converted(Recurrent):
         reset: Any = None,
         **options: Any,
     ) -> tuple[Any, Any]:
-        y, state = super().forward(input, self._state_form.split(hx), lengths, reset, **options)
-        return y, self._state_form.join(state)
+        form = self._state_form
+        if self._lone_form and not self._is_watched("l0"):  # A lone layer takes the state as it is.
+            form, options["_stacked"] = self._lone_form, True
+        y, state = super().forward(input, form.split(hx), lengths, reset, **options)
+        return y, form.join(state)
 
     def initial_state(self, batch: int | None = None) -> Any:
         return self._state_form.join(super().initial_state(batch))
@@ -108,13 +111,15 @@ class Converted(Recurrent):
         names = "hc" if "l0.c" in self._keys else "h"
         layers = [layer for row in self._stack for layer in row]
         groups = [[f"{layer}.{name}" for layer in layers] for name in names]
-        self._state_form = StateForm(groups, self._stacked)
+        self._state_form = StateForm(groups, self._has_layers)
+        lone = self._has_layers and len(layers) == 1
+        self._lone_form = StateForm(groups, False) if lone else None
 
 
 class ConvertedCell(Converted):
     """It is called as `nn.LSTMCell` and its kin are: for one step, and gives only the state."""
 
-    _stacked = False
+    _has_layers = False
 
     def forward(  # type: ignore[override]
         self,
@@ -147,19 +152,16 @@ def from_torch(module: Source) -> Converted:
     _check_convertible(module)
     weights = _weights(module)
     sample = weights["weight_ih_l0"]
+    kind: type[Converted] = ConvertedCell
     options: dict[str, Any] = {}
-    if isinstance(module, nn.RNNBase):
+    if isinstance(module, nn.RNNCell):
+        mode, projection = f"RNN_{module.nonlinearity.upper()}", 0
+    elif isinstance(module, nn.RNNCellBase):
+        mode, projection = "GRU" if isinstance(module, nn.GRUCell) else "LSTM", 0
+    else:
         kind, mode, projection = Converted, module.mode, module.proj_size
         options = {n: getattr(module, n) for n in ("num_layers", "batch_first", "bidirectional")}
         options["dropout"] = module.dropout if module.num_layers > 1 else 0.0
-    elif isinstance(module, nn.RNNCell):
-        kind, mode, projection = ConvertedCell, f"RNN_{module.nonlinearity.upper()}", 0
-    else:
-        kind, mode, projection = (
-            ConvertedCell,
-            "GRU" if isinstance(module, nn.GRUCell) else "LSTM",
-            0,
-        )
     # On the meta device it draws no weights, so the caller's random numbers are left alone.
     converted = kind(
         _cell(mode, module.bias, projection),
@@ -251,7 +253,7 @@ def _rehearse(module: Source, twin: Source, x: Tensor) -> dict[str, Tensor]:
     roles = ["weight_ih", "weight_hh"]
     roles += ["bias_ih", "bias_hh"] if module.bias else []
     layers = ["l0"]
-    if isinstance(module, nn.RNNBase):
+    if not isinstance(module, nn.RNNCellBase):
         roles += ["weight_hr"] if module.proj_size else []
         sides = ("", "_reverse") if module.bidirectional else ("",)
         layers = [f"l{index}{side}" for index in range(module.num_layers) for side in sides]
