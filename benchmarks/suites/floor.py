@@ -5,9 +5,29 @@ from functools import cache, partial
 
 import torch
 
-from stqla.measure import race
+from stqla.measure import Shape, race
+
+from .settings import SHAPES, progress, timed, trial_of
+from .tables import Table
 
 ROWS = 1024  # enough for full speed, and few enough that no time goes on faulting memory in
+CELLS = "tlstm", "mingru", "sru", "lstm", "gru"
+NARROWEST = Shape(512, 16, 128)
+TARGET = 1.2  # times as long as the products alone
+
+
+def floor(settings):
+    method = "Forward + backward in float32, against PyTorch's time for the matrix products."
+    table = Table("Layers against their products alone", method)
+    for name in settings.among(CELLS):
+        for shape in settings.shapes_or([NARROWEST, *SHAPES]):
+            progress(f"{table.title}:", name, shape)
+            trial = trial_of(name, shape)
+            ours, least = timed({name: trial.train}, settings.seconds)[name], products_alone(trial)
+            times = {"stqla, ms": 1000 * ours, "Products, ms": 1000 * least, "Ratio": ours / least}
+            table.rows.append({"Cell": f"`{name}`", "Shape": shape} | times)
+    table.at_most("ratio, at worst", TARGET, max((r["Ratio"] for r in table.rows), default=None))
+    return table
 
 
 def products_alone(trial):

@@ -3,15 +3,17 @@
 from functools import partial
 from statistics import geometric_mean
 
+import torch
+
 from stqla.measure import lstm_pass, race
+from stqla.targets.cpu.processor import host
 
 from . import libraries
 from .alone import work_of
 from .dense_layers import DENSE, LOOP_WEIGHTS
-from .floor import products_alone
 from .matrix_layers import CHUNK_SIZES, CHUNKED, MATRIX
 from .peers import Referee, compiled_scan, jax_hoisted, jax_scan, loop
-from .settings import MATRIX_SHAPES, SHAPES, model_sizes, progress, timed, trial_of
+from .settings import MATRIX_SHAPES, SHAPES, model_sizes, progress, trial_of
 from .strong_layers import GATED, POINTWISE
 from .tables import Table
 
@@ -20,6 +22,10 @@ LAYERS = GATED | POINTWISE | DENSE | MATRIX
 ALWAYS_TIMED = {"JAX scan", "PyTorch loop", "nn.LSTM", "nn.GRU"}
 HOPELESS = 2  # Any other peer that takes this many times as long as the fastest is timed no more.
 METHOD = "Forward + backward in float32, against peers that gave the same results."
+# Speed-ups: the geometric mean, and the least at any shape.
+LSTM_TARGETS, TLSTM_TARGETS = (1.6, 1.05), (2.2, 1.35)
+STRONG_TARGETS, GATES_TARGETS = (2.5, 1.1), (5, 1.1)
+AUTOCAST_TARGETS = {"lstm": (1.7, 1.4), "tlstm": (2.4, 2)}
 
 
 def peers_of(name, thorough=False):
@@ -56,9 +62,7 @@ def contest(table, settings, name, shapes, peers, make_trial=trial_of, training=
         times = race({"stqla": own} | works, settings.seconds, rivals=works)
         ours = times.pop("stqla")
         rows.append(_row(name, shape, ours, times))
-        if settings.thorough:
-            rows[-1]["products alone, ms"] = 1000 * products_alone(trial)
-        else:
+        if not settings.thorough:
             slow = {label for label in times if times[label] > HOPELESS * min(times.values())}
             peers = {label: peers[label] for label in peers if label not in slow - ALWAYS_TIMED}
     table.rows += rows
@@ -81,6 +85,12 @@ def mean_speed_up(rows):
     return geometric_mean(ratios) if ratios and None not in ratios else None
 
 
+def _judge(table, name, rows, targets):
+    mean = mean_speed_up(rows)
+    table.at_least(f"{name}, geometric mean", targets[0], mean)
+    table.at_least(f"{name}, at worst", targets[1], mean and min(row["speed-up"] for row in rows))
+
+
 def _times(ratio):
     return "no peer" if ratio is None else f"{ratio:.2f}×"
 
@@ -95,7 +105,10 @@ def dense(settings):
     table, usual = Table("Dense cells", METHOD), ["lstm", "gru", "lnlstm"]
     for name in settings.among(usual, [name for name in DENSE if name not in usual]):
         peers = peers_of(name, settings.thorough)
-        for row in contest(table, settings, name, settings.shapes_or(SHAPES), peers):
+        rows = contest(table, settings, name, settings.shapes_or(SHAPES), peers)
+        if name == "lstm":
+            _judge(table, name, rows, LSTM_TARGETS)
+        for row in rows:
             peer = {"Fastest peer": row.get("fastest peer")}
             table.summary.append({"Cell": f"`{name}`"} | in_full(row) | peer)
     return table
@@ -106,6 +119,7 @@ def strong(settings):
     for name in settings.among(sorted((GATED | POINTWISE).keys() - rare), rare):
         peers = peers_of(name, settings.thorough)
         rows = contest(table, settings, name, settings.shapes_or(SHAPES), peers)
+        _judge(table, name, rows, GATES_TARGETS if name == "gates" else STRONG_TARGETS)
         ratios = {str(row["shape"]): _times(row.get("speed-up")) for row in rows}
         fastest = sorted({row["fastest peer"].split(",")[0] for row in rows if "speed-up" in row})
         overall = {"Mean": _times(mean_speed_up(rows)), "Fastest peers": ", ".join(fastest)}
@@ -124,12 +138,52 @@ def matrix(settings):
     return table
 
 
-def tlstm(settings):
-    table = Table("T-LSTM against nn.LSTM", "Forward + backward in float32, of different cells.")
+def _against_lstm(table, settings, name, works_of):
+    """As `contest`. The first of a shape's works is stqla's, and the others are of `nn.LSTM`."""
+    rows = []
     for shape in settings.shapes_or(SHAPES):
-        progress("T-LSTM:", shape)
-        works = {"stqla": trial_of("tlstm", shape).train, "nn.LSTM": lstm_pass(shape)}
-        times = timed(works, 2 * settings.seconds)
-        table.rows.append(_row("tlstm", shape, times.pop("stqla"), times))
+        progress(f"{table.title}:", name, shape)
+        works = works_of(trial_of(name, shape), shape)
+        for work in works.values():
+            work()
+        ours, *peers = works
+        times = race(works, 2 * settings.seconds, rivals=peers)
+        rows.append(_row(name, shape, times.pop(ours), times))
+    table.rows += rows
+    return rows
+
+
+def tlstm(settings):
+    def works(trial, shape):
+        return {"stqla": trial.train, "nn.LSTM": lstm_pass(shape)}
+
+    table = Table("T-LSTM against nn.LSTM", "Forward + backward in float32, of different cells.")
+    _judge(table, "tlstm", _against_lstm(table, settings, "tlstm", works), TLSTM_TARGETS)
     table.summary = [in_full(row) for row in table.rows]
+    return table
+
+
+def autocast(settings):
+    half = torch.autocast("cpu", torch.bfloat16)
+
+    def works(trial, shape):
+        trial.seeds = [seed.bfloat16() for seed in trial.seeds]
+        found = {"stqla": half(trial.train), "float32": lstm_pass(shape)}
+        # Without the processor's help, PyTorch takes minutes in bfloat16, or refuses.
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            found["autocast"] = half(lstm_pass(shape))
+            found["bfloat16"] = lstm_pass(shape, dtype=torch.bfloat16)
+        return found
+
+    method = "Forward + backward under bfloat16 autocast, against nn.LSTM in its fastest precision."
+    table = Table("Autocast", method)
+    if not host().multiplies_bf16:
+        table.note("This processor has no bfloat16 dot product, so products stay in float32.")
+    for name in settings.among(AUTOCAST_TARGETS):
+        rows = _against_lstm(table, settings, name, works)
+        _judge(table, name, rows, AUTOCAST_TARGETS[name])
+        table.summary += [
+            {"Cell": f"`{name}`"} | in_full(row) | {"Peer's precision": row["fastest peer"]}
+            for row in rows
+        ]
     return table
