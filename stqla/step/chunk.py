@@ -91,15 +91,18 @@ def chunk(
     size: int,
     scores: Scores = channelwise_scores,
     ragged: bool = False,
+    fused: bool = False,
 ) -> Chunked | None:
     """None unless the state is a linear memory, with one key axis.
 
-    A `ragged` chunk has one more input, which is false at steps that leave the state alone.
+    A `ragged` chunk has one more input, which is false at steps that leave the state alone. A
+    `fused` one also does the coordinatewise work that leads from the program's inputs to the loop.
     """
     try:
         memory = survey(program).memory(state)
     except NotAMemory:
         return None
+    memory = survey(program).fused(memory) if fused else memory
     return None if memory.key[1:] else _Chunker(memory, Steps.of(size), scores, ragged).result()
 
 
@@ -193,10 +196,7 @@ class _Chunker:
     def _read(self, read: Value, value_of: Callable[[Column], Value | None]) -> Value:
         """A read at each step of the chunk, given what each column comes to."""
         steps, matrix, parts = self.steps, self.reads[read], []
-        for write, column in matrix.writes.items():
-            if value := value_of(column):
-                own = self._own_score(write)
-                parts.append(_contracted(own, _bound(value, write), _primed(write.over)))
+        own = dict(matrix.writes)
         if matrix.gate:
             before = Gate(*(steps.decay(gate, self.first) for gate in self.gates))
             query, scale = matrix.gate.keyed * before.keyed, matrix.gate.plain * before.plain
@@ -207,22 +207,40 @@ class _Chunker:
             for write, column in self.writes.items():
                 if value := value_of(column):
                     written, over = steps.earlier(_bound(value, write)), _primed(write.over)
-                    scores = self._scores(matrix, write)
+                    # The read's own term for that column takes the empty diagonal of the scores.
+                    same = (w for w, c in own.items() if (c, w.over) == (column, write.over))
+                    if diagonal := next(same, None):
+                        del own[diagonal]
+                    scores = self._scores(matrix, write, diagonal)
                     parts.append(_contracted(scores, written, (steps.then, *over)))
+        for write, column in own.items():
+            if value := value_of(column):
+                score = self._own_score(write)
+                parts.append(_contracted(score, _bound(value, write), _primed(write.over)))
         return self._added(parts)
 
-    def _scores(self, matrix: Matrix, write: Outer) -> Value:
-        """How much a read takes from the column that each earlier step wrote under a key."""
+    def _scores(self, matrix: Matrix, write: Outer, own: Outer | None = None) -> Value:
+        """How much a read takes from the column that each earlier step wrote under a key, and by
+        its `own` term from that of its own step."""
         assert matrix.gate
         (query, scale), (keyed, plain), steps = matrix.gate, self.gates, self.steps
         key = steps.stepped(_broadcast(_bound(write.key, write), (self.key,)))
+        same = m.eq(self.now, self.then)
         if self.key in keyed.axes:
-            scores = self.channelwise(steps, self.key, keyed, query, key)
-            return scores * scale * (1 if plain == self.one else steps.between(plain, self.one))
-        scores = m.sum(query * steps.earlier(key), over=(self.key,))
+            scores = self.channelwise(steps, self.key, keyed, query, key) * scale
+            scores *= 1 if plain == self.one else steps.between(plain, self.one)
+        else:
+            products = m.sum(query * steps.earlier(key), over=(self.key,))
+            if own == Outer(write.key * query):  # Its score is among those products.
+                return products * m.where(same, 1, self._decayed(scale))
+            scores = self._decayed(scale, products)
+        return m.where(same, self._own_score(own), scores) if own else scores
+
+    def _decayed(self, scale: Value, products: Value | float = 1) -> Value:
+        """Under a gate that all keys share, from each step to a later one. It is 0 for the rest."""
         if self.gate == self.one:
-            return m.where(m.lt(self.then, self.now), scores * scale, 0)
-        return scores * (scale * steps.between(self.gate, self.one))
+            return m.where(m.lt(self.then, self.now), products * scale, 0)
+        return products * (scale * self.steps.between(self.gate, self.one))
 
     def _own_score(self, write: Outer) -> Value:
         """The same for a term of the read's own step."""

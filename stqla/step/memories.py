@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from stqla.analysis.memory import Column, Forms, Gate, Matrix, NotAMemory, Outer, is_zero
 from stqla.graphs import postorder, reachable
+from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program
 from stqla.step.value import Label, Shape, Value, count, m
 
@@ -46,7 +47,7 @@ class LinearMemory:
     next: Value
     key: Shape
     moving: list[Value]  # its loop, the matrices that are made from it, and the reads of those
-    # Keys that count as the loop's own work, so that their scalar factors can join the columns.
+    # More that counts as the loop's own work, such as keys whose scalar factors can join columns.
     opened: frozenset[Value] = frozenset()
 
     def spelled(self, lead: Shape = ()) -> Spelling:
@@ -97,13 +98,21 @@ class Survey:
 
         # A value holds a state if it is computed from all of its entries, and has their axes.
         holds = {state: state for state in self.loops}
+        self.readers: dict[Value, list[Value]] = defaultdict(list)
+        # What is computed from the caller's inputs alone, coordinate by coordinate.
+        self.direct = {value for value in program.values if value.op in ("input", "number")}
         self.users: dict[Value, list[Value]] = defaultdict(list)  # of the values that hold each
         for value in program.values:
+            for source in program.sources(value):
+                self.readers[source].append(value)
+            if _is_coordinatewise(value) and self.direct.issuperset(value.args):
+                self.direct.add(value)
             states = list(dict.fromkeys(holds[arg] for arg in value.args if arg in holds))
             for state in sorted(states, key=lambda state: -count(state.axes)):
                 self.users[state].append(value)
                 if _covers(value, state) and holds.setdefault(value, state) != state:
                     self.refusals.setdefault(state, "is combined with another state")
+        self.direct -= {value for value in program.outputs.values() if value.args}
         passed = (new for past, new in program.states.items() if holds.get(new) != past)
         for value in filter(holds.__contains__, [*passed, *program.outputs.values()]):
             self.refusals.setdefault(holds[value], "is used whole")
@@ -140,6 +149,19 @@ class Survey:
             raise NotAMemory(state, "has no columns that share their keys and gates")
         return memory
 
+    def fused(self, memory: LinearMemory) -> LinearMemory:
+        """With the work that lies between the caller's inputs and the loop, and serves no other."""
+        inputs, members, *_ = memory.spelled()
+        before = postorder(inputs, lambda value: value.args if value in self.direct else ())
+        opened = set(memory.opened)
+        for value in sorted(before, key=lambda value: -self.position[value]):
+            is_own = value.args and value in self.direct and members.issuperset(self.readers[value])
+            # A smaller value costs little, and each head would repeat the work on it.
+            if is_own and len(value.axes) >= len(memory.state.axes) - 1:
+                opened.add(value)
+                members.add(value)
+        return replace(memory, opened=frozenset(opened))
+
 
 _SURVEYS = WeakKeyDictionary[Program, Survey]()
 
@@ -152,6 +174,11 @@ def survey(program: Program) -> Survey:
 
 def _covers(value: Value, state: Value) -> bool:
     return set(value.axes) >= set(state.axes)
+
+
+def _is_coordinatewise(value: Value) -> bool:
+    is_plain = value.op in PRIMITIVES and not PRIMITIVES[value.op].mixes
+    return is_plain and any(len(arg.axes) == len(value.axes) for arg in value.args)
 
 
 def _is_keyed(value: Value, key: Shape) -> bool:

@@ -17,17 +17,17 @@ from tests.compiler.memories import MEMORIES, READ, all_slow_but, cell_of, progr
 
 FLAGS = {"reset": True, "lengths": True}
 EXACT_BELOW = 2**32  # which leaves bits for the halves
-CATALOG = {  # the products of a chunk, and whether its gate has the key axis
-    "gla": (5, True),
-    "deltanet": (8, False),
-    "mamba2": (5, False),
-    "mlstm": (5, False),
-    "gated_deltanet": (8, False),
-    "kda": (8, True),
-    "rwkv7": (13, True),
-    "deltaproduct": (20, False),
-    "mamba2_grouped": (5, False),
-    "xlstm": (5, False),
+CATALOG = {  # a chunk's products, without flags and with, and whether its gate has the key axis
+    "gla": (5, 5, True),
+    "deltanet": (7, 8, False),
+    "mamba2": (4, 5, False),
+    "mlstm": (4, 5, False),
+    "gated_deltanet": (7, 8, False),
+    "kda": (8, 8, True),
+    "rwkv7": (13, 13, True),
+    "deltaproduct": (18, 20, False),
+    "mamba2_grouped": (4, 5, False),
+    "xlstm": (4, 5, False),
 }
 
 
@@ -122,9 +122,9 @@ def work(chunked, op):
 
 @pytest.mark.parametrize("name", all_slow_but(CATALOG, "gla", "gated_deltanet"))
 def test_the_catalog_has_lean_chunks(name):
-    for options in ({}, FLAGS):
+    *counts, has_key = CATALOG[name]
+    for options, products in zip(({}, FLAGS), counts, strict=True):
         _, chunked = chunks_of(program_of(stqla.load(name), 16, 16, **options))
-        products, has_key = CATALOG[name]
         assert len(work(chunked, "dot")) == products
         assert {chunked.key in each.axes for each in work(chunked, "decay")} <= {has_key}
 

@@ -71,7 +71,7 @@ def hardware(program: Program) -> Hardware:
 
 def _chunker(program: Program, state: Value) -> Chunked | None:
     is_small = count(state.axes) < FEWEST_KEYS * FEWEST_COLUMNS
-    if is_small or not (chunked := chunk(program, state, CHUNK_STEPS)):
+    if is_small or not (chunked := chunk(program, state, CHUNK_STEPS, fused=True)):
         return None
     head = Head(chunked)
     systems = (value.along[0] for value in chunked.program.values if value.op == "substitute")

@@ -19,6 +19,7 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import SOLVERS, Axis, Shape, Value, count, m, strides_of
 from stqla.targets.cpu.blocks.head import Head
+from stqla.targets.cpu.blocks.pairs import last_axis, renamed_early
 
 APART = ("product", "copy", "alias", "join", "input", "past", *SOLVERS)  # No nest computes these.
 STAGGERED = 256  # Rows that lie a multiple of this many bytes apart share too few cache sets.
@@ -31,6 +32,7 @@ class Arrangement:
         solved = [value.along[1] for value in head.program.values if value.op in SOLVERS]
         self.ranking = [*self.wide, *solved, head.steps.then, head.steps.now]
         self.zero, self.one = m.number(0, self.real), m.number(1, self.real)
+        self.triangles: dict[Value, Axis] = {}  # with the `last_axis` of each
         self._aliases: dict[Value, Ref] = {}
         self._serials: dict[Ref, int] = {}
         self._constants: set[Value] = set()
@@ -69,19 +71,22 @@ class Arrangement:
 
     def rewritten(self, roots: Iterable[Value]) -> dict[Value, Value]:
         """What takes the place of each value. That of a root is in memory."""
-        roots = list(roots)
+        renamed = renamed_early(roots, self.steps)
+        roots = list(renamed.values())
         values = postorder(roots, lambda value: value.args)
         readers = Counter([*roots, *(arg for value in values for arg in value.args)])
-        new: dict[Value, Value] = {}
+        new, triangles = dict[Value, Value](), dict[Value, Axis]()
         for value in values:
             args = tuple(new[arg] for arg in value.args)
             made = replace(value, args=args) if args else value
             if value.op == "add":
                 made = self._gathered(made, [readers[arg] == 1 for arg in value.args])
             new[value] = made = self._rewritten(made)
+            if last := last_axis(value, self.steps, triangles):
+                triangles[value] = self.triangles[made] = self.triangles[self.held(made)] = last
             if made.op not in (*APART, "held") and not made.over:
                 self._constants.update([made] if self._constants.issuperset(made.args) else [])
-        return {root: self.held(new[root]) for root in roots}
+        return {root: self.held(new[value]) for root, value in renamed.items()}
 
     def held(self, value: Value) -> Value:
         return Value("held", (value,), value.axes, self.real) if self.is_inlined(value) else value
@@ -128,6 +133,9 @@ class Arrangement:
 
         def product(a: Value, b: Value, lane: Axis, row: Axis) -> Value:
             b = b if self.lane(b.axes) == lane else self._copy(b, lane)
+            if a.op == "copy":  # Its entries are loaded one by one, so any layout will do.
+                a, last = a.args[0], self.triangles.get(a)
+                self.triangles |= {a: last} if last else {}
             return Value(
                 "product", (self.zero, self.one, a, b), dot.axes, self.real, along=(lane, row)
             )

@@ -13,8 +13,8 @@ from stqla.step.chunk import Chunked
 from stqla.step.program import Program
 from stqla.step.value import Axis, Shape, Value, count, replaced
 
-# A task's share of the state, at most. Backward keeps several such in a core's cache.
-STATE_BYTES = 1 << 17
+# A task's share of the state, at most. Backward keeps several such in the outer caches.
+STATE_BYTES = 1 << 18
 FEWEST_TASKS = 2  # for a row, so that one wide head has work for more than one thread
 NARROWEST_BLOCK = 64  # Each block repeats the work on the keys, which fewer would not repay.
 

@@ -36,7 +36,7 @@ class _JobTraits(NamedTuple):
 class BlockWriter:
     def __init__(self, k: BlockKernel, head: Head) -> None:
         self.k, self.head, self.arrangement = k, head, Arrangement(head, k.lanes)
-        self._memory, self._prefetcher = k.array(1, vector=True), Prefetcher(k)
+        self._memory, self.prefetcher = k.array(1, vector=True), Prefetcher(k)
         self._base, self._used = self._memory.address(), 0  # in elements
         self._free: dict[int, list[int]] = defaultdict(list)  # offsets, by their sizes
         self._checked = self.reserve(self.arrangement.zero)
@@ -150,7 +150,7 @@ class BlockWriter:
             for value in kept:
                 for block in stores.get(value, ()):
                     copy(self.k, places[value], block)
-                    self._prefetcher.expect(block)
+                    self.prefetcher.expect(block)
                 readers[value] += 1
                 release(value)
 
@@ -169,9 +169,8 @@ class BlockWriter:
                 copy(k, given[part], Strided.of(result.base, ref))
         elif first.op == "product":
             with k.piece():
-                write_product(
-                    k, first, [given.get(v, v.number) for v in first.args], result, self._prefetcher
-                )
+                args = [given.get(value, value.number) for value in first.args]
+                write_product(k, first, args, result, self.arrangement.triangles, self.prefetcher)
         elif first.op in SOLVERS:
             assert lane
             with k.piece():
@@ -181,7 +180,7 @@ class BlockWriter:
         else:
             (source,) = given.values()
             copy(k, source, result)
-            self._prefetcher.expect(source)
+            self.prefetcher.expect(source)
 
     def _alias(self, value: Value, places: Mapping[Value, Strided]) -> Strided:
         source, ref = places[value.args[0]], self.arrangement.layout(value)

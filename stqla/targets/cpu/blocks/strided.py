@@ -18,9 +18,6 @@ COPIED_VECTORS = 8  # in each turn of a loop
 class BlockKernel(Kernel):
     """Each of its nests is a piece, so that equal ones are compiled once."""
 
-    # flush_denormals() makes them count as 0, and gives the mode that restore_mode(mode) sets.
-    other_operations = Kernel.other_operations | {"flush_denormals", "restore_mode"}
-
     def __init__(self, name: str, real: str, lanes: int, registers: int) -> None:
         super().__init__(name, real, lanes, MATHS)
         self.in_pieces, self.registers = True, registers
@@ -32,13 +29,6 @@ class BlockKernel(Kernel):
         with super().piece():
             yield
         del self.arrays[earlier:]
-
-    @contextmanager
-    def without_denormals(self) -> Iterator[None]:
-        """Products of many gates pass through that range, where x86 is a hundred times slower."""
-        mode = self.emit("flush_denormals", [], "int", False)
-        yield
-        self.do("restore_mode", [mode])
 
 
 @dataclass(frozen=True)

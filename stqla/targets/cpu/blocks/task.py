@@ -48,9 +48,8 @@ class ChunkWriter:
 
     def run(self, share: Share) -> None:
         assert isinstance(share.k, BlockKernel)
-        with share.k.without_denormals():
-            for task in self._tasks(share):
-                task.run(BlockWriter(share.k, self.head))
+        for task in self._tasks(share):
+            task.run(BlockWriter(share.k, self.head))
 
     def judge(self, share: Share) -> Reg:
         """Flags each row that has failed, and tells whether there is any."""
@@ -129,7 +128,18 @@ class _Task:
             return self._chunk(self.chunks.gradients[place], step)
         address = self.owner.parts_at(self.share, self.row, step) + parts.slot
         block, stride = self._own(Strided.of(address, parts)), self.owner.step_bytes
-        return replace(block, strides={self.now: stride // BYTES[parts.dtype], **block.strides})
+        strides = {self.now: stride // BYTES[parts.dtype], **block.strides}
+        return replace(block, strides=strides, ahead=self.k.integer(-stride * self.now.size))
+
+    def _expect_checkpoint(self, writer: BlockWriter, step: Reg) -> None:
+        """Each chunk of an interval asks for its part of the checkpoint that is needed next."""
+        start, turns = step - step % self.interval, self.interval // self.now.size
+        lead = self.interval * (-1 if self.share.plan.backwards else 1)
+        block = self.block(self.chunks.checkpoint, start + lead)
+        rows = next((axis for axis in block.strides if axis != block.unit), self.now)
+        part = Axis(rows.name, -(-rows.size // turns))
+        block = block.at({rows: (step - start) // self.now.size * part.size}).renamed(rows, part)
+        writer.prefetcher.expect(replace(block, ahead=self.k.integer(0)))
 
     def _inputs(
         self, program: Program, refs: list, step: Reg, lead: int = 0
@@ -170,6 +180,7 @@ class _Task:
             if chunks.checkpoint:
                 with k.when(k.eq(step % self.interval, 0)):
                     copy(k, state, self.block(chunks.checkpoint, step))
+                self._expect_checkpoint(writer, step)
             pairs = zip(head.program.outputs.values(), chunks.outputs, strict=True)
             results = [(value, self._chunk(ref, step)) for value, ref in pairs if ref]
             update = Update(head.program.states[head.state], state)
@@ -204,6 +215,8 @@ class _Task:
                     writer.write(blocks(start, i, self.interval), update=update)
             with k.loop(0, count) as later:
                 i = count - 1 - later
+                if adjoint.replayed:
+                    self._expect_checkpoint(writer, start + i * size)
                 places = (self._gradient(int(name), start + i * size) for name in adjoint.outputs)
                 results = zip(adjoint.outputs.values(), places, strict=True)
                 carry = Update(adjoint.states[carried], gradient) if chunks.initial else None

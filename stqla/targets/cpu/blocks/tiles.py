@@ -1,9 +1,10 @@
 """Products and triangular systems of static shapes, a tile of the result at a time in registers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Operand, Reg
+from stqla.step.chunk import Steps
 from stqla.step.value import Axis, Shape, Value, count
 from stqla.targets.cpu.blocks.prefetch import Prefetcher
 from stqla.targets.cpu.blocks.strided import BlockKernel, Position, Strided, every, stretches
@@ -24,6 +25,16 @@ class _Tile(NamedTuple):
     def cells(self) -> list[Position]:
         across = range(0, self.width * self.k.lanes, self.k.lanes)
         return [{self.rows: i, self.lane: j} for i in range(self.height) for j in across]
+
+    def depths(self, depth: Axis, last: Axis | None) -> Iterator[tuple[Reg, int]]:
+        """As `stretches`, less those where a triangular factor is 0 in all of the tile's rows."""
+        k, top = self.k, self.corner[self.rows]
+        if not last or depth.size % UNROLLED_DEPTH or {depth, self.rows} != {*Steps.of(last.size)}:
+            yield from stretches(k, depth.size, UNROLLED_DEPTH)
+            return
+        later = top - top % UNROLLED_DEPTH, depth.size
+        with k.loop(*later if last == depth else (0, top + self.height), UNROLLED_DEPTH) as start:
+            yield start, UNROLLED_DEPTH
 
     def entries(self, whole: Strided | float) -> Iterable[Operand]:
         if isinstance(whole, Strided):
@@ -59,20 +70,23 @@ def write_product(
     value: Value,
     args: list[Strided | float],
     result: Strided,
+    triangles: Mapping[Value, Axis],
     prefetcher: Prefetcher,
 ) -> None:
     (lane, rows), (x, y, *factors) = value.along, args
     depths = [_depth(value, a, b) for a, b in zip(value.args[2::2], value.args[3::2], strict=True)]
+    lasts = [triangles.get(a) for a in value.args[2::2]]
     # The outer loop walks the larger operand, so that the smaller stays in the nearest cache.
     by_rows = rows.size > depths[0][-1].size
     for tile in _tiles(k, value.axes, lane, rows, by_rows):
         prefetcher.fetch(len(tile.cells()) * sum(map(count, depths)))
         pairs = zip(tile.entries(x), tile.entries(y), strict=True)
         sums = _Sums(tile, [p if y == 1 else p * q for p, q in pairs])
-        for a, b, (*outer, depth) in zip(factors[::2], factors[1::2], depths, strict=True):
+        terms = zip(factors[::2], factors[1::2], depths, lasts, strict=True)
+        for a, b, (*outer, depth), last in terms:
             assert isinstance(a, Strided) and isinstance(b, Strided)
             for at in every(k, outer):
-                for start, length in stretches(k, depth.size, UNROLLED_DEPTH):
+                for start, length in tile.depths(depth, last):
                     pair = [block.at(tile.corner).at({**at, depth: start}) for block in (a, b)]
                     for i in range(length):
                         sums.add(*(block.at({depth: i}) for block in pair))

@@ -1,0 +1,56 @@
+"""What follows from the order of a chunk's steps, for values that have an entry for each pair."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from stqla.analysis.memory import is_zero
+from stqla.graphs import postorder
+from stqla.step.chunk import Steps
+from stqla.step.value import Axis, Value, m
+
+
+def last_axis(value: Value, steps: Steps, known: dict[Value, Axis]) -> Axis | None:
+    """For a triangular value, the axis whose step is never the earlier one where it is not 0.
+    `known` has those of its arguments."""
+    if not set(steps) <= set(value.axes):
+        return None
+    op, args, found = value.op, value.args, [known.get(arg) for arg in value.args]
+    if op in ("eq", "lt") and {arg.op for arg in args} == {"index"}:
+        return steps.now if op == "eq" else args[1].axes[0]
+    if op in ("mul", "dot") or (op == "where" and is_zero(args[2])):
+        return next(filter(None, found), None)
+    if op == "view" and found[0] and sorted(value.axes) == sorted(args[0].axes):
+        renamed = dict(zip(args[0].axes, value.axes, strict=True))
+        return renamed[found[0]] if {*map(renamed.get, steps)} == {*steps} else None
+    if op == "where":
+        found = [found[0] or found[1], found[2]]
+    elif op == "decay":
+        found = [found[1], steps.now]
+    elif op not in ("add", "sub", "neg", "sum", "spread"):
+        return None
+    return found[0] if len(set(found)) == 1 else None
+
+
+def renamed_early(roots: Iterable[Value], steps: Steps) -> dict[Value, Value]:
+    """An adjoint has products by the step that wrote, which it then renames to add them to others.
+    This renames their factors instead, so that all can accumulate in one tile."""
+    roots = list(roots)
+    values = postorder(roots, lambda value: value.args)
+    readers = Counter([*roots, *(arg for value in values for arg in value.args)])
+    swap = {steps.now: steps.then, steps.then: steps.now}
+    new: dict[Value, Value] = {}
+
+    def swapped(value: Value) -> Value:
+        axes = tuple(swap.get(axis, axis) for axis in value.axes)
+        is_product = value.op == "dot" and steps.now in value.over
+        if readers[value] == 1 and (is_product or value.op in ("add", "spread")):
+            return replace(value, args=tuple(map(swapped, value.args)), axes=axes)
+        return m.view(new[value], axes)
+
+    for value in values:
+        new[value] = replace(value, args=tuple(new[arg] for arg in value.args))
+        if value.op == "view" and steps.then in (source := value.args[0]).axes:
+            if tuple(swap.get(axis, axis) for axis in source.axes) == value.axes:
+                new[value] = swapped(source)
+    return {root: new[root] for root in roots}
