@@ -9,38 +9,49 @@ import torch
 from torch import Tensor
 
 from stqla.nn.ports import layout_of
+from stqla.runtime.stages import one_step
 from stqla.shipping.snapshot import Snapshot
-from stqla.targets.binder import Layout, expect_dense
+from stqla.targets.binder import Layout, expect, expect_dense
 from stqla.targets.cpu.frozen.launcher import Strided
 from stqla.targets.cpu.frozen.matrices import WORD
 
+NUMPY = np.ndarray, np.generic
+ARRAYS = *NUMPY, Tensor
+
 
 class Block(NamedTuple):
-    """What follows from the shapes, strides and dtypes of a call's inputs."""
+    """How the sequences of a call are laid out."""
 
-    steps: int
-    lead: tuple[int, ...]  # the dimensions of a sequence that come before its features
-    inputs: dict[str, Strided]
-    copied: list[int]  # the inputs that kernels cannot read where they lie
     layout: Layout
+    lead: tuple[int, ...]  # the dimensions that come before their features
 
-    def place(self, width: int) -> Strided:
-        """That of a fresh sequence."""
-        return _place(self.layout, _contiguous((*self.lead, width)))
+    @property
+    def steps(self) -> int:
+        return 1 if self.layout.time is None else self.lead[self.layout.time]
+
+    def place(self, strides: Sequence[int], static: bool = False) -> Strided:
+        """That of an array with these strides in bytes."""
+        layout = one_step(self.layout) if static else self.layout
+        step, row = (0 if dim is None else strides[dim] // WORD for dim in layout)
+        return Strided(step, row)
+
+    def fresh(self, width: int) -> Strided:
+        """The place of an output."""
+        shape = *self.lead, width
+        return self.place([WORD * prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
 def as_array(x: Any, name: str) -> np.ndarray:
     """The same memory, as a plain array."""
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, NUMPY):
         return np.asarray(x)
     if not isinstance(x, Tensor):
         kind = type(x).__name__
         raise TypeError(f"expected input {name} to be a NumPy array or a tensor, but got {kind}")
-    if expect_dense(x, f"input {name}").dtype is not torch.float32:
-        raise ValueError(f"expected input {name} to have dtype float32, but got {x.dtype}")
-    if not x.is_cpu:
-        raise ValueError(f"expected input {name} to be on cpu, but got {x.device}")
-    return x.numpy(force=True)
+    if x.dtype is not torch.float32 or not x.is_cpu or x.is_nested or x.layout is not torch.strided:
+        what = f"input {name}"
+        expect(expect_dense(x, what), what, tuple(x.shape), [torch.float32], torch.device("cpu"))
+    return x.numpy(force=x.requires_grad or x.is_neg())
 
 
 def checked_block(
@@ -55,28 +66,16 @@ def checked_block(
         raise ValueError(
             f"the stream has batch={batch}, but an input of shape {xs[0].shape} has {got}"
         )
-    places, copied = {}, []
-    for position, (x, (name, own)) in enumerate(zip(xs, shot.inputs.items(), strict=True)):
-        is_static = name in shot.cell.statics
-        outer = rows if is_static else lead
-        shape = *outer, *((prod(own),) if flat else own)
+    for x, (name, own) in zip(xs, shot.inputs.items(), strict=True):
+        shape = (rows if name in shot.cell.statics else lead) + ((prod(own),) if flat else own)
         if x.dtype != np.float32:
             raise ValueError(f"expected input {name} to have dtype float32, but got {x.dtype}")
         if x.shape != shape:
             raise ValueError(f"expected input {name} to have shape {shape}, but got {x.shape}")
-        strides = x.strides
-        if x.size and not (x.flags.aligned and x[(*[0] * len(outer), ...)].flags.c_contiguous):
-            copied.append(position)
-            strides = _contiguous(shape)
-        places[name] = _place(Layout(None, 0 if rows else None) if is_static else layout, strides)
-    steps = 1 if layout.time is None else lead[layout.time]
-    return Block(steps, lead, places, copied, layout)
+    return Block(layout, lead)
 
 
-def _place(layout: Layout, strides: Sequence[int]) -> Strided:
-    step, row = (0 if dim is None else strides[dim] // WORD for dim in layout)
-    return Strided(step, row)
-
-
-def _contiguous(shape: tuple[int, ...]) -> list[int]:
-    return [WORD * prod(shape[dim + 1 :]) for dim in range(len(shape))]
+def is_readable_array(x: np.ndarray, features: int) -> bool:
+    """Kernels take any strides but in those last dimensions, which must have no gaps."""
+    first = (0,) * (x.ndim - features)
+    return x.flags.aligned and (not x.size or x[(*first, ...)].flags.c_contiguous)

@@ -116,6 +116,12 @@ def _check_shippable(module: Recurrent) -> None:
             "cannot ship a bidirectional or reversed module: it starts from the end of the whole "
             "sequence, which a stream has not yet seen"
         )
+    for fixed in ("sequence_lens", "initial_h", "initial_c"):  # as `from_onnx` may leave them
+        if hasattr(module, fixed):
+            raise ValueError(
+                f"cannot ship this module, whose {fixed} is fixed for each row of one batch; "
+                f"delete it first, with `del module.{fixed}`"
+            )
     for each in (module, *module._layers()):
         if not getattr(each.forward, "__module__", "").startswith("stqla.nn."):
             raise TypeError(

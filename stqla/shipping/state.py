@@ -1,5 +1,6 @@
 """The state of a stream: memory that its kernels update, and its form under the module's keys."""
 
+from array import array
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
@@ -21,15 +22,14 @@ Entries = dict[str, np.ndarray]  # under the module's keys, each with some rows 
 class StreamState:
     """`rows` are arrays of row numbers. The `clock` counts the steps that the stream has taken.
 
-    An entry whose `init` reads a static input is `waiting` in a row from a reset to the next step.
+    An entry whose `init` reads a static input is *waiting* in a row from a reset to the next step.
     It reads as NaN until then.
     """
 
     def __init__(self, shot: Snapshot, opened: Opened, signature: Signature, batch: int) -> None:
         self._starts, self._masks, self._homes = shot.state, shot.masks, opened.homes
-        self._lines, self.clock = opened.lines, 0
-        self.waits = False  # whether any entry may be waiting
-        self.waiting = (
+        self._lines, self.clock = opened.lines, array("q", [0])
+        self._waiting = (
             {key: np.ones(batch, bool) for key in shot.start.outputs} if shot.start else {}
         )
         shapes = {p.name: (batch, *p.shape) for p in signature.reads if p.role is Role.STATE}
@@ -49,7 +49,7 @@ class StreamState:
         entries = {key: np.zeros((len(rows), *shape), np.float32) for key, shape in shapes.items()}
         for part, memory, index in self._parts(entries, rows):
             part[...] = memory[index].reshape(part.shape)
-        for key, waits in self.waiting.items():
+        for key, waits in self._waiting.items():
             entries[key][waits[rows]] = np.nan
             if waits[rows].all():
                 del entries[key]
@@ -60,23 +60,30 @@ class StreamState:
         entries = {key: np.ascontiguousarray(entry) for key, entry in entries.items()}
         for part, memory, index in self._parts(entries, rows):
             memory[index] = part.reshape(*part.shape[: len(index)], *memory.shape[len(index) :])
-        for key in self.waiting.keys() & entries.keys():
-            self.waiting[key][rows] = np.isnan(entries[key]).all((*range(1, entries[key].ndim),))
-            self.waits = True
+        for key in self._waiting.keys() & entries.keys():
+            self._waiting[key][rows] = np.isnan(entries[key]).all((*range(1, entries[key].ndim),))
+
+    def is_waiting(self) -> bool:
+        return any(map(np.any, self._waiting.values()))
+
+    def start(self, entries: Entries) -> None:
+        """Takes from these, which have all rows, the rows that are waiting."""
+        for key, waits in self._waiting.items():
+            self.write(np.flatnonzero(waits), {key: entries[key][waits]})
+            waits[:] = False  # A start may well be NaN.
 
     def checked(self, state: Mapping[str, Any], lead: tuple[int, ...]) -> Entries:
         """Every entry, from a state of the module's whose tensors start with these dimensions."""
         if not isinstance(state, Mapping):
             raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
         starts = {
-            k: np.full_like(s, np.nan) if k in self.waiting else s for k, s in self._starts.items()
+            k: np.full_like(s, np.nan) if k in self._waiting else s for k, s in self._starts.items()
         }
         shapes = {key: start.shape for key, start in starts.items()} | self._masks
         entries = {key: np.broadcast_to(s, (prod(lead), *s.shape)) for key, s in starts.items()}
         for key, entry in state.items():
             if key not in shapes:
                 raise ValueError(f"unknown state {key!r}: expected {sorted(shapes)}")
-            entry = torch.from_numpy(entry.copy()) if isinstance(entry, np.ndarray) else entry
             device = getattr(entry, "device", torch.device("cpu"))
             entry = expect(entry, f"state {key!r}", (*lead, *shapes[key]), FLOATS, device)
             if key in entries:
@@ -99,7 +106,7 @@ class StreamState:
                 (len(rows), past.label.length, *(axis.size for axis in past.axes)),
                 [WORD * stride for stride in (prod(entry.shape[1:]), prod(shape), *strides)],
             )
-            steps = (self.clock + np.arange(past.label.length)) % len(memory)
+            steps = (self.clock[0] + np.arange(past.label.length)) % len(memory)
             yield part, memory, (steps, rows[:, None]) if name in self._lines else (rows,)
 
 

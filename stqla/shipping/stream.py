@@ -1,10 +1,6 @@
 """A frozen module, which runs block after block and keeps its state inside."""
 
-import threading
-from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,25 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stqla import compiler
 from stqla.nn.module import Recurrent
 from stqla.nn.ports import listed
-from stqla.runtime import reference
-from stqla.schedule.signature import Role
-from stqla.shipping.blocks import Block, as_array, checked_block
-from stqla.shipping.snapshot import snapshot
-from stqla.shipping.state import StreamState
-from stqla.step.program import Program
-from stqla.step.value import count
-from stqla.targets.cpu.frozen.entry import entry
-from stqla.targets.cpu.frozen.launcher import FrozenCode, Strided, Workspace
-from stqla.targets.cpu.frozen.lines import open_lines
-from stqla.targets.cpu.frozen.target import FrozenTarget
+from stqla.shipping.blocks import ARRAYS, NUMPY, Block, as_array, checked_block, is_readable_array
+from stqla.shipping.frozen import FrozenModule, StreamMemory
+from stqla.targets.cpu.frozen.entry import Entry
 from stqla.targets.rounding import Format
 
-RECENT_BLOCKS = 4096  # shapes of input for which a stream remembers its checks
-FLOAT32 = np.dtype(np.float32)
-DRAWS = {"normal": torch.randn, "uniform": torch.rand}
+RECENT_BLOCKS = 1024  # layouts of input for which a stream remembers its checks
 
 Rows = int | slice | Sequence[int] | np.ndarray | Tensor | None
 
@@ -42,38 +27,13 @@ def freeze(module: Recurrent, batch: int = 1, weights: Format = "float32") -> "S
     """
     if isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1:
         raise ValueError(f"expected batch to be a whole number from 1, but got {batch!r}")
-    return Stream(_FrozenModule(module, weights), int(batch))
-
-
-class _FrozenModule:
-    """All that the copies of a stream share."""
-
-    def __init__(self, module: Recurrent, format: Format) -> None:
-        shot = snapshot(module, format)
-        self.batch_first, self.flatten = module.batch_first, module.flatten
-        self.state_form = getattr(module, "_state_form", None)
-        self.opened = open_lines(shot.program)
-
-        def load(program: Program, lines: dict[str, int]) -> FrozenCode:
-            executable = compiler.build(program, FrozenTarget(format, lines), compiler.Task())
-            return FrozenCode(*executable, shot.weights)
-
-        self.main = load(self.opened.program, self.opened.lines)
-        self.prelude = shot.prelude and load(shot.prelude, {})
-        names = [value.label.name for value in shot.start.parameters] if shot.start else []
-        self.shot = replace(shot, weights={name: shot.weights[name] for name in names})
-        self.statics = [name in shot.cell.statics for name in shot.inputs]
-        noise = (value for value in shot.program.inputs if value.label.role == "noise")
-        self.draws = [(DRAWS[shot.noise[v.label.name].kind], count(v.axes)) for v in noise]
+    return Stream(FrozenModule(module, int(batch), weights))
 
 
 class _BoundBlock(NamedTuple):
-    job: array
-    steps: int
-    shapes: list[tuple[int, ...]]  # of the outputs
-    is_plain: bool  # whether the job needs only one input as it is, and one output
     block: Block
-    prelude: array | None
+    entry: Entry
+    copied: list[int]  # the inputs that kernels cannot read where they lie
 
 
 class Stream:
@@ -83,34 +43,26 @@ class Stream:
     thread its own: threads that call the same one take turns.
     """
 
-    def __init__(self, frozen: _FrozenModule, batch: int) -> None:
-        self._frozen, self._batch, self._enter = frozen, batch, entry()
-        self._state = StreamState(frozen.shot, frozen.opened, frozen.main.signature, batch)
-        held = frozen.prelude.signature.writes if frozen.prelude else ()
-        self._held = {port.name: np.empty((batch, *port.shape), FLOAT32) for port in held}
-        self._work, self._lock = Workspace(), threading.Lock()
+    def __init__(self, frozen: FrozenModule) -> None:
+        self._frozen, self._memory = frozen, StreamMemory(frozen)
+        self._state, self._lock = self._memory.state, self._memory.lock
         self._bound: dict[tuple, _BoundBlock] = {}
+        self._forget_shortcuts()
         self.reset()
 
-    @property
-    def batch(self) -> int:
-        return self._batch
-
-    def __call__(self, x: Any, _step: bool = False) -> Any:
+    def __call__(self, x: Any) -> Any:
         """Runs a block of steps, laid out as the module's input, and returns the outputs alone."""
-        if type(x) is np.ndarray:  # The commonest call is spelled out, since each line counts.
-            bound = self._bound.get((_step, (x.shape, x.strides, x.dtype, x.flags.aligned)))
-            if bound and bound.is_plain:
-                job, state, y = bound.job, self._state, np.empty(bound.shapes[0], FLOAT32)
-                with self._lock:
-                    job[-1] = state.clock
-                    state.clock += bound.steps
-                    return self._enter(job, x, y)
-        return self._run(x, _step)
+        y = self._last[0](x)
+        return self._run(x, False) if y is None else y
 
     def step(self, x: Any) -> Any:
         """Runs one step. `x` is (batch, features), or with a batch of 1, (features,)."""
-        return self.__call__(x, True)
+        y = self._last[1](x)
+        return self._run(x, True) if y is None else y
+
+    @property
+    def batch(self) -> int:
+        return self._frozen.batch
 
     @property
     def state(self) -> Any:
@@ -123,29 +75,31 @@ class Stream:
 
     def get_state(self, rows: Rows = None) -> Any:
         """A copy of the state of some rows. For a single number, it has no batch dimension."""
-        chosen = self._chosen(rows)
+        chosen, form = self._chosen(rows), self._frozen.state_form
         with self._lock:
             entries = self._state.read(chosen.reshape(-1))
         state = {
-            key: torch.from_numpy(entry).reshape(chosen.shape + entry.shape[1:])
+            key: torch.from_numpy(entry.reshape(chosen.shape + entry.shape[1:]))
             for key, entry in entries.items()
         }
-        return self._frozen.state_form.join(state) if self._frozen.state_form else state
+        return form.join(state) if form else state
 
     def set_state(self, state: Any, rows: Rows = None) -> None:
         """Sets the state of some rows. An entry that is left out goes back to its start."""
         chosen, form = self._chosen(rows), self._frozen.state_form
-        state = form.split(state) if form else state
+        state = form.split(_as_tensors(state)) if form else _as_tensors(state)
         entries = self._state.checked({} if state is None else state, chosen.shape)
         with self._lock:
             self._state.write(chosen.reshape(-1), entries)
+            if self._state.is_waiting():
+                self._forget_shortcuts()
 
     def reset(self, rows: Rows = None) -> None:
         """Takes some rows, or all, back to the state before the first step."""
         self.set_state(None, rows)
 
     def __copy__(self) -> "Stream":
-        twin, rows = Stream(self._frozen, self._batch), self._chosen(None)
+        twin, rows = Stream(self._frozen), self._chosen(None)
         with self._lock:
             twin._state.write(rows, self._state.read(rows))
         return twin
@@ -161,7 +115,7 @@ class Stream:
 
     def __repr__(self) -> str:
         shot = self._frozen.shot
-        return f"Stream({shot.cell.name}, batch={self._batch}, weights={shot.format!r})"
+        return f"Stream({shot.cell.name}, batch={self.batch}, weights={shot.format!r})"
 
     def _chosen(self, rows: Rows) -> np.ndarray:
         """The numbers of the rows that an index selects."""
@@ -171,76 +125,73 @@ class Stream:
             index = index if index.size else index.astype(int)
             if index.ndim > 1 or index.dtype.kind not in ("iub" if index.ndim else "iu"):
                 raise TypeError(f"expected rows to be numbers, a slice or a mask, but got {rows!r}")
-        return np.asarray(np.arange(self._batch)[index])
+        return np.asarray(np.arange(self.batch)[index])
+
+    def _forget_shortcuts(self) -> None:
+        """An entry checks its input itself, so it does no harm to try a likely one first."""
+        self._by_shape: dict[tuple, Entry] = {}  # by whether it is a step, and the first shape
+        self._last: list[Entry] = [_unbound, _unbound]  # for a block, and for a step
 
     def _run(self, x: Any, step: bool) -> Any:
-        frozen, names = self._frozen, self._frozen.shot.inputs
-        given = x if isinstance(x, (tuple, list, Mapping)) else [x]
-        if isinstance(given, Mapping) or len(given) != len(names):
-            given = listed(x, frozen.shot.cell)
-        xs = [x if type(x) is np.ndarray else as_array(x, n) for x, n in zip(given, names)]  # noqa: B905
+        """Runs inputs that may be tensors, or given by name."""
+        names = self._frozen.shot.inputs
+        if type(x) is dict and x.keys() == names.keys():
+            x = [*map(x.__getitem__, names)]
+        given = [x] if isinstance(x, ARRAYS) else x
+        if not isinstance(given, (tuple, list)) or len(given) != len(names):
+            given = listed(x, self._frozen.shot.cell)
+        xs = [*map(as_array, given, names)]
+        shortcuts = self._last  # If another thread forgets them meanwhile, they stay forgotten.
+        shortcuts[step] = entry = self._by_shape.get((step, xs[0].shape), _unbound)
+        if (y := entry(_together(xs))) is None:
+            y = self._checked(xs, step)
+        if isinstance(given[0], NUMPY):
+            return y
+        return tuple(map(torch.from_numpy, y)) if type(y) is tuple else torch.from_numpy(y)
+
+    def _checked(self, xs: list[np.ndarray], step: bool) -> Any:
+        """Runs arrays that are unlike the last ones, or that need more than an entry does."""
+        frozen, state = self._frozen, self._state
         key = step, *[(x.shape, x.strides, x.dtype, x.flags.aligned) for x in xs]
         with self._lock:
-            job, steps, shapes, _, block, prelude = self._bound.get(key) or self._bind(key, xs)
-            for position in block.copied:
-                xs[position] = xs[position].copy()
-            if any(frozen.statics):
-                statics = [x for x, static in zip(xs, frozen.statics, strict=True) if static]
-                xs = [x for x, static in zip(xs, frozen.statics, strict=True) if not static]
-                if steps and self._state.waits:
-                    self._start(statics)
-                if prelude:
-                    self._enter(prelude, *statics)
-            for draw, width in frozen.draws:
-                xs.append(draw((*block.lead, width), dtype=torch.float32, device="cpu").numpy())
-            ys: list[Any] = [np.empty(shape, FLOAT32) for shape in shapes]
-            job[-1] = self._state.clock
-            self._state.clock += steps
-            self._enter(job, *xs, *ys)
-        if isinstance(given[0], Tensor):
-            ys = [*map(torch.from_numpy, ys)]
-        return tuple(ys) if ys[1:] else ys[0]
+            block, entry, copied = self._bound.get(key) or self._bind(key, xs, step)
+            if block.steps and state.is_waiting():
+                state.start(frozen.starts(xs))
+            if not (frozen.draws or state.is_waiting()):
+                self._last[step] = self._by_shape[step, xs[0].shape] = entry
+            y = entry(_together(_readable(xs, copied) + frozen.noise(block)))
+        if y is None:
+            raise MemoryError(f"cannot allocate the outputs of {block.steps} steps")
+        return y
 
-    def _bind(self, key: tuple, xs: list[np.ndarray]) -> _BoundBlock:
-        """Checks the inputs, and remembers how to run any that have the same key."""
-        frozen, shot, batch = self._frozen, self._frozen.shot, self._batch
-        block = checked_block(xs, shot, batch, key[0], frozen.batch_first, frozen.flatten)
-        held = {name: Strided(0, a.shape[1], a.ctypes.data) for name, a in self._held.items()}
-        known = block.inputs | held
-
-        def job(code: FrozenCode, steps: int) -> array:
-            places = []
-            for slot, port in enumerate(code.signature.ports):
-                is_read = slot < len(code.signature.reads)
-                if port.role is Role.STATE or port.name in frozen.opened.lines:
-                    places.append(self._state.place(port.name))
-                elif port.role is Role.SEQUENCE:
-                    is_known = port.name in (known if is_read else held)
-                    places.append(known[port.name] if is_known else block.place(*port.shape))
-            return code.job(steps, batch, places, self._work)
-
-        flat = frozen.flatten
-        shapes = [block.lead + ((prod(own),) if flat else own) for own in shot.outputs.values()]
-        is_plain = len(xs) == len(shapes) == 1 and not (block.copied or frozen.draws)
-        prelude = job(frozen.prelude, 1) if frozen.prelude else None
+    def _bind(self, key: tuple, xs: list[np.ndarray], step: bool) -> _BoundBlock:
+        frozen, shot = self._frozen, self._frozen.shot
+        block = checked_block(xs, shot, frozen.batch, step, frozen.batch_first, frozen.flatten)
+        ranks = [1 if frozen.flatten else len(own) for own in shot.inputs.values()]
+        copied = [i for i, x in enumerate(xs) if not is_readable_array(x, ranks[i])]
         if len(self._bound) >= RECENT_BLOCKS:
             self._bound.clear()
-        bound = _BoundBlock(
-            job(frozen.main, block.steps), block.steps, shapes, is_plain, block, prelude
-        )
-        return self._bound.setdefault(key, bound)
+            self._forget_shortcuts()
+        entry = self._memory.bind(block, _readable(xs, copied))
+        return self._bound.setdefault(key, _BoundBlock(block, entry, copied))
 
-    def _start(self, statics: list[np.ndarray]) -> None:
-        """Fills the entries that wait for the static inputs."""
-        shot, batch = self._frozen.shot, self._batch
-        assert shot.start
-        tensors = [torch.tensor(x.reshape(1, batch, -1).copy(), device="cpu") for x in statics]
-        tensors += map(torch.from_numpy, shot.weights.values())
-        with torch.autocast("cpu", enabled=False):
-            starts = reference.run(shot.start, tensors, reverse=False)
-        for key, start in zip(shot.start.outputs, starts, strict=True):
-            rows, shape = np.flatnonzero(self._state.waiting[key]), shot.state[key].shape
-            steps = np.tile(start[0].numpy()[rows], prod(shape) // start.shape[-1])
-            self._state.write(rows, {key: steps.reshape(len(rows), *shape)})
-            self._state.waiting[key][:] = False
-        self._state.waits = False
+
+def _unbound(x: Any) -> None:
+    """The entry that takes no input."""
+
+
+def _as_tensors(state: Any) -> Any:
+    """A state in any form, with tensors in place of its arrays."""
+    if isinstance(state, Mapping):
+        return {key: _as_tensors(entry) for key, entry in state.items()}
+    if isinstance(state, tuple | list):
+        return tuple(map(_as_tensors, state))
+    return torch.from_numpy(np.array(state)) if isinstance(state, NUMPY) else state
+
+
+def _readable(xs: list[np.ndarray], copied: list[int]) -> list[np.ndarray]:
+    return [x.copy() if i in copied else x for i, x in enumerate(xs)] if copied else xs
+
+
+def _together(xs: list[np.ndarray]) -> Any:
+    return tuple(xs) if len(xs) > 1 else xs[0]

@@ -48,19 +48,21 @@ class CpuCode:
         return CpuCall(self, tensors, layout, reverse)
 
     def header(
-        self, schedule: Schedule, steps: int, batch: int, reverse: bool
+        self, schedule: Schedule, steps: int, batch: int, reverse: int = 0, prepared: bool = False
     ) -> tuple[list[int], int]:
-        """The fields that `HEADER` lists, and the bytes of working memory."""
+        """The fields that `HEADER` lists, and the bytes of working memory. If what comes from the
+        weights is `prepared` elsewhere, it gets no room there."""
         needs, footprint = self.needs, self.signature.footprint
         under_way = schedule.groups * schedule.turn_rows
         packed = bytes_of(footprint, WORKING, steps, batch, schedule.chunk, under_way)
-        once, copies = packed - footprint.row_bytes[Role.ONCE], packed + needs.work.matrix_bytes
+        once = packed - footprint.row_bytes[Role.ONCE]
+        copies = once if prepared else packed + needs.work.matrix_bytes
         stages = aligned(copies + needs.copy_bytes * (schedule.groups - 1))
         fixed, each_step = (0, 0) if schedule.stepwise else needs.stage_bytes
         stage = fixed + each_step * schedule.chunk
         heap = stages + stage * under_way + CACHE_LINE  # A twin looks at a flag in any case.
         size = heap + needs.heap_bytes * max(schedule.groups, schedule.workers)
-        fields = [steps, batch, reverse, *schedule, False, once, packed, copies, stages, stage]
+        fields = [steps, batch, reverse, *schedule, prepared, once, packed, copies, stages, stage]
         return [*fields, heap, needs.heap_bytes], size
 
 

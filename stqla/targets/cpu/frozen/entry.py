@@ -1,69 +1,113 @@
-"""A Python built-in that runs compiled code on arrays, in a fraction of the time that ctypes takes.
+"""Makes a Python built-in of a call to compiled code, since ctypes alone would take microseconds.
 
-    enter(job, *arrays)
-
-The job is an array of int64: the address of a function, then for each of the arrays the field that
-takes its address, and then the fields. The function runs on those without the GIL, and `enter`
-returns its last argument. Only the stable ABI is used, and nothing is checked here.
+The built-in takes an array, or a tuple of several. If they are laid out as its examples were, it
+allocates the outputs, runs the code without the GIL, and returns them. If not, it returns None. One
+native function serves them all: it follows a table, and uses only Python's stable ABI.
 """
 
 import ctypes
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from stqla.cache import cached
+from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.targets.cpu.assembly import Assembly, bare
 from stqla.targets.cpu.jit import MachineCode, compile_module, host_key
+from stqla.targets.cpu.printer import print_modules
+from stqla.targets.cpu.processor import host
 
-PYTHON = "PyObject_GetBuffer PyBuffer_Release PyEval_SaveThread PyEval_RestoreThread Py_IncRef"
-METH_FASTCALL = 0x80
-TEXT = """
-declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
-declare void @PyBuffer_Release(ptr)
-declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
-declare void @Py_IncRef(ptr)
+Entry = Callable[[Any], Any]
 
-define ptr @enter(ptr %self, ptr %args, i64 %count) {
-entry:
-  %view = alloca [10 x i64]  ; a Py_buffer, which starts with the address
-  br label %ask
-ask:
-  %i = phi i64 [0, %entry], [%following, %next]
-  %earlier = phi ptr [null, %entry], [%job, %next]
-  %argument = getelementptr ptr, ptr %args, i64 %i
-  %object = load ptr, ptr %argument
-  %status = call i32 @PyObject_GetBuffer(ptr %object, ptr %view, i32 24)  ; PyBUF_STRIDES
-  %refused = icmp ne i32 %status, 0
-  br i1 %refused, label %fail, label %take
-take:
-  %address = load ptr, ptr %view
-  call void @PyBuffer_Release(ptr %view)  ; The caller holds the array until this returns.
-  %is_job = icmp eq i64 %i, 0
-  %job = select i1 %is_job, ptr %address, ptr %earlier
-  %fields = getelementptr i64, ptr %job, i64 %count
-  br i1 %is_job, label %next, label %note
-note:
-  %listed = getelementptr i64, ptr %job, i64 %i
-  %slot = load i64, ptr %listed
-  %field = getelementptr i64, ptr %fields, i64 %slot
-  store ptr %address, ptr %field
-  br label %next
-next:
-  %following = add i64 %i, 1
-  %more = icmp slt i64 %following, %count
-  br i1 %more, label %ask, label %run
-run:
-  %function = load ptr, ptr %job
-  %thread = call ptr @PyEval_SaveThread()
-  call void %function(ptr %fields)
-  call void @PyEval_RestoreThread(ptr %thread)
-  call void @Py_IncRef(ptr %object)
-  ret ptr %object
-fail:
-  ret ptr null
+# The functions that it calls, and what each returns. Pointers pass as integers.
+PYTHON = {
+    **dict.fromkeys(["PyObject_GetBuffer", "PyObject_IsInstance", "PyTuple_SetItem"], "i32"),
+    **dict.fromkeys(["PyTuple_New", "PyTuple_Size", "PyTuple_GetItem", "PyLong_AsVoidPtr"], "i64"),
+    **dict.fromkeys(["PyObject_CallObject", "PyObject_CallNoArgs", "PyEval_SaveThread"], "i64"),
+    **dict.fromkeys(["PyEval_RestoreThread", "PyBuffer_Release", "PyErr_Clear"], "void"),
+    **dict.fromkeys(["Py_IncRef", "Py_DecRef"], "void"),
+}
+METH_O, PYBUF_RECORDS_RO = 0x08, 0x1C
+# The words of a Py_buffer. The upper half of the fifth is the number of dimensions.
+VIEW_WORDS, VIEW_ADDRESS, VIEW_RANK, VIEW_FORMAT, VIEW_SHAPE, VIEW_STRIDES = 10, 0, 4, 5, 6, 7
+FLOAT32 = np.dtype(np.float32)
+# A kernel returns nothing, so this passes on its result.
+ENTER = """
+define i64 @enter(i64 %self, i64 %given) {
+  %result = alloca i64
+  %address = ptrtoint ptr %result to i64
+  call void @attempt(i64 %self, i64 %given, i64 %address)
+  %object = load i64, ptr %result
+  ret i64 %object
 }
 """
+
+
+class _TableHead(NamedTuple):
+    """The start of a table. Objects are given by their addresses."""
+
+    none: Any
+    tuple: Any
+    ndarray: Any
+    empty: Any
+    acquire: Any
+    release: Any
+    clock: Any  # the address of the stream's clock
+    clock_field: Any  # and of the field that is told of it
+    steps: Any
+    # The lengths and addresses of three lists. Their items begin with an address too.
+    input_count: Any
+    inputs: Any  # the field that takes the array's address, its rank, and its shape and strides
+    output_count: Any
+    outputs: Any  # the field, and the arguments of `empty`
+    run_count: Any
+    runs: Any  # the function, and the fields that it takes
+
+
+def make_entry(
+    runs: Sequence[tuple[int, array]],
+    inputs: Sequence[tuple[int, np.ndarray]],
+    outputs: Sequence[tuple[int, tuple[int, ...]]],
+    lock: Any,
+    clock: tuple[array, int, int],
+) -> Entry:
+    """Each run is a function's address and its fields. Each input or output has the address of its
+    field, and an example or a shape. The clock comes with its field and the steps of a call.
+
+    It keeps the fields alive, but not what they point to.
+    """
+    kept: list[Any] = [clock, runs]
+
+    def listed(words: Sequence[int]) -> int:
+        kept.append(array("q", words))
+        return address_of(kept[-1])
+
+    def held(thing: object) -> int:
+        kept.append(thing)
+        return id(thing)
+
+    def described(field: int, view: memoryview) -> list[int]:
+        return [field, view.ndim, listed([*(view.shape or ()), *(view.strides or ())])]
+
+    head = _TableHead(
+        *map(held, (None, tuple, np.ndarray, np.empty, lock.acquire, lock.release)),
+        *(address_of(clock[0]), *clock[1:]),
+        len(inputs),
+        listed([word for field, x in inputs for word in described(field, x.data)]),
+        len(outputs),
+        listed([word for field, shape in outputs for word in (field, held((shape, FLOAT32)))]),
+        len(runs),
+        listed([word for function, fields in runs for word in (function, address_of(fields))]),
+    )
+    return _maker()((listed(head), kept))
+
+
+def address_of(words: array) -> int:
+    return words.buffer_info()[0]
 
 
 class _PyMethodDef(ctypes.Structure):
@@ -76,12 +120,130 @@ class _PyMethodDef(ctypes.Structure):
 
 
 @cache
-def entry() -> Callable[..., Any]:
+def _maker() -> Callable[[tuple], Entry]:
+    """A function that makes a built-in, from a tuple that starts with the address of its table."""
+
+    def build() -> bytes:
+        (text,) = print_modules([_EntryWriter().k], host(), apart=False)
+        return compile_module(text + ENTER, level=2)
+
     api = ctypes.pythonapi
-    symbols = {name: ctypes.cast(api[name], ctypes.c_void_p).value or 0 for name in PYTHON.split()}
-    image = cached(f"enter {host_key()}", lambda: compile_module(TEXT, level=2))
-    code = MachineCode([image], ["enter"], symbols)
-    method = _PyMethodDef(b"enter", code.addresses["enter"], METH_FASTCALL)
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
-    # The built-in holds its `self`, and so keeps the code and the definition alive.
-    return signature(("PyCFunction_NewEx", api))(ctypes.addressof(method), (code, method), __name__)
+    symbols = {name: ctypes.cast(api[name], ctypes.c_void_p).value or 0 for name in PYTHON}
+    code = MachineCode([cached(f"enter {host_key()}", build)], ["enter"], symbols)
+    method = _PyMethodDef(b"enter", code.addresses["enter"], METH_O)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
+    new = prototype(("PyCFunction_NewEx", api))
+    return lambda own: new(ctypes.addressof(method), (*own, code, method), __name__)
+
+
+class _EntryWriter:
+    """A kernel cannot return early. So each stage runs only if all before it went `well`."""
+
+    def __init__(self) -> None:
+        self.k = k = Kernel("attempt", "f32", 1)
+        own, given, result = k.declare("self", "given", "result")
+        self.view, self.well = k.array(VIEW_WORDS, "int"), k.array(1, "int")
+        table = self.python("PyLong_AsVoidPtr", self.python("PyTuple_GetItem", own, 0))
+        self.head = head = _TableHead(*self.words(table, 0, len(_TableHead._fields)))
+
+        self.store(0, result)  # If waiting for the lock is interrupted, the error is passed on.
+        taken = self.python("PyObject_CallNoArgs", head.acquire)
+        with k.when(taken):
+            self.python("Py_DecRef", taken)
+            self.well[0] = outputs = self.python("PyTuple_New", head.output_count)
+            self.take_inputs(given)
+            self.make_outputs(outputs)
+            with k.when(self.well[0]):
+                self.run()
+                self.store(outputs, result)
+                with k.when(k.eq(head.output_count, 1)):
+                    self.store(self.python("PyTuple_GetItem", outputs, 0), result)
+            with k.when(k.eq(self.well[0], 0)):
+                self.python("PyErr_Clear")
+                self.store(head.none, result)
+            self.python("Py_IncRef", k.load(result, 0, "i64"))
+            self.python("Py_DecRef", outputs)
+            self.python("Py_DecRef", self.python("PyObject_CallNoArgs", head.release))
+
+    def take_inputs(self, given: Reg) -> None:
+        k, count, x = self.k, self.head.input_count, self.k.array(1, "int")
+        with k.when(k.gt(count, 1)):
+            self.require(k.eq(self.python("PyObject_IsInstance", given, self.head.tuple), 1))
+            with k.when(self.well[0]):
+                self.require(k.eq(self.python("PyTuple_Size", given), count))
+        with k.loop(0, count) as i, k.when(self.well[0]):
+            x[0], (field, rank, layout) = given, self.words(self.head.inputs, i, 3)
+            with k.when(k.gt(count, 1)):
+                x[0] = self.python("PyTuple_GetItem", given, i)
+            self.require(k.eq(self.python("PyObject_IsInstance", x[0], self.head.ndarray), 1))
+            with self.viewing(x[0], field):
+                letters = self.spelled(_load_two_bytes, self.view[VIEW_FORMAT])
+                self.require(k.eq(letters, ord("f")))  # Another byte order would have a prefix.
+                self.require(k.eq(self.view[VIEW_ADDRESS] % FLOAT32.itemsize, 0))
+                self.require(k.eq(self.view[VIEW_RANK] // 2**32, rank))
+                with k.when(self.well[0]), k.loop(0, rank) as dim:
+                    for word, at in (VIEW_SHAPE, dim), (VIEW_STRIDES, rank + dim):
+                        found = k.load(self.view[word], dim, "i64")
+                        self.require(k.eq(found, k.load(layout, at, "i64")))
+
+    def make_outputs(self, outputs: Reg) -> None:
+        k = self.k
+        with k.loop(0, self.head.output_count) as i, k.when(self.well[0]):
+            field, arguments = self.words(self.head.outputs, i, 2)
+            self.well[0] = y = self.python("PyObject_CallObject", self.head.empty, arguments)
+            with self.viewing(y, field):
+                pass
+            self.python("PyTuple_SetItem", outputs, i, y)
+
+    def run(self) -> None:
+        k, head = self.k, self.head
+        clock = k.load(head.clock, 0, "i64")
+        self.store(clock, head.clock_field)
+        self.store(clock + head.steps, head.clock)
+        thread = self.python("PyEval_SaveThread")
+        with k.loop(0, head.run_count) as i:
+            self.spelled(_call_address, *self.words(head.runs, i, 2))
+        self.python("PyEval_RestoreThread", thread)
+
+    @contextmanager
+    def viewing(self, x: Reg, field: Reg) -> Iterator[None]:
+        """Puts an array's address in its field. The array itself is held until the call returns."""
+        k, view = self.k, self.view.address()
+        with k.when(self.well[0]):
+            self.require(k.eq(self.python("PyObject_GetBuffer", x, view, PYBUF_RECORDS_RO), 0))
+            with k.when(self.well[0]):
+                self.store(self.view[VIEW_ADDRESS], field)
+                yield
+                self.python("PyBuffer_Release", view)
+
+    def require(self, condition: Reg) -> None:
+        self.well[0] = self.k.where(condition, self.well[0], 0)
+
+    def words(self, items: Reg, index: Operand, size: int) -> list[Reg]:
+        """An item of a list."""
+        return [self.k.load(items, index * size + i, "i64") for i in range(size)]
+
+    def store(self, word: Operand, address: Reg) -> None:
+        def spelling(a: Assembly, word: str, address: str) -> str:
+            return a.put("void", f"store {word}, {a.convert('inttoptr', address, 'ptr')}")
+
+        self.spelled(spelling, word, address)
+
+    def python(self, name: str, *args: Operand) -> Reg:
+        def spelling(a: Assembly, *operands: str) -> str:
+            result = a.call(PYTHON[name], name, *operands)
+            return a.convert("sext", result, "i64") if PYTHON[name] == "i32" else result
+
+        return self.spelled(spelling, *args)
+
+    def spelled(self, spelling: Callable[..., str], *args: Operand) -> Reg:
+        return self.k.emit("spelled", [*map(self.k.integer, args)], "int", False, spelling=spelling)
+
+
+def _load_two_bytes(a: Assembly, address: str) -> str:
+    pointer = a.convert("inttoptr", address, "ptr")
+    return a.convert("zext", a.put("i16", f"load i16, {pointer}, align 1"), "i64")
+
+
+def _call_address(a: Assembly, function: str, argument: str) -> str:
+    return a.put("void", f"call void {bare(a.convert('inttoptr', function, 'ptr'))}({argument})")

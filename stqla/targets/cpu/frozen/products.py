@@ -43,10 +43,12 @@ class FrozenProducts(ProductWriter):
         self.format, self.fields = format, stream_fields(plan.signature)
         self.matrices: dict[int, PackedMatrix] = {}
         self.kernels: dict[tuple, Kernel] = {}
+        self.taken: list[Products] = []  # Any other pass is part of a fused loop.
         self.matrix_bytes = 0
 
     def products(self, share: Share, products: Products) -> None:
         """Those with one operand go together, but no two that add to the same result."""
+        self.taken.append(products)
         turns: Counter[Ref] = Counter()
         groups = defaultdict(list)
         for p in products.each:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stqla.schedule.plan import Hardware, Plan
+from stqla.schedule.plan import Hardware, Plan, Products, in_steps, unlooped
 from stqla.step.program import Program
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cpu.frozen.lines import in_pieces
@@ -12,6 +12,7 @@ from stqla.targets.cpu.jit import compile_objects
 from stqla.targets.rounding import Format
 
 PIECES = "pieces"
+FUSED_ROWS, FUSED_BYTES = 1, 1 << 17
 
 
 class StreamCode(NamedTuple):
@@ -19,11 +20,19 @@ class StreamCode(NamedTuple):
     entry: str
     matrices: list[PackedMatrix]
     matrix_bytes: int
+    replaced: list[int]  # the slots of the weights that are read only as those matrices
 
 
 class FrozenTarget(NamedTuple):
     format: Format
     lines: dict[str, int]  # as `Opened` has them
+    fused_bytes: int  # of the weights in a fused loop, at most
+
+    @classmethod
+    def suiting(cls, batch: int, format: Format, lines: dict[str, int]) -> "FrozenTarget":
+        """A fused loop takes one row at a time, and reads only float32."""
+        is_far = batch <= FUSED_ROWS and format == "float32"
+        return cls(format, lines, FUSED_BYTES if is_far else NEAR_BYTES)
 
     def identity(self) -> str:
         return f"{cpu.identity()} {self}"
@@ -36,10 +45,14 @@ class FrozenTarget(NamedTuple):
 
     def generate(self, plan: Plan) -> StreamCode:
         products = FrozenProducts(plan, cpu.tiles_for(plan), self.format)
-        objects = cpu.generate(plan, products, NEAR_BYTES)
+        objects = cpu.generate(plan, products, self.fused_bytes)
         kernels = [*products.kernels.values()]
         if self.lines:
             kernels.append(in_pieces(PIECES, cpu.ENTRY, plan.signature, self.lines))
         objects.files.extend(compile_objects(kernels) if kernels else [])
         entry = PIECES if self.lines else cpu.ENTRY
-        return StreamCode(objects, entry, [*products.matrices.values()], products.matrix_bytes)
+        passes = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Products))
+        fused = {p.matrix.slot for each in passes if each not in products.taken for p in each.each}
+        replaced = [slot for slot in products.matrices if slot not in fused]
+        matrices = [*products.matrices.values()]
+        return StreamCode(objects, entry, matrices, products.matrix_bytes, replaced)
