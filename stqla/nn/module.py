@@ -266,7 +266,7 @@ class Recurrent(Stored):
                 inputs = [below, *inputs[1:]]
             ys, given = (), [*inputs, *flags]
             for name in names:
-                if ys and reset is not None:  # This is the reverse direction.
+                if reset is not None and layers[name]._reverse:
                     given[len(inputs)] = reversed_resets(reset, lengths, layout)
                 results = [*layers[name](given, state, request)]
                 for position, key in self._entries[name]:

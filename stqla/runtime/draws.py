@@ -47,7 +47,7 @@ def locked(draw: Randomness, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tens
         # The sequences are numbered as they start. Where they cannot be counted, any step may.
         count = int(resets.sum()) if is_readable(resets) else time * batch
         table = torch.cat([first, new(count)])
-        numbers = resets.flatten().cumsum(0).view(time, batch) + (batch - 1)
+        numbers = resets.flatten().long().cumsum(0).view(time, batch) + (batch - 1)
         numbers = latest(resets, numbers, torch.arange(batch, device=x.device))
         masks = layout.leave(_mask(table.relu(), draw)[walk.in_order(numbers)])
         final = table[numbers[-1]]
