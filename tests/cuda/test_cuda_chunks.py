@@ -12,6 +12,7 @@ import torch
 import stqla
 from stqla.runtime.cuda import forcing
 from stqla.targets.triton import jit
+from stqla.targets.triton.launcher import TritonKernels
 from stqla.targets.triton.runner import Runner
 from tests.cuda.cases import DTYPES
 from tests.cuda.interpreter import interpreting
@@ -194,6 +195,16 @@ def test_a_module_with_no_state_and_its_batch_first(device, alarms):
     assert alarms == [[], []]
     rnn(x[:, :16].to(device))
     assert len(alarms) == 2, "a short call takes steps"
+
+
+@slow
+@pytest.mark.parametrize("name", ["kda", "deltaproduct"])
+def test_the_last_resort_of_each_kernel_is_right(device, alarms, name):
+    """The interpreter never spills, and so would take only the first."""
+    subject, fitted = memory(name, 20, 40, heads=1), TritonKernels.fitted
+    with patch.object(TritonKernels, "fitted", lambda k, cuts, f: fitted(k, cuts[-1:], f)):
+        assert agree(subject, inputs(subject, 20, 1, F32), "triton", device)
+    assert alarms == [[], []]
 
 
 @slow

@@ -23,11 +23,6 @@ A100, H100, SMALLEST = (
     DeviceLimits(86, 99 << 10),
 )
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
-SPILLING = [
-    *(("deltaproduct", 128, dtype) for dtype in DTYPES),
-    ("rwkv7", 64, "f32"),
-    *((name, 128, "f32", A100) for name in ("gla", "rwkv7")),
-]
 
 
 def codes(subject, dtype=torch.float32):
@@ -72,9 +67,6 @@ def test_kernels_fit_use_tensor_cores_and_do_not_spill(name, size, dtype, limits
             spilling.append(kernel.name)
         if "tl.dot" in text or "unit_inverse" in text:
             assert re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"]), kernel.name
-    case = name, size, dtype
-    if spilling and (case in SPILLING or (*case, limits) in SPILLING):
-        pytest.xfail("one kernel has too many values for the registers")
     assert not spilling
 
 

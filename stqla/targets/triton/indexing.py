@@ -74,6 +74,7 @@ class Cut(NamedTuple):
     columns: int
     sums: int  # that share a loop
     apart: bool = False  # whether it gives only one of a kernel's values
+    lean: bool = False  # whether its loops work out their addresses at each turn, and keep none
 
 
 class Tiling:

@@ -105,8 +105,9 @@ class _KernelWriter:
             name = f"{'state' if stage.is_sequential else 'chunks'}{len(kernels)}"
             # Products in TF32, and the scans of a halving, are known to need the later cuts.
             halves, has_key = stage in self.stages.halving, self.work.key in stage.grid
-            cuts = [WIDE] * (narrow and not halves) + [SQUARE] * (not (halves and has_key))
-            cuts += SLIM, LEAST
+            cuts = [WIDE] * (narrow and not halves)
+            for cut in [SQUARE] * (not (halves and has_key)) + [SLIM, LEAST]:
+                cuts += cut, cut._replace(lean=True)
             kernels.append([*dict.fromkeys(self._kernel(name, stage, cut) for cut in cuts)])
         return TritonSource(kernels, self.working)
 
@@ -122,12 +123,13 @@ class _KernelWriter:
         blocks *= len(roots) if cut.apart and not stage.is_sequential else 1
         return TileKernel(name, text, positions, blocks, stage.is_sequential)
 
-    def _begin(self, stage: Stage, tiles: Tiles, computed: Iterable[Value]) -> TilePrinter:
+    def _begin(self, stage: Stage, cut: Cut, computed: Iterable[Value]) -> TilePrinter:
         """Neighbouring blocks take the same chunk, so they find its loads in the cache."""
-        own = {value for value in computed if value.op != "input"}
+        tiles, own = Tiles(self.work, cut), {value for value in computed if value.op != "input"}
         sites = {value: site for value, site in self.sites.items() if value not in own}
         carried = self.stages.carried if stage.is_sequential else ()
         p, size = TilePrinter(tiles, self.work.now, sites, carried), self.work.now.size
+        p.nought = "(given >> 1)" if cut.lean else None
         p.say("block = tl.program_id(0)")
         for axis in reversed(stage.grid):
             if (turns := tiles.turns(axis)) > 1:
@@ -149,15 +151,14 @@ class _KernelWriter:
             p.store(self.inner[value], wanted, p.tile(wanted), False)
 
     def _parallel(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
-        tiles = Tiles(self.work, cut)
-        p = self._begin(stage, tiles, roots)
+        p = self._begin(stage, cut, roots)
         if apart := cut.apart and len(roots) > 1:
             p.say(f"part, block = block % {len(roots)}, block // {len(roots)}")
         p.say("row = tl.cast(block // chunks, tl.int64)")
         self._enter_chunk(p, "block % chunks")
         for n, part in enumerate([[root] for root in roots] if apart else [roots]):
             with p.scope(f"if part == {n}:") if apart else nullcontext():
-                p.expect([tiles.whole(value) for value in part])
+                p.expect([p.tiles.whole(value) for value in part])
                 for value in part:
                     self._store(p, value, None, checks=True)
         return p
@@ -165,10 +166,10 @@ class _KernelWriter:
     def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
         """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
         only the final state is checked."""
-        work = self.work
-        tiles = Tiles(work, cut._replace(columns=min(cut.columns, STATE_COLUMNS)))
+        cut = cut._replace(columns=min(cut.columns, STATE_COLUMNS))
+        p = self._begin(stage, cut, [*roots, *self.stages.carried])
+        work, tiles = self.work, p.tiles
         assert work.state
-        p = self._begin(stage, tiles, [*roots, *self.stages.carried])
         p.say("row = tl.cast(block, tl.int64)")
         turns = range(tiles.turns(work.key))
         pasts = [tiles.whole(work.state, turn) for turn in turns]

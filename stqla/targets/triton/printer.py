@@ -44,6 +44,8 @@ class TilePrinter:
         self.known: dict[Wanted, str] = {}
         self._sums: list[Wanted] = []  # those with loops that the present scope will need
         self._names, self._indent, self._row = count(), 1, "row"
+        self._last = "last"
+        self.nought: str | None = None  # in a lean kernel, a 0 that the compiler cannot see to be 0
         self.maths = Spelling(self.let, half=False)
 
     def say(self, line: str) -> None:
@@ -60,17 +62,21 @@ class TilePrinter:
     @contextmanager
     def scope(self, header: str) -> Iterator[None]:
         self.say(header)
-        outer = self.known, self._sums, self._row
+        outer = self.known, self._sums, self._row, self._last
         self.known, self._indent = dict(self.known), self._indent + 1
         yield
-        (self.known, self._sums, self._row), self._indent = outer, self._indent - 1
+        (self.known, self._sums, self._row, self._last), self._indent = outer, self._indent - 1
 
     @contextmanager
     def loops(self, axes: Shape, depth: int = 0) -> Iterator[None]:
         with ExitStack() as stack:
             for axis in axes:
                 counter, turns = self.tiles.counter(axis, depth), self.tiles.turns(axis)
-                stack.enter_context(self.loop(counter, turns))
+                if self.nought:  # The loop stays rolled, and shares no addresses with others.
+                    stack.enter_context(self.loop(counter, f"{turns} + {self.nought}"))
+                    self._last = self.let(f"last + {counter} * {self.nought}")
+                else:
+                    stack.enter_context(self.loop(counter, turns))
                 if axis.name == LEVEL:
                     # It adds 0. Otherwise all loads move before the loop, and fill the registers.
                     self._row = self.let(f"row + {counter} // {turns}")
@@ -91,7 +97,8 @@ class TilePrinter:
     def load(self, site: Storage, wanted: Wanted, *conditions: str) -> str:
         masks = [*self._masks(wanted), *conditions]
         masking = f", mask={' & '.join(masks)}, other=0" if masks else ""
-        return self.let(f"tl.load({self._address(site, wanted, 'tl.minimum({}, last)')}{masking})")
+        address = self._address(site, wanted, f"tl.minimum({{}}, {self._last})")
+        return self.let(f"tl.load({address}{masking})")
 
     def store(self, site: Storage, wanted: Wanted, tile: str, checks: bool) -> None:
         masks, tile = self._masks(wanted), f"tl.broadcast_to({tile}, {wanted.shape})"
@@ -175,7 +182,7 @@ class TilePrinter:
         if op == "index":
             return self.let(f"tl.cast({wanted.indices[0].laid}, tl.float32)")
         if op == "input":  # The only one with no site says which steps are the call's.
-            return self.let(f"{wanted.indices[0].laid} <= last")
+            return self.let(f"{wanted.indices[0].laid} <= {self._last}")
         if op in REDUCTIONS:
             return self._sum(wanted)
         operands = self.tiles.operands(wanted)
