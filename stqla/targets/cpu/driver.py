@@ -109,9 +109,11 @@ class ThreadDriver:
                 k, [self._function("sums", partial(products.add_rows, plan.sums))], [*whole, 1]
             )
         once(plan.after, 1)
-        # States and their gradients decay. Any of these functions may be where a thread starts.
+        # States and their gradients decay. A new thread would keep the mode of the one that starts
+        # it, so only the functions that start none may change that.
+        decays = any(port.role is Role.STATE for port in plan.signature.ports)
         for kernel in self.kernels:
-            kernel.flushes_denormals = any(port.role is Role.STATE for port in plan.signature.ports)
+            kernel.flushes_denormals = decays and kernel.name not in (name, in_groups, walk)
 
     def _kernel(self, name: str, lanes: int = 0) -> Kernel:
         """One with its own number of `lanes` is a fused loop, which is never in pieces."""
