@@ -7,7 +7,7 @@ from dataclasses import replace
 from stqla.analysis.memory import is_zero
 from stqla.graphs import postorder
 from stqla.step.chunk import Steps
-from stqla.step.value import Axis, Value, m
+from stqla.step.value import Axis, Shape, Value, m
 
 
 def last_axis(value: Value, steps: Steps, known: dict[Value, Axis]) -> Axis | None:
@@ -41,8 +41,11 @@ def renamed_early(roots: Iterable[Value], steps: Steps) -> dict[Value, Value]:
     swap = {steps.now: steps.then, steps.then: steps.now}
     new: dict[Value, Value] = {}
 
+    def exchanged(axes: Shape) -> Shape:
+        return tuple(swap.get(axis, axis) for axis in axes)
+
     def swapped(value: Value) -> Value:
-        axes = tuple(swap.get(axis, axis) for axis in value.axes)
+        axes = exchanged(value.axes)
         is_product = value.op == "dot" and steps.now in value.over
         if readers[value] == 1 and (is_product or value.op in ("add", "spread")):
             return replace(value, args=tuple(map(swapped, value.args)), axes=axes)
@@ -50,7 +53,7 @@ def renamed_early(roots: Iterable[Value], steps: Steps) -> dict[Value, Value]:
 
     for value in values:
         new[value] = replace(value, args=tuple(new[arg] for arg in value.args))
-        if value.op == "view" and steps.then in (source := value.args[0]).axes:
-            if tuple(swap.get(axis, axis) for axis in source.axes) == value.axes:
-                new[value] = swapped(source)
+        renames = value.op == "view" and steps.then in value.args[0].axes
+        if renames and exchanged(value.args[0].axes) == value.axes:
+            new[value] = swapped(value.args[0])
     return {root: new[root] for root in roots}
