@@ -1,23 +1,28 @@
-"""`stqla emit`: print the source that is generated for a cell."""
+"""`stqla emit`: print the source that is generated for a cell, or write a trained one as C."""
 
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 from stqla import compiler
 from stqla.catalog import load
 from stqla.cli.options import add_pairs
+from stqla.cli.weights import read_weights, restore
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.nn.module import Recurrent
 from stqla.runtime.precision import uniform_precision
+from stqla.shipping.c import is_generated, paths_of, to_c
 from stqla.step.lower import Lowering, Options
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cuda import target as cuda
+from stqla.targets.rounding import FORMATS
 from stqla.targets.torch.printer import print_module
 
 DEFAULT_SIZE = 128
+_TARGETS = ("torch", "cuda", "llvm", "c")
 _MODULE_OPTIONS = ("num_layers", "dropout", "batch_first", "bidirectional", "flatten")
 
 
@@ -25,14 +30,14 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("cell", metavar="CELL", help="a catalog name or a path")
     add("--name", help="which cell, if the file has several")
-    add("--target", choices=["torch", "cuda", "llvm"], default="torch", help="default: torch")
+    add("--target", choices=_TARGETS, default="torch", help="default: torch")
     add("--input-size", type=int, metavar="N", help="default: the hidden size")
     add("--hidden-size", type=int, metavar="N", help=f"default: {DEFAULT_SIZE}")
     add_pairs(parser, "--size", _number, "NAME=NUMBER", metavar="NAME=N", help="a size")
     add_pairs(parser, "--const", _number, "NAME=NUMBER", metavar="NAME=X", help="a constant")
 
     add = parser.add_argument_group("torch: the defaults of the module's constructor").add_argument
-    add("--num-layers", type=int, default=1, metavar="N")
+    add("--num-layers", type=int, metavar="N", help="default: 1")
     add("--dropout", type=float, default=0.0, metavar="P", help="between layers")
     add("--batch-first", action="store_true")
     add("--bidirectional", action="store_true")
@@ -43,10 +48,23 @@ def configure(parser: ArgumentParser) -> None:
     add("--lengths", action="store_true", help="for calls with lengths")
     add("--reset", action="store_true", help="for calls with resets")
 
+    add = parser.add_argument_group(
+        "c: two files, with the sizes that the weights have"
+    ).add_argument
+    add("--weights", metavar="FILE", help="a state_dict, from torch.save or safetensors")
+    add("--prefix", default="", help="of the cell's keys, in a larger model's state_dict")
+    add("--format", choices=FORMATS, help="of the matrices; default: float32")
+    add("-o", "--output", metavar="NAME", help="writes NAME.h and NAME.c; default: CELL's name")
+
 
 def run(args: Namespace) -> int:
     cell = load(args.cell, args.name)
     sizes, consts = dict(args.size), dict(args.const)
+    if args.target == "c":
+        return _write_c(cell, args)
+    if args.weights or args.prefix or args.format or args.output:
+        raise ValueError("--weights, --prefix, --format and --output are for --target c")
+    args.num_layers = 1 if args.num_layers is None else args.num_layers
     widths = _widths(cell, args.input_size, args.hidden_size, sizes, consts)
     options = {name: vars(args)[name] for name in _MODULE_OPTIONS}
     # What cannot be compiled is refused here, for the same reasons.
@@ -63,6 +81,27 @@ def run(args: Namespace) -> int:
         else:
             prelude, main = None, compiler.step_program(lowering)
         print(compiler.source(main, target, prelude), end="")
+    return 0
+
+
+def _write_c(cell: Cell, args: Namespace) -> int:
+    if cell.params and not args.weights:
+        raise ValueError("--target c needs the trained weights: give --weights FILE")
+    if args.dtype != "float32" or args.lengths or args.reset:
+        raise ValueError("--dtype, --lengths and --reset are not for --target c; see --format")
+    name = args.output or Path(args.cell).stem
+    inputs = [path for path in (args.cell, args.weights) if path and Path(path).exists()]
+    for path in filter(Path.exists, paths_of(name)):
+        if any(map(path.samefile, inputs)):
+            raise ValueError(f"cannot write {path}, which this command reads")
+        if not args.output and not is_generated(path):
+            raise ValueError(f"stqla did not write {path}; to replace it, give -o {name}")
+    chosen = {key: vars(args)[key] for key in ("input_size", "hidden_size", "num_layers")}
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    chosen |= {"bidirectional": True} if args.bidirectional else {}
+    weights = read_weights(args.weights, args.prefix) if args.weights else {}
+    module = restore(cell, weights, sizes=dict(args.size), consts=dict(args.const), **chosen)
+    print(*to_c(module, name, args.format or "float32"), sep="\n")
     return 0
 
 

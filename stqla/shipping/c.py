@@ -7,9 +7,11 @@ import numpy as np
 
 from stqla.nn.module import Recurrent
 from stqla.shipping.snapshot import snapshot
+from stqla.step.lower import Lowering, Options, Precision
 from stqla.storage import write_atomically
-from stqla.targets.c.files import CFiles, check_name
+from stqla.targets.c.files import SIGNATURE, CFiles, check_name
 from stqla.targets.c.model import StoredMatrix, TrainedModel
+from stqla.targets.c.naming import find_equations
 from stqla.targets.rounding import Format, bfloat16_bits, quantised
 
 
@@ -21,21 +23,41 @@ def to_c(
     The files' name also starts those of the functions, as in `amp_run`. `weights` is how matrices
     are stored: as "float32", "bfloat16" or "int8".
     """
+    header, source = paths_of(path)
+    files = CFiles(_model(module, weights), header.stem)
+    old = header.read_bytes() if header.is_file() else None
+    write_atomically(header, files.header.encode("ascii"))
+    try:
+        write_atomically(source, files.source.encode("ascii"))
+    except BaseException:  # A header is of use only with its own source.
+        if old is None:
+            header.unlink()
+        else:
+            write_atomically(header, old)
+        raise
+    return header, source
+
+
+def paths_of(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """Those of the header and the source. `path` may already end as either does."""
     folder, name = os.path.split(path)
     name = name[:-2] if name.endswith((".c", ".h")) else name
     check_name(name)
-    files = CFiles(_model(module, weights), name)
-    header, source = Path(folder, f"{name}.h"), Path(folder, f"{name}.c")
-    write_atomically(source, files.source.encode("ascii"))
-    write_atomically(header, files.header.encode("ascii"))
-    return header, source
+    return Path(folder, f"{name}.h"), Path(folder, f"{name}.c")
+
+
+def is_generated(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.readline().startswith(f"/* {SIGNATURE}".encode())
 
 
 def _model(module: Recurrent, format: Format) -> TrainedModel:
     shot = snapshot(module, format)
     cell, layers = shot.cell, module.num_layers
+    options = Options(trace=True), Precision()
+    traced = {e._name: Lowering(cell, e._binding, *options).program for e in module._layers()}
     return TrainedModel(
-        title=f"The cell {cell.name}" + f" in {layers} layers" * (layers > 1),
+        title=f"the cell {cell.name}" + f" in {layers} layers" * (layers > 1),
         text=str(cell).strip(),
         inputs=shot.inputs,
         outputs=shot.outputs,
@@ -48,7 +70,7 @@ def _model(module: Recurrent, format: Format) -> TrainedModel:
         matrices={name: _stored(shot.weights[name], format) for name in shot.matrices},
         format=format,
         state=shot.state,
-        names={},
+        names=find_equations(shot.program, traced, next(iter(cell.outputs))),
     )
 
 

@@ -1,6 +1,7 @@
 """Builds and runs a module's C in several ways, and compares it with the reference in float64."""
 
 import copy
+import re
 import shutil
 import subprocess
 from math import prod
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
-from stqla.shipping.c import to_c
+import stqla
 from tests.cuda.host import require
 
 HERE = Path(__file__).parent
@@ -23,6 +25,9 @@ STEPS = sum(CALLS)
 class Build(NamedTuple):
     command: str
     emulator: str = ""
+
+    def __str__(self):
+        return self.command.partition(" --specs")[0]
 
     def compile(self, folder, *arguments):
         words = [*self.command.split(), *STRICT.split(), f"-I{folder}", *arguments]
@@ -38,17 +43,41 @@ class Build(NamedTuple):
 # GCC splits vectors that are wider than the machine's, and says that it passes them differently.
 QUICK = Build("gcc -std=c99 -O0 -march=native")
 NATIVE = Build("gcc -std=c99 -O3 -march=native")
-CHECKED = Build(f"gcc -std=c99 -O1 -march=native {SANITIZED}")
-PLAIN = Build("gcc -std=c99 -O2 -DSTQLA_LANES=1")
+CHECKED = Build(f"gcc -std=c99 -O0 -march=native {SANITIZED}")
 WIDEST = Build(f"gcc -std=c99 -O0 -DSTQLA_LANES=16 -Wno-psabi {SANITIZED}")
-CPLUSPLUS = Build("g++ -x c++ -std=c++11 -O2")
+PLAIN_CPLUSPLUS = Build("g++ -x c++ -std=c++11 -O1 -DSTQLA_LANES=1")
 FAST_MATH = Build("gcc -O3 -march=native -ffast-math")
+CLANG = Build("clang -std=c99 -O3 -march=native")
+ARM = Build("aarch64-linux-gnu-gcc -std=c99 -O3 -static", "qemu-aarch64")
+ARM_CLANG = Build("clang --target=aarch64-linux-gnu -std=c99 -O3 -static", "qemu-aarch64")
+CORTEX_M4 = "arm-none-eabi-gcc -std=c99 -O2 -mcpu=cortex-m4 -mfloat-abi=hard"
+# The board has its vectors at address 0, and its files are the host's, through semihosting.
+BOARD = f"--specs=rdimon.specs -Wl,--section-start=.vectors=0 {HERE / 'board.c'}"
+QEMU = "qemu-system-arm -nographic -semihosting -monitor none -serial none -M"
+BARE_M4 = Build(f"{CORTEX_M4} {BOARD}", f"{QEMU} mps2-an386 -kernel")
+BARE_M3 = Build(
+    f"arm-none-eabi-gcc -std=c99 -Os -mcpu=cortex-m3 {BOARD}", f"{QEMU} mps2-an385 -kernel"
+)
+
+
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def execute(words, folder):
     done = subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, f"{' '.join(map(str, words))}\n{done.stdout}{done.stderr}"
     return done.stdout
+
+
+def stack_used(folder, build):
+    """The frames of all the functions of `model.c`, added up."""
+    build.compile(folder, "-c", "-fstack-usage", "model.c")
+    return sum(int(line.split("\t")[1]) for line in (folder / "model.su").read_text().splitlines())
+
+
+def stack_stated(folder):
+    return int(re.search(r"MODEL_STACK_BYTES (\d+)", (folder / "model.h").read_text())[1])
 
 
 def widths(rnn, layer, ports):
@@ -94,7 +123,7 @@ def expected(rnn, xs):
 
 def check(folder, rnn, *builds, xs=None, tolerance=3e-5, **options):
     xs = xs or random_inputs(rnn)
-    to_c(rnn, folder / "model")
+    stqla.to_c(rnn, folder / "model")
     for build in builds:
         for y, right in zip(run(folder, rnn, xs, build, **options), expected(rnn, xs), strict=True):
             scale = max(right.nan_to_num(0, 0, 0).abs().max(), 1)

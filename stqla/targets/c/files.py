@@ -21,8 +21,9 @@ LIBRARY_HEADERS = """
 """.split()  # noqa: SIM905
 FRAME_BYTES = 8192  # of stack, for what an optimising compiler keeps there besides the arrays
 
+SIGNATURE = "Written by stqla from"
 USAGE = """\
-{title}, with {format} weights. Written by stqla.
+{signature} {title}, with {format} weights.
 
     {prefix}_state state;
     {prefix}_reset(&state);
@@ -42,10 +43,9 @@ def check_name(name: str) -> None:
 
 
 class CFiles:
-    """The `header` and the `source` of a model, whose files have this name."""
+    """The `header` and the `source` of a model. Their `name` has passed `check_name`."""
 
     def __init__(self, model: TrainedModel, name: str) -> None:
-        check_name(name)
         self.model, self.name, self.prefix = model, name, name.replace("-", "_")
         public = (f"{self.prefix}_{word}" for word in ("state", "reset", "seed", "run"))
         self.memory = CMemory(Identifiers(public), dict(model.weights))
@@ -71,17 +71,21 @@ class CFiles:
     def _header(self) -> list[str]:
         arguments = ", ".join(port.argument for port in self.ports)
         usage = USAGE.format(
-            **vars(self.model), prefix=self.prefix, name=self.name, arguments=arguments
+            **vars(self.model),
+            signature=SIGNATURE,
+            prefix=self.prefix,
+            name=self.name,
+            arguments=arguments,
         )
         guard, upper, macros = f"STQLA_{self.prefix}_H", self.prefix.upper(), Identifiers()
         sizes = [macros.new(f"{port.name} size".upper()) for port in self.ports]
         roles = {
-            "input": "is read: {} floats for each step",
-            "static": "is read: {} floats, for all the steps",
-            "output": "is written: {} floats for each step",
+            "input": "is read, and has the shape ({}) for each step",
+            "static": "is read, and has the shape ({}) for all the steps together",
+            "output": "is written, and has the shape ({}) for each step",
         }
         ports = [
-            f"  {port.argument} {roles[port.role].format(' x '.join(map(str, port.shape or [1])))}"
+            f"  {port.argument} {roles[port.role].format(', '.join(map(str, port.shape or [1])))}"
             for port in self.ports
         ]
         lines = [
@@ -118,6 +122,8 @@ class CFiles:
             yield f"float {name}[{past.label.length * count(order)}]; {note}"
             if position:
                 yield f"int32_t {position}; /* the oldest of its {past.label.length} steps */"
+        for name in self.memory.turns:
+            yield f"int32_t {name}; /* affects only the speed */"
         if self.model.start:
             yield "int32_t started; /* whether the static inputs have set the first state */"
         if self.run.work:
@@ -139,16 +145,14 @@ class CFiles:
             if not re.search(rf"\b{name}\b", body)
         ]
         functions += ["", *block(self._signature("run"), [*unused, *self.run.lines])]
-        lines = comment(
-            f"{self.model.title}. Written by stqla from this cell:\n\n{self.model.text}"
-        )
+        lines = comment(f"{SIGNATURE} {self.model.title}.\n\n{self.model.text}")
         lines += [f'#include "{self.name}.h"', "", "#include <math.h>", "#include <string.h>"]
         for paragraph in definitions(body, self.model.format):
             lines += ["", paragraph]
         if "WINDOW" in body:
             lines += ["", *comment("Products that wait for no state take this many steps at once.")]
             lines += [f"#define WINDOW (LANES > 1 ? {self.run.window} : 1)"]
-        code = [part for line in functions for part in wrapped(line) or [""]]
+        code = [part for line in functions for part in wrapped(line)]
         return [*lines, *self.memory.constants, "", *code]
 
     def _reset(self) -> Iterator[str]:

@@ -119,7 +119,7 @@ class StateField(NamedTuple):
 
     name: str
     order: Shape
-    copy: str = ""  # the local array that stands in for it during a call
+    is_copied: bool = False  # whether a local array of its name stands in for it during a call
     position: str = ""  # the member that says where a delay line is read and then written
 
 
@@ -133,6 +133,7 @@ class CMemory:
     fields: dict[Value, StateField] = field(default_factory=dict)
     arrays: list[LocalArray] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
+    turns: list[str] = field(default_factory=list)  # members that say which way a matrix is read
 
     def generator(self, noise: Value) -> str:
         """Each draw has its own, so that its numbers do not depend on how calls cut the steps."""
@@ -151,15 +152,15 @@ class CMemory:
 
     def state(self, past: Value, order: Shape) -> CPlace:
         new, lag, size = self.identifiers.new, past.label.lag, count(order)
-        name = new(past.label.name + f" lag{lag}" * (lag > 1))
+        name = new(past.label.name + (f" lag{lag}" if lag > 1 else " past"))
         if past.is_line:
             self.fields[past] = StateField(name, order, position=(at := new(f"{name} at")))
             return CPlace.of(f"state->{name}", order, origin=f"state->{at}" + times(size))
         if size > SMALL_STATE:
             self.fields[past] = StateField(name, order)
             return CPlace.of(f"state->{name}", order)
-        self.fields[past] = StateField(name, order, copy := new(f"{name} past"))
-        return CPlace.of(copy, order, size > 1)
+        self.fields[past] = StateField(name, order, is_copied=True)
+        return CPlace.of(name, order, size > 1)
 
     def local(self, name: str, length: str, floats: int, stages: range | None = None) -> LocalArray:
         """With `stages`, it holds a whole window while those run."""

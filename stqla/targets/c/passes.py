@@ -45,6 +45,7 @@ class Rewriter:
             for past, new in program.states.items()
         }
         for past, new in states.items():
+            self.names.setdefault(past, f"{past.label.name} before")
             self.names.setdefault(new, past.label.name)
         return replace(program, outputs=outputs, states=states)
 

@@ -16,6 +16,8 @@ from stqla.targets.c.text import comment, identifier, padded, round_up, table
 PANEL = 64  # rows, where there are several panels
 MOST_ROWS = 128  # that always make a single panel
 MOST_ZEROS = 1 / 8  # the share that filling the last panel may add
+# A larger matrix is read forwards and backwards in turn, so that it starts with what is in cache.
+CACHED_BYTES = 1 << 18
 
 
 class PackedMatrices(NamedTuple):
@@ -27,12 +29,13 @@ class PackedMatrices(NamedTuple):
     length: str  # of the result
     floats: int  # the same, in the widest build
     columns: int
+    backwards: str  # whether to take the panels last to first
 
     def multiply(self, out: str, operand: str, vectors: str = "1", block: str = "") -> str:
         """`out` and `operand` are each an address, and how far it is from the next vector's."""
         weights = f"(const weight *){self.name}{block}"
         scales = f"(const float *){self.scales}{block}" if self.scales else "NULL"
-        shape = f"{self.panels}, {self.width}, {self.columns}"
+        shape = f"{self.panels}, {self.width}, {self.columns}, {self.backwards}"
         return f"multiply({out}, {operand}, {vectors}, {weights}, {scales}, {shape});"
 
 
@@ -81,7 +84,11 @@ def pack(
     else:
         width = f"{members} * {step}" if members > 1 else step
         shape = 1, width, width, members * round_up(rows)
-    return PackedMatrices(name, scales_name, starts, *shape, columns)
+    backwards = "0"
+    if in_panels and not blocks and entries.nbytes > CACHED_BYTES:
+        memory.turns.append(new(f"{names[0]} turn"))
+        backwards = f"state->{memory.turns[-1]} ^= 1"
+    return PackedMatrices(name, scales_name, starts, *shape, columns, backwards)
 
 
 def _with_columns(matrix: StoredMatrix) -> StoredMatrix:

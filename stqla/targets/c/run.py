@@ -17,7 +17,7 @@ from stqla.targets.c.steps import StepWriter, WrittenStage
 from stqla.targets.c.text import block, comment, padded, round_up
 
 STACK_FLOATS = 32768  # 128 KB. Arrays beyond this go into the caller's struct.
-WINDOWS = 48, 32, 24, 16, 8  # The longest whose arrays fit on the stack is taken.
+WINDOWS = 48, 36, 24, 18, 12, 6  # The longest whose arrays fit on the stack is taken.
 
 
 class CPort(NamedTuple):
@@ -46,7 +46,7 @@ class RunWriter:
         everything = [*prelude, *stages, *start]
 
         self.stack = sum(stage.floats for stage in everything)
-        self.stack += sum(round_up(count(f.order)) for f in memory.fields.values() if f.copy)
+        self.stack += sum(round_up(count(f.order)) for f in memory.fields.values() if f.is_copied)
         self._allot()
         local = {array for stage in everything for array in stage.arrays}
         self.lines = self._declare(array for array in memory.arrays if array not in local)
@@ -129,17 +129,17 @@ class RunWriter:
             if stage.is_loop:
                 lines += block("for (int t = 0; t < count; t++)", self._body(stage))
             else:
-                lines += block("", ["const int t = 0;", *stage.lines])
+                lines += stage.lines
         return block("for (size_t done = 0; done < steps; done += WINDOW)", lines)
 
     def _with_copies(self, loops: list[str]) -> list[str]:
         """A local copy of a state is aligned and padded, and may stay in registers."""
         before, after = [], []
-        for name, order, copy, _ in (each for each in self.memory.fields.values() if each.copy):
+        for name, order, *_ in (each for each in self.memory.fields.values() if each.is_copied):
             length = padded(count(order)) if count(order) > 1 else 1
-            before += [f"ALIGNED float {copy}[{length}] = {{0}};"]
-            before += [f"memcpy({copy}, state->{name}, sizeof state->{name});"]
-            after += [f"memcpy(state->{name}, {copy}, sizeof state->{name});"]
+            before += [f"ALIGNED float {name}[{length}] = {{0}};"]
+            before += [f"memcpy({name}, state->{name}, sizeof state->{name});"]
+            after += [f"memcpy(state->{name}, {name}, sizeof state->{name});"]
         return [*before, *loops, *after]
 
     def _make_room(self) -> Iterator[str]:

@@ -123,9 +123,6 @@ class StepWriter:
 
     # Places
 
-    def _name(self, value: Value) -> str:
-        return self.model.names.get(value) or f"the {value.op}"
-
     def _outlives_stage(self, value: Value) -> bool:
         return any(stage > self.stage for _, stage in self.readers[value])
 
@@ -138,7 +135,8 @@ class StepWriter:
         size = count(order)
         is_padded = lane is not None and lane.size == size  # Whole vectors then fill it.
         length, floats = (padded(size), round_up(size)) if is_padded else (str(size), size)
-        array = self._array(f"{self._name(value)} now", length, floats, [value])
+        name = f"{self.model.names[value]} values" if value in self.model.names else "temporary"
+        array = self._array(name, length, floats, [value])
         return CPlace.of(array.row, order, is_padded, step=length)
 
     def _order(self, value: Value, order: Shape) -> Shape:
@@ -178,14 +176,15 @@ class StepWriter:
         if groups > 1:
             self._grouped_product(values[0], packed, source)
             return
-        title = f"{names[0]} {'products' if names[1:] else 'product'}"
+        title = f"{names[0]} {'etc' if names[1:] else 'product'}"
         out = self._array(title, packed.length, packed.floats, values)
         for value in values:
             start = packed.starts[value.args[0].label.name]
             is_padded = packed.panels == 1 or rows % WIDEST == 0
             self.places[value] = CPlace.of(out.row, value.axes, is_padded, start, out.length)
         if self.stage % 2:
-            ends = f"{out.row}, {out.length}", f"{source.address}, {source.step}"
+            first = source.address.replace("[t]", "[0]").replace("(done + t)", "done")
+            ends = f"{out.name}[0], {out.length}", f"{first}, {source.step}"
             call = packed.multiply(*ends, "count")
         else:
             call = packed.multiply(f"{out.row}, 0", f"{source.address}, 0")
@@ -253,10 +252,10 @@ class StepWriter:
         sums = [value for value in values if value.over]
         # Each lane has its own running sum, until the loop over them ends.
         running = {value: k.array(1, vector=True) for value in sums if lane in value.over}
-        for value in sums:
-            if spanned(value) != (lane,) or value not in running:
-                for at in tile.every(axis for axis in order if axis in value.axes):
-                    places[value].store(at, REDUCERS[value.op][1])
+        in_memory = [v for v in sums if [axis for axis in axes if axis in v.over] != [lane]]
+        for value in in_memory:
+            for at in tile.every(axis for axis in order if axis in value.axes):
+                places[value].store(at, REDUCERS[value.op][1])
         for outer in tile.every(axis for axis in order if axis != lane):
             for value, total in running.items():
                 total[0] = REDUCERS[value.op][1]
@@ -282,7 +281,7 @@ class StepWriter:
             for value, total in running.items():
                 op = REDUCERS[value.op][0]
                 result = k.reduce(op, total[0])
-                if spanned(value) != (lane,):
+                if value in in_memory:
                     result = k.apply(op, places[value].load(outer), result)
                 places[value].store(outer, result)
 

@@ -45,17 +45,27 @@ class Identifiers:
 def comment(text: str) -> list[str]:
     """Nothing in the text can end the comment, start another, or join two lines."""
     text = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", _ascii(text).replace("\\", "|"))
-    lines = [part for line in text.split("\n") for part in wrapped(line, COLUMNS - 6, "") or [""]]
+    lines = [part for line in text.split("\n") for part in textwrap.wrap(line, COLUMNS - 6) or [""]]
     if len(lines) == 1:
         return [f"/* {lines[0]} */"]
     return [f"/* {lines[0]}", *(f" * {line}".rstrip() for line in lines[1:]), " */"]
 
 
-def wrapped(line: str, width: int = COLUMNS, hanging: str = "    ") -> list[str]:
-    margin = " " * (len(line) - len(line.lstrip())) + hanging
-    return textwrap.wrap(
-        line, width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
-    )
+def wrapped(line: str) -> list[str]:
+    """Breaks a long line of code after commas and operators, within the fewest brackets."""
+    lines, margin = [], " " * (len(line) - len(line.lstrip()) + 4)
+    while len(line) > COLUMNS:
+        ends = [m.end() for m in re.finditer(r"[,+*/?:=-] ", line[: COLUMNS + 1])]
+        if not (ends := [end for end in ends if end > max(len(margin), COLUMNS / 3)]):
+            break
+        end = min(reversed(ends), key=lambda end: (_depth(line[:end]), line[end - 2] in "*/"))
+        lines.append(line[:end].rstrip())
+        line = margin + line[end:]
+    return [*lines, line]
+
+
+def _depth(code: str) -> int:
+    return sum(map(code.count, "([")) - sum(map(code.count, ")]"))
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -91,8 +101,8 @@ def _literals(array: np.ndarray) -> list[str]:
 
 def table(declaration: str, array: np.ndarray) -> list[str]:
     """A constant array. Where its last dimension is declared longer, C fills it with zeros."""
-    if array.ndim == 1 and len(lines := _rows(array)) == 1:
-        return wrapped(f"static const {declaration} = {{{lines[0].rstrip(',')}}};")
+    if array.size == 1:
+        return [f"static const {declaration} = {{{_literals(array)[0]}}};"]
     return [f"static const {declaration} = {{", *indented(_entries(array)), "};"]
 
 
