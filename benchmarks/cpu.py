@@ -24,7 +24,7 @@ from suites.tables import Table
 
 # The module that holds each suite. Child processes import this file, and should not load them all.
 MANUAL_SUITES = {
-    **dict.fromkeys(["dense", "strong", "matrix", "tlstm"], "rivals"),
+    **dict.fromkeys(["dense", "strong", "matrix", "tlstm", "autocast"], "rivals"),
     **dict.fromkeys(["language", "liquid", "hydrology", "filters"], "fields"),
     **dict.fromkeys(["steps", "masks"], "calls"),
     **dict.fromkeys(["memory", "dropped"], "memory"),
@@ -32,7 +32,7 @@ MANUAL_SUITES = {
     **{name: name for name in ("chunks", "spellings", "delays", "checking", "machines")},
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
-SUITES |= {"matrix_scaling": "chunks", "launches": "launches"}
+SUITES |= {"floor": "floor", "matrix_scaling": "chunks", "launches": "launches"}
 PACKAGES = (
     *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
     *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),
