@@ -1,12 +1,14 @@
 """Hand-written kernels, from the kernel IR to an object file and into the process."""
 
 import ctypes
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from math import inf, nan
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import pytest
 import torch
 
@@ -85,6 +87,19 @@ def test_half_precision_rounds_as_pytorch_does(name, stride):
 def test_half_precision_on_older_processors(name, older_processor):
     check_half_precision(name, 0)
     check_half_precision(name, 1)
+
+
+def test_flushing_denormals_leaves_arrays_in_registers(older_processor, monkeypatch):
+    k, source, result, count = start()
+    k.flushes_denormals, total = True, k.array(1, vector=True)
+    total[0] = 0.0
+    with k.loop(0, count, k.lanes) as i:
+        total[0] += k.load(source, i, "f32", 1)
+    k.store(total[0], result, 0, "f32", 1)
+    monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
+    (text,) = compile_objects([k])
+    assert "ldmxcsr" in text
+    assert len(re.findall(r"mov[au]ps\s+%[xy]mm\d+, \S*\(", text)) == 1  # the result's store
 
 
 def test_bytes_load_as_zero_or_one():

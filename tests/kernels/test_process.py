@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -93,6 +94,17 @@ def test_decaying_states_and_gradients_skip_slow_denormal_numbers(older_processo
 
 def test_denormal_numbers_stay_where_they_are_fast():
     check_decay(flushes=host().has_slow_denormals)
+
+
+def test_threads_that_a_call_starts_do_not_inherit_its_mode(older_processor, three_threads):
+    rnn, x = stqla.compile(stqla.parse(DECAY), 256), torch.ones(64, 12, 256)
+
+    def run():  # A new thread has no team of its own yet.
+        rnn(x)
+        return torch.full((1 << 18,), TINY) / 2
+
+    with ThreadPoolExecutor(1) as pool:
+        assert is_denormal(pool.submit(run).result()).all()
 
 
 def test_a_callers_own_flushing_outlasts_a_call(older_processor):

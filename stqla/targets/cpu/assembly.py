@@ -13,6 +13,7 @@ class Assembly:
     def __init__(self, lanes: int, declarations: dict[str, str]) -> None:
         self.lanes = lanes
         self.declarations = declarations  # of the functions that the module calls, by name
+        self.slots: list[str] = []  # These lines go first, or LLVM makes no registers of them.
         self.lines: list[str] = []
         self.label = "entry"  # of the block being written
         self._serial = count()
@@ -21,6 +22,11 @@ class Assembly:
         name = f"%t{next(self._serial)}"
         self.lines.append(f"  {text}" if type == "void" else f"  {name} = {text}")
         return f"{type} {name}"
+
+    def on_stack(self, type: str) -> str:
+        pointer = self.put("ptr", f"alloca {type}")
+        self.slots.append(self.lines.pop())
+        return pointer
 
     def labels(self, *names: str) -> list[str]:
         serial = next(self._serial)

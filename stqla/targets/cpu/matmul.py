@@ -17,10 +17,7 @@ from stqla.targets.cpu.share import part_of
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
 ROWS_AHEAD = 2  # of the one that is being paired, for prefetching
 MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
-DOT_ROWS, DOT_OUTPUTS = (
-    3,
-    4,
-)  # of a tile of dot products, whose sums fit in any processor's registers
+DOT_ROWS, DOT_OUTPUTS = 3, 4  # of a tile of dot products, which fits in 16 registers
 
 # The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
 _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
@@ -45,8 +42,9 @@ def library(tiles: MatmulTiles) -> Iterator[Kernel]:
 
 def spare_for_product(k: Kernel, tiles: MatmulTiles, depth: int) -> Operand:
     """Room for a block of rows, if they have to be paired."""
-    vectors = ROW_BLOCK * _paired_pitch(tiles, depth) // tiles.lanes
-    return k.array(vectors, vector=True).address() if tiles.paired else 0
+    if not tiles.paired:
+        return 0
+    return k.array(ROW_BLOCK * _paired_pitch(tiles, depth) // tiles.lanes, vector=True).address()
 
 
 def _paired_pitch(tiles: MatmulTiles, depth: Any) -> Any:
@@ -128,7 +126,7 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
     block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
-    panels = (last - first + (tiles.panel - 1)) // tiles.panel
+    packer, panels = Packer(k, tiles), (last - first + (tiles.panel - 1)) // tiles.panel
     onwards = k.where(backwards, 0 - panel_bytes, panel_bytes)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)
@@ -137,9 +135,7 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
             row = a + (t * a_step + b * a_row) * size
             if tiles.paired:
                 given, row = row, spare + i * _paired_pitch(tiles, depth) * size
-                for d, (vector,) in Packer(k, tiles).along(
-                    [given], depth, a_row * (ROWS_AHEAD * size)
-                ):
+                for d, (vector,) in packer.along([given], depth, a_row * (ROWS_AHEAD * size)):
                     k.store(vector, row, d, tiles.real, 1)
             a_rows[i], c_rows[i] = row, c + (t * c_step + b * c_row) * size
         pace = tiles.pace(k, count)

@@ -18,11 +18,10 @@ from stqla.codegen.kernel import (
 from stqla.schedule.memory import aligned
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu import halves
-from stqla.targets.cpu.assembly import Assembly, bare, number, suffix, type_of, vector_of
+from stqla.targets.cpu.accesses import Accesses
+from stqla.targets.cpu.assembly import bare, number, suffix, type_of, vector_of
 from stqla.targets.cpu.processor import Processor
 
-REALS = {"f32": "float", "f64": "double"}
-IN_MEMORY = {**REALS, "f16": "i16", "bf16": "i16", "bool": "i8", "i64": "i64"}
 INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "mod": "srem"}
 INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd", "copysign": "copysign"}
 FLUSH_TO_ZERO = 0x8000  # the bit of x86's MXCSR that makes denormal results 0
@@ -73,7 +72,7 @@ class _Parameters(dict[Reg | Array, str]):
         return self[key]
 
 
-class _LlvmPrinter(Assembly):
+class _LlvmPrinter(Accesses):
     """Prints one kernel, or one piece of it."""
 
     def __init__(
@@ -83,10 +82,8 @@ class _LlvmPrinter(Assembly):
         declarations: dict[str, str],
         pieces: dict[str, str],
     ) -> None:
-        super().__init__(kernel.lanes, declarations)
-        self.kernel, self.processor, self.real = kernel, processor, REALS[kernel.real]
+        super().__init__(kernel, processor, declarations)
         self.pieces = pieces
-        self.names: dict[Reg | Array, str] = {p: f"i64 %{p.name}" for p in kernel.parameters}
 
     def text(self) -> str:
         kernel, (offsets, _) = self.kernel, heap_layout(self.kernel)
@@ -104,7 +101,7 @@ class _LlvmPrinter(Assembly):
         """An array that a piece within owns is left unused here, and LLVM drops it."""
         for array in arrays:
             if array not in self.on_heap:
-                self.names[array] = self.put("ptr", f"alloca [{array.size} x {self.type(array)}]")
+                self.names[array] = self.on_stack(f"[{array.size} x {self.type(array)}]")
         self.block(body)
 
     def function(self, parameters: list[str]) -> str:
@@ -112,7 +109,7 @@ class _LlvmPrinter(Assembly):
         # Without this attribute, LLVM splits wide vectors in two on some processors.
         width = f'"min-legal-vector-width"="{self.lanes * BYTES[self.kernel.real] * 8}"'
         head = f"({', '.join(parameters)}) nounwind {width} {{\nentry:"
-        return "\n".join([head, *self.lines, "  ret void", "}"])
+        return "\n".join([head, *self.slots, *self.lines, "  ret void", "}"])
 
     def piece(self, piece: Subroutine) -> None:
         inner = _LlvmPrinter(self.kernel, self.processor, self.declarations, self.pieces)
@@ -180,10 +177,6 @@ class _LlvmPrinter(Assembly):
                 pointer = self.convert("inttoptr", self.operand(args[0]), "ptr")
                 locality = f"i32 {4 - args[1].known}"
                 return self.call("void", "llvm.prefetch.p0", pointer, "i32 0", locality, "i32 1")
-            case "flush_denormals":
-                return "i64 0"
-            case "restore_mode":
-                return None
             case "valid":
                 return self.mask(args[0])
             case "count_from" if instruction.result:
@@ -258,7 +251,7 @@ class _LlvmPrinter(Assembly):
     def flushing_denormals(self) -> Iterator[None]:
         """Only results are flushed, so that a caller's tiny number keeps its sign and its log.
         Setting the mode is slow, and a function whose caller has done so leaves it alone."""
-        slot = self.put("ptr", "alloca i32")
+        slot = self.on_stack("i32")
         self.call("void", "llvm.x86.sse.stmxcsr", slot)
         before = self.put("i32", f"load i32, {slot}")
         flushing = self.binary("or", before, FLUSH_TO_ZERO)
@@ -272,110 +265,9 @@ class _LlvmPrinter(Assembly):
         yield
         self.either(is_set, lambda: "void", lambda: set_mode(before))
 
-    # Memory
-
-    def pointer(self, base: Reg, element: str, index: str) -> str:
-        pointer = self.convert("inttoptr", self.operand(base), "ptr")
-        return self.put("ptr", f"getelementptr {element}, {pointer}, {index}")
-
-    def access(self, instruction: Instruction, value: str = "") -> str:
-        """Stores the value, or without one, loads."""
-        dtype, stride = instruction.dtype, instruction.stride
-        base, index, *limit = instruction.args[bool(value) :]
-        element = IN_MEMORY[dtype]
-        pointer = self.pointer(base, element, self.operand(index))
-        type = f"<{self.lanes} x {element}>" if stride else element
-
-        def whole() -> str:
-            if stride > 1:
-                return self.alternate(pointer, element, BYTES[dtype])
-            what = f"store {value}" if value else f"load {type}"
-            return self.put("void" if value else type, f"{what}, {pointer}, align {BYTES[dtype]}")
-
-        def masked() -> str:
-            name, target = f"{instruction.op}.{suffix(type)}.p0", pointer
-            if stride > 1:
-                offsets = vector_of("i64", range(0, self.lanes * stride, stride))
-                pointers = f"<{self.lanes} x ptr>"
-                target = self.put(pointers, f"getelementptr {element}, {pointer}, {offsets}")
-                name = f"{'scatter' if value else 'gather'}.{suffix(type)}.v{self.lanes}p0"
-            mask = self.mask(limit[0]) if limit else vector_of("i1", [1] * self.lanes)
-            where = target, f"i32 {BYTES[dtype]}", mask
-            if value:
-                return self.call("void", f"llvm.masked.{name}", value, *where)
-            return self.call(type, f"llvm.masked.{name}", *where, f"{type} zeroinitializer")
-
-        if stride == 1 and limit and 0 < (limit[0].known or 0) < self.lanes:
-            return self.first_lanes(pointer, dtype, limit[0].known, value)
-        is_scattered = stride > (1 if value else 2)
-        if not (is_scattered or limit):
-            return whole()
-        is_cheap = stride <= 1 and self.processor.has_masked_moves(BYTES[dtype], bool(value))
-        if is_scattered or is_cheap or limit[0].known is not None:
-            return masked()
-        # Here a mask is slow, so only the vector at the end of a row uses one.
-        is_whole = self.binary("icmp sge", self.operand(limit[0]), self.lanes)
-        return self.either(is_whole, whole, masked)
-
-    def first_lanes(self, pointer: str, dtype: str, count: int, value: str) -> str:
-        """Stores or loads a known number of lanes, as a shorter vector. LLVM moves that in plain
-        pieces, from which a load can take its value before they reach the cache."""
-        element, where = IN_MEMORY[dtype], f"{pointer}, align {BYTES[dtype]}"
-        short, long = (f"<{n} x {element}>" for n in (count, self.lanes))
-        if value:
-            order = vector_of("i32", range(count))
-            part = self.put(short, f"shufflevector {value}, {long} poison, {order}")
-            return self.put("void", f"store {part}, {where}")
-        part = self.put(short, f"load {short}, {where}")
-        order = vector_of("i32", [min(lane, count) for lane in range(self.lanes)])
-        return self.put(long, f"shufflevector {part}, {short} zeroinitializer, {order}")
-
-    def alternate(self, pointer: str, element: str, size: int) -> str:
-        """Every other element, such as one part of complex numbers, with no gather. The two loads
-        overlap, so that neither reads past the last one."""
-        type, lanes = f"<{self.lanes} x {element}>", self.lanes
-        later = self.put("ptr", f"getelementptr {element}, {pointer}, i64 {lanes - 1}")
-        a, b = (self.put(type, f"load {type}, {start}, align {size}") for start in (pointer, later))
-        order = [i + (i >= lanes) for i in range(0, 2 * lanes, 2)]
-        return self.put(type, f"shufflevector {a}, {b}, {vector_of('i32', order)}")
-
-    def widen(self, x: str, dtype: str) -> str:
-        """From the form that `dtype` has in memory to that in a register."""
-        if dtype in (self.kernel.real, "i64"):
-            return x
-        if dtype == "bool":
-            return self.convert("uitofp", self.binary("icmp ne", x, 0), self.real)
-        if dtype != "f32":
-            x = halves.widen(self, x, dtype, self.processor.converts_f16)
-        return x if self.real == "float" else self.convert("fpext", x, self.real)
-
-    def narrow(self, x: str, dtype: str) -> str:
-        if dtype == self.kernel.real:
-            return x
-        x = x if self.real == "float" else self.convert("fptrunc", x, "float")
-        return x if dtype == "f32" else halves.narrow(self, x, dtype, self.processor.converts_f16)
-
-    def mask(self, limit: Reg) -> str:
-        limits = self.repeat(self.put("i32", f"trunc {self.operand(limit)} to i32"), True)
-        lanes = vector_of("i32", range(self.lanes))
-        return self.put(f"<{self.lanes} x i1>", f"icmp slt {lanes}, {bare(limits)}")
-
     def reduce(self, op: str, vector: str) -> str:
         shape = suffix(type_of(vector))
         if op == "reduce_max":
             return self.call(self.real, f"llvm.vector.reduce.fmaximum.{shape}", vector)
         name = f"llvm.vector.reduce.fadd.{shape}"
         return self.call(self.real, name, number(self.real, -0.0), vector, flags="reassoc ")
-
-    # Operands
-
-    def type(self, value: Reg | Array) -> str:
-        scalar = {"int": "i64", "bool": "i1", "real": self.real}[value.type]
-        return f"<{self.lanes} x {scalar}>" if value.vector else scalar
-
-    def operand(self, reg: Reg, vector: bool = False) -> str:
-        if reg.known is None:
-            text = self.names[reg]
-        else:
-            text = number(self.real, reg.known) if reg.type == "real" else f"i64 {reg.known}"
-        return self.repeat(text, vector and not reg.vector)

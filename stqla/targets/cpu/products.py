@@ -20,9 +20,7 @@ from stqla.targets.cpu.packing import even_block
 from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
-DOT_VECTORS = (
-    2  # Long dot products waste little, so one more row is few for each this many vectors.
-)
+DOT_VECTORS = 2  # Long dot products waste little, so each this many vectors allow for one row.
 CACHED_BYTES = 1 << 18  # of matrices, which stay in any core's cache from step to step
 BAND = 8  # rows of a matrix that stay in cache while each part of them is read
 
