@@ -16,8 +16,8 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis
 
-UNROLLED_OPERATIONS = 120  # on vectors, that a sweep spells out so that they overlap
-CHAIN_REGISTERS = 4  # that a chain of arithmetic holds
+UNROLLED_OPERATIONS = 300  # on vectors, that a sweep spells out so that they overlap
+CHAIN_REGISTERS = 3  # that a chain of arithmetic holds
 
 
 def write_fused(

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Reg
+from stqla.codegen.maths import MATHS
 from stqla.codegen.ordered import WALKS
 from stqla.codegen.tiles import NEST_OPERATIONS, Local, Place, Point, Tile
 from stqla.fusion import Bits, fuse
@@ -33,6 +34,7 @@ Job = Value | Write
 
 class _NestTraits(NamedTuple):
     shape: Shape  # the axes that it loops over
+    stage: int
     sums: int  # the reductions that it computes: a set of values, as bits
     reads: int
     operations: int = 1
@@ -48,7 +50,7 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
     for job in everything:
         for operand in _operands(job):
             readers[operand].append(job)
-    computed, bits = set(values), Bits[Value]()
+    computed, bits, stages = set(values), Bits[Value](), _stages(tile, everything, readers)
     needs: dict[Job, list[Job]] = {}
     traits: dict[Job, _NestTraits] = {}
     for job in everything:
@@ -56,18 +58,18 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
         reads = bits.of(operand for operand in operands if operand.op in REDUCERS)
         if isinstance(job, Write):
             needs[job] = [*operands, *(r for r in readers.get(job.replaces, ()) if r is not job)]
-            traits[job] = _NestTraits(tile.local(job.value.axes), 0, reads)
+            traits[job] = _NestTraits(tile.local(job.value.axes), stages[job], 0, reads)
         elif job.op in WALKS:  # It has loops of its own, which nothing else can join.
-            needs[job], traits[job] = [*operands], _NestTraits((), 0, reads, NEST_OPERATIONS)
+            needs[job], traits[job] = [*operands], _NestTraits((), 0, 0, reads, NEST_OPERATIONS)
         else:
             needs[job], sums = [*operands], bits.of([job] if job.over else [])
-            traits[job] = _NestTraits(tile.local(job.axes + job.over), sums, reads)
+            traits[job] = _NestTraits(tile.local(job.axes + job.over), stages[job], sums, reads)
 
     # The widest work is fused first, since it would cost the most to keep between nests.
     pairs = [(need, job) for job in needs for need in needs[job]]
     pairs.sort(key=lambda pair: -len(traits[pair[0]].shape))
     places = dict(places)
-    for jobs, (shape, *_) in fuse(needs, pairs, traits, _join, attrgetter("shape")):
+    for jobs, (shape, *_) in fuse(needs, pairs, traits, _join, attrgetter("shape", "stage")):
         inside, own = set(jobs), [job for job in jobs if isinstance(job, Value)]
         kept = {v: tile.array(v.axes) for v in own if not inside.issuperset(readers[v])}
         with tile.k.piece():
@@ -83,9 +85,32 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
 def _join(a: _NestTraits, b: _NestTraits) -> _NestTraits | None:
     """A sum is complete only when its nest ends, so nothing in that nest may read it."""
     operations = a.operations + b.operations
-    if a.shape != b.shape or a.sums & b.reads or b.sums & a.reads or operations > NEST_OPERATIONS:
+    is_alike = (a.shape, a.stage) == (b.shape, b.stage)
+    if not is_alike or a.sums & b.reads or b.sums & a.reads or operations > NEST_OPERATIONS:
         return None
-    return _NestTraits(a.shape, a.sums | b.sums, a.reads | b.reads, operations)
+    return _NestTraits(a.shape, a.stage, a.sums | b.sums, a.reads | b.reads, operations)
+
+
+def _stages(tile: Tile, jobs: list[Job], readers: dict[Value | None, list[Job]]) -> dict[Job, int]:
+    """An elementary function of another's result goes in a later nest. A processor overlaps the
+    turns of a loop only as far as it looks ahead, which is about one such function."""
+    stages: dict[Job, int] = {}
+    for job in jobs:
+        depth = max((stages.get(operand, 0) for operand in _operands(job)), default=0)
+        stages[job] = depth + (
+            isinstance(job, Value) and job.op in MATHS and tile.is_long(job.axes)
+        )
+    # Other work waits until it is needed, so that less is kept between nests.
+    for job in reversed(jobs):
+        if isinstance(job, Value) and job.op not in MATHS and not job.over:
+            stages[job] = min(stages[reader] for reader in readers[job])
+        elif isinstance(job, Write) and job.replaces:
+            stages[job] = max([stages[job], *(stages[each] for each in readers[job.replaces])])
+        stages[job] = max(stages[job], 1)
+    return {
+        job: stage if tile.is_long((job.value if isinstance(job, Write) else job).axes) else 1
+        for job, stage in stages.items()
+    }
 
 
 def _operands(job: Job) -> tuple[Value, ...]:

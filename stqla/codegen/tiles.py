@@ -7,6 +7,7 @@ from math import prod
 from typing import TypeVar
 
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
+from stqla.codegen.maths import MATHS
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.plan import Sweep, block_axis
 from stqla.schedule.ref import Ref
@@ -17,6 +18,7 @@ from stqla.step.walks import FEW_LANES, covered
 T = TypeVar("T")
 NEST_OPERATIONS = 160  # in the body of a loop, at most, since a longer one is slow to compile
 UNROLLED_WORK = 4096  # scalar operations in a step
+LONG_LOOP = 2  # turns
 Point = dict[Axis, Reg]
 """A position on each axis that a task loops over. Along the lane axis it counts vectors."""
 
@@ -47,6 +49,10 @@ class Tile:
     def extent(self, axis: Axis) -> int:
         size = self.blocks.get(axis, axis.size)
         return -(-size // self.k.lanes) if axis == self.lane else size
+
+    def is_long(self, axes: Shape) -> bool:
+        """Whether a processor gains by overlapping the turns of the loops over these axes."""
+        return self.k.maths is MATHS and prod(map(self.extent, self.local(axes))) >= LONG_LOOP
 
     def coordinate(self, axis: Axis, at: Point) -> Reg:
         start = self.block[axis] * self.blocks[axis] if axis in self.blocks else self.k.integer(0)
