@@ -1,0 +1,88 @@
+"""The gradients of narrow matrices, by routines that know their sizes.
+
+The library's routine packs both factors, which here would take longer than the arithmetic.
+"""
+
+from stqla.codegen.kernel import Kernel, Reg
+from stqla.schedule.plan import Product
+from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.processor import host
+
+MOST_VECTORS = 6  # across a narrow matrix
+THIN_FACTOR = 4  # by which one may be wider if it has fewer rows than a vector has lanes
+CACHED_ROWS = 64  # of the two factors, that every tile meets while they are in the nearest cache
+TALLEST = 12  # rows of a tile
+
+
+class NarrowGradients:
+    """Its `kernels` must be compiled with those that call them."""
+
+    def __init__(self, tiles: MatmulTiles) -> None:
+        self.tiles = tiles
+        self.kernels: dict[str, Kernel] = {}
+
+    def routine(self, caller: str, p: Product) -> str | None:
+        """The name of the one for a product's gradient, unless the library's is faster."""
+        real, lanes = self.tiles.real, self.tiles.lanes
+        in_rows, in_columns = p.height * -(-p.width // lanes), p.width * -(-p.height // lanes)
+        turned = p.matrix.is_contiguous and 2 * in_columns <= in_rows
+        down, across = (p.width, p.height) if turned else (p.height, p.width)
+        widest = MOST_VECTORS * (THIN_FACTOR if down < lanes else 1) // (1 + self.tiles.paired)
+        if across > widest * lanes:
+            return None
+        name = f"{caller}_outer{down}x{across}{'t' * turned}"
+        if name not in self.kernels:
+            self.kernels[name] = Kernel(name, real, lanes)
+            _write(self.kernels[name], self.tiles.size, down, across, turned)
+        return name
+
+
+def _write(k: Kernel, size: int, down: int, across: int, turned: bool) -> None:
+    """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b]
+
+    Vectors lie `across` the matrix's rows, or if it is `turned`, along its columns.
+    """
+    names = "a a_step a_row c c_step c_row steps rows matrix pitch first last adds"
+    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = k.declare(*names.split())
+    matrix, pitch, first, last, adds = rest
+    factors, stride = [(a, a_step, a_row), (c, c_step, c_row)], 1
+    if turned:  # The worker that has the first row does all.
+        factors, stride, pitch = factors[::-1], down, k.integer(1)
+        first, last = k.integer(0), k.where(first, 0, k.min(last, 1) * down)
+
+    def tile(top: Reg, height: int, columns: range, start: Reg, stop: Reg) -> None:
+        """The last tile moves up to fit, and stores only the rows that are its own."""
+        corner, sums = k.min(top, down - height), k.array(height * len(columns), vector=True)
+        for n in range(sums.size):
+            sums[n] = 0.0
+        with k.loop(start, stop) as t, k.loop(0, rows) as b:
+            x, y = (base + (t * step + b * row) * size for base, step, row in factors)
+            vectors = [k.load(x, column, k.real, 1, across - column) for column in columns]
+            for i in range(height):
+                scalar = k.load(y + corner * size, i, k.real)
+                for n, vector in enumerate(vectors, i * len(columns)):
+                    sums[n] = k.fma(scalar, vector, sums[n])
+        totals = k.array(sums.size, vector=True)  # so that the sums can stay in registers
+        for n in range(sums.size):
+            totals[n] = sums[n]
+        with k.loop(top, k.min(top + height, last)) as i:
+            for n, column in enumerate(columns):
+                place = matrix, i * pitch + column * stride, k.real, stride, across - column
+                so_far = k.where(adds + start, k.load(*place), 0.0)
+                k.store(so_far + totals[(i - corner) * len(columns) + n], *place)
+
+    # A tile takes a register for each sum and each vector, and one for a scalar.
+    registers, block = host().vector_registers - 1, k.max(k.div(CACHED_ROWS, rows), 1)
+    widest = registers // (min(down, registers // 7 + 2) + 1)
+    with k.loop(0, steps, block) as start:
+        for columns in _even_parts(range(0, across, k.lanes), widest):
+            height = len(_even_parts(range(down), min(registers // len(columns) - 1, TALLEST))[0])
+            with k.loop(first, last, height) as top:
+                tile(top, height, columns, start, k.min(start + block, steps))
+
+
+def _even_parts(whole: range, longest: int) -> list[range]:
+    """The fewest that are short enough. None is longer than the first."""
+    count = -(-len(whole) // longest)
+    length = -(-len(whole) // count)
+    return [whole[i : i + length] for i in range(0, len(whole), length)]
