@@ -50,12 +50,13 @@ def _buffers(layer, x):
     return [([x, *old], [y, *new]) for old, new in (states, states[::-1])]
 
 
-def onnx_runtime(layer, x, int8=False):
+def onnx_runtime(layer, x, bits=None):
+    """With `bits`, its weights are quantised to 8 or to 7, with which AVX2 does not saturate."""
     import onnxruntime
 
     model, options = graph_of(layer, x), onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    text = _quantised(model) if int8 else model.SerializeToString()
+    text = _quantised(model, bits) if bits else model.SerializeToString()
     session = onnxruntime.InferenceSession(text, options, ["CPUExecutionProvider"])
     wrap, turns = onnxruntime.OrtValue.ortvalue_from_numpy, []
     for inputs, outputs in _buffers(layer, x):
@@ -75,13 +76,13 @@ def onnx_runtime(layer, x, int8=False):
     return run
 
 
-def _quantised(model):
-    """With a scale for each row, which is the more accurate setting and no slower."""
+def _quantised(model, bits):
+    """With a scale for each row, as a stream has."""
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
-        quantize_dynamic(model, path, per_channel=True)
+        quantize_dynamic(model, path, per_channel=True, reduce_range=bits == 7)
         return path.read_bytes()
 
 
