@@ -27,6 +27,7 @@ MANUAL_SUITES = {
     **dict.fromkeys(["dense", "strong", "matrix", "tlstm", "autocast"], "rivals"),
     **dict.fromkeys(["language", "liquid", "hydrology", "filters"], "fields"),
     **dict.fromkeys(["steps", "masks"], "calls"),
+    **dict.fromkeys(["streams", "wide_streams"], "streams"),
     **dict.fromkeys(["memory", "dropped"], "memory"),
     **dict.fromkeys(["startup", "compiling"], "compiling"),
     **{name: name for name in ("chunks", "spellings", "delays", "checking", "machines")},
@@ -36,7 +37,7 @@ SUITES |= {"floor": "floor", "matrix_scaling": "chunks", "launches": "launches"}
 PACKAGES = (
     *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
     *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),
-    *("filterpy", "torchlpc", "scipy"),
+    *("filterpy", "torchlpc", "scipy", "onnxruntime", "openvino"),
 )
 HEAP_BYTES = 3 << 30
 ROOT = Path(__file__).resolve().parent.parent
