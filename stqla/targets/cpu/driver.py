@@ -31,6 +31,7 @@ from stqla.schedule.signature import Role
 from stqla.targets.cpu.blocks.strided import BlockKernel
 from stqla.targets.cpu.blocks.task import ChunkWriter
 from stqla.targets.cpu.fused import FusedLoop, has_both_ways, with_fused
+from stqla.targets.cpu.gradients import GradientWriter
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import (
@@ -70,6 +71,7 @@ class ThreadDriver:
         self.plan, self.name, self.fewest_keys = plan, name, fewest_keys
         self.slots = {field: i for i, field in enumerate(field_order(plan.signature))}
         self.products = products
+        self.gradients = gradients = GradientWriter(products.tiles)
         self.kernels: list[Kernel] = []
         self.fused_bytes = fused_bytes
         self.passes = with_fused(plan, products, fused_bytes)
@@ -101,12 +103,12 @@ class ThreadDriver:
             k.call(in_groups, 0, 1, fields)
         with k.when(k.gt(groups, 1)):
             _parallel_for(k, groups, in_groups, fields)
-            if products.copies:
-                self._run(k, [self._function("add", products.add_copies)], [*whole, workers])
+            if gradients.copies:
+                self._run(k, [self._function("add", gradients.add_copies)], [*whole, workers])
         once(plan.drains, batch)
         if plan.sums:
             self._run(
-                k, [self._function("sums", partial(products.add_rows, plan.sums))], [*whole, 1]
+                k, [self._function("sums", partial(gradients.add_rows, plan.sums))], [*whole, 1]
             )
         once(plan.after, 1)
         # States and their gradients decay. A new thread would keep the mode of the one that starts
@@ -275,7 +277,7 @@ class ThreadDriver:
                 case Products():
                     self.products.products(share, each)
                 case Gradients():
-                    self.products.gradients(share, each)
+                    self.gradients.write(share, each)
 
         return self._function(type(each).__name__.lower(), write)
 

@@ -8,16 +8,12 @@ from itertools import chain
 
 from stqla.codegen.frame import BATCH, STEPS
 from stqla.codegen.kernel import Operand, Reg
-from stqla.graphs import reachable
-from stqla.schedule.memory import aligned
-from stqla.schedule.plan import Gradients, Loop, Plan, Product, Products, unlooped
+from stqla.schedule.plan import Loop, Plan, Product, Products, unlooped
 from stqla.schedule.ref import Ref
-from stqla.step.value import count, strides_of
-from stqla.targets.cpu import outer
+from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.matmul import spare_for_product
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.packing import even_block
-from stqla.targets.cpu.share import COPIES, GROUPS, PACKED, Share
+from stqla.targets.cpu.share import PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
 DOT_VECTORS = 2  # Long dot products waste little, so each this many vectors allow for one row.
@@ -29,14 +25,13 @@ RowsOf = Callable[[Ref, Operand], tuple[Operand, ...]]
 
 
 class ProductWriter:
-    """Keeps track of the memory that products need: packed matrices, and copies of gradients."""
+    """Keeps track of the memory that the packed matrices need."""
 
     def __init__(self, plan: Plan, tiles: MatmulTiles) -> None:
-        self.tiles, self.size = tiles, tiles.size
+        self.tiles = tiles
         self.interleaved, self.alternating = _interleaved(plan), _alternating(plan, tiles)
         self.packed: dict[tuple[Ref, bool], tuple[Product, int]] = {}  # with its offset
-        self.copies: dict[Ref, tuple[Product, int]] = {}
-        self.packed_bytes = self.copy_bytes = 0
+        self.packed_bytes = 0
 
     def products(self, share: Share, products: Products) -> None:
         k = share.k
@@ -99,106 +94,11 @@ class ProductWriter:
             shape, gaps = (p.height, p.width, int(p.transposed)), p.matrix.strides[:2]
             share.k.call(self._reader("pack", p), *places, *shape, *share.part(panels), *gaps)
 
-    def gradients(self, share: Share, gradients: Gradients) -> None:
-        k, tiles, related = share.k, self.tiles, _related(gradients.each)
-        for p in gradients.each:
-            if p.matrix not in self.copies:
-                self.copies[p.matrix] = p, self.copy_bytes
-                self.copy_bytes += self._copy_size(p)
-        most = max(outer.offsets(tiles, _operands(each).values())[-1] for each in related)
-        spare = k.array(most // (tiles.lanes * self.size), vector=True).address()
-        begun: set[Ref] = set()
-        for each in related:
-            with k.loop(0, each[0].blocks) as block:
-                self._outer_products(share, each, block, spare, begun)
-
-    def _outer_products(
-        self, share: Share, each: list[Product], block: Reg, spare: Reg, begun: set[Ref]
-    ) -> None:
-        """One block of some related gradients. It packs each factor once."""
-        k, tiles, widths = share.k, self.tiles, _operands(each)
-        offsets = outer.offsets(tiles, widths.values())
-        panels = {operand: spare + offsets[i] for i, operand in enumerate(widths)}
-        with self._turns(share, each[0].repeats) as (turn, others, rows_of):
-            count = others * share.rows
-            size = even_block(count, outer.most_rows(tiles))
-            with k.loop(0, count, size) as done:
-                span = share.rows, done, k.min(count - done, size)
-                goes_on = k.where(share.opens(share.window), share.turn + turn + done, 1)
-                for operand, width in widths.items():
-                    rows = rows_of(operand, block * width)
-                    k.call(tiles.name("operand"), *rows, *span, width, panels[operand])
-                for result, height in {p.result: p.height for p in each}.items():
-                    table, own = [], [p for p in each if p.result == result]
-                    for p in own:
-                        place = *self._gradient_at(share, p, block), goes_on + (p.matrix in begun)
-                        table += panels[p.operand], p.width, *place
-                        begun.add(p.matrix)
-                    rows, terms = rows_of(result, block * height), (k.stored(table), len(own))
-                    k.call(tiles.name("outer"), *rows, *span, *share.part(height), *terms, spare)
-
-    def _gradient_at(self, share: Share, p: Product, block: Reg) -> tuple[Reg, Operand]:
-        """The address and the pitch of a block of the group's own gradient."""
-        k = share.k
-        copy = self._copies_at(share, p) + (share.group - 1) * self._copy_size(p)
-        stride, pitch, _ = (  # A copy has no gaps.
-            own if own == compact else k.where(share.group, compact, own)
-            for own, compact in zip(p.matrix.strides, strides_of(p.matrix.axes), strict=True)
-        )
-        return k.where(share.group, copy, share.base(p.matrix)) + block * stride * self.size, pitch
-
-    def add_copies(self, share: Share) -> None:
-        """Adds the later groups' gradients to the first one's."""
-        k, add = share.k, self.tiles.name("add")
-        for p, _ in self.copies.values():
-            total, first = share.base(p.matrix), self._copies_at(share, p)
-            copies = self._copy_size(p), share[GROUPS] - 1
-            if p.matrix.is_contiguous:
-                mine = share.part(p.blocks * p.height * p.width, self.tiles.lanes)
-                k.call(add, total, first, *copies, *mine, 1)
-                continue
-            stride, pitch, _ = p.matrix.strides
-            with k.loop(*share.part(p.blocks * p.height)) as i:
-                line = total + (i // p.height * stride + i % p.height * pitch) * self.size
-                k.call(add, line, first + i * (p.width * self.size), *copies, 0, p.width, 1)
-
-    def add_rows(self, sums: dict[Ref, Ref], share: Share) -> None:
-        """Adds up each total over the rows of the batch."""
-        begun = set()
-        for rows, total in sums.items():
-            parts = share.base(rows), rows.pitch * self.size, share[BATCH]
-            mine = share.part(count(rows.axes), self.tiles.lanes)
-            share.k.call(self.tiles.name("add"), share.base(total), *parts, *mine, total in begun)
-            begun.add(total)
-
     @contextmanager
     def _ends(self, share: Share, p: Product) -> Iterator[list[Operand]]:
         """Gives the operand and the result, each with two strides, and then the two extents."""
-        with self._turns(share, p.repeats) as (_, others, rows_of):
+        with in_turns(share, p.repeats) as (_, others, rows_of):
             yield [*rows_of(p.operand, 0), *rows_of(p.result, 0), others, share.rows]
-
-    @contextmanager
-    def _turns(self, share: Share, repeats: int) -> Iterator[tuple[Reg, Operand, RowsOf]]:
-        """A routine takes two of the steps, the rows and the repeats. This loops over the fewer of
-        the steps and the repeats, and gives the turn and the number of the others."""
-        k, steps = share.k, share.window.stop - share.window.start
-
-        def choose(step: Operand, repeat: Operand) -> tuple[Operand, Operand]:
-            """The one that is looped over here, and the other."""
-            if repeats == 1:
-                return repeat, step
-            few = k.lt(steps, repeats)
-            return k.where(few, step, repeat), k.where(few, repeat, step)
-
-        def rows_of(ref: Ref, column: Operand) -> tuple[Operand, ...]:
-            corner = share.row(ref, share.window, share.window.start, 0)
-            step, row = share.strides(ref)
-            looped, other = choose(step, ref.strides[0])
-            return corner + (turn * looped + column) * self.size, other, row
-
-        turns, others = choose(steps, repeats)
-        with k.loop(0, turns) as turn:
-            yield turn, others, rows_of
 
     def _reader(self, routine: str, p: Product) -> str:
         """The version of a routine that suits the spacing of the matrix's columns."""
@@ -212,11 +112,29 @@ class ProductWriter:
     def _packed_at(self, share: Share, p: Product) -> Reg:
         return share.working(PACKED) + self.packed[p.matrix, p.transposed][1]
 
-    def _copy_size(self, p: Product) -> int:
-        return aligned(p.blocks * p.height * p.width * self.size)
 
-    def _copies_at(self, share: Share, p: Product) -> Reg:
-        return share.working(COPIES) + self.copies[p.matrix][1] * (share[GROUPS] - 1)
+@contextmanager
+def in_turns(share: Share, repeats: int) -> Iterator[tuple[Reg, Operand, RowsOf]]:
+    """A routine takes two of the steps, the rows and the repeats. This loops over the fewer of
+    the steps and the repeats, and gives the turn and the number of the others."""
+    k, steps = share.k, share.window.stop - share.window.start
+
+    def choose(step: Operand, repeat: Operand) -> tuple[Operand, Operand]:
+        """The one that is looped over here, and the other."""
+        if repeats == 1:
+            return repeat, step
+        few = k.lt(steps, repeats)
+        return k.where(few, step, repeat), k.where(few, repeat, step)
+
+    def rows_of(ref: Ref, column: Operand) -> tuple[Operand, ...]:
+        corner = share.row(ref, share.window, share.window.start, 0)
+        step, row = share.strides(ref)
+        looped, other = choose(step, ref.strides[0])
+        return corner + (turn * looped + column) * BYTES[ref.dtype], other, row
+
+    turns, others = choose(steps, repeats)
+    with k.loop(0, turns) as turn:
+        yield turn, others, rows_of
 
 
 def _alternating(plan: Plan, tiles: MatmulTiles) -> list[Products]:
@@ -239,27 +157,6 @@ def _reversed(each: list[Product]) -> list[Product]:
     """The same sums, from the last term to the first."""
     adds = {p.result: p.adds for p in reversed(each)}  # whether its first term here does
     return [replace(p, adds=adds.pop(p.result, True)) for p in reversed(each)]
-
-
-def _operands(each: list[Product]) -> dict[Ref, int]:
-    return {p.operand: p.width for p in each}
-
-
-def _related(each: list[Product]) -> list[list[Product]]:
-    """The products in sets that are linked by common factors, and have the same blocks."""
-    factors = {p: [("operand", p.operand, p.blocks), ("result", p.result, p.blocks)] for p in each}
-    readers = defaultdict(list)
-    for p in each:
-        for factor in factors[p]:
-            readers[factor].append(p)
-    first: dict[Product, Product] = {}  # of each one's set
-    sets = defaultdict(list)
-    for p in each:
-        if p not in first:
-            linked = reachable([p], lambda q: chain(*(readers[factor] for factor in factors[q])))
-            first |= dict.fromkeys(linked, p)
-        sets[first[p]].append(p)
-    return list(sets.values())
 
 
 def _interleaved(plan: Plan) -> dict[Ref, list[Product]]:

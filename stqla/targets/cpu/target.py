@@ -92,7 +92,7 @@ def generate(
     stage_bytes = max((s[0] for s in stages), default=0), max((s[1] for s in stages), default=0)
     files = compile_objects(driver.kernels)
     return ObjectCode(
-        files, tiles_for(plan), work, driver.products.copy_bytes, heap_bytes, stage_bytes
+        files, tiles_for(plan), work, driver.gradients.copy_bytes, heap_bytes, stage_bytes
     )
 
 
