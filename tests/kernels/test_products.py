@@ -17,6 +17,8 @@ from tests.kernels.awkward import AWKWARD, REARRANGED
 from tests.kernels.harness import Subject, compare
 
 SUM = stqla.parse("cell Sum(x: X) -> h: H\n param W\n h = h[t-1] + W @ x")
+# Tiles of each height, odd numbers of rows, and several blocks of them.
+SHAPES = [(7, 1), (1, 8), (3, 3), (1, 97), (1, 98), (5, 221)]
 
 
 class Pairing(Processor):
@@ -37,12 +39,13 @@ def surrounded(tensor, junk):
     return torch.nn.functional.pad(tensor, (3, 40), value=junk)[..., 3:-40]
 
 
-def check_sum(width, height, shapes, rounded):
+def check_sum(width, height, rounded, given=torch.float32):
     """The oracle rounds the factors itself, so only float32's own errors remain."""
     rnn = stqla.compile(SUM, width, height)
     (weight,) = rnn.parameters()
-    for steps, batch in shapes:
-        x = surrounded(torch.randn(steps, batch, width), nan).requires_grad_()
+    weight.data = weight.data.to(given).float()
+    for steps, batch in SHAPES:
+        x = surrounded(torch.randn(steps, batch, width).to(given).float(), nan).requires_grad_()
         seed = torch.randint(-1, 2, (steps, batch, height)).bfloat16()  # Its sums are exact.
         launcher._working_memory(1 << 24)[0].fill_(255)  # NaNs, in any dtype
         with torch.autocast("cpu"):
@@ -55,22 +58,19 @@ def check_sum(width, height, shapes, rounded):
             assert (got - exact).abs().max() < 1e-5 * exact.abs().max(), (steps, batch)
 
 
-# Tiles of each height, odd numbers of rows, and several blocks of them.
-SHAPES = [(7, 1), (1, 8), (3, 3), (1, 97), (1, 98), (5, 221)]
-
-
 def test_paired_products_round_only_their_factors(pairing, three_threads):
-    check_sum(97, 131, SHAPES, torch.bfloat16)
+    check_sum(97, 131, torch.bfloat16)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 17), (31, 33), (32, 64), (33, 48), (1601, 1603)])
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 17), (63, 65), (64, 128), (65, 48), (1601, 1603)])
 def test_paired_products_of_other_sizes(pairing, sizes):
-    check_sum(*sizes, SHAPES, torch.bfloat16)
+    """Small products round nothing, so these factors need no rounding."""
+    check_sum(*sizes, torch.bfloat16, given=torch.bfloat16)
 
 
 def test_other_processors_round_nothing(older_processor):
-    check_sum(1031, 21, SHAPES, torch.float32)
+    check_sum(1031, 61, torch.float32)
 
 
 def test_padding_does_not_reach_paired_products(pairing):

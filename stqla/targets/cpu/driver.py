@@ -111,6 +111,7 @@ class ThreadDriver:
                 k, [self._function("sums", partial(gradients.add_rows, plan.sums))], [*whole, 1]
             )
         once(plan.after, 1)
+        self.kernels += gradients.narrow.kernels.values()
         # States and their gradients decay. A new thread would keep the mode of the one that starts
         # it, so only the functions that start none may change that.
         decays = any(port.role is Role.STATE for port in plan.signature.ports)

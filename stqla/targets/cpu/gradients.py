@@ -1,4 +1,4 @@
-"""Writes a plan's passes of gradients, as calls to the routines in outer.py."""
+"""Writes a plan's passes of gradients, as calls to the routines in outer.py and narrow.py."""
 
 from collections import defaultdict
 from itertools import chain
@@ -12,6 +12,7 @@ from stqla.schedule.ref import Ref
 from stqla.step.value import count, strides_of
 from stqla.targets.cpu import outer
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.narrow import NarrowGradients
 from stqla.targets.cpu.packing import even_block
 from stqla.targets.cpu.products import in_turns
 from stqla.targets.cpu.share import COPIES, GROUPS, Share
@@ -24,19 +25,34 @@ class GradientWriter:
         self.tiles, self.size = tiles, tiles.size
         self.copies: dict[Ref, tuple[Product, int]] = {}  # with its offset
         self.copy_bytes = 0
+        self.narrow = NarrowGradients(tiles)
 
     def write(self, share: Share, gradients: Gradients) -> None:
-        k, tiles, related = share.k, self.tiles, _related(gradients.each)
+        k, tiles = share.k, self.tiles
         for p in gradients.each:
             if p.matrix not in self.copies:
                 self.copies[p.matrix] = p, self.copy_bytes
                 self.copy_bytes += self._copy_size(p)
+        begun: set[Ref] = set()
+        narrow = {p: name for p in gradients.each if (name := self.narrow.routine(k.name, p))}
+        for p in filter(narrow.__contains__, gradients.each):
+            self._narrow_gradient(share, p, narrow[p], begun)
+        if not (related := _related([p for p in gradients.each if p not in narrow])):
+            return
         most = max(outer.offsets(tiles, _operands(each).values())[-1] for each in related)
         spare = k.array(most // (tiles.lanes * self.size), vector=True).address()
-        begun: set[Ref] = set()
         for each in related:
             with k.loop(0, each[0].blocks) as block:
                 self._outer_products(share, each, block, spare, begun)
+
+    def _narrow_gradient(self, share: Share, p: Product, routine: str, begun: set[Ref]) -> None:
+        k = share.k
+        with k.loop(0, p.blocks) as i, in_turns(share, p.repeats) as (turn, others, rows_of):
+            adds = k.where(share.opens(share.window), share.turn + turn, 1) + (p.matrix in begun)
+            factors = *rows_of(p.operand, i * p.width), *rows_of(p.result, i * p.height)
+            place = *self._gradient_at(share, p, i), *share.part(p.height)
+            k.call(routine, *factors, others, share.rows, *place, adds)
+        begun.add(p.matrix)
 
     def _outer_products(
         self, share: Share, each: list[Product], block: Reg, spare: Reg, begun: set[Ref]

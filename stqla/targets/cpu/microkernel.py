@@ -18,7 +18,7 @@ from stqla.schedule.signature import BYTES
 
 HEIGHT = 6  # rows of a full tile
 ROW_BLOCK = 96  # rows that meet each panel while it is in cache
-SUMS_IN_FLIGHT = 8  # With fewer, each multiply-add has to wait for the one before.
+SUMS_IN_FLIGHT = 8  # With fewer, a multiply-add waits for the one before. Pairs take longer.
 ZIPS = ("zip_low", "zip_high")
 _TILE = "count a_rows c_rows a_start a_stride panel depth c_start columns adds"
 
@@ -82,7 +82,7 @@ class MatmulTiles:
         c = [k.load(c_rows, row, "i64") + c_start * self.size for row in rows]
         cells = [(i, j) for i in range(height) for j in range(vectors)]
         # A low tile has several sets of sums, which take turns.
-        sets = max(SUMS_IN_FLIGHT // len(cells), 1)
+        sets = max(SUMS_IN_FLIGHT * (1 + self.paired) // len(cells), 1)
         sums = [k.array(len(cells), vector=True) for _ in range(sets)]
 
         def access(i: int, j: int) -> tuple:
