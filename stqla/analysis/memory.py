@@ -3,15 +3,17 @@
 Its *key* is the axes along which it is read. Whatever its spelling, each value that moves with
 such a state has one of two forms, in which the coefficients do not depend on the state.
 
-    Matrix   gate * S + Σ key ⊗ column
+    Matrix   gate * S + Σ key ⊗ column + Σ gate * fixed matrix
     Column   offset + Σ coefficient * read,   where a read is a Matrix summed along the key
+
+A fixed matrix is the same at every step, as is the learned start to which a reset returns.
 
 A cell's equations and its step program are both graphs of operations, so the report and the
 compiler get the same answer.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from stqla.graphs import postorder
@@ -55,6 +57,7 @@ class Outer(NamedTuple):
 class Matrix:
     gate: Gate | None = None
     writes: dict[Outer, Column] = field(default_factory=dict)
+    fixed: dict[Any, Gate] = field(default_factory=dict)
 
 
 class NotAMemory(Exception):
@@ -69,6 +72,7 @@ class Forms(Generic[T]):
 
     `moving` lists the state's loop and the values after it that still have a key axis, with the
     reads of those, each after its operands. `leaf` spells the other values in coefficients.
+    The matrices for which `is_fixed` holds are kept whole.
     """
 
     def __init__(
@@ -79,9 +83,10 @@ class Forms(Generic[T]):
         operands: Callable[[T], Sequence[T]],
         leaf: Callable[[T], Any],
         one: Any,
+        is_fixed: Callable[[T], bool] = lambda node: False,
     ) -> None:
         self.state, self.key, self.operands, self.leaf, self.one = state, key, operands, leaf, one
-        self.moving = set(moving)
+        self.moving, self.is_fixed = set(moving), is_fixed
         self.reads: dict[T, Matrix] = {}
         self.forms: dict[T, Any] = {state: Matrix(Gate(one, one))}
         for node in moving:
@@ -101,6 +106,8 @@ class Forms(Generic[T]):
         form = self.forms.get(node)
         if isinstance(form, Matrix):
             return form
+        if self.is_fixed(node):
+            return Matrix(fixed={self.leaf(node): Gate(self.one, self.one)})
         if self._keyed(node):
             return Matrix(None, {Outer(self.leaf(node)): {None: self.one}})
         column = self.column(node)
@@ -116,7 +123,8 @@ class Forms(Generic[T]):
 
     def _is_made_of_terms(self, node: T) -> bool:
         linear = node.op in (*COPIES, *PRODUCTS, "add", "sub", "neg", "div", "where", "sum")
-        return linear and self._is_wide(node) and not self._in_key(self._summed(node))
+        is_whole = self.is_fixed(node) or self._in_key(self._summed(node))
+        return linear and self._is_wide(node) and not is_whole
 
     def _summed(self, node: T) -> tuple:
         axes = dict.fromkeys(axis for each in self.operands(node) for axis in each.axes)
@@ -164,17 +172,19 @@ class Forms(Generic[T]):
             return total
         # A sum of the two gates would not keep their factors apart.
         factors = (x if x == y else where(test, x, y) for x, y in zip(a.gate, b.gate, strict=True))
-        return Matrix(Gate(*factors), total.writes)
+        return replace(total, gate=Gate(*factors))
 
     def _scaled(self, form: Any, scale: Scaling, factor: T | None = None) -> Any:
         """A factor that has a key axis joins the keys, and any other the columns."""
         if not isinstance(form, Matrix):
             return {read: scale(coefficient) for read, coefficient in form.items()}
-        gate, writes, keyed = form.gate, {}, self._keyed(factor)
-        if gate and keyed:
-            gate = gate._replace(keyed=scale(gate.keyed))
-        elif gate:
-            gate = gate._replace(plain=scale(gate.plain))
+        writes, keyed = {}, self._keyed(factor)
+
+        def scaled(gate: Gate) -> Gate:
+            if keyed:
+                return gate._replace(keyed=scale(gate.keyed))
+            return gate._replace(plain=scale(gate.plain))
+
         for write, column in form.writes.items():
             if factor is not None and set(factor.axes) & set(write.over):
                 outside = self.one if write.outside is None else write.outside
@@ -183,13 +193,15 @@ class Forms(Generic[T]):
                 writes[write._replace(key=scale(write.key))] = column
             else:
                 writes[write] = self._scaled(column, scale)
-        return Matrix(gate, writes)
+        fixed = {matrix: scaled(gate) for matrix, gate in form.fixed.items()}
+        return Matrix(form.gate and scaled(form.gate), writes, fixed)
 
     def _sum(self, node: T, form: Any, over: tuple) -> Matrix | Column:
         if set(over) == set(self.key):
             self.reads[node] = form
             return {node: self.one}
-        if not isinstance(form, Matrix) or form.gate or set(over) & set(self.state.axes):
+        only_writes = isinstance(form, Matrix) and not (form.gate or form.fixed)
+        if not only_writes or set(over) & set(self.state.axes):
             raise NotAMemory(node, "sums along another axis than the key")
         if any(set(write.over) & set(over) or write.outside is not None for write in form.writes):
             raise NotAMemory(node, "sums a second time along one axis")
@@ -204,10 +216,15 @@ def _total(a: Any, b: Any, one: Any) -> Any:
     if not isinstance(a, Matrix):
         return a | {read: a[read] + c if read in a else c for read, c in b.items()}
     writes = a.writes | {w: _total(a.writes.get(w, {}), c, one) for w, c in b.writes.items()}
-    if not (a.gate and b.gate):
-        return Matrix(a.gate or b.gate, writes)
-    if a.gate.keyed == b.gate.keyed:
-        return Matrix(a.gate._replace(plain=a.gate.plain + b.gate.plain), writes)
-    if a.gate.plain == b.gate.plain:
-        return Matrix(a.gate._replace(keyed=a.gate.keyed + b.gate.keyed), writes)
-    return Matrix(Gate(a.gate.keyed * a.gate.plain + b.gate.keyed * b.gate.plain, one), writes)
+    fixed = a.fixed | {z: _gate_total(a.fixed.get(z), gate, one) for z, gate in b.fixed.items()}
+    return Matrix(_gate_total(a.gate, b.gate, one) if b.gate else a.gate, writes, fixed)
+
+
+def _gate_total(a: Gate | None, b: Gate, one: Any) -> Gate:
+    if not a:
+        return b
+    if a.keyed == b.keyed:
+        return a._replace(plain=a.plain + b.plain)
+    if a.plain == b.plain:
+        return a._replace(keyed=a.keyed + b.keyed)
+    return Gate(a.keyed * a.plain + b.keyed * b.plain, one)

@@ -7,6 +7,8 @@ With S the state before a chunk, t a step in it and s an earlier one, the state 
 where decay(s, t) is the product of the gates from step s up to step t. So each read is a product
 with S, and one of a triangular matrix of scores with the columns. Reads that the columns depend on
 solve a triangular system. No decay is ever divided by, so gates may be 0, negative or above 1.
+
+A fixed matrix Z, of which step s adds f[s] * Z, gives one more term: Σ decay(s + 1, t) * f[s] * Z.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -70,7 +72,7 @@ class Chunked(NamedTuple):
     """A loop of a step program, and the program that does its work a chunk at a time.
 
     That program has the same state. Its inputs and outputs are named by their positions here, and
-    have the axis `steps.now` first.
+    have the axis `steps.now` first. A fixed matrix lacks it, and its gradient is that of all steps.
     """
 
     state: Value
@@ -83,6 +85,9 @@ class Chunked(NamedTuple):
     program: Program
     # The same for `adjoint_of`. It solves no system, but takes the looped reads as its last inputs.
     resumed: Program
+
+    def is_fixed(self, position: int) -> bool:
+        return self.steps.now not in self.program.inputs[position].axes
 
 
 def chunk(
@@ -134,6 +139,7 @@ class _Chunker:
         self.reads, self.looped = spelling.reads, spelling.looped
         assert spelling.step.gate
         self.gates, self.writes = spelling.step.gate, spelling.step.writes
+        self.fixed = {z: gate.keyed * gate.plain for z, gate in spelling.step.fixed.items()}
         self.inputs = tuple(spelling.inputs.values())
         if ragged:
             self._skip_unless(Value("input", (), (steps.now,), "bool", label=Label("live")))
@@ -152,6 +158,7 @@ class _Chunker:
             write: {read: m.where(within, c, 0) for read, c in column.items()}
             for write, column in self.writes.items()
         }
+        self.fixed = {z: m.where(within, gate, 0) for z, gate in self.fixed.items()}
 
     def result(self) -> Chunked:
         """Each looped read is what the offsets alone give, plus its share of each earlier one."""
@@ -188,6 +195,8 @@ class _Chunker:
         if self.gate != self.one:
             whole = m.where(self.first, self.gate * after.keyed * after.plain, 0)
             new = m.sum(whole, over=(steps.now,)) * new
+        for z, gate in self.fixed.items():
+            new = new + _contracted(gate, after.keyed * after.plain, (steps.now,)) * z
         for write, column in self.writes.items():
             key, written = write.key * after.keyed, _evaluated(column, reads) * after.plain
             new = new + _contracted(key, written, (steps.now, *write.over))
@@ -196,8 +205,12 @@ class _Chunker:
     def _read(self, read: Value, value_of: Callable[[Column], Value | None]) -> Value:
         """A read at each step of the chunk, given what each column comes to."""
         steps, matrix, parts = self.steps, self.reads[read], []
-        own = dict(matrix.writes)
+        own, queries = dict(matrix.writes), {z: m.mul(*gate) for z, gate in matrix.fixed.items()}
         if matrix.gate:
+            for z, gate in self.fixed.items():
+                so_far = m.decay(steps.stepped(self.gate), steps.stepped(gate), over=(steps.now,))
+                query = matrix.gate.keyed * (matrix.gate.plain * so_far)
+                queries[z] = queries[z] + query if z in queries else query
             before = Gate(*(steps.decay(gate, self.first) for gate in self.gates))
             query, scale = matrix.gate.keyed * before.keyed, matrix.gate.plain * before.plain
             # Within the query, a scale gets its gradient from the query's, with no other product.
@@ -217,7 +230,7 @@ class _Chunker:
             if value := value_of(column):
                 score = self._own_score(write)
                 parts.append(_contracted(score, _bound(value, write), _primed(write.over)))
-        return self._added(parts)
+        return self._added(parts + [m.sum(q * z, over=(self.key,)) for z, q in queries.items()])
 
     def _scores(self, matrix: Matrix, write: Outer, own: Outer | None = None) -> Value:
         """How much a read takes from the column that each earlier step wrote under a key, and by

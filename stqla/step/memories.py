@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from stqla.analysis.memory import Column, Forms, Gate, Matrix, NotAMemory, Outer
 from stqla.graphs import postorder, reachable
 from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program
-from stqla.step.value import Label, Shape, Value, count, m
+from stqla.step.value import Axis, Label, Shape, Value, count, m
 
 
 class Spelling(NamedTuple):
@@ -37,6 +38,9 @@ class Spelling(NamedTuple):
         keyed = [write.key for each in matrices for write in each.writes]
         keyed += [write.outside for each in matrices for write in each.writes if write.outside]
         keyed += [each.gate.keyed for each in matrices if each.gate]
+        if any(each.fixed for each in matrices):  # All of a gate then joins the query.
+            gates = (gate for each in matrices for gate in (each.gate, *each.fixed.values()))
+            keyed += [factor for gate in gates for factor in gate or ()]
         taken = {*key, *(axis for each in keyed for axis in each.axes)}
         return tuple(axis for axis in state.axes if axis not in taken)
 
@@ -49,9 +53,14 @@ class LinearMemory:
     moving: list[Value]  # its loop, the matrices that are made from it, and the reads of those
     # More that counts as the loop's own work, such as keys whose scalar factors can join columns.
     opened: frozenset[Value] = frozenset()
+    keeps_weights: bool = False  # whether those as large as the state count as fixed matrices
+
+    def is_fixed(self, value: Value) -> bool:
+        return self.keeps_weights and not value.varies and _covers(value, self.state)
 
     def spelled(self, lead: Shape = ()) -> Spelling:
-        """The stand-ins have the `lead` axes first. Raises `NotAMemory` if there is no spelling."""
+        """The stand-ins have the `lead` axes first, but for those of fixed matrices. Raises
+        `NotAMemory` if there is no spelling."""
         real, inputs = self.state.dtype, dict[Value, Value]()
         spelled: dict[Value, Value] = {}
 
@@ -67,12 +76,12 @@ class LinearMemory:
                     spelled[value] = args[0] if value.op == "spread" else m.apply(value.op, *args)
                 else:
                     label = Label("named", str(len(inputs)))
-                    stand_in = Value("input", (), lead + value.axes, real, label=label)
-                    spelled[value] = inputs[value] = stand_in
+                    axes = value.axes if self.is_fixed(value) else lead + value.axes
+                    spelled[value] = inputs[value] = Value("input", (), axes, real, label=label)
             return spelled[root]
 
-        one = m.number(1, real)
-        forms = Forms(self.state, self.key, self.moving, lambda value: value.args, leaf, one)
+        one, operands = m.number(1, real), attrgetter("args")
+        forms = Forms(self.state, self.key, self.moving, operands, leaf, one, self.is_fixed)
         step = _lean(forms.matrix(self.next), self.key, one)
         reads = {read: _lean(matrix, self.key, one) for read, matrix in forms.reads.items()}
         return Spelling(inputs, {*forms.forms, *self.opened}, step, reads)
@@ -121,17 +130,26 @@ class Survey:
         return [value for value in self.users[state] if set(value.over) & set(state.axes)]
 
     def key(self, state: Value) -> Shape:
-        """The axes that all reads sum along, but for heads, which both sides of a write have."""
+        """The axes that all reads sum along, but for heads, which both sides of a write have.
+        Reads that follow the loop may also sum along columns, and that is left for later."""
         reads = self.reads(state)
-        summed = tuple(axis for axis in state.axes if all(axis in read.over for read in reads))
+        key = tuple(axis for axis in state.axes if all(axis in read.over for read in reads))
 
         def matrices(value: Value) -> list[Value]:
             return [arg for arg in value.args if _covers(arg, state)]
 
-        terms = postorder([self.nexts[state]], matrices) if summed[1:] else []
-        outers = [term for term in terms if term.op == "mul" and not matrices(term)]
-        heads = {a for term in outers for a in term.args[0].axes if a in term.args[1].axes}
-        return tuple(axis for axis in summed if axis not in heads) or summed
+        def without(axes: set[Axis]) -> Shape:
+            return tuple(axis for axis in key if axis not in axes) or key
+
+        terms = postorder([self.nexts[state]], matrices) if key[1:] else []
+        outers = [term.args for term in terms if term.op == "mul" and not matrices(term)]
+        key = without({axis for a, b in outers for axis in a.axes if axis in b.axes})
+        if key[1:] and set(reads).isdisjoint(self.loops[state]):
+            queries = (arg for read in reads for arg in read.args if not _covers(arg, state))
+            key = without(set(key).difference(*(query.axes for query in queries)))
+            rest, sides = set(state.axes) - set(key), [side for pair in outers for side in pair]
+            key = without({axis for side in sides if rest <= set(side.axes) for axis in side.axes})
+        return key
 
     def memory(self, state: Value) -> LinearMemory:
         """Raises `NotAMemory` unless the state is one, all of whose columns share their keys."""
@@ -140,14 +158,17 @@ class Survey:
         if not (self.reads(state) and (key := self.key(state))):
             raise NotAMemory(state, "is not read by sums along one key")
         moving = sorted({*self.loops[state], *self.users[state]}, key=self.position.__getitem__)
-        memory = LinearMemory(state, self.nexts[state], key, moving)
-        memory = replace(memory, opened=_worth_opening(memory.spelled().inputs, key, {*moving}))
-        spelling = memory.spelled()
-        if not spelling.step.gate:
-            raise NotAMemory(state, "keeps nothing of its last value")
-        if not spelling.columns(state, key):
-            raise NotAMemory(state, "has no columns that share their keys and gates")
-        return memory
+        # A weight that is an outer product costs less as one more write than as a fixed matrix.
+        for keeps_weights in (False,):
+            memory = LinearMemory(state, self.nexts[state], key, moving, frozenset(), keeps_weights)
+            inputs = [value for value in memory.spelled().inputs if not memory.is_fixed(value)]
+            memory = replace(memory, opened=_worth_opening(inputs, key, {*moving}))
+            spelling = memory.spelled()
+            if not spelling.step.gate:
+                raise NotAMemory(state, "keeps nothing of its last value")
+            if spelling.columns(state, key):
+                return memory
+        raise NotAMemory(state, "has no columns that share their keys and gates")
 
     def fused(self, memory: LinearMemory) -> LinearMemory:
         """With the work that lies between the caller's inputs and the loop, and serves no other."""
@@ -219,9 +240,9 @@ def _lean(matrix: Matrix, key: Shape, one: Value) -> Matrix:
             term = coefficient * scale
             total[read] = total[read] + term if read in total else term
     if not matrix.gate:
-        return Matrix(None, dict(writes))
+        return replace(matrix, writes=dict(writes))
     keyed, scale = _factored(matrix.gate.keyed, key, one)
-    return Matrix(Gate(keyed, matrix.gate.plain * scale), dict(writes))
+    return Matrix(Gate(keyed, matrix.gate.plain * scale), dict(writes), matrix.fixed)
 
 
 def _factored(product: Value, key: Shape, one: Value) -> Gate:

@@ -23,7 +23,7 @@ class Head:
     def __init__(self, chunked: Chunked) -> None:
         self.chunked, self.key, self.steps = chunked, chunked.key, chunked.steps
         whole, others = chunked.program, [a for a in chunked.state.axes if a != chunked.key]
-        keyed = {a for v in whole.inputs if self.key in v.axes for a in v.axes}
+        keyed = {a for v in whole.inputs if {self.key, self.steps.now} <= {*v.axes} for a in v.axes}
         gated = {a for v in whole.values if v.op == "decay" for a in v.args[0].axes}
         # Products pay best along an axis whose entries share their keys and their gates.
         self.columns = max(others, key=lambda a: (a not in keyed, a not in gated, a.size))

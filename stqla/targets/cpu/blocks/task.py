@@ -17,7 +17,7 @@ from stqla.schedule.signature import BYTES, Role
 from stqla.step.adjoint import carried_gradient
 from stqla.step.chunk import adjoint_of
 from stqla.step.program import Program
-from stqla.step.value import Axis, Value, m
+from stqla.step.value import Axis, Value, m, stand_in
 from stqla.targets.cpu.blocks.head import Head
 from stqla.targets.cpu.blocks.jobs import BlockWriter, Update
 from stqla.targets.cpu.blocks.strided import BlockKernel, Strided, add_up, copy
@@ -25,16 +25,21 @@ from stqla.targets.cpu.share import Share
 
 
 class ChunkWriter:
-    """A stage holds flags, for its row and each task, then the state, then each step's parts."""
+    """A stage holds flags, for its row and each task, then the matrices that are carried, then
+    each step's parts."""
 
     def __init__(self, chunks: Chunks) -> None:
         self.chunks, self.head = chunks, Head(chunks.chunked)
         head, self.real = self.head, chunks.chunked.program.real
-        flag_bytes = aligned((1 + head.count) * BYTES[self.real])
-        self.staged = Ref(
-            Role.SCRATCH, (*head.heads, head.key, head.columns), self.real, flag_bytes
-        )
-        self.state_bytes, self.step_bytes = flag_bytes + aligned(self.staged.row_bytes), 0
+        # The gradient of each fixed matrix, by its position, is carried as the state is.
+        gradients = enumerate(chunks.gradients)
+        self.totals = {i: ref for i, ref in gradients if ref and chunks.chunked.is_fixed(i)}
+        self.state_bytes, self.step_bytes = aligned((1 + head.count) * BYTES[self.real]), 0
+        self.staged: dict[Ref, Ref] = {}  # by the places that they go to
+        for final in filter(None, [chunks.final, *self.totals.values()]):
+            axes = (*head.heads, head.key, head.columns)
+            self.staged[final] = Ref(Role.SCRATCH, axes, self.real, self.state_bytes)
+            self.state_bytes += aligned(self.staged[final].row_bytes)
         self.parts: dict[int, Ref] = {}  # by the position of their input
         for i, ref in enumerate(chunks.gradients):
             if ref and (sharing := head.sharing(chunks.chunked.inputs[i])):
@@ -69,9 +74,10 @@ class ChunkWriter:
 
     def commit(self, share: Share) -> None:
         k, window = share.k, share.window
-        for task in self._tasks(share) if self.chunks.final else ():
+        for task in self._tasks(share) if self.staged else ():
             with k.when(k.eq(self.failed(share, task.row), 0)):
-                copy(k, task.staged(), task.block(self.chunks.final, window.start))
+                for final in self.staged:
+                    copy(k, task.staged(final), task.block(final, window.start))
         steps = window.stop - window.start
         for place, parts in self.parts.items():
             with k.loop(*share.part(share.rows * steps)) as i:
@@ -106,8 +112,8 @@ class _Task:
         address = self.share.row(ref, self.share.window, step, self.row)
         return self._own(Strided.of(address, replace(ref, offset=0)))
 
-    def staged(self) -> Strided:
-        ref = self.owner.staged
+    def staged(self, final: Ref) -> Strided:
+        ref = self.owner.staged[final]
         return self._own(Strided.of(self.share.stage(self.row) + ref.slot, ref))
 
     def _own(self, whole: Strided) -> Strided:
@@ -118,6 +124,8 @@ class _Task:
     def _chunk(self, ref: Ref | None, step: Reg, lead: int = 0) -> Strided:
         """The task's share of a chunk's rows. Those `lead` steps on are needed next."""
         assert ref
+        if ref.is_fixed:
+            return self.block(ref, step)
         block, stride = self.block(ref, step), self.share.strides(ref)[0]
         lead = (lead or self.now.size) * (-1 if self.share.plan.backwards else 1)
         strides = {self.now: stride, **block.strides}
@@ -150,32 +158,33 @@ class _Task:
     # Time
 
     def run(self, writer: BlockWriter) -> None:
-        k, past = self.k, self.head.state
-        state = writer.reserve(past)
+        k, past, chunks = self.k, self.head.state, self.chunks
+        held = {final: writer.reserve(past) for final in self.owner.staged}
         writer.begin_check()
-        if self.chunks.initial:
-            self._begin(writer, state)
-        (self._backward if self.share.plan.backwards else self._forward)(writer, state)
-        if self.chunks.initial:  # Whatever was not finite in a state stays so.
-            writer.write({past: state}, checked=[past])
-            copy(writer.k, state, self.staged())
+        for final, block in held.items():
+            self._begin(writer, block, chunks.initial if final == chunks.final else None, final)
+        (self._backward if self.share.plan.backwards else self._forward)(writer, held)
+        for final, block in held.items():  # Whatever was not finite in them stays so.
+            writer.write({past: block}, checked=[past])
+            copy(k, block, self.staged(final))
         k.store(writer.found_trouble(), self.share.stage(self.row), 1 + self.number, k.real)
 
-    def _begin(self, writer: BlockWriter, state: Strided) -> None:
+    def _begin(self, writer: BlockWriter, block: Strided, initial: Ref | None, final: Ref) -> None:
         """A later window goes on from where the one before left off."""
-        k, share, chunks, past = writer.k, self.share, self.chunks, self.head.state
-        assert chunks.initial
+        k, share, past = self.k, self.share, self.head.state
         opens, start = k.cast(share.opens(share.window), "int"), share.window.start
-        given = share[Field("given", chunks.initial.slot)]
+        given = share[Field("given", initial.slot)] if initial else k.integer(0)
         with k.when(k.eq(opens, 0)):
-            copy(k, self.block(chunks.final, start), state)
-        with k.when(opens, given):
-            copy(k, self.block(chunks.initial, start), state)
+            copy(k, self.block(final, start), block)
+        if initial:
+            with k.when(opens, given):
+                copy(k, self.block(initial, start), block)
         with k.when(opens, k.eq(given, 0)):
-            writer.write({}, update=Update(m.spread(m.number(0, past.dtype), past.axes), state))
+            writer.write({}, update=Update(m.spread(m.number(0, past.dtype), past.axes), block))
 
-    def _forward(self, writer: BlockWriter, state: Strided) -> None:
+    def _forward(self, writer: BlockWriter, held: dict[Ref, Strided]) -> None:
         k, head, chunks, window = writer.k, self.head, self.chunks, self.share.window
+        (state,) = held.values()
         with k.loop(window.start, window.stop, self.now.size) as step:
             if chunks.checkpoint:
                 with k.when(k.eq(step % self.interval, 0)):
@@ -187,7 +196,7 @@ class _Task:
             blocks = self._inputs(head.program, chunks.inputs, step) | {head.state: state}
             writer.write(blocks, results, update, [value for value, _ in results])
 
-    def _backward(self, writer: BlockWriter, gradient: Strided) -> None:
+    def _backward(self, writer: BlockWriter, held: dict[Ref, Strided]) -> None:
         """For each interval, last to first, it replays the state before each chunk onto a tape."""
         k, head, chunks, window = writer.k, self.head, self.chunks, self.share.window
         seeded, wanted = (
@@ -199,10 +208,17 @@ class _Task:
         carried, size = carried_gradient(head.state), self.now.size
         taped = Axis("#taped", self.interval // size)
         tape = writer.reserve(head.state, taped)
+        states = {carried: held[chunks.final]} if chunks.final else {}
+        carry = Update(adjoint.states[carried], states[carried]) if chunks.final else None
+        gradients, sums = {int(name): value for name, value in adjoint.outputs.items()}, []
+        for place, ref in self.owner.totals.items():
+            so_far = stand_in("past", f"total {place}", head.state)
+            states[so_far] = held[ref]
+            sums.append((so_far + gradients.pop(place), held[ref]))
 
         def blocks(start: Reg, i: Reg, lead: int = 0) -> dict[Value, Strided]:
-            states = {head.state: _nth(tape, taped, i), carried: gradient}
-            return self._inputs(adjoint, refs, start + i * size, lead) | states
+            inputs = self._inputs(adjoint, refs, start + i * size, lead)
+            return inputs | states | {head.state: _nth(tape, taped, i)}
 
         intervals = (window.stop - window.start + (self.interval - 1)) // self.interval
         with k.loop(0, intervals) as done:
@@ -217,10 +233,8 @@ class _Task:
                 i = count - 1 - later
                 if adjoint.replayed:
                     self._expect_checkpoint(writer, start + i * size)
-                places = (self._gradient(int(name), start + i * size) for name in adjoint.outputs)
-                results = zip(adjoint.outputs.values(), places, strict=True)
-                carry = Update(adjoint.states[carried], gradient) if chunks.initial else None
-                writer.write(blocks(start, i), results, carry, adjoint.outputs.values())
+                results = [(g, self._gradient(at, start + i * size)) for at, g in gradients.items()]
+                writer.write(blocks(start, i), results + sums, carry, gradients.values())
 
 
 def _nth(blocks: Strided, axis: Axis, index: Operand) -> Strided:
