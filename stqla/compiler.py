@@ -20,8 +20,8 @@ from stqla.step.static import add_up_held, cut
 from stqla.step.verify import verify
 
 
-class Target(Protocol):
-    """What a target's folder provides."""
+class CodeGenerator(Protocol):
+    """What it takes to build a program."""
 
     def identity(self) -> str:
         """All that shapes its code, apart from the program and stqla's own source."""
@@ -33,6 +33,10 @@ class Target(Protocol):
 
     def generate(self, plan: Plan) -> Any:
         """Code for its launcher, as plain data."""
+
+
+class Target(CodeGenerator, Protocol):
+    """What a target's folder provides."""
 
     def source(self, plans: dict[str, Plan]) -> str:
         """The same code as one readable file."""
@@ -80,7 +84,7 @@ def _padded(program: Program, lowering: Lowering) -> Program:
     return verify(mask_padding(program)) if lowering.options.lengths else program
 
 
-def plan(program: Program, target: Target, task: Task) -> Plan:
+def plan(program: Program, target: CodeGenerator, task: Task) -> Plan:
     program = verify(target.prepare(program))
     hardware = target.hardware(program)
     program, loops = enclose(program, hardware.chunker)
@@ -104,7 +108,7 @@ def schedules(program: Program, target: Target) -> dict[str, LoopSchedule]:
     return found
 
 
-def build(program: Program, target: Target, task: Task) -> Executable:
+def build(program: Program, target: CodeGenerator, task: Task) -> Executable:
     """Equal arguments give the same bytes in any process, so they are kept on disk."""
 
     def generate() -> bytes:

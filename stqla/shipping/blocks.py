@@ -77,5 +77,5 @@ def checked_block(
 
 def is_readable_array(x: np.ndarray, features: int) -> bool:
     """Kernels take any strides but in those last dimensions, which must have no gaps."""
-    first = (0,) * (x.ndim - features)
-    return x.flags.aligned and (not x.size or x[(*first, ...)].flags.c_contiguous)
+    first = (slice(1),) * (x.ndim - features)
+    return x.flags.aligned and x[first].flags.c_contiguous

@@ -101,7 +101,7 @@ class StreamMemory:
                 if port.role is Role.STATE or port.name in frozen.opened.lines:
                     places[slot] = self.state.place(port.name)
                 elif port.name in self._held:
-                    places[slot] = Strided(0, *port.shape, self._held[port.name].ctypes.data)
+                    places[slot] = Strided(0, port.shape[0], self._held[port.name].ctypes.data)
                 elif port.role is Role.SEQUENCE:
                     passed.append((slot, port.name))
                     if slot < len(code.signature.reads):

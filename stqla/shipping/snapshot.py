@@ -139,7 +139,8 @@ def _check_shippable(module: Recurrent) -> None:
 @torch.no_grad()
 def _parameters(module: Recurrent, leaves: tuple[Value, ...]) -> dict[Value, Tensor]:
     """Copies of the weights that a call in `eval()` would use, in which `spectral_norm` rests."""
-    modes, tensors = {each: each.training for each in module.modules()}, []
+    modes = {each: each.training for each in module.modules()}
+    tensors: list[Tensor] = []
     try:
         module.eval()
         for layer in module._layers():

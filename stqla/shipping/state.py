@@ -6,12 +6,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import as_strided
 
 from stqla.schedule.signature import Role, Signature
 from stqla.shipping.snapshot import Snapshot
-from stqla.targets.binder import FLOATS, expect
+from stqla.targets.binder import FLOATS, expect, expect_dense
 from stqla.targets.cpu.frozen.launcher import Strided, aligned_bytes
 from stqla.targets.cpu.frozen.lines import Opened, capacity
 from stqla.targets.cpu.frozen.matrices import WORD
@@ -27,11 +26,11 @@ class StreamState:
     """
 
     def __init__(self, shot: Snapshot, opened: Opened, signature: Signature, batch: int) -> None:
-        self._starts, self._masks, self._homes = shot.state, shot.masks, opened.homes
-        self._lines, self.clock = opened.lines, array("q", [0])
-        self._waiting = (
-            {key: np.ones(batch, bool) for key in shot.start.outputs} if shot.start else {}
-        )
+        self._homes, self._lines, self.clock = opened.homes, opened.lines, array("q", [0])
+        self._shapes = {key: start.shape for key, start in shot.state.items()} | shot.masks
+        late = shot.start.outputs if shot.start else {}
+        self._waiting = {key: np.ones(batch, bool) for key in late}
+        self._starts = shot.state | {key: np.float32(np.nan) for key in late}
         shapes = {p.name: (batch, *p.shape) for p in signature.reads if p.role is Role.STATE}
         for port in (port for port in signature.reads if port.name in self._lines):
             shapes[port.name] = (capacity(self._lines[port.name]), batch, *port.shape)
@@ -45,8 +44,7 @@ class StreamState:
 
     def read(self, rows: np.ndarray) -> Entries:
         """It lacks the entries that wait in all of the rows, as `initial_state` does."""
-        shapes = {key: start.shape for key, start in self._starts.items()} | self._masks
-        entries = {key: np.zeros((len(rows), *shape), np.float32) for key, shape in shapes.items()}
+        entries = {key: np.zeros((len(rows), *s), np.float32) for key, s in self._shapes.items()}
         for part, memory, index in self._parts(entries, rows):
             part[...] = memory[index].reshape(part.shape)
         for key, waits in self._waiting.items():
@@ -73,19 +71,19 @@ class StreamState:
             waits[:] = False  # A start may well be NaN.
 
     def checked(self, state: Mapping[str, Any], lead: tuple[int, ...]) -> Entries:
-        """Every entry, from a state of the module's whose tensors start with these dimensions."""
+        """Every entry, from a state of the module's whose tensors start with these dimensions.
+        Those of a single row may lack them."""
         if not isinstance(state, Mapping):
             raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
-        starts = {
-            k: np.full_like(s, np.nan) if k in self._waiting else s for k, s in self._starts.items()
-        }
-        shapes = {key: start.shape for key, start in starts.items()} | self._masks
-        entries = {key: np.broadcast_to(s, (prod(lead), *s.shape)) for key, s in starts.items()}
+        shapes, count = self._shapes, prod(lead)
+        entries = {k: np.broadcast_to(s, (count, *shapes[k])) for k, s in self._starts.items()}
         for key, entry in state.items():
             if key not in shapes:
                 raise ValueError(f"unknown state {key!r}: expected {sorted(shapes)}")
-            device = getattr(entry, "device", torch.device("cpu"))
-            entry = expect(entry, f"state {key!r}", (*lead, *shapes[key]), FLOATS, device)
+            entry = expect_dense(entry, f"state {key!r}")
+            is_unbatched = count == 1 and entry.shape == shapes[key]
+            shape = shapes[key] if is_unbatched else lead + shapes[key]
+            expect(entry, f"state {key!r}", shape, FLOATS, entry.device)
             if key in entries:
                 entries[key] = entry.float().numpy(force=True).reshape(entries[key].shape)
         return entries

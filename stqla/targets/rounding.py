@@ -12,7 +12,7 @@ LEVELS = 127  # of int8, on each side of 0
 
 def bfloat16_bits(matrix: np.ndarray) -> np.ndarray:
     """The upper halves of float32 numbers, rounded to nearest, as uint16."""
-    return torch.tensor(matrix).bfloat16().view(torch.uint16).numpy()
+    return torch.tensor(matrix, device="cpu").bfloat16().view(torch.uint16).numpy()
 
 
 def quantised(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -191,6 +191,8 @@ def test_converted_modules_keep_their_form_of_state():
     stream.reset()
     stream.state = state
     close(stream(x[0]), lstm(x, state)[0][0])
+    stream.state = state = lstm(x[0])[1]
+    close(stream(x[0]), lstm(x[0], state)[0])
 
 
 def test_ports_keep_their_axes():

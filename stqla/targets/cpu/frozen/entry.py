@@ -93,7 +93,7 @@ def make_entry(
     def described(field: int, view: memoryview) -> list[int]:
         return [field, view.ndim, listed([*(view.shape or ()), *(view.strides or ())])]
 
-    head = _TableHead(
+    head = [
         *map(held, (None, tuple, np.ndarray, np.empty, lock.acquire, lock.release)),
         *(address_of(clock[0]), *clock[1:]),
         len(inputs),
@@ -102,8 +102,8 @@ def make_entry(
         listed([word for field, shape in outputs for word in (field, held((shape, FLOAT32)))]),
         len(runs),
         listed([word for function, fields in runs for word in (function, address_of(fields))]),
-    )
-    return _maker()((listed(head), kept))
+    ]
+    return _maker()((listed(_TableHead._make(head)), kept))
 
 
 def address_of(words: array) -> int:

@@ -9,7 +9,7 @@ from stqla.targets.cpu.assembly import Assembly, suffix, type_of, vector_of
 from stqla.targets.cpu.processor import Processor
 
 # LLVM does not always list the dot product among the features of the ARM cores that have it.
-DOT_ARM_CORES = ("apple-m", "neoverse-")
+DOT_ARM_CORES = ("apple-m", "neoverse-", "cortex-a76", "cortex-a78", "cortex-x")
 
 
 class ByteDot(NamedTuple):

@@ -43,12 +43,12 @@ class FrozenProducts(ProductWriter):
         self.format, self.fields = format, stream_fields(plan.signature)
         self.matrices: dict[int, PackedMatrix] = {}
         self.kernels: dict[tuple, Kernel] = {}
-        self.taken: list[Products] = []  # Any other pass is part of a fused loop.
+        self.taken: set[Product] = set()  # Any other is part of a fused loop.
         self.matrix_bytes = 0
 
     def products(self, share: Share, products: Products) -> None:
         """Those with one operand go together, but no two that add to the same result."""
-        self.taken.append(products)
+        self.taken.update(products.each)
         turns: Counter[Ref] = Counter()
         groups = defaultdict(list)
         for p in products.each:
@@ -88,7 +88,7 @@ class FrozenProducts(ProductWriter):
         def multiply(p: Product) -> None:
             _, offset, layout = self._matrix(p)
             locate(results, p.result, p.height)
-            name = self._function("product", layout, self._product)
+            name = self._function("product", layout, self._write_product)
             panels = at + offset + block * layout.nbytes
             k.call(name, count, operands.address(), results.address(), panels, p.adds, backwards)
 
@@ -127,7 +127,7 @@ class FrozenProducts(ProductWriter):
             write(k, layout, *sizes)
         return self.kernels[key].name
 
-    def _product(self, k: Kernel, layout: Float32Matrix) -> None:
+    def _write_product(self, k: Kernel, layout: Float32Matrix) -> None:
         """A *band* is as many panels as a single row of operands takes at once."""
         count, operands, results, panels, adds, backwards = k.declare(
             "count", "operands", "results", "panels", "adds", "backwards"
@@ -137,15 +137,15 @@ class FrozenProducts(ProductWriter):
         even = count - count % 2
 
         def run(start: Reg, height: int) -> None:
-            for rows, width, ends in (
-                (layout.tallest, layout.panel, (0, tall)),
-                (2, band // 2, (tall, even)),
-                (1, band, (even, count)),
+            for rows, width, first, last in (
+                (layout.tallest, layout.panel, 0, tall),
+                (2, band // 2, tall, even),
+                (1, band, even, count),
             ):
                 for offset in range(0, height, width):
                     name = self._function("tile", layout, _tile, rows, min(width, height - offset))
                     own = panels + (start + offset) // layout.panel * layout.panel_bytes
-                    with k.loop(*ends, rows) as i:
+                    with k.loop(first, last, rows) as i:
                         tables = operands + i * ADDRESS, results + i * ADDRESS
                         k.call(name, *tables, own, start + offset, adds)
 

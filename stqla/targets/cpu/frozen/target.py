@@ -12,7 +12,8 @@ from stqla.targets.cpu.jit import compile_objects
 from stqla.targets.rounding import Format
 
 PIECES = "pieces"
-FUSED_ROWS, FUSED_BYTES = 1, 1 << 17
+# A single row gains from a fused loop whose weights are up to this size.
+FUSED_BYTES = 1 << 17
 
 
 class StreamCode(NamedTuple):
@@ -31,7 +32,7 @@ class FrozenTarget(NamedTuple):
     @classmethod
     def suiting(cls, batch: int, format: Format, lines: dict[str, int]) -> "FrozenTarget":
         """A fused loop takes one row at a time, and reads only float32."""
-        is_far = batch <= FUSED_ROWS and format == "float32"
+        is_far = batch == 1 and format == "float32"
         return cls(format, lines, FUSED_BYTES if is_far else NEAR_BYTES)
 
     def identity(self) -> str:
@@ -52,7 +53,7 @@ class FrozenTarget(NamedTuple):
         objects.files.extend(compile_objects(kernels) if kernels else [])
         entry = PIECES if self.lines else cpu.ENTRY
         passes = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Products))
-        fused = {p.matrix.slot for each in passes if each not in products.taken for p in each.each}
+        fused = {p.matrix.slot for each in passes for p in each.each if p not in products.taken}
         replaced = [slot for slot in products.matrices if slot not in fused]
         matrices = [*products.matrices.values()]
         return StreamCode(objects, entry, matrices, products.matrix_bytes, replaced)
