@@ -161,8 +161,10 @@ def expect_dense(tensor: object, what: str) -> Tensor:
 
 def expect_memory(tensor: Tensor, what: str) -> None:
     """A storage can be freed or cut short while its tensors keep their shapes, as FSDP's are."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    reach = tensor.numel()
+    if not tensor.is_contiguous():
+        reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach) * tensor.itemsize
     if tensor.numel() and (held := tensor.untyped_storage().nbytes()) < needed:
         raise ValueError(f"expected {what} to have a storage of {needed} bytes, but it has {held}")
 

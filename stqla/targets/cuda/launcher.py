@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import cached_property
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -63,7 +62,8 @@ class CudaCall(Call):
         self._chunks: dict[tuple, Chunk] = {}
 
     def allocate(self) -> list[Tensor]:
-        return [*starmap(self._empty, self.results)]
+        empty, device = torch.empty_strided, self.device
+        return [empty(shape, strides, dtype=d, device=device) for shape, strides, d in self.results]
 
     def can_read(self, slot: int, tensor: Tensor) -> bool:
         source, port = self.code.source, self.signature.reads[slot]
@@ -128,9 +128,5 @@ class CudaCall(Call):
         self._chunks[key].run(tensors)
 
     def _copy(self, slot: int, tensor: Tensor) -> Tensor:
-        return self._empty(*self.fresh(self.signature.reads[slot])).copy_(tensor)
-
-    def _empty(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        shape, strides, dtype = self.fresh(self.signature.reads[slot])
+        return tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from operator import gt
 from typing import NamedTuple
 
 from stqla.targets.cuda.device import Device, Function
@@ -45,17 +46,17 @@ class Script:
     """It never changes, so any threads may run it at once."""
 
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
-        table, most = array("q", [device.context, len(launches), 0]), 0
+        table, most = [device.context, len(launches), 0], 0
         for function, blocks, arguments in launches:
-            if any(n > limit for n, limit in zip(blocks, MOST_BLOCKS, strict=True)):
+            if any(map(gt, blocks, MOST_BLOCKS)):
                 raise ValueError(f"a grid of {blocks} blocks is too large for {device.device}")
             count = max(len(arguments), function.parameters)
-            table.extend([function.handle, *blocks, function.threads, function.shared_bytes, count])
+            table += function.handle, *blocks, function.threads, function.shared_bytes, count
             for argument in [*arguments, *[0] * (count - len(arguments))]:
-                table.extend(argument if isinstance(argument, Relative) else (0, argument))
+                table += argument if isinstance(argument, Relative) else (0, argument)
             most = max(most, count)
         table[2] = most
-        self.device, self._table = device, table.tobytes()
+        self.device, self._table = device, array("q", table).tobytes()
 
     def __call__(self, bases: bytes = NO_BASES, steps: range = ONCE) -> None:
         """Makes all the launches for each step in turn, on PyTorch's current stream."""

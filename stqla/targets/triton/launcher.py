@@ -1,6 +1,7 @@
 """Compiles a chunk program's Triton kernels for a device, and launches them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from stqla.schedule.signature import BYTES
 from stqla.step.value import DType
 from stqla.targets.cuda.device import Device, Function
-from stqla.targets.cuda.script import Launch, Script
+from stqla.targets.cuda.script import Launch, Script, bases_of, within
 from stqla.targets.triton import jit
 from stqla.targets.triton.batched import Invocation, Located
 from stqla.targets.triton.jit import POINTERS, VECTOR, Formal, Setting
@@ -22,6 +23,7 @@ from stqla.targets.triton.work import Work
 TALL = 64
 TALL_SETTINGS = (Setting(8, 2), Setting(8, 1))
 SHORT_SETTINGS = (Setting(4, 2), Setting(8, 2), Setting(4, 1))
+RECENT_SCRIPTS = 64  # for as many shapes
 
 
 class DeviceLimits(NamedTuple):
@@ -47,6 +49,7 @@ class TritonKernels:
             for ref, _ in work.streams
         )
         self._loaded: dict[Flavour, list[tuple[TileKernel, Function]]] = {}
+        self._script = lru_cache(RECENT_SCRIPTS)(self._write_script)
 
     def flavour(self, places: Sequence[Located]) -> Flavour:
         aligned = [
@@ -75,20 +78,31 @@ class TritonKernels:
     def run(
         self, device: Device, flavour: Flavour, places: Sequence[Located], call: Invocation
     ) -> None:
+        strides = tuple((place.tick, place.row) for place in places)
+        script, size = self._script(device, flavour, strides, call.steps, call.batch, call.given)
+        memory = torch.empty(size, dtype=torch.uint8, device=call.alarms.device)
+        script(bases_of(call.alarms.data_ptr(), memory.data_ptr(), *(p.address for p in places)))
+
+    def _write_script(
+        self,
+        device: Device,
+        flavour: Flavour,
+        strides: tuple[tuple[int, int], ...],
+        steps: int,
+        batch: int,
+        given: bool,
+    ) -> tuple[Script, int]:
+        """It runs on the alarms, a working memory of that many bytes, and the streams."""
         if flavour not in self._loaded:
             fitted = [self.fitted(cuts, flavour) for cuts in self.source.kernels]
             self._loaded[flavour] = [(kernel, device.load_triton(each)) for kernel, each in fitted]
-
-        chunks = -(-call.steps // self.work.now.size)
-        sizes = [call.batch * chunks * n * BYTES[dtype] for dtype, n in self.source.working.items()]
-        memory = torch.empty(sum(sizes), dtype=torch.uint8, device=call.alarms.device)
-        buffers = [(place.address, place.tick, place.row) for place in places]
-        for n, tick in enumerate(self.source.working.values()):
-            buffers.append((memory.data_ptr() + sum(sizes[:n]), tick, tick * chunks))
-        header = call.alarms.data_ptr(), call.steps, int(call.given)
-        launches = []
+        chunks, size, launches = -(-steps // self.work.now.size), 0, []
+        buffers = [(within(2 + n), tick, row) for n, (tick, row) in enumerate(strides)]
+        for dtype, tick in self.source.working.items():
+            buffers.append((within(1, size), tick, tick * chunks))
+            size += batch * chunks * tick * BYTES[dtype]
         for kernel, function in self._loaded[flavour]:
-            blocks = kernel.blocks * call.batch * (1 if kernel.is_sequential else chunks)
+            blocks = kernel.blocks * batch * (1 if kernel.is_sequential else chunks)
             arguments = [number for n in kernel.buffers for number in buffers[n]]
-            launches.append(Launch(function, (blocks, 1), [*header, *arguments]))
-        Script(device, launches)()
+            launches.append(Launch(function, (blocks, 1), [within(0), steps, given, *arguments]))
+        return Script(device, launches), size
