@@ -10,7 +10,7 @@ import torch
 
 import stqla
 from stqla.runtime import routine
-from stqla.targets.cuda import chunk, device
+from stqla.targets.cuda import device, library
 from stqla.targets.triton import jit
 
 from .settings import timed
@@ -44,7 +44,7 @@ def idling(launch=None, multiply=lambda *_, beta: None):
         patch.dict(routine.DEVICES, cpu=routine.DEVICES["cuda"]),
         patch.dict(routine._routines, clear=True),
         patch.dict(routine._loaded, clear=True),
-        patch.dict(chunk._MULTIPLIERS, dict.fromkeys(chunk._MULTIPLIERS, multiply)),
+        patch.dict(library.MULTIPLIERS, dict.fromkeys(library.MULTIPLIERS, multiply)),
         patch.object(device, "Device", lambda _: IdleDevice(launch)),
         patch.object(device, "current_stream", lambda index: 0),
         patch.object(jit, "is_installed", lambda: False),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stqla
-from stqla.targets.cuda import chunk, nvrtc
+from stqla.targets.cuda import library, nvrtc
 from stqla.targets.cuda.device import Device
 from stqla.targets.cuda.driver import Launches
 from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
@@ -44,7 +44,7 @@ def products(monkeypatch):
     def count(*args, **options):
         seen["products"] += 1
 
-    monkeypatch.setitem(chunk._MULTIPLIERS, 2, count)
+    monkeypatch.setitem(library.MULTIPLIERS, 2, count)
     return seen
 
 
@@ -54,7 +54,7 @@ def test_a_warm_call_only_launches_and_a_new_shape_compiles_nothing(driver):
     driver.calls.clear()
     train(each, 70, 9)
     assert set(driver.calls) == {"cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"}
-    assert driver.calls.count("cuLaunchKernel") == 5
+    assert driver.calls.count("cuLaunchKernel") == 7
 
 
 def test_each_call_uses_the_stream_that_is_current(driver):

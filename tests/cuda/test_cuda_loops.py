@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, assume, given, settings
 
 import stqla
 from stqla.runtime.cuda import forcing
-from stqla.targets.cuda import chunk
+from stqla.targets.cuda import library
 from stqla.targets.cuda.dense import groups, printer
 from stqla.targets.triton import jit
 from stqla.testing import cells
@@ -182,7 +182,7 @@ def launches(driver, subject, steps, dtype, batch=4):
     with (
         interpreting(),
         patch("stqla.targets.triton.trust.agrees", lambda *_: True),
-        patch.dict(chunk._MULTIPLIERS, products),
+        patch.dict(library.MULTIPLIERS, products),
     ):
         results = subject(tensors)
         backpropagate(results, tensors, [result.detach() for result in results])

@@ -28,7 +28,6 @@ CASES = [
 # Where a width of 320 is not allowed, or means a matrix of that side in every row.
 WIDTHS = {"hbv": (3, 16), "kalman": (4, 8), "ltc": (32, 32), "mclstm": (32, 64)}
 WIDTHS["mamba2_grouped"] = 64, 64  # NVRTC is very slow on its many narrow heads at 320.
-SPILLING = ("mamba2_grouped", "s4d", "xlstm")
 
 
 @pytest.fixture(autouse=True)
@@ -47,8 +46,6 @@ def test_the_catalog_compiles_with_no_spills(name, capability, dtype, version):
     image, log = compile_for(text, capability, "--ptxas-options=--verbose", *fresh)
     assert image.startswith(b"\x7fELF")
     spills = re.findall(r"(\d+) bytes spill stores", log)
-    if name in SPILLING and set(spills) > {"0"}:
-        pytest.xfail(f"it spills up to {max(map(int, spills))} bytes")
     assert len(spills) >= text.count("__global__") and set(spills) == {"0"}, log
 
 

@@ -1,6 +1,7 @@
 """Launches that native code makes, and single steps, which need nothing else."""
 
 import sys
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -89,7 +90,7 @@ def test_a_step_packs_no_weights(driver, name, batch):
     with torch.no_grad():
         stqla.compile(name, 16, 16).step(torch.zeros(batch, 16))
     names = {launch.name.rstrip("0123456789") for launch in driver.launches}
-    assert "forward_pack" not in names and ("direct" in names) == (batch == 1)
+    assert "forward_pack" not in names and ("product" in names) == (batch == 1)
     assert driver.calls[::-1].index("cuCtxPushCurrent") > len(driver.launches) or batch > 1
 
 
@@ -103,12 +104,18 @@ def test_a_step_sees_weights_that_changed_unseen(device):
             torch.testing.assert_close(rnn.step(x), loop.step(x))
 
 
+@pytest.mark.parametrize("longest", [0, 100], ids=["library", "own"])
+def test_partial_gradients_are_added_up_either_way(device, longest):
+    with patch.object(direct, "SHORT_SUM", longest):
+        compare(subject("mingru", 5), 2, 37, torch.float32, False, device=device)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("small", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["tlstm", "gru", "norm in a dense loop", "slstm"])
 def test_one_step_with_its_gradients(device, name, dtype, small):
     each = subject(name, 40)
-    with patch.object(direct, "suits", direct.suits if small else lambda *_: False):
+    with nullcontext() if small else patch.multiple(direct, FEW_ROWS=0, SMALL_PRODUCT=0):
         for reverse in (False, True):
             compare(each, 1, 5, dtype, reverse, device=device)

@@ -10,9 +10,11 @@ import torch
 import stqla
 from stqla import compiler
 from stqla.compiler import Task
-from stqla.targets.cuda import target
+from stqla.targets.cuda import device, target
 from stqla.targets.cuda.driver import Twinned
+from stqla.targets.triton import jit
 from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
+from tests.cuda.driver import SCRATCH_PARAMETERS
 from tests.cuda.interpreter import require_triton
 from tests.cuda.memories import STRUCTURES, memory
 from tests.kernels.harness import Subject
@@ -87,6 +89,22 @@ def test_other_sizes_fit(name, keys, columns, dtype, limits):
     subject = memory(name, keys, columns, lengths=True, reset=True)
     sizes = [kernel.metadata.shared for _, kernel in compiled(subject, DTYPES[dtype], limits)]
     assert 0 < max(sizes) <= limits.shared_bytes
+
+
+def test_a_compiled_kernel_takes_what_the_launcher_gives(driver):
+    """Its own parameters come first, used or not, and then only addresses that may be null."""
+    require_triton()
+    text = """@triton.jit
+def put(place, unused, number, PRECISION: tl.constexpr):
+    tl.store(place, number)"""
+    formals = [jit.Formal("*i64", 16), jit.Formal("i64"), jit.Formal("i32")]
+    kernel = jit.compile_for(text, "put", formals, "tf32", jit.Setting(8, 1), 90)
+    widths = re.findall(r"\.param \.[ub](\d+)", kernel.asm["ptx"].partition(".entry put(")[2])
+    kernel.asm["cubin"] = b"put("  # The stand-in cannot read machine code.
+    function = device.Device(torch.device("cuda", 0)).load_triton(kernel)
+    assert widths[: function.parameters] == ["64", "64", "32", *["64"] * SCRATCH_PARAMETERS]
+    assert re.search(rf"\.reqntid {function.threads}\b", kernel.asm["ptx"])
+    assert kernel.metadata.num_ctas == 1 and driver.allowed == {function.handle: 0}
 
 
 def test_no_word_of_the_cell_reaches_the_source():

@@ -4,8 +4,7 @@ All that follows from the shapes and strides is worked out once, as a list of ac
 follow one another are a single action.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -14,15 +13,21 @@ from torch import Tensor
 
 from stqla.codegen.frame import Field
 from stqla.schedule.plan import Loop, unlooped
-from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
-from stqla.step.value import count
 from stqla.targets.binder import DTYPES, Call
-from stqla.targets.cuda import direct, frame
+from stqla.targets.cuda import frame, library
 from stqla.targets.cuda.device import Function
 from stqla.targets.cuda.driver import Dense, Launches, Twinned, leaves_of
-from stqla.targets.cuda.frame import ALARMS_AT, FIELDS_AT, HEADER, MAX_FIELDS, TABLE_AT
+from stqla.targets.cuda.frame import (
+    ALARMS_AT,
+    FIELDS_AT,
+    HEADER,
+    MAX_FIELDS,
+    SHARED_HEADER,
+    TABLE_AT,
+)
 from stqla.targets.cuda.grid import Forced, Grid, LoopWay
+from stqla.targets.cuda.library import Action
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.script import STEP, Argument, Launch, Script, bases_of, within
 from stqla.targets.cuda.views import View, Views
@@ -30,7 +35,6 @@ from stqla.targets.cuda.workspace import lay_out
 from stqla.targets.triton.batched import Invocation
 from stqla.targets.triton.runner import Runner
 
-Action = Callable[[list[Tensor], bytes], Any]  # It takes the memories, and their addresses.
 Parts = Iterator[Launch | Action]
 
 
@@ -56,6 +60,7 @@ class Chunk:
         self.space = lay_out(source, *sizes, forced)
         self.views = Views(call, self.space, window)
         self.header = self._header()
+        self._shared_fields = [*(self.header[field] for field in SHARED_HEADER), *self.ports]
         self.is_step = call.steps == 1 and not call.signature.backwards  # It packs no weights.
         self.actions = self._joined(self._parts(tensors, forced))
         # Most views of the working memory then need no change of dtype.
@@ -94,7 +99,7 @@ class Chunk:
                 yield from self._job(job)
         begun = set()
         for rows, total in source.sums.items():
-            yield self._sum(rows, total, adds=total in begun)
+            yield library.add_up(rows, total, total in begun, self.views)
             begun.add(total)
         for job in source.after:
             yield from self._sweep(job)
@@ -102,8 +107,10 @@ class Chunk:
     def _job(self, job: Launches | Merged) -> Parts:
         if isinstance(job, Launches):
             yield from () if job.packs and self.is_step else self._sweep(job)
+        elif self.is_step:
+            yield from library.in_place(job, self.views)
         else:
-            yield from self._in_place(job) if self.is_step else [self._product(job)]
+            yield library.product(job, self.views)
 
     # Kernels
 
@@ -128,8 +135,7 @@ class Chunk:
         }
 
     def _launch(self, function: Function, grid: Grid, start: Argument, stop: int) -> Launch:
-        own = {frame.START: start, frame.STOP: stop, frame.SPAN: grid.span, frame.AHEAD: grid.ahead}
-        fields = [*map((self.header | own).__getitem__, HEADER), *self.ports][:MAX_FIELDS]
+        fields = [start, stop, grid.span, grid.ahead, *self._shared_fields][:MAX_FIELDS]
         return Launch(function._replace(threads=grid.threads), (grid.blocks, grid.segments), fields)
 
     def _store_fields(self) -> Parts:
@@ -187,7 +193,7 @@ class Chunk:
             def prepared(job: Script | Merged) -> Callable[[int], Any]:
                 if isinstance(job, Script):
                     return lambda step: job(bases, range(step, step + 1))
-                return self._each_step(job, memories)
+                return library.stepwise(job, self.views, memories)
 
             jobs = [*map(prepared, body)]
             for step in order:
@@ -205,9 +211,8 @@ class Chunk:
         way, work, batch = self.space.way, runner.work, self.call.batch
         given = all(ref.slot not in self.missing for ref, clock in work.streams if clock == "call")
         tracks = [self.views.track(stream, work.now.size, tensors) for stream in work.streams]
-        alarms = View(
-            self.views.work, torch.int64, self.space.starts[ALARMS_AT] // 8, (batch,), (1,)
-        )
+        first = self.space.starts[ALARMS_AT] // torch.int64.itemsize
+        alarms = View(self.views.work, torch.int64, first, (batch,), (1,))
 
         def run(memories: list[Tensor], bases: bytes) -> None:
             call = Invocation(len(self.window), batch, given, alarms.of(memories).zero_())
@@ -217,70 +222,3 @@ class Chunk:
             yield run
         for sweep in job.twin:
             yield from self._sweep(sweep)
-
-    # PyTorch's operations
-
-    def _sum(self, rows: Ref, total: Ref, adds: bool) -> Action:
-        width = count(rows.axes)
-        parts = self.views.strided(rows, [(self.space.totals[rows], rows.pitch), (width, 1)])
-        result = self.views.strided(total, [(width, 1)])
-        if adds:
-            return lambda memories, _: result.of(memories).add_(parts.of(memories).sum(0))
-        return lambda memories, _: torch.sum(parts.of(memories), 0, out=result.of(memories))
-
-    def _in_place(self, job: Merged) -> Parts:
-        """A product whose matrices are not packed."""
-        if direct.suits(job, self.call.batch):
-            yield direct.launch_for(job, self.views, self.device)
-        elif job.packed is None:
-            yield self._product(job)
-        else:
-            for i, tile in (each for row in job.tiles for each in enumerate(row)):
-                yield self._product(
-                    Merged(replace(tile, adds=job.product.adds or i > 0), False, None)
-                )
-
-    def _product(self, job: Merged) -> Action:
-        p, views, beta = job.product, self.views, int(job.product.adds)
-        result, operand = views.rows(p, p.result, p.height), views.rows(p, p.operand, p.width)
-        if not job.gradient:
-            c, a, b = result, operand, views.factor(job, len(self.window))
-        else:
-            c, a, b = views.matrix(job), result.transposed(), operand
-        multiply = _MULTIPLIERS[len(c.shape)]
-
-        def over_repeats(memories: list[Tensor], _: bytes) -> None:
-            """A library sums over one dimension, and a copy is cheap beside that."""
-            y, x = (v.of(memories).movedim(0, -3).flatten(-3, -2) for v in (result, operand))
-            multiply(c.of(memories), y.mT, x, beta=beta)
-
-        if job.gradient and p.repeats > 1:
-            return over_repeats
-        return lambda m, _: multiply(c.of(m), a.of(m), b.of(m), beta=beta)
-
-    def _each_step(self, job: Merged, memories: list[Tensor]) -> Callable[[int], Any]:
-        p, views, window = job.product, self.views, self.window
-
-        def each_step(ref: Ref, width: int) -> Sequence[Tensor]:
-            if ref.role is Role.RING:
-                halves = views.rows(p, ref, width, 2).of(memories).unbind()
-                return [halves[(step + ref.ahead) % 2] for step in window]
-            steps = views.rows(p, ref, width, len(window)).of(memories).unbind()
-            return steps[:: -1 if self.call.reverse else 1]
-
-        results, operands = each_step(p.result, p.height), each_step(p.operand, p.width)
-        multiply, matrix = _MULTIPLIERS[results[0].dim()], views.factor(job).of(memories)
-        first, beta = window.start, int(p.adds)
-        return lambda step: multiply(
-            results[step - first], operands[step - first], matrix, beta=beta
-        )
-
-
-def _multiply_each(results: Tensor, operands: Tensor, matrices: Tensor, beta: int) -> None:
-    for result, operand, matrix in zip(results, operands, matrices, strict=True):
-        result.baddbmm_(operand, matrix, beta=beta)
-
-
-# By the result's dimensions. Autocast leaves operations in place alone, and with beta = 0 they
-# ignore what was there.
-_MULTIPLIERS: dict[int, Callable] = {2: Tensor.addmm_, 3: Tensor.baddbmm_, 4: _multiply_each}

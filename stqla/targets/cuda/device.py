@@ -58,6 +58,7 @@ class Device:
         self.context = int(self._call("cuDevicePrimaryCtxRetain", handle))
         # Modules are never unloaded, since a captured graph may still launch their kernels.
         self._modules: dict[str | bytes, Any] = {}
+        self._functions: dict[str, dict[str, Function]] = {}
         self._loading = threading.Lock()
         found = (
             self._call("cuGetProcAddress", n.encode(), NATIVE_VERSION, 0) for n in NATIVE_CALLS
@@ -66,8 +67,11 @@ class Device:
 
     def functions(self, source: str, names: Iterable[str]) -> dict[str, Function]:
         """The kernels of a text in CUDA C++."""
-        with self._loaded(source) as module:
-            return {name: Function(self._handle(module, name)) for name in names}
+        found = self._functions.setdefault(source, {})
+        if lacking := [name for name in names if name not in found]:
+            with self._loaded(source) as module:
+                found |= {name: Function(self._handle(module, name)) for name in lacking}
+        return found
 
     def load_triton(self, compiled: Any) -> Function:
         """Triton's own launcher needs a C compiler and a return to Python for each launch, and it

@@ -1,53 +1,66 @@
-"""A kernel for a merged product of few rows, which reads each of its matrices where it lies.
+"""Kernels for products and sums that take less time to run than PyTorch takes to launch its own.
 
-Packing the weights would take longer than one step's products do, and cannot be done once for all
-steps, since an optimiser may change them unseen.
+A merged product reads each of its matrices where it lies. Packing them would take longer than one
+step's products do, and cannot be done once for all, since an optimiser may change them unseen.
 """
 
+from math import prod
 from pathlib import Path
 
-from stqla.targets.cuda.device import Device
+from stqla.targets.binder import DTYPES
 from stqla.targets.cuda.frame import MAX_FIELDS, WARP
 from stqla.targets.cuda.merge import Merged
 from stqla.targets.cuda.printer import MAX_THREADS, PRELUDE
 from stqla.targets.cuda.script import Argument, Launch
-from stqla.targets.cuda.views import Views
+from stqla.targets.cuda.views import View, Views
 
-KERNEL = Path(__file__).with_name("direct.cuh").read_text(encoding="utf-8")
-ROWS = 4  # of the batch, which a warp takes together
+TEMPLATES = PRELUDE + Path(__file__).with_name("direct.cuh").read_text(encoding="utf-8")
+TYPES = {dtype: name for name, dtype in DTYPES.items()}
+ROWS = 4  # of the batch, which a warp takes together in a product
 FEW_ROWS = 8  # for which reading the weights is all that takes time
-SMALL_WORK = 1 << 25  # multiplications that take about as long as a call of the library
+# Each of these takes about as long as a call to PyTorch.
+SMALL_PRODUCT, SMALL_SUM, SHORT_SUM = 1 << 25, 1 << 19, 1 << 12  # terms in all, and in one sum
 
 
-def suits(job: Merged, batch: int) -> bool:
-    p, matrices = job.product, sum(map(len, job.tiles))
-    small = batch <= FEW_ROWS or batch * p.height * p.width <= SMALL_WORK
-    return small and p.blocks == p.repeats == 1 and matrices < MAX_FIELDS // 2
-
-
-def launch_for(job: Merged, views: Views, device: Device) -> Launch:
-    p = job.product
+def product(job: Merged, views: Views) -> Launch | None:
+    """One step's, if it is small and plain."""
+    p, batch = job.product, views.batch
+    is_small = batch <= FEW_ROWS or batch * p.height * p.width <= SMALL_PRODUCT
+    if not is_small or p.blocks * p.repeats > 1 or sum(map(len, job.tiles)) > MAX_FIELDS // 2:
+        return None
     result, operand = views.rows(p, p.result, p.height), views.rows(p, p.operand, p.width)
-    fields: list[Argument] = [views.batch, result.address, result.strides[0]]
+    fields: list[Argument] = [batch, result.address, result.strides[0]]
     fields += operand.address, operand.strides[0]
-    lines, top = [], 0
+    real = "f64" if p.matrix.dtype == "f64" else "f32"
+    lines, top = [f"Sums<{p.matrix.dtype}, {real}, {ROWS}, {p.height}> sums(fields);"], 0
     for row in job.tiles:
         left = 0
         for tile in row:
             matrix = views.factor(Merged(tile, False, None))
             place = ", ".join(map(str, [top, tile.height, left, tile.width, *matrix.strides]))
-            lines.append(f"  sums.add<{place}>(fields.at[{len(fields)}]);")
+            lines.append(f"sums.add<{place}>(fields.at[{len(fields)}]);")
             fields.append(matrix.address)
             left += tile.width
         top += row[0].height
-    real = "f64" if p.matrix.dtype == "f64" else "f32"
-    text = [
-        f'extern "C" __global__ void direct(const Fields<{len(fields)}> fields) {{',
-        f"  Sums<{p.matrix.dtype}, {real}, {ROWS}, {p.height}> sums(fields);",
-        *lines,
-        f"  sums.finish({int(p.adds)});",
-        "}",
-    ]
-    function = device.functions("\n".join([PRELUDE, KERNEL, *text]), ["direct"])["direct"]
-    blocks = -(-p.height * -(-views.batch // ROWS) * WARP // MAX_THREADS)
+    lines.append(f"sums.finish({int(p.adds)});")
+    return _launch("product", lines, fields, p.height * -(-batch // ROWS), views)
+
+
+def add_up(parts: View, total: View, adds: bool, views: Views) -> Launch | None:
+    """The sum of a matrix's rows, if it is small."""
+    rows, width = parts.shape
+    if rows > SHORT_SUM or prod(parts.shape) > SMALL_SUM:
+        return None
+    line = f"add_rows<{TYPES[parts.dtype]}, {TYPES[total.dtype]}>(fields);"
+    fields = [parts.address, rows, parts.strides[0], total.address, width, adds]
+    return _launch("add_up", [line], fields, width, views)
+
+
+def _launch(
+    name: str, lines: list[str], fields: list[Argument], warps: int, views: Views
+) -> Launch:
+    head = f'extern "C" __global__ void {name}(const Fields<{len(fields)}> fields) {{'
+    source = "\n".join([TEMPLATES, head, *lines, "}"])
+    function = views.call.code.device.functions(source, [name])[name]
+    blocks = -(-warps * WARP // MAX_THREADS)
     return Launch(function._replace(threads=MAX_THREADS), (blocks, 1), fields)

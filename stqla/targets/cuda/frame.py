@@ -29,10 +29,11 @@ PACKED_AT, HEAP_AT, FIELDS_AT = map(Field, ("packed", "heap", "fields"))
 # The twin of a chunked loop takes the rows whose alarms are not 0, or else if told to, all.
 ALARMS_AT, ALL_ROWS = Field("alarms"), Field("all rows")
 TABLE_AT = {role: Field(role.name.lower()) for role in TABLES}  # at step 0
-HEADER = (
-    *(START, STOP, SPAN, AHEAD, BEGIN, END, STEPS, BATCH, REVERSE, DIRECTION),
+SHARED_HEADER = (  # All the launches of a chunk agree on these.
+    *(BEGIN, END, STEPS, BATCH, REVERSE, DIRECTION),
     *(PACKED_AT, HEAP_AT, FIELDS_AT, ALARMS_AT, ALL_ROWS, *TABLE_AT.values()),
 )
+HEADER = (START, STOP, SPAN, AHEAD, *SHARED_HEADER)
 MAX_FIELDS = 500  # A kernel's arguments may take up 4096 bytes.
 SHARED_BYTES = 48 * 1024  # the most that a kernel may declare
 
