@@ -7,7 +7,7 @@ from stqla.codegen.forwarding import Forwarder
 from stqla.codegen.frame import Frame, Window
 from stqla.codegen.interleave import interleave
 from stqla.codegen.kernel import Kernel, Operand, Reg
-from stqla.codegen.panels import write_dot, write_panel
+from stqla.codegen.panels import unrolled, write_dot, write_panel
 from stqla.codegen.sweep import SweepWriter, operations
 from stqla.codegen.tiles import Global, Point, Tile
 from stqla.schedule.fused import Fused
@@ -17,6 +17,7 @@ from stqla.schedule.signature import Role
 from stqla.step.value import Axis
 
 UNROLLED_OPERATIONS = 300  # on vectors, that a sweep spells out so that they overlap
+LOOPED_VECTORS = 2  # in each turn of a loop, where that is too long
 CHAIN_REGISTERS = 3  # that a chain of arithmetic holds
 
 
@@ -50,18 +51,17 @@ class _UnrolledTile(Tile):
 
     def __init__(self, k: Kernel, sweep: Sweep, task: Reg) -> None:
         super().__init__(k, sweep, task)
-        self.most = max(UNROLLED_OPERATIONS // max(operations(sweep), 1), 1)
+        self.most = max(unrolled(k, UNROLLED_OPERATIONS) // max(operations(sweep), 1), 1)
 
     def along(self, axis: Axis, at: Point, unroll: bool = False) -> Iterator[Point]:
         if axis != self.lane or unroll or self.extent(axis) <= self.most:
             yield from super().along(axis, at, unroll or axis == self.lane)
             return
         k, whole = self.k, axis.size // self.k.lanes
-        group = whole // -(-whole // self.most)
-        looped = whole // group * group
-        with k.loop(0, looped, group) as start:
+        group = max(n for n in range(1, min(self.most, LOOPED_VECTORS) + 1) if whole % n == 0)
+        with k.loop(0, whole, group) as start:
             yield from (at | {axis: start + i} for i in range(group))
-        yield from (at | {axis: k.integer(i)} for i in range(looped, self.extent(axis)))
+        yield from (at | {axis: k.integer(i)} for i in range(whole, self.extent(axis)))
 
     def remaining(self, at: Point) -> Reg | None:
         assert self.lane

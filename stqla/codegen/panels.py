@@ -11,6 +11,7 @@ from stqla.schedule.signature import BYTES
 
 SUMS_IN_FLIGHT = 8  # Two units that take four cycles for a multiply-add need so many to stay busy.
 UNROLLED_TERM, UNROLLED_TURN = 64, 40  # multiply-adds in a term with no loop, and in a loop's body
+DOUBLE_THRIFT = 6  # how many times less is spelled out in float64
 
 
 def write_panel(memory: Forwarder, panel: Panel, packed: Reg, step: Reg | None) -> None:
@@ -60,12 +61,19 @@ def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, fi
 
 def _columns(k: Kernel, operand: Run, span: int, ways: int) -> Iterator[Operand]:
     """Drives a Python loop over the columns, whose body is written a few times."""
-    group = ways * max(UNROLLED_TURN // (ways * span), 1)
-    looped = 0 if operand.count * span <= UNROLLED_TERM else operand.count // group * group
+    width, most = operand.count, unrolled(k, UNROLLED_TURN) // span
+    # Of the lengths of a turn that are allowed, it takes the one that leaves least outside.
+    group = min(range(ways, max(most, ways) + 1, ways), key=lambda n: (width % n, -n))
+    looped = 0 if width * span <= unrolled(k, UNROLLED_TERM) else width // group * group
     if looped:
         with k.loop(0, looped, group) as start:
             yield from (start + i for i in range(group))
-    yield from range(looped, operand.count)
+    yield from range(looped, width)
+
+
+def unrolled(k: Kernel, most: int) -> int:
+    """Those who choose float64 are seldom in a hurry, except for the compiler to finish."""
+    return most if k.real == "f32" else most // DOUBLE_THRIFT
 
 
 def write_dot(memory: Forwarder, strip: Strip) -> None:

@@ -41,7 +41,9 @@ class Memory:
         size = copies * count(axes) * BYTES[dtype]
         padded = aligned(size)
         padded += CACHE_LINE if padded % CONFLICTING == 0 else 0
-        pitch = (padded if size > CACHE_LINE else size) // BYTES[dtype]
+        # Threads that wrote to the same line at every step would have to pass it to and fro.
+        is_apart = size > CACHE_LINE or (role in (Role.RING, Role.TOTAL) and axes)
+        pitch = (padded if is_apart else size) // BYTES[dtype]
         ref = Ref(role, axes, dtype, self.row_bytes[role], pitch)
         self.row_bytes[role] += padded
         return ref

@@ -1,6 +1,7 @@
 """Where a value lives: a buffer, and an offset and strides within each of its rows."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Axis, DType, Shape, count, strides_of
@@ -37,7 +38,7 @@ class Ref:
         """The bytes before its first entry, where all buffers of its role share their rows."""
         return self.slot + self.offset * BYTES[self.dtype]
 
-    @property
+    @cached_property
     def buffer(self) -> "Ref":
         """The same for all the values that share its rows."""
         return replace(self, axes=(), strides=(), offset=0, ahead=False)
