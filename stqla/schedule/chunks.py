@@ -7,6 +7,7 @@ from stqla.schedule.moves import Mover
 from stqla.schedule.plan import Chunks, Sweep
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
+from stqla.schedule.totals import Totals
 from stqla.step.adjoint import carried_gradient
 from stqla.step.ports import Enclosed
 from stqla.step.program import Program
@@ -27,18 +28,26 @@ class ChunkPlanner:
     """To the passes around it, a loop is one operation from its inlets to its outlets and state."""
 
     def __init__(
-        self, loops: Iterable[Enclosed], mover: Mover, saved: Mapping[Value, Ref], states: States
+        self,
+        loops: Iterable[Enclosed],
+        mover: Mover,
+        saved: Mapping[Value, Ref],
+        states: States,
+        totals: Totals,
     ) -> None:
         program: Program = mover.memory.program
         self.mover, self.memory, self.states = mover, mover.memory, states
         self.saved = {value.offset: ref for value, ref in saved.items() if value.op == "outlet"}
         self.ports = {(v.op, v.offset): v for v in program.values if v.op in PORTS}
+        self.totals, terms = totals, {term.args[0]: term for term in totals.wholes}
         self.loops: dict[Value, Enclosed] = {}  # that of each result
         self.sources: dict[Value, list[Value]] = {}
         self.inlets: list[Value] = []
         for loop in loops:
             serials, state = loop.inlets + loop.outlets, loop.chunked.state
             results = [port for port in self._find("outlet", serials) if port]
+            # A fixed matrix's gradient is too large to store for each step, so the loop adds it up.
+            results = [terms[port] if port.offset in _fixed(loop) else port for port in results]
             results += filter(states.initial.__contains__, (state, carried_gradient(state)))
             inlets = [port for port in self._find("inlet", serials) if port and results]
             self.inlets += inlets
@@ -56,11 +65,11 @@ class ChunkPlanner:
         passes: Callable[[list[Value], dict[Value, Ref]], list[Sweep]],
     ) -> None:
         """`passes` plans the steps that compute some values, given the places of others."""
-        memory, loop, states = self.memory, self.loops[results[0]], self.states
+        memory, loop, states, totals = self.memory, self.loops[results[0]], self.states, self.totals
         moves = [
             (inlet, ref, memory.working(inlet, plain=False))
             for inlet, ref in loads.items()
-            if ref.role not in PER_STEP
+            if ref.role not in PER_STEP and inlet.offset not in _fixed(loop)
         ]
         self.mover.planned += self.mover.copies(moves)
         places = loads | {inlet: place for inlet, _, place in moves}
@@ -68,6 +77,11 @@ class ChunkPlanner:
         stores = {value: ref for value in results for ref in memory.pending.pop(value, [])}
         carried = [value for value in results if value.op == "past"]
         roots = [memory.write(value.args[0], ref, ready) for value, ref in stores.items()]
+        terms = [value for value in results if value.op == "total"]
+        roots += [totals.instead(term, term.args[0].args[0]) for term in terms]
+        twin = passes([*carried, *roots], ready)
+        rows = {totals.sums[ref]: ref for sweep in twin for _, ref in sweep.totals}
+        stores |= {term.args[0]: rows[memory.places[totals.wholes[term]]] for term in terms}
 
         def refs(op: str, serials: list[int]) -> list:
             found = stores if op == "outlet" else places
@@ -84,6 +98,11 @@ class ChunkPlanner:
                 states.initial[carried[0]] if carried else None,
                 states.final[carried[0]] if carried else None,
                 states.checkpoints.get(loop.chunked.state),
-                passes([*carried, *roots], ready),
+                twin,
             )
         )
+
+
+def _fixed(loop: Enclosed) -> list[int]:
+    """The serial numbers of the ports on its fixed matrices."""
+    return [serial for at, serial in enumerate(loop.inlets) if loop.chunked.is_fixed(at)]

@@ -113,6 +113,7 @@ class Chunks:
 
     Its places go by position in `chunked`, and have a row for each step. Either way overwrites
     the same ones, so a target may choose for each window, or redo one, if it still has the state.
+    A fixed matrix is read where it lies, and its gradient goes to the rows of a total.
     """
 
     chunked: Chunked  # the forward program, in both directions
@@ -123,7 +124,7 @@ class Chunks:
     initial: Ref | None  # of the state, or backward of its gradient if that is carried
     final: Ref | None
     checkpoint: Ref | None  # of the forward state
-    twin: list[Sweep]  # the same work step by step, with no totals
+    twin: list[Sweep]  # the same work step by step
 
 
 Pass = Sweep | Products | Gradients | Loop | Chunks

@@ -82,7 +82,7 @@ class _Planner:
             for past in filter(full.program.replayed.__contains__, forward.states):
                 self.checkpoints[past] = memory.holding(roles.get(past, Role.CHECKPOINT), past)
         states = States(self.initial, self.final, self.checkpoints)
-        self.chunks = ChunkPlanner(loops, self.mover, self.saved, states)
+        self.chunks = ChunkPlanner(loops, self.mover, self.saved, states, self.totals)
         self.least_chunk = min((loop.chunked.steps.now.size for loop in loops), default=1)
 
     def argument(self, slot: int, value: Value) -> Ref:

@@ -25,6 +25,12 @@ class Totals:
         self.sums: dict[Ref, Ref] = {}  # the rows of a total, and where their sum goes
         self._shared: dict[Value, Ref] | None = None  # within a dense loop, the rows of each total
 
+    def instead(self, term: Value, equal: Value) -> Value:
+        """A term that takes another's place, and adds up a value that equals its argument."""
+        new = self.memory.distinct(m.total(equal))
+        self.wholes[new] = self.wholes[term]
+        return new
+
     @contextmanager
     def sharing(self) -> Iterator[Iterable[Ref]]:
         """Gives the rows of the sweeps planned meanwhile, which take turns to add to them."""
