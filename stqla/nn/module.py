@@ -14,7 +14,7 @@ from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.ir.stack import bind_stack, width_of
 from stqla.nn.layer import Layer, State
-from stqla.nn.padding import Lengths, Packing, checked_lengths, reversed_resets
+from stqla.nn.padding import Lengths, Packing, TracedPacking, checked_lengths, reversed_resets
 from stqla.nn.ports import LAYOUTS, STACKED, flattened, layout_of, listed, shapes_of, unflattened
 from stqla.nn.stored import Stored
 from stqla.report import check
@@ -292,7 +292,7 @@ def _packing(x: Any, lengths: Lengths | None, step: bool, axes: Sequence[str]) -
     if x.data.dim() != 1 + len(axes):
         shape = ", ".join(["steps", *axes])
         raise ValueError(f"expected packed ({shape}), but got {x.data.dim()} dimensions")
-    return Packing(x)
+    return TracedPacking(x) if torch.jit.is_tracing() else Packing(x)
 
 
 def _autocast(x: Tensor) -> torch.dtype | None:

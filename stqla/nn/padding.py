@@ -1,10 +1,11 @@
 """Rows of unequal length: `lengths` and `PackedSequence`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from stqla.targets.binder import Layout, expect, is_readable
 
@@ -65,3 +66,20 @@ class Packing:
 
     def pack(self, padded: Tensor) -> PackedSequence:
         return PackedSequence(padded[self.where], *self.like[1:])
+
+
+class TracedPacking(Packing):
+    """The same by PyTorch's own functions, with which a trace holds no number of steps or rows.
+    The tracing exporter to ONNX cancels each against its caller's."""
+
+    def __init__(self, packed: PackedSequence) -> None:
+        self.like, self.lengths = packed, pad_packed_sequence(packed)[1].to(packed.data.device)
+
+    def pad(self, packed: Any) -> Tensor:
+        return pad_packed_sequence(packed)[0]
+
+    def pack(self, padded: Tensor) -> PackedSequence:
+        lengths = self.lengths
+        if (order := self.like.sorted_indices) is not None:
+            padded, lengths = padded.index_select(1, order), lengths.index_select(0, order)
+        return PackedSequence(*pack_padded_sequence(padded, lengths.cpu())[:2], *self.like[2:])
