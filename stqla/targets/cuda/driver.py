@@ -185,6 +185,7 @@ class WarpDriver:
                     writer.load_states({})
                     writer.walk()
                     writer.store_states()
+                    writer.store_totals()
             twin.append(Launches(k.name, count_tasks(sweep), one_warp=bool(k.shared)))
         narrow = plan.hardware.half and any(port.dtype == "bf16" for port in plan.signature.ports)
         work = work_of(chunks, plan.backwards)

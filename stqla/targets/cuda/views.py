@@ -81,6 +81,8 @@ class Views:
             tick *= period // call.signature.footprint.boundary
             start = self.boundaries + ref.start + self.window.start // period * tick * size
             return Track(self.kept, start, tick, row)
+        if stream.clock == "chunk":
+            return Track(*self.origin(ref), 0, 0 if ref.is_fixed else row)
         if ref.role is Role.SEQUENCE:
             tick, row = call.strides(tensors[ref.slot])
         memory, start = self.origin(ref)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from stqla.graphs import reachable
-from stqla.step.value import Value
+from stqla.schedule.signature import Role
+from stqla.step.value import Value, count
 from stqla.targets.binder import DTYPES
 from stqla.targets.cuda.device import Device
+from stqla.targets.internals import reinterpret
 from stqla.targets.triton import trust
 from stqla.targets.triton.batched import Batched, Invocation, Located
 from stqla.targets.triton.indexing import SCANS
@@ -27,13 +29,31 @@ class Runner:
         self.work, self.batched, self.kernels = code.work, Batched(code.work), None
         if code.source and trust.can_run(limits.capability):
             self.kernels = TritonKernels(code.work, code.source, limits, code.half)
+        streams = enumerate(code.work.streams)
+        self._totals = {n: ref for n, (ref, _) in streams if ref.role is Role.TOTAL}
         self._trusted: set[Flavour] = set()
 
     def row_bytes(self, way: str | None) -> int:
         """Of the memory that it allocates, for each step and row."""
-        return (self.kernels if self.kernels and way != "batched" else self.batched).row_bytes
+        chosen = self.kernels if self.kernels and way != "batched" else self.batched
+        parts = sum(ref.row_bytes for ref in self._totals.values()) // self.work.now.size
+        return chosen.row_bytes + parts
 
     def run(self, places: Sequence[Located], call: Invocation, way: str | None) -> None:
+        """Each chunk writes its own part of a total."""
+        chunks, own = -(-call.steps // self.work.now.size), [*places]
+        for n, ref in self._totals.items():
+            shape = chunks, call.batch, count(ref.axes)
+            parts = places[n].memory.new_empty(shape, dtype=DTYPES[ref.dtype])
+            own[n] = Located(parts, 0, *parts.stride()[:2])
+        self._run(own, call, way)
+        for n in self._totals:
+            (memory, start, _, row), parts = places[n], own[n].memory
+            skipped = start // parts.itemsize
+            rows = reinterpret(memory.view(parts.dtype), parts.shape[1:], (row, 1), skipped)
+            torch.sum(parts, 0, out=rows)
+
+    def _run(self, places: Sequence[Located], call: Invocation, way: str | None) -> None:
         kernels = None if way == "batched" else self.kernels
         if way == "triton" and not kernels:
             raise RuntimeError("chunks were forced onto Triton, which cannot run this call")

@@ -4,10 +4,12 @@ Backward computes again whatever forward did not write, from the state at each c
 The last chunk is padded with copies of its last step, and one input with no stream marks those.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from stqla.graphs import reachable
+from stqla.schedule.chunks import PER_STEP
 from stqla.schedule.plan import Chunks
 from stqla.schedule.ref import Ref
 from stqla.step.chunk import Chunked, Steps, adjoint_of
@@ -20,7 +22,10 @@ RENAMINGS = ("view", "spread")
 
 
 class Stream(NamedTuple):
-    """Memory outside the work, which has an entry for each row and each tick of its clock."""
+    """Memory outside the work, which has an entry for each row and each tick of its clock.
+
+    A fixed matrix has one entry for all, and the rows of a total take the sum of their chunks.
+    """
 
     ref: Ref
     clock: Literal["step", "chunk", "call"]
@@ -67,8 +72,7 @@ class Work(NamedTuple):
 
 def work_of(chunks: Chunks, backwards: bool) -> Work:
     chunked, whole = chunks.chunked, chunks.chunked.program
-    given = zip(whole.inputs, chunks.inputs, strict=False)
-    loads = {value: Stream(ref, "step") for value, ref in given}
+    loads = dict(zip(whole.inputs, _by_name(chunks.inputs).values(), strict=False))
     if backwards:
         program, stores = _adjoint(chunks, loads), _by_name(chunks.gradients)
     else:
@@ -100,8 +104,12 @@ def work_of(chunks: Chunks, backwards: bool) -> Work:
     )
 
 
-def _by_name(refs: list[Ref | None]) -> dict[str, Stream]:
-    return {str(place): Stream(ref, "step") for place, ref in enumerate(refs) if ref}
+def _by_name(refs: Sequence[Ref | None]) -> dict[str, Stream]:
+    return {
+        str(place): Stream(ref, "step" if ref.role in PER_STEP else "chunk")
+        for place, ref in enumerate(refs)
+        if ref
+    }
 
 
 def _adjoint(chunks: Chunks, loads: dict[Value, Stream]) -> Program:
