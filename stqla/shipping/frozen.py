@@ -94,31 +94,39 @@ class StreamMemory:
         given = dict(zip(shot.inputs, xs, strict=True))
         for name, (_, width) in frozen.draws.items():
             given[name] = np.empty((*block.lead, width), np.float32)
-        runs, inputs, outputs = [], dict.fromkeys(given, address_of(self._unread)), []
-        for code in filter(None, (frozen.prelude, frozen.main)):
-            places, passed = {}, []
-            for slot, port in enumerate(code.signature.ports):
-                if port.role is Role.STATE or port.name in frozen.opened.lines:
-                    places[slot] = self.state.place(port.name)
-                elif port.name in self._held:
-                    places[slot] = Strided(0, port.shape[0], self._held[port.name].ctypes.data)
-                elif port.role is Role.SEQUENCE:
-                    passed.append((slot, port.name))
-                    if slot < len(code.signature.reads):
-                        static = port.name in shot.cell.statics
-                        places[slot] = block.place(given[port.name].strides, static)
-                    else:
-                        places[slot] = block.fresh(*port.shape)
-            steps = block.steps if code is frozen.main else 1
-            fields = code.fields(steps, frozen.batch, places, self._work)
-            runs.append((code.address, fields))
-            for slot, name in passed:
-                field = code.address_in(fields, Field("at", slot))
-                if slot < len(code.signature.reads):
-                    inputs[name] = field
-                else:
-                    own = (prod(shot.outputs[name]),) if frozen.flatten else shot.outputs[name]
-                    outputs.append((field, block.lead + own))
-        clock = self.state.clock, frozen.main.address_in(fields, CLOCK), block.steps
-        examples = [(field, given[name]) for name, field in inputs.items()]
-        return make_entry(runs, examples, outputs, self.lock, clock)
+        codes = [*filter(None, (frozen.prelude, frozen.main))]
+        runs = [(code.address, self._fields(code, block, given)) for code in codes]
+
+        def field(name: str, is_input: bool) -> int:
+            """The address of the field that takes an array's."""
+            for code, (_, fields) in zip(codes, runs, strict=True):
+                for slot, port in enumerate(code.signature.ports):
+                    is_read = slot < len(code.signature.reads)
+                    if (port.role, port.name, is_read) == (Role.SEQUENCE, name, is_input):
+                        return code.address_in(fields, Field("at", slot))
+            return address_of(self._unread)
+
+        inputs = [(field(name, True), x) for name, x in given.items()]
+        outputs = [
+            (field(name, False), block.lead + ((prod(own),) if frozen.flatten else own))
+            for name, own in shot.outputs.items()
+        ]
+        clock = self.state.clock, frozen.main.address_in(runs[-1][1], CLOCK), block.steps
+        return make_entry(runs, inputs, outputs, self.lock, clock)
+
+    def _fields(self, code: FrozenCode, block: Block, given: dict[str, np.ndarray]) -> array:
+        frozen, places = self._frozen, {}
+        for slot, port in enumerate(code.signature.ports):
+            if port.role is Role.WEIGHT:
+                continue
+            if port.role is Role.STATE or port.name in frozen.opened.lines:
+                places[slot] = self.state.place(port.name)
+            elif port.name in self._held:
+                places[slot] = Strided(0, port.shape[0], self._held[port.name].ctypes.data)
+            elif slot < len(code.signature.reads):
+                is_static = port.name in frozen.shot.cell.statics
+                places[slot] = block.place(given[port.name].strides, is_static)
+            else:
+                places[slot] = block.fresh(port.shape[0])
+        steps = block.steps if code is frozen.main else 1
+        return code.fields(steps, frozen.batch, places, self._work)

@@ -14,7 +14,7 @@ from stqla.runtime.reference import evaluate, shape_of
 from stqla.step.lower import Lowering, Options, Precision, Randomness
 from stqla.step.optimise import optimise
 from stqla.step.program import Program
-from stqla.step.stacking import Folder, Stack
+from stqla.step.stacking import ConstantFolder, Stack
 from stqla.step.static import cut
 from stqla.step.value import Value
 from stqla.step.verify import verify
@@ -57,7 +57,7 @@ def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
         with torch.autocast("cpu", enabled=False):
             return [t.contiguous().numpy() for t in evaluate(values, known, torch.device("cpu"))]
 
-    folder = Folder()
+    folder = ConstantFolder()
     program, prelude, start = (
         verify(folder.fold(each)) if each.outputs else None for each in _programs(stack, cell)
     )

@@ -48,7 +48,7 @@ def _renamed(lowering: Lowering, layer: str, inputs: tuple[Value, ...]) -> dict[
     return new
 
 
-class Folder:
+class ConstantFolder:
     """Gives each value that comes from parameters alone, and that steps read, a parameter.
 
     `vectors` and `matrices` say what each of those must hold. No product is transposed afterwards,

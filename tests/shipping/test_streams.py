@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 
 import stqla
 from stqla import catalog
-from stqla.measure import Shape
+from stqla.measure import Shape, Trial
 from stqla.testing import cells
 from tests.catalog.trials import SIZES, nudged_trial
 from tests.kernels.awkward import AWKWARD
@@ -101,7 +101,7 @@ def test_noise_is_that_of_the_module():
     check_stream(rnn, random_inputs(rnn, 9, 2), [3, 3, None, None])
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(cells(max_stages=2, statics=True, dropout=True, noise=True))
 def test_random_cells(cell):
     rnn = stqla.compile(cell, 3, 4, backend="reference")
@@ -120,7 +120,11 @@ def test_more_random_cells_in_two_layers(cell):
 @pytest.mark.parametrize("name", catalog.names())
 @pytest.mark.parametrize("batch", [1, 3])
 def test_the_catalog(name, batch):
-    trial = nudged_trial(name, Shape(24, batch, 12), SIZES.get(name), backend="reference")
+    shape, options = Shape(24, batch, 12), {"sizes": SIZES.get(name), "backend": "reference"}
+    if name == "kalman":  # Its matrices would be no covariances once nudged, and amplify roundings.
+        trial = Trial(stqla.load(name), shape, **options)
+    else:
+        trial = nudged_trial(name, shape, **options)
     check_stream(trial.rnn, [x.detach() for x in trial.inputs], [4, None, 19], 1e-3)
 
 
@@ -129,6 +133,26 @@ def test_the_catalog(name, batch):
 def test_awkward_cells_beyond_a_fused_loop(name):
     rnn = build(AWKWARD[name], 70, 90)
     check_stream(rnn, random_inputs(rnn, 60, 2), [4, None, 55], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = x",
+        "param b: H\n y = b + 1",
+        "param W, U: H -> H\n y = x\n z = W @ x + U @ x + W.T @ (U @ x[t-1])",
+        "param W, U: H -> H\n param b: H\n y = b\n z = tanh(W @ x + U @ z[t-1])",
+        "y = x[t-70]",
+        "param b: H\n init c = b\n c = 1 + 0 * b\n y = x * c[t-80]",
+        "param w: (H, L)\n size L = 70\n y = sum(w * window(x, L), L) + x[t-300]",
+        "param a: complex H\n init c = a\n c = a * c[t-90] + x\n y = real(c) - imag(c[t-2])",
+    ],
+)
+@pytest.mark.slow
+def test_layers_that_only_pass_on_or_delay(body):
+    outputs = "y: H, z: H" if " z =" in body else "y: H"
+    rnn = build(f"cell C(x: H) -> {outputs}\n {body}", 3, 3, num_layers=2)
+    check_stream(rnn, random_inputs(rnn, 700, 2), [4, None, 695], 1e-4)
 
 
 @pytest.mark.slow

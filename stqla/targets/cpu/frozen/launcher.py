@@ -96,7 +96,7 @@ def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
 def _packed(code: StreamCode, weights: Mapping[int, np.ndarray]) -> np.ndarray:
     size = code.matrix_bytes
     memory = aligned_bytes(size, HUGE_PAGE if size >= HUGE_MATRICES else CACHE_LINE)
-    for slot, offset, layout in code.matrices:
+    for slot, (offset, layout) in code.matrices.items():
         for i, block in enumerate(weights[slot].reshape(-1, layout.height, layout.depth)):
             panels = np.ascontiguousarray(layout.pack(block)).reshape(-1).view(np.uint8)
             memory[offset + i * layout.nbytes :][: layout.nbytes] = panels

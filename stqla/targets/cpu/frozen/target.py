@@ -19,7 +19,7 @@ FUSED_BYTES = 1 << 17
 class StreamCode(NamedTuple):
     objects: cpu.ObjectCode
     entry: str
-    matrices: list[PackedMatrix]
+    matrices: dict[int, PackedMatrix]
     matrix_bytes: int
     replaced: list[int]  # the slots of the weights that are read only as those matrices
 
@@ -47,7 +47,7 @@ class FrozenTarget(NamedTuple):
     def generate(self, plan: Plan) -> StreamCode:
         products = FrozenProducts(plan, cpu.tiles_for(plan), self.format)
         objects = cpu.generate(plan, products, self.fused_bytes)
-        kernels = [*products.kernels.values()]
+        kernels = [*products.routines.kernels.values()]
         if self.lines:
             kernels.append(in_pieces(PIECES, cpu.ENTRY, plan.signature, self.lines))
         objects.files.extend(compile_objects(kernels) if kernels else [])
@@ -55,5 +55,4 @@ class FrozenTarget(NamedTuple):
         passes = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Products))
         fused = {p.matrix.slot for each in passes for p in each.each if p not in products.taken}
         replaced = [slot for slot in products.matrices if slot not in fused]
-        matrices = [*products.matrices.values()]
-        return StreamCode(objects, entry, matrices, products.matrix_bytes, replaced)
+        return StreamCode(objects, entry, products.matrices, products.matrix_bytes, replaced)
