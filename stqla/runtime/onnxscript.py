@@ -25,4 +25,5 @@ def stqla_forward(
     body = graph_for(key, reverse, [names[each.dtype] for each in inputs], opset)
     nodes, outputs = script_nodes(body, inputs, opset)
     recorder.nodes += nodes
-    return [*outputs, recorder.opset.Constant(value=ir.tensor([], ir.DataType.UINT8))]
+    results: Any = [*outputs, recorder.opset.Constant(value=ir.tensor([], ir.DataType.UINT8))]
+    return results

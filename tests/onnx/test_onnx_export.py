@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -23,7 +24,7 @@ from tests.onnx.test_onnx_graphs import ECHOES
 pytestmark = pytest.mark.filterwarnings("ignore")
 SLOW = pytest.mark.slow
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["default", "tracing"])
-# The default exporter takes seconds for anything.
+# The default exporter takes seconds for anything. The manual's example always runs it.
 TRACING = pytest.mark.parametrize(
     "dynamo", [pytest.param(True, marks=SLOW), False], ids=["default", "tracing"]
 )
@@ -63,7 +64,7 @@ def agree(exported, model, inputs):
     assert_close(run(exported, *inputs), list(model(*inputs)), rtol=1e-4, atol=2e-5)
 
 
-@EXPORTERS
+@TRACING
 def test_a_model_exported_at_8_steps_runs_at_5000(export):
     def call(embedding, rnn, head, tokens, lengths, reset, *state):
         state = dict(zip(rnn.initial_state(), state, strict=True))
@@ -123,6 +124,18 @@ def test_a_converted_stack_in_any_opset(export, opset):
     inputs = [torch.randn(8, 2, 3), *map(torch.clone, torch.randn(2, 4, 2, 5))]
     exported = export(model, inputs, "tb .b .b", opset_version=opset)
     agree(exported, Model(model.call, theirs), [torch.randn(50, 3, 3), *torch.randn(2, 4, 3, 5)])
+
+
+@pytest.mark.parametrize("dynamo", [False])  # The default exporter cannot pack a sequence.
+def test_packed_sequences(export):
+    def call(rnn, x, lengths):
+        y, state = rnn(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return pad_packed_sequence(y)[0], state
+
+    theirs = nn.GRU(3, 5, bidirectional=True)
+    inputs = torch.randn(8, 2, 3), torch.tensor([3, 8])
+    exported = export(Model(call, stqla.from_torch(theirs)), inputs, "tb b")
+    agree(exported, Model(call, theirs), [torch.randn(30, 3, 3), torch.tensor([9, 30, 20])])
 
 
 @SLOW

@@ -92,15 +92,12 @@ def test_awkward_cells(name):
     agree_in_every_way(stqla.parse((AWKWARD | REARRANGED)[name]))
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(150, marks=SLOW)])
-def test_random_cells(examples):
-    @settings(max_examples=examples)
-    @given(cells(statics=True, dropout=True, noise=True))
-    def check(cell):
-        torch.manual_seed(0)
-        agree_in_every_way(cell, time=6)
-
-    check()
+@SLOW
+@settings(max_examples=150)
+@given(cells(statics=True, dropout=True, noise=True))
+def test_random_cells(cell):
+    torch.manual_seed(0)
+    agree_in_every_way(cell, time=6)
 
 
 ECHOES = """cell Echoes(x: X) -> y: H

@@ -89,7 +89,7 @@ class GraphWriter:
 
     def constant(self, value: Any, dtype: DType = "i64") -> Wire:
         with np.errstate(over="ignore"):  # A number that float32 cannot hold is infinite.
-            array = np.array(value, _ARRAYS[dtype])
+            array: np.ndarray = np.array(value, _ARRAYS[dtype])
         if (key := (dtype, array.shape, array.tobytes())) not in self._made:
             self._made[key] = [Wire(self, dtype, 0, 0)]
             self._open[0].nodes.append(Operator("Constant", [], self._made[key], {"value": array}))

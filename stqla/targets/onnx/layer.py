@@ -10,9 +10,10 @@ from stqla.step.entries import places
 from stqla.step.program import Program
 from stqla.step.value import DType, Value, count
 from stqla.targets.onnx.graph import Body, Wire
-from stqla.targets.onnx.operations import Speller, sizes_of
+from stqla.targets.onnx.operations import ProgramSpeller
 from stqla.targets.onnx.products import merge_products
-from stqla.targets.onnx.steps import Span, stages
+from stqla.targets.onnx.speller import Speller, sizes_of
+from stqla.targets.onnx.steps import StepRange, stages
 
 _LEADS = {Role.SEQUENCE: 2, Role.WEIGHT: 0}  # The other tensors have only a batch.
 _BEFORE_THE_FIRST = -(2**63) + 1
@@ -31,11 +32,11 @@ def layer_graph(
     if one_step:
         loops = {value: 0 for value in program.values if value.varies}
     else:
-        groups = [group for group, steps in stages(program, program.values) if steps]
+        groups = [group for group, looped in stages(program, program.values) if looped]
         loops = {value: number for number, group in enumerate(groups) for value in group}
     program = merge_products(program, loops)
 
-    m = Speller(program, opset)
+    m = ProgramSpeller(program, opset)
     ports = zip(signature.reads, dtypes, strict=True)
     given = [(port, m.input(dtype, _LEADS.get(port.role, 1))) for port, dtype in ports]
     time, batch = m.extents(given[0][1])
@@ -50,7 +51,8 @@ def layer_graph(
             return m.op("Slice", sequence, [-1], [_BEFORE_THE_FIRST], [0], [-1])
         return m.op("ReverseSequence", sequence, lengths, time_axis=0, batch_axis=1)
 
-    known, held = {}, {}
+    known: dict[Value, Wire] = {}
+    held: dict[Value, Wire] = {}
     for value, (port, x) in zip((*program.inputs, *program.parameters), given, strict=False):
         x = x if x.dtype == "bool" else m.cast(x, program.real)
         known[value] = in_order(m.reshaped(x, port.shape, sizes_of(value.axes)))
@@ -59,18 +61,18 @@ def layer_graph(
         parts = _taken_apart(m, m.cast(x, program.real), port.shape, pasts)
         held.update(zip(pasts, parts, strict=True))
 
-    span = Span(m, program, (time, batch), lengths, known, held)
+    steps = StepRange(m, time, batch, lengths, known, held)
     if one_step:
-        span.run_one_step()
+        steps.run_one_step()
     else:
-        span.run(program.values)
+        steps.run(program.values)
 
     results = []
     for value, port in zip(program.outputs.values(), signature.writes, strict=False):
-        y = in_order(m.reshaped(span.sequence(value), sizes_of(value.axes), port.shape))
+        y = in_order(m.reshaped(steps.sequence(value), sizes_of(value.axes), port.shape))
         if lengths is not None:
-            steps = m.op("Unsqueeze", m.op("Range", 0, m.scalar(time), 1), [1, 2])
-            y = m.where(m.lt(steps, m.op("Unsqueeze", lengths, [1])), y, 0)
+            counts = m.op("Unsqueeze", m.op("Range", 0, m.scalar(time), 1), [1, 2])
+            y = m.where(m.lt(counts, m.op("Unsqueeze", lengths, [1])), y, 0)
         results.append(m.cast(y, port.dtype))
     for pasts, (port, _) in entries:
         results.append(_put_together(m, [held[past] for past in pasts], port.shape, pasts))

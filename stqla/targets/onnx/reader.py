@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.reference import ReferenceEvaluator
 
 from stqla.graphs import postorder
@@ -71,7 +71,8 @@ class FoundNode(NamedTuple):
         try:
             given = unknown | {each.name: onnx.numpy_helper.to_array(each) for each in tensors}
             graph = onnx.helper.make_graph([*nodes], "constants", [], [])
-            return np.asarray(ReferenceEvaluator(graph, {"": self.opset}).run([name], given)[0])
+            [array] = ReferenceEvaluator(graph, {"": self.opset}).run([name], given)
+            return np.asarray(array)
         except Exception as error:  # The evaluator has no error of its own.
             if batch_of_one and any(node.op_type == "Shape" for node in nodes):
                 return None  # It needs more of a shape than the batch, so it is no mere start.

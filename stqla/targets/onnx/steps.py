@@ -3,7 +3,7 @@ feedback loop."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from stqla.graphs import components
 from stqla.step.program import Program
 from stqla.step.value import Value, count
 from stqla.targets.onnx.graph import Wire
-from stqla.targets.onnx.operations import Speller, sizes_of
+from stqla.targets.onnx.operations import ProgramSpeller
+from stqla.targets.onnx.speller import sizes_of
 
 # A value is too wide to be kept for every step if it has this many times the entries of the widest
 # input, output or product. A matrix state is.
@@ -21,7 +22,7 @@ LINE_RATIO = 16
 
 
 def stages(program: Program, values: Sequence[Value]) -> list[tuple[list[Value], bool]]:
-    """The values in groups, each after those that it reads, and whether each must take steps.
+    """The values in groups, each after those that it reads, and whether each needs a loop.
 
     A wide value joins its readers, so a loop takes in the writes and the reads of a matrix state.
     """
@@ -36,12 +37,12 @@ def stages(program: Program, values: Sequence[Value]) -> list[tuple[list[Value],
                 readers[source].append(value)
 
     parts = components(values, reads.__getitem__)
-    looped = {part[0] for part in parts if len(part) > 1 or part[0] in reads[part[0]]}
+    cycles = {part[0] for part in parts if len(part) > 1 or part[0] in reads[part[0]]}
     rank = {value: place for place, part in enumerate(parts) for value in part}
     found = []
     for group in components(values, lambda value: reads[value] + readers[value]):
-        steps = not looped.isdisjoint(group)
-        found.append((sorted(group, key=(order if steps else rank).__getitem__), steps))
+        looped = not cycles.isdisjoint(group)
+        found.append((sorted(group, key=(order if looped else rank).__getitem__), looped))
     return found
 
 
@@ -56,40 +57,36 @@ class Wires(dict[Value, Wire]):
         return self.take(wire) if wire.lead == 2 else wire
 
 
-class Span:
+@dataclass
+class StepRange:
     """Some consecutive steps: a whole call, or a block of one.
 
     `held` has each state as (length, batch, *axes), oldest step first, and is brought up to date.
     Past its length, a row's states stand still, and its other values are of no use.
     """
 
-    def __init__(
-        self,
-        m: Speller,
-        program: Program,
-        extents: tuple[Wire, Wire],
-        lengths: Wire | None,
-        known: dict[Value, Wire],
-        held: dict[Value, Wire],
-    ) -> None:
-        self.m, self.program, self.extents = m, program, extents
-        self.lengths, self.known, self.held = lengths, known, held
-        self.time, self.batch = extents
+    m: ProgramSpeller
+    time: Wire
+    batch: Wire
+    lengths: Wire | None
+    known: dict[Value, Wire]
+    held: dict[Value, Wire]
 
     def run(self, values: Sequence[Value]) -> None:
-        for group, steps in stages(self.program, [v for v in values if v not in self.known]):
-            if steps:
+        for group, looped in stages(self.m.program, [v for v in values if v not in self.known]):
+            if looped:
                 (self._blocks if any(value.is_line for value in group) else self._steps)(group)
                 continue
             for value in group:
                 if value.op == "past":
                     self.known[value] = self.shift(value)
                 else:
-                    self.known[value] = self.m.compute(value, self.known, self.extents)
+                    self.known[value] = self.m.compute(value, self.known, (self.time, self.batch))
 
     def run_one_step(self) -> None:
-        """For a span that never has more, and so needs no loop."""
-        m, values = self.m, [value for value in self.program.values if value not in self.known]
+        """For a call that never has more, and so needs no loop."""
+        m = self.m
+        values = [value for value in m.program.values if value not in self.known]
         now = Wires(self.known, lambda wire: m.op("Gather", wire, 0, lead=1))
         self._step(values, now, {past: now.take(wire) for past, wire in self.held.items()})
         for value in values:
@@ -100,13 +97,13 @@ class Span:
 
     def sequence(self, value: Value) -> Wire:
         """The value as numbers, for every step and row."""
-        wire = self.m.cast(self.known[value], self.program.real)
-        return self.m.widened(wire, sizes_of(value.axes), self.extents)
+        wire = self.m.cast(self.known[value], self.m.real)
+        return self.m.widened(wire, sizes_of(value.axes), (self.time, self.batch))
 
     def shift(self, past: Value) -> Wire:
         """Passes all the steps through a state, and returns what comes out."""
         m, length = self.m, past.label.length
-        whole = m.op("Concat", self.held[past], self.sequence(self.program.states[past]), axis=0)
+        whole = m.op("Concat", self.held[past], self.sequence(m.program.states[past]), axis=0)
         if self.lengths is None:
             self.held[past] = m.op("Slice", whole, self.time, self.time + length, [0])
         else:
@@ -128,7 +125,7 @@ class Span:
             now, nexts = Wires(self.known, lambda wire: m.op("Gather", wire, t, lead=1)), []
             self._step(group, now, dict(zip(pasts, carried, strict=True)))
             for past in pasts:
-                new = m.cast(now[self.program.states[past]], m.real)
+                new = m.cast(now[m.program.states[past]], m.real)
                 new = m.widened(new, sizes_of(past.axes), [self.batch])
                 if self.lengths is not None:
                     new = m.where(m.aligned(m.lt(t, self.lengths), (), past.axes), new, now[past])
@@ -155,18 +152,18 @@ class Span:
         def trip(block: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
             start = block * m.constant([size])
             time = m.min(self.time - start, size)
-            lengths: Any = self.lengths and m.clamp(self.lengths - start, 0, time)
+            lengths = m.clamp(self.lengths - start, 0, time) if self.lengths else None
             known = Wires(self.known, lambda wire: m.op("Slice", wire, start, start + time, [0]))
             held = dict(zip(pasts, carried, strict=True))
             known.update({line: m.op("Slice", held[line], [0], time, [0]) for line in lines})
-            span = Span(m, self.program, (time, self.batch), lengths, known, held)
-            span.run(group)
+            steps = StepRange(m, time, self.batch, lengths, known, held)
+            steps.run(group)
             for line in lines:
-                span.shift(line)
+                steps.shift(line)
             padded = m.min(
                 m.constant(np.arange(size)), time - 1
             )  # Trips must collect equal shapes.
-            return [*held.values()], [m.op("Gather", span.sequence(v), padded) for v in group]
+            return [*held.values()], [m.op("Gather", steps.sequence(v), padded) for v in group]
 
         blocks = (self.time + (size - 1)) / size
         finals, stacked = m.loop(blocks, [self.held[past] for past in pasts], trip)
@@ -178,6 +175,5 @@ class Span:
     def _shaped(self, collected: Wire, time: Wire, value: Value) -> Wire:
         """A loop that makes no trip cannot know the shape of what it collects."""
         shape = self.m.shape(time, self.batch, *sizes_of(value.axes))
-        return self.m.op(
-            "Reshape", collected, shape, **{"allowzero": 1} if self.m.opset >= 14 else {}
-        )
+        literal = {"allowzero": 1} if self.m.opset >= 14 else {}  # or a 0 means another size
+        return self.m.op("Reshape", collected, shape, **literal)
