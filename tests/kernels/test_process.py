@@ -65,6 +65,7 @@ def test_large_arrays_stay_off_the_stack():
     torch.testing.assert_close(results, [expected] * 2)
 
 
+ON_INTEL = pytest.mark.parametrize("older_processor", ["avx2"], indirect=True)
 TINY = torch.finfo(torch.float32).tiny
 DECAY = "cell Decay(x: H) -> h\n param W = 0.25 * identity\n h = 0.5 * h[t-1] + W @ h[t-1] + x"
 
@@ -88,6 +89,7 @@ def check_decay(flushes):
         assert is_denormal(torch.full((1 << 18,), TINY) / 2).all()
 
 
+@ON_INTEL
 def test_decaying_states_and_gradients_skip_slow_denormal_numbers(older_processor, three_threads):
     check_decay(flushes=True)
 
@@ -96,6 +98,7 @@ def test_denormal_numbers_stay_where_they_are_fast():
     check_decay(flushes=host().has_slow_denormals)
 
 
+@ON_INTEL
 def test_threads_that_a_call_starts_do_not_inherit_its_mode(older_processor, three_threads):
     rnn, x = stqla.compile(stqla.parse(DECAY), 256), torch.ones(64, 12, 256)
 
@@ -107,6 +110,7 @@ def test_threads_that_a_call_starts_do_not_inherit_its_mode(older_processor, thr
         assert is_denormal(pool.submit(run).result()).all()
 
 
+@ON_INTEL
 def test_a_callers_own_flushing_outlasts_a_call(older_processor):
     rnn = stqla.compile(stqla.parse(DECAY), 256)
     torch.set_flush_denormal(True)
@@ -117,6 +121,7 @@ def test_a_callers_own_flushing_outlasts_a_call(older_processor):
         torch.set_flush_denormal(False)
 
 
+@ON_INTEL
 def test_flushing_keeps_tiny_inputs_and_spares_cells_with_no_state(older_processor):
     x = torch.full((1, 1, 3), 1e-42)
     logs = stqla.compile(stqla.parse("cell F(x: H) -> h\n h = h[t-1] + sign(x) * log(x)"), 3)

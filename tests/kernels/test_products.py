@@ -93,7 +93,7 @@ def test_padding_does_not_reach_paired_products(pairing):
     "text", [*AWKWARD.values(), *REARRANGED.values()], ids=[*AWKWARD, *REARRANGED]
 )
 def test_awkward_cells_with_paired_products(pairing, text):
-    compare(Subject(stqla.parse(text), 19, 19, lengths=True, reset=True), 9, 5, torch.bfloat16)
+    compare(Subject(stqla.parse(text), 70, 80, lengths=True, reset=True), 9, 5, torch.bfloat16)
 
 
 @pytest.mark.skipif(host().is_arm, reason="needs LLVM's back end for x86")

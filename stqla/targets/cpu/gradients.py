@@ -71,7 +71,8 @@ class GradientWriter:
                     rows = rows_of(operand, block * width)
                     k.call(tiles.name("operand"), *rows, *span, width, panels[operand])
                 for result, height in {p.result: p.height for p in each}.items():
-                    table, own = [], [p for p in each if p.result == result]
+                    own = [p for p in each if p.result == result]
+                    table: list[Operand] = []
                     for p in own:
                         place = *self._gradient_at(share, p, block), goes_on + (p.matrix in begun)
                         table += panels[p.operand], p.width, *place
