@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from stqla.analysis.memory import Column, Gate, Matrix, NotAMemory, Outer
 from stqla.step.adjoint import differentiate
@@ -90,6 +91,10 @@ class Chunked(NamedTuple):
         return self.steps.now not in self.program.inputs[position].axes
 
 
+# A target asks once to choose its checkpoints, and again for the plan.
+_DERIVED = WeakKeyDictionary[Program, dict[tuple, Chunked]]()
+
+
 def chunk(
     program: Program,
     state: Value,
@@ -103,12 +108,17 @@ def chunk(
     A `ragged` chunk has one more input, which is false at steps that leave the state alone. A
     `fused` one also does the coordinatewise work that leads from the program's inputs to the loop.
     """
-    try:
-        memory = survey(program).memory(state)
-    except NotAMemory:
-        return None
-    memory = survey(program).fused(memory) if fused else memory
-    return None if memory.key[1:] else _Chunker(memory, Steps.of(size), scores, ragged).result()
+    derived, request = _DERIVED.setdefault(program, {}), (state, size, scores, ragged, fused)
+    if request not in derived:
+        try:
+            memory = survey(program).memory(state)
+        except NotAMemory:
+            return None
+        if memory.key[1:]:
+            return None
+        memory = survey(program).fused(memory) if fused else memory
+        derived[request] = _Chunker(memory, Steps.of(size), scores, ragged).result()
+    return derived[request]
 
 
 def adjoint_of(

@@ -35,7 +35,7 @@ def _merge_keys(program: Program) -> Program:
     found, keys = survey(program), dict[Value, Shape]()
     for state in found.loops:
         with suppress(NotAMemory):
-            if (memory := found.memory(state)).key[1:]:
+            if found.key(state)[1:] and (memory := found.memory(state)):
                 members, key = memory.spelled().members - memory.opened, memory.key
                 if _merged_state(state, key) and all(_merged(v.axes, key) for v in members):
                     keys |= dict.fromkeys(members, key)

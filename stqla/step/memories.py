@@ -159,7 +159,7 @@ class Survey:
             raise NotAMemory(state, "is not read by sums along one key")
         moving = sorted({*self.loops[state], *self.users[state]}, key=self.position.__getitem__)
         # A weight that is an outer product costs less as one more write than as a fixed matrix.
-        for keeps_weights in (False,):
+        for keeps_weights in False, True:
             memory = LinearMemory(state, self.nexts[state], key, moving, frozenset(), keeps_weights)
             inputs = [value for value in memory.spelled().inputs if not memory.is_fixed(value)]
             memory = replace(memory, opened=_worth_opening(inputs, key, {*moving}))

@@ -35,8 +35,18 @@ def choose(program: Program, chunker: Chunker | None) -> tuple[Program, dict[Val
     """The program made ready for chunks, and for each state its chunks or why it has none."""
     if not chunker:
         return program, dict.fromkeys(program.states, "runs on a target that has no chunks")
+    program, found = _offered(program, chunker)
+    return program, {state: each or _reason(program, state) for state, each in found.items()}
+
+
+def chunked_loops(program: Program, chunker: Chunker) -> list[Chunked]:
+    return [each for each in _offered(program, chunker)[1].values() if isinstance(each, Chunked)]
+
+
+def _offered(program: Program, chunker: Chunker) -> tuple[Program, dict[Value, Chunked | str]]:
+    """As `choose`, with no reason for what the chunker declines: that takes long to find."""
     program = single_keys(program)
-    found = {state: _choice(program, state, chunker) for state in program.states}
+    found = {state: chunker(program, state) or "" for state in program.states}
     loops = {state: each for state, each in found.items() if isinstance(each, Chunked)}
     owners = {read: state for state, each in loops.items() for read in each.outputs}
 
@@ -55,22 +65,18 @@ def choose(program: Program, chunker: Chunker | None) -> tuple[Program, dict[Val
     return program, found
 
 
-def chunked_loops(program: Program, chunker: Chunker | None) -> list[Chunked]:
-    return [each for each in choose(program, chunker)[1].values() if isinstance(each, Chunked)]
-
-
-def _choice(program: Program, state: Value, chunker: Chunker) -> Chunked | str:
+def _reason(program: Program, state: Value) -> str:
     try:
         if survey(program).memory(state).key[1:]:
             return "has a key whose axes do not lie side by side"
     except NotAMemory as refusal:
         return refusal.reason
-    return chunker(program, state) or "would gain nothing from chunks at these sizes"
+    return "would gain nothing from chunks at these sizes"
 
 
 def enclose(program: Program, chunker: Chunker | None) -> tuple[Program, list[Enclosed]]:
     """The same program with ports. Work that is used on both sides of them is done on both."""
-    ready, choices = choose(program, chunker)
+    ready, choices = _offered(program, chunker) if chunker else (program, {})
     if not (loops := [each for each in choices.values() if isinstance(each, Chunked)]):
         return program, []
     program = ready

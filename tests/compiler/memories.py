@@ -49,6 +49,14 @@ MEMORIES = {
     "two key axes": "S: (G, A, K, V) = a * S[t-1] + outer(k2, v - dot(S[t-1], k2, A, K))\n"
     "y = dot(S, q2, A, K)",
     "summed over heads": DELTA + "\ny = u * dot(S, q, G, K)",
+    "summed over columns": "S = g * S[t-1] + outer(k, v)\ny = u * sum(S * q, K, V)",
+    "summed over heads that share keys": "S: (G, K, V) = g * S[t-1] + outer(k1, v)\n"
+    "y = u * dot(S, q, G, K)",
+    "matrix to start from": "param Z: (K, V)\ninit S = Z\n" + DELTA + READ,
+    "drawn to a matrix": "param Z, Y: (G, K, V)\ninit S = Y\n"
+    "S = Z + a * (S[t-1] - Z) + outer(k, v - dot(S[t-1] + Y, k, K))\ny = dot(S - g * Z, q, K)",
+    "matrices with one gradient": "param Z, Y: (G, K, V)\n"
+    "S = g * S[t-1] + Z + Y + outer(k, v)" + READ,
     "number to start from": "init S = 2\n" + DELTA + READ,
     "outer product to start from": "param c: K\nparam d: V\ninit S = outer(c, d)\n" + DELTA + READ,
 }

@@ -10,6 +10,7 @@ import stqla
 from stqla import compiler
 from stqla.compiler import LoopSchedule, Task
 from stqla.runtime import routine
+from stqla.schedule.chunks import PER_STEP
 from stqla.schedule.plan import Chunks, Sweep
 from stqla.schedule.signature import KEPT_PARTS, Role
 from stqla.step.chunk import chunk
@@ -58,10 +59,13 @@ def check_training_plans(program, target, loops):
 
 
 def check_twin(loop, results):
-    refs = [*loop.inputs, *filter(None, [*loop.outputs, *loop.seeds, *loop.gradients])]
-    assert {ref.role for ref in refs} <= {Role.SEQUENCE, Role.SAVED, Role.SCRATCH}
-    assert all(isinstance(each, Sweep) and not each.totals for each in loop.twin)
-    stored = {ref for each in loop.twin for _, ref in each.stores}
+    fixed = [ref for at, ref in enumerate(loop.inputs) if loop.chunked.is_fixed(at)]
+    totals = {ref for each in loop.twin for _, ref in each.totals}
+    refs = {*loop.inputs, *filter(None, [*loop.outputs, *loop.seeds, *loop.gradients])}
+    assert all(ref.is_fixed for ref in fixed) and totals <= set(loop.gradients)
+    assert {ref.role for ref in refs.difference(fixed, totals)} <= set(PER_STEP)
+    assert all(isinstance(each, Sweep) for each in loop.twin)
+    stored = {ref for each in loop.twin for _, ref in each.stores} | totals
     assert stored >= set(filter(None, results)) and stored.isdisjoint(loop.inputs)
     finals = [state.final for each in loop.twin for state in each.states.values()]
     assert finals == [loop.final] * bool(loop.final)

@@ -52,7 +52,8 @@ def take_steps(program, chunked, inputs, state, steps):
     new = program.mapped(lambda value, args: leaves.get(value) or rebuild(value, args))
     results, reads = [new[v] for v in (*chunked.outputs, program.states[chunked.state])], []
     for step in range(steps):
-        known = {leaf: x[step] for leaf, x in zip(leaves.values(), inputs, strict=True)}
+        now = [x if chunked.is_fixed(at) else x[step] for at, x in enumerate(inputs)]
+        known = dict(zip(leaves.values(), now, strict=True))
         *found, state = evaluate(results, known | {chunked.state: state}, None)
         reads.append(found)
     return [*map(torch.stack, zip(*reads, strict=True))], state
@@ -97,7 +98,9 @@ def test_a_chunk_equals_its_steps(name):
     check(MEMORIES[name])
 
 
-@pytest.mark.parametrize("name", all_slow_but(MEMORIES, "key gate", "delta", "mini-batch"))
+@pytest.mark.parametrize(
+    "name", all_slow_but(MEMORIES, "key gate", "matrix to start from", "mini-batch")
+)
 def test_so_does_a_last_chunk_with_lengths_and_resets(name):
     torch.manual_seed(0)
     check(MEMORIES[name], 4, padding=1, **FLAGS)
@@ -146,6 +149,13 @@ def test_heads_that_share_their_keys_share_their_scores():
     )
     (scores,) = (each for each in work(chunked, "dot") if chunked.steps.then in each.axes)
     assert set(scores.axes) == set(chunked.steps)
+
+
+def test_a_fused_chunk_takes_on_the_work_that_only_its_loop_needs():
+    body = "S = exp(-a) * S[t-1] + outer(tanh(k), tanh(v))\ny = dot(S, q, K) + tanh(v)"
+    program = program_of(cell_of(body))
+    inputs = chunk(program, *program.states, 4, fused=True).inputs
+    assert sorted(value.label.name or value.op for value in inputs) == ["a", "k", "q", "tanh"]
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,22 @@ AWKWARD = {
         "q: K, k: K, v: (G, V), g: G",
         f"S = g / 4 * S[t-1] * 4 + outer(k, v)\n{READ}",
     ),
+    "learned start": (
+        "q: (G, K), k: (G, K), v: (G, V), g: G, b: G",
+        f"""param Z: (G, K, V)
+        init S = Z
+        old = g * S[t-1]
+        S: (G, K, V) = old + {DELTA}
+        {READ}""",
+    ),
+    "learned start under a gate on each key": (
+        "q: (G, K), k: (G, K), v: (G, V), a: (G, K)",
+        f"""param Z: (K, V)
+        param W: V -> V
+        init S = Z
+        S = a * S[t-1] + outer(k, W @ v)
+        {READ}""",
+    ),
     "two reads": (
         "q: (G, K), k: (G, K), v: (G, V), g: G",
         "S = g * S[t-1] + outer(k, v) / 2\ny = dot(S[t-1], q, K) * tanh(sum(S, K))",

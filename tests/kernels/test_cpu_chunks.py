@@ -13,6 +13,8 @@ from stqla.runtime import routine
 from stqla.schedule.plan import Chunks
 from stqla.targets.cpu import target, threads
 from stqla.targets.cpu.blocks import head
+from stqla.targets.cpu.blocks.jobs import BlockWriter
+from stqla.targets.cpu.processor import Processor
 from tests.compiler.memories import MEMORIES, READ, SIZES, cell_of, random_memory
 from tests.kernels.harness import Subject, backpropagate, compare, leaves
 
@@ -20,6 +22,7 @@ ODD = {"K": 11, "V": 10}
 GATED_DELTA = "o = g * S[t-1]\nS: (G, K, V) = o + outer(k, b * (v - dot(o, k, K)))" + READ
 CHANNELS = "o = a * S[t-1]\nS: (G, K, V) = o + outer(k, b * (v - dot(o, k, K)))" + READ
 SHARED = "S: (G, K, V) = a * S[t-1] + outer(k1, v)\ny = dot(S, k1 * k1, K)"
+STARTED = "param Z: (K, V)\ninit S = Z\nS = exp(a - 1) * S[t-1] + outer(k, v)" + READ
 STEPS = 64 + 32 + 5  # an interval between checkpoints, part of another, and steps left over
 EITHER_GATE = [GATED_DELTA, pytest.param(CHANNELS, marks=pytest.mark.slow)]
 
@@ -33,6 +36,21 @@ def always_in_chunks(monkeypatch):
     monkeypatch.setattr(threads, "_repays_chunks", lambda *_: True)
     monkeypatch.setattr(threads, "CHUNK_BYTES", 1)
     monkeypatch.setattr(threads, "CHUNK_ROWS", 16)
+
+
+@pytest.fixture
+def other_lanes(monkeypatch):
+    """Sets the bytes of a vector and their number. LLVM fits any to this processor. No row is
+    done again by steps, which would hide any fault that gave a NaN."""
+
+    def force(vector_bytes, registers):
+        identity = f"{target.identity()} {vector_bytes} {registers} unchecked"
+        monkeypatch.setattr(Processor, "vector_bytes", vector_bytes)
+        monkeypatch.setattr(Processor, "vector_registers", registers)
+        monkeypatch.setattr(BlockWriter, "found_trouble", lambda self: self.k.ne(0.0, 0.0))
+        monkeypatch.setattr(target, "identity", lambda: identity)
+
+    return force
 
 
 def subject_of(body, sizes=ODD, **options):
@@ -86,6 +104,15 @@ def test_any_length_with_an_initial_state_lengths_and_resets(steps):
 @pytest.mark.parametrize("batch", [1, 7])
 def test_threads_share_heads_or_rows(batch, three_threads):
     check(flagged(GATED_DELTA), 2 * STEPS, batch, torch.float32)
+
+
+def test_a_reset_to_a_learned_matrix_with_a_fused_gate_on_sixteen_lanes(other_lanes):
+    other_lanes(64, 32)
+    subject = subject_of(STARTED, {"K": 19, "V": 21}, reset=True)
+    assert is_chunked(subject)
+    named = tame(subject, STEPS, 2, torch.float32)
+    named["reset"][[0, 15, 16, 17, 70], 0] = True
+    compare(subject, STEPS, 2, torch.float32, arguments=[*named.values()])
 
 
 def test_finite_work_is_never_redone(monkeypatch):
@@ -195,6 +222,24 @@ def test_only_some_gradients(wanted):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision(dtype):
     check(subject_of(GATED_DELTA), STEPS, 2, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vectors", [(64, 32), (16, 32), (16, 16)], ids=["avx512", "neon", "sse"])
+@pytest.mark.parametrize("name", ["delta", "diagonal plus rank one", "two reflections"])
+def test_other_widths_of_vector(other_lanes, vectors, name):
+    other_lanes(*vectors)
+    check(subject_of(MEMORIES[name], {"K": 70, "V": 37}), STEPS, 2, torch.float32)
+
+
+@pytest.mark.slow
+def test_the_rows_of_a_learned_start_that_are_done_again_count_once(three_threads):
+    subject = subject_of(STARTED, reset=True)
+    named, seed = tame(subject, STEPS, 3, torch.float32), torch.randn(STEPS, 3, 20)
+    named["reset"][[20, 70], 1], named["reset"][:20, 1] = True, False
+    named["v"][18, 1, 0] = inf  # It reaches no gradient of the start.
+    got, expected = run(subject, named, seed), run(subject.exact, named, seed)
+    torch.testing.assert_close(got["Z"], expected["Z"], check_dtype=False, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.slow
