@@ -35,7 +35,8 @@ def saved_values(program: Program) -> dict[Value, Value]:
     exact = sources_of([value for value in program.values if value.op in EXACTING])
     computed = sources_of([value for value in program.values if value.op not in (*MOVES, "matmul")])
     for value in saved:
-        if value not in {"matmul": exact, "past": computed}.get(value.op, saved):
+        is_factor = value.op == "past" and value not in computed
+        if is_factor or (value.op == "matmul" and value not in exact):
             saved[value] = m.cast(m.copy(value), program.half)
     return saved
 

@@ -1,4 +1,5 @@
-"""Converts between float32 and the bits of "bf16" or "f16", rounding to nearest even.
+"""Converts between float32 and the bits of "bf16" or "f16", rounding to nearest even, and
+multiplies pairs of the former.
 
 Where the processor has no `native` instruction for it, LLVM would call a library that may be
 missing. So those conversions are spelled out in integer arithmetic.
@@ -59,9 +60,8 @@ def dot_pairs(a: Assembly, x: str, y: str, total: str, dot: str | None) -> str:
     """By the intrinsic `dot`, or else spelled out. Only the former takes denormal numbers as 0."""
     if dot:
         type = f"<{2 * a.lanes} x bfloat>"
-        return a.call(
-            type_of(total), dot, total, *(a.put(type, f"bitcast {v} to {type}") for v in (x, y))
-        )
+        x, y = (a.put(type, f"bitcast {v} to {type}") for v in (x, y))
+        return a.call(type_of(total), dot, total, x, y)
     x, y = (a.convert("bitcast", v, "i32") for v in (x, y))
     for op, bits in ("and", -1 << 16), ("shl", 16):  # the high halves, and then the low ones
         left, right = (a.convert("bitcast", a.binary(op, v, bits), "float") for v in (x, y))

@@ -107,8 +107,11 @@ class _LlvmPrinter(Accesses):
     def function(self, parameters: list[str]) -> str:
         """The text of the function, from after its name."""
         # Without this attribute, LLVM splits wide vectors in two on some processors.
-        width = f'"min-legal-vector-width"="{self.lanes * BYTES[self.kernel.real] * 8}"'
-        head = f"({', '.join(parameters)}) nounwind {width} {{\nentry:"
+        size = self.lanes * BYTES[self.kernel.real]
+        width = f'"min-legal-vector-width"="{size * 8}"'
+        # A cell's arithmetic spills vectors, which would otherwise straddle lines of the cache.
+        stack = f" alignstack({size})" if self.kernel.maths and size > 16 else ""
+        head = f"({', '.join(parameters)}) nounwind{stack} {width} {{\nentry:"
         return "\n".join([head, *self.slots, *self.lines, "  ret void", "}"])
 
     def piece(self, piece: Subroutine) -> None:

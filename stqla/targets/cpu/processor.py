@@ -5,7 +5,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-# LLVM does not list bfloat16 among an ARM's features. These cores have it, at float32's pace.
+# LLVM does not list bfloat16 among an ARM's features. These cores have its dot product.
 BF16_ARM_CORES = ("neoverse-v1", "neoverse-v2", "neoverse-v3", "neoverse-n2", "neoverse-n3")
 
 
