@@ -1,4 +1,4 @@
-"""The primitives that no one PyTorch function spells. None raises, whatever the numbers."""
+"""The operations that no one PyTorch function spells. None raises, whatever the numbers."""
 
 from math import inf, nan
 from typing import Any

@@ -185,6 +185,25 @@ def test_pytorchs_export_comes_back_and_trains(tmp_path):
             stqla.from_onnx(path, node)
 
 
+def test_a_node_in_a_function_freezes():
+    model, x = random_model("GRU", "B", clip=0.7), torch.randn(4, BATCH, X)
+    [node], opsets = model.graph.node, [*model.opset_import]
+    names = [name for name in node.input if name]
+    model.functions.append(helper.make_function("own", "F", names, node.output, [node], opsets))
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    node.CopyFrom(helper.make_node("F", names, node.output, domain="own"))
+    assert_close(stqla.freeze(stqla.from_onnx(model), BATCH)(x), run(model, x)[0][:, 0])
+
+
+def test_what_a_file_fixes_for_each_row_can_be_deleted():
+    rnn = imported(random_model("LSTM", "initial_c", "sequence_lens"))
+    assert_close(rnn.initial_state(BATCH)["l0.c"], rnn.initial_c[0])
+    with pytest.raises(ValueError, match="sequence_lens"):
+        stqla.freeze(rnn, BATCH)
+    del rnn.sequence_lens, rnn.initial_c
+    assert rnn(torch.randn(9, 7, X))[0].all()
+
+
 def test_a_node_in_a_branch_reads_its_own_constants_and_those_outside():
     def branch(model):
         constant = helper.make_node("Constant", [], ["W"], value=model.graph.initializer[0])
