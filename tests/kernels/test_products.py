@@ -111,11 +111,11 @@ def test_the_inner_loop_on_zen_5_keeps_its_sums_in_registers(monkeypatch):
     )  # There are only the panel's loads else.
 
 
-def test_a_step_with_parts_of_a_matrix_packed_and_others_not():
+def test_parts_of_a_matrix_with_very_different_widths():
     cell = "cell Joined(x: X) -> h: H\n size Z = H + X\n param W: Z -> H\n h = W @ [h[t-1], x]"
-    subject = Subject(stqla.parse(cell), 700, 9)
-    for batch in (6, 7, 20):
-        compare(subject, 1, batch, torch.float32, wanted=[])
+    subject = Subject(stqla.parse(cell), 1100, 101)
+    for batch in (6, 7, 20):  # Neither part is packed, and then the narrow one is.
+        compare(subject, 1, batch, torch.float32)
 
 
 def test_loops_that_walk_their_matrices_back_and_forth(three_threads):

@@ -42,8 +42,11 @@ class GradientWriter:
         most = max(outer.offsets(tiles, _operands(each).values())[-1] for each in related)
         spare = k.array(most // (tiles.lanes * self.size), vector=True).address()
         for each in related:
-            with k.loop(0, each[0].blocks) as block:
-                self._outer_products(share, each, block, spare, begun)
+            with (
+                k.loop(0, each[0].blocks) as block,
+                k.loop(0, max(p.width for p in each), outer.PACKED_COLUMNS) as left,
+            ):
+                self._outer_products(share, each, block, left, spare, begun)
 
     def _narrow_gradient(self, share: Share, p: Product, routine: str, begun: set[Ref]) -> None:
         k = share.k
@@ -55,12 +58,16 @@ class GradientWriter:
         begun.add(p.matrix)
 
     def _outer_products(
-        self, share: Share, each: list[Product], block: Reg, spare: Reg, begun: set[Ref]
+        self, share: Share, each: list[Product], block: Reg, left: Reg, spare: Reg, begun: set[Ref]
     ) -> None:
-        """One block of some related gradients. It packs each factor once."""
+        """One block of some related gradients, from the column `left` on. It packs each factor
+        once."""
         k, tiles, widths = share.k, self.tiles, _operands(each)
         offsets = outer.offsets(tiles, widths.values())
         panels = {operand: spare + offsets[i] for i, operand in enumerate(widths)}
+        columns = {
+            ref: k.min(k.max(n - left, 0), outer.PACKED_COLUMNS) for ref, n in widths.items()
+        }
         with in_turns(share, each[0].repeats) as (turn, others, rows_of):
             count = others * share.rows
             size = even_block(count, outer.most_rows(tiles))
@@ -68,14 +75,15 @@ class GradientWriter:
                 span = share.rows, done, k.min(count - done, size)
                 goes_on = k.where(share.opens(share.window), share.turn + turn + done, 1)
                 for operand, width in widths.items():
-                    rows = rows_of(operand, block * width)
-                    k.call(tiles.name("operand"), *rows, *span, width, panels[operand])
+                    rows = rows_of(operand, block * width + left)
+                    k.call(tiles.name("operand"), *rows, *span, columns[operand], panels[operand])
                 for result, height in {p.result: p.height for p in each}.items():
                     own = [p for p in each if p.result == result]
                     table: list[Operand] = []
                     for p in own:
-                        place = *self._gradient_at(share, p, block), goes_on + (p.matrix in begun)
-                        table += panels[p.operand], p.width, *place
+                        matrix, pitch = self._gradient_at(share, p, block)
+                        table += panels[p.operand], columns[p.operand], matrix + left * self.size
+                        table += pitch, goes_on + (p.matrix in begun)
                         begun.add(p.matrix)
                     rows, terms = rows_of(result, block * height), (k.stored(table), len(own))
                     k.call(tiles.name("outer"), *rows, *span, *share.part(height), *terms, spare)

@@ -12,7 +12,7 @@ from stqla.codegen.kernel import Array, Kernel, Reg
 from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
 from stqla.targets.cpu.packing import Packer, RowCursor
 
-PACKED_DEPTH = 512  # of the panels, at most
+PACKED_DEPTH, PACKED_COLUMNS = 512, 1024  # of an operand, at most
 ROUTINES = "operand", "outer", "add"
 TERM = "panels", "width", "matrix", "pitch", "adds"
 _FACTOR = "start step row rows done depth"
@@ -29,8 +29,8 @@ def most_rows(tiles: MatmulTiles) -> int:
 def offsets(tiles: MatmulTiles, widths: Iterable[int]) -> list[int]:
     """Where each packed operand starts in the caller's `spare` memory, and last where that ends.
     A block of c comes before them."""
-    sizes = (tiles.packed_bytes(columns, most_rows(tiles)) for columns in (ROW_BLOCK, *widths))
-    return list(accumulate(sizes))
+    columns = ROW_BLOCK, *(min(width, PACKED_COLUMNS) for width in widths)
+    return list(accumulate(tiles.packed_bytes(n, most_rows(tiles)) for n in columns))
 
 
 def _operand(tiles: MatmulTiles) -> Kernel:
