@@ -188,7 +188,7 @@ def interpreting(memory=None, ordered=False):
             (interpreter.ReduceOps, "generic_reduce", generic_reduce),
             (interpreter.ScanOps, "generic_scan", generic_scan),
             # Its own calls would leave the language patched, and unfit for the compiler.
-            (interpreter.InterpretedFunction, "__call__", lambda f, *a: f.rewrite()(*a)),
+            (interpreter.InterpretedFunction, "__call__", lambda f, *a, **k: f.rewrite()(*a, **k)),
             (triton.JITFunction, "__call__", lambda f, *a, **options: f.fn(*a, **options)),
             (jit, "compile_for", Compiled),
             (jit, "spilled_bytes", lambda _: 0),

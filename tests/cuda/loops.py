@@ -30,6 +30,10 @@ OWN = {
         param s: scalar
         e = s * e[t-1] + mean(h[t-1] * tanh(V @ h[t-1])) * sigmoid(dt)
         h = softmax(W @ x + U @ h[t-1]) * 4 + tanh(e) * h[t-1] / 2""",
+    "ordered neurons": """cell C(x) -> h
+        param W, U, V
+        f = cumsum(softmax(W @ x + U @ h[t-1]), H)
+        h = f * h[t-1] + (1 - f) * tanh(V @ h[t-1] + 1)""",
     "heads that meet": """cell C(x) -> h: (G, K)
         size G = 3
         size K = H / G
@@ -37,7 +41,7 @@ OWN = {
         param U: (G, K) -> (G, K)
         param R: K -> K per G
         z = W @ x + R @ h[t-1]
-        h = tanh(layernorm(z) + softmax(z, G) + U @ h[t-1])""",
+        h = tanh(layernorm(z, (G, K)) + softmax(z, G) + U @ h[t-1])""",
 }
 
 

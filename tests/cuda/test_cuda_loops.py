@@ -28,7 +28,14 @@ WAYS = ["whole", "steps"]
 LOOPS = [
     *("lstm", "gru", "slstm", "lnlstm", "mut1", "cfc", "mclstm", "deeptransition", "scrn"),
     *("delay lines", "shared matrix", "linear loop", "products in sequence", "blocks"),
-    *("packed gates", "shared matrices", "norm in a dense loop", "rsynaptic", *OWN),
+    *(
+        "packed gates",
+        "shared matrices",
+        "norm in a dense loop",
+        "rsynaptic",
+        "overlapping slices",
+        *OWN,
+    ),
 ]
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("error:stqla runs")
@@ -229,9 +236,18 @@ def test_a_way_that_cannot_run_is_refused(driver):
         pass
 
 
-@pytest.mark.parametrize("equation", ["cumsum(z, H) / 9", "z - amax(z)"])
+@pytest.mark.parametrize(
+    "equation", ["z * logdet(outer(k, reshape(k, N -> M)), N, M)", "z - amax(z)"]
+)
 def test_loops_that_tiles_do_not_suit_stay_plain(equation):
-    cell = stqla.parse(f"cell C(x) -> h\nparam W, U\nz = W @ x + U @ h[t-1]\nh = tanh({equation})")
+    cell = stqla.parse(f"""cell C(x) -> h
+        size N = 2
+        size M = N
+        param W, U
+        param V: H -> N
+        k = V @ h[t-1]
+        z = W @ x + U @ h[t-1] + sum(k)
+        h = tanh({equation})""")
     assert codes(Subject(cell, 3, 16)) == [None, None]
 
 

@@ -11,10 +11,13 @@ import stqla
 from stqla import compiler
 from stqla.compiler import Task
 from stqla.targets.cuda import device, target
+from stqla.schedule.plan import unlooped
+from stqla.targets.cuda.dense.launcher import Build, LoopKernels
 from stqla.targets.cuda.driver import Twinned
 from stqla.targets.triton import jit
 from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
 from tests.cuda.driver import SCRATCH_PARAMETERS
+from tests.cuda import loops
 from tests.cuda.interpreter import require_triton
 from tests.cuda.memories import STRUCTURES, memory
 from tests.kernels.harness import Subject
@@ -105,6 +108,41 @@ def put(place, unused, number, PRECISION: tl.constexpr):
     assert widths[: function.parameters] == ["64", "64", "32", *["64"] * SCRATCH_PARAMETERS]
     assert re.search(rf"\.reqntid {function.threads}\b", kernel.asm["ptx"])
     assert kernel.metadata.num_ctas == 1 and driver.allowed == {function.handle: 0}
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    ("name", "width", "dtype", "batch", "is_whole"),
+    [
+        ("lstm", 128, "bf16", 64, True),
+        ("gru", 32, "f32", 64, True),
+        ("slstm", 192, "bf16", 16, True),
+        ("lnlstm", 64, "f32", 64, True),
+        ("gru, reset first", 100, "f16", 64, True),
+        ("every function on a loop", 32, "f32", 8, True),
+        ("ordered neurons", 512, "bf16", 16, False),
+        ("delay lines", 300, "f32", 16, False),
+        ("lnlstm", 512, "bf16", 16, False),
+        ("gru", 1024, "f32", 64, False),
+        ("lstm", 1024, "bf16", 256, False),
+    ],
+)
+def test_dense_loops_fit_use_tensor_cores_and_do_not_spill(
+    name, width, dtype, batch, is_whole, limits, tmp_path
+):
+    require_triton()
+    subject, precision = (
+        loops.loop(name, width, lengths=True),
+        "tf32x3" if dtype == "f32" else "tf32",
+    )
+    for code in loops.codes(subject, (DTYPES | {"f16": torch.float16})[dtype]):
+        kernels = LoopKernels(code, limits, 132)
+        tile, *_ = kernels.choices(batch, precision, None)
+        assert (tile is None) == is_whole
+        for _, source, kernel in unlooped([kernels.built(Build(tile, precision, True))]):
+            assert kernel.metadata.shared <= limits.shared_bytes
+            assert " STACK:0 " in inspected(kernel, "-res-usage", tmp_path), kernel.name
+            has_cores = re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"])
+            assert bool(has_cores) == ("tl.dot" in source.text), kernel.name
 
 
 def test_no_word_of_the_cell_reaches_the_source():

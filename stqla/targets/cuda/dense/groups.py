@@ -36,7 +36,9 @@ class Access(NamedTuple):
 
 def overlap(a: Ref, b: Ref) -> bool:
     """Whether they share an entry, at whichever steps."""
-    return (a.role, a.slot) == (b.role, b.slot) and bool(np.isin(_entries(a), _entries(b)).any())
+    if (a.role, a.slot) != (b.role, b.slot):
+        return False
+    return a.offset == b.offset or bool(np.isin(_entries(a), _entries(b)).any())
 
 
 @lru_cache(256)

@@ -12,13 +12,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from stqla.graphs import postorder
-from stqla.primitives import PRIMITIVES
 from stqla.schedule.layouts import REPEATS
 from stqla.schedule.plan import Loop, Product, Products, Sweep, unlooped
 from stqla.schedule.ref import Ref
 from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, DType, Label, Value, count, m
 
 BATCH_AXIS = Axis("#batch", 0)  # Its size is known only at run time.
+SUMS_SO_FAR = ("cumsum", "cumsum_back")
 MOST_PIECES = 8  # into which the rows or the columns of a matrix are cut
 
 
@@ -41,16 +41,26 @@ class TileJob(NamedTuple):
     @property
     def divisible(self) -> list[Axis]:
         """The axes along which blocks can share the work without meeting."""
-        summed = {axis for value in self.values for axis in value.over}
+        summed = {axis for value in self.values for axis in value.over + value.along}
         axes = (axis for axis in self.stores[0][1].axes if axis not in summed)
         return [axis for axis in axes if all(axis in ref.axes for _, ref in self.stores)]
 
 
-def can_print(value: Value) -> bool:
-    """Nothing in a tile walks along an axis, as `cumsum` and `solve` do."""
-    if value.op in PRIMITIVES:
-        return not PRIMITIVES[value.op].ordered
-    return value.op in ("number", "index", "spread", "cast")
+def can_print(sweep: Sweep) -> bool:
+    """A tile can be scanned along its lanes, but it solves no system."""
+    for value in _computed_by(sweep):
+        if value.op in SUMS_SO_FAR:
+            if value.along != (_lane(sweep),):
+                return False
+        elif value.along or value.op == "view":
+            return False
+    return True
+
+
+def _lane(sweep: Sweep) -> Axis | None:
+    walked = (axis for value in _computed_by(sweep) for axis in value.along)
+    stored = (axis for _, ref in sweep.stores for axis in ref.axes)
+    return sweep.lane or next(walked, None) or max(stored, key=lambda a: a.size, default=None)
 
 
 def refs_of(each: Sweep | Products) -> Iterator[Ref]:
@@ -81,7 +91,7 @@ def _swept(sweep: Sweep) -> TileJob:
     """As in any sweep, only a store rounds."""
     loads: dict[Value, Ref] = {}
     new = {value: _loaded(ref, loads) for value, ref in sweep.loads.items()}
-    for value in computed_by(sweep):
+    for value in _computed_by(sweep):
         args = tuple(new[arg] for arg in value.args)
         axes = value.axes + (BATCH_AXIS,) * any(BATCH_AXIS in arg.axes for arg in args)
         if value.op == "cast":
@@ -91,10 +101,10 @@ def _swept(sweep: Sweep) -> TileJob:
         else:
             new[value] = replace(value, args=args, axes=axes, dtype="f32")
     stores = [(m.spread(new[v], (*ref.axes, BATCH_AXIS)), ref) for v, ref in sweep.stores]
-    return TileJob(sweep.lane, loads, stores)
+    return TileJob(_lane(sweep), loads, stores)
 
 
-def computed_by(sweep: Sweep) -> list[Value]:
+def _computed_by(sweep: Sweep) -> list[Value]:
     roots = [value for value, _ in sweep.stores]
     cone = postorder(roots, lambda value: () if value in sweep.loads else value.args)
     return [value for value in cone if value not in sweep.loads]

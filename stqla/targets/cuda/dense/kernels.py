@@ -11,7 +11,7 @@ from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
 from stqla.targets.cuda.arrange import places_in
 from stqla.targets.cuda.dense.groups import TIMED, Access, Group, overlap, stepwise, whole
-from stqla.targets.cuda.dense.jobs import TileJob, can_print, computed_by, jobs_of, refs_of
+from stqla.targets.cuda.dense.jobs import TileJob, can_print, jobs_of, refs_of
 from stqla.targets.cuda.dense.printer import JobTiling, LoopPrinter, Tiled, TileSize, Traffic
 from stqla.targets.cuda.frame import BEGIN, END, START
 from stqla.targets.triton.indexing import LEAST_BLOCK, padded
@@ -19,12 +19,13 @@ from stqla.targets.triton.jit import Formal, Setting
 
 T = TypeVar("T")
 
+MOST_ENTRIES = 1 << 31  # of a matrix, since offsets within a tile have 32 bits
 # A step of the whole-sequence kernel is bound by its latency, so a block takes the fewest rows that
 # fill a tensor core's tile. No multiprocessor holds more than `MOST_HELD` bytes of weights.
 FEWEST_ROWS, MOST_HELD, MOST_WARPS = 8, 256 << 10, 8
 # For the kernels of single steps: small tiles spread a small batch over the device, and large ones
 # read less. A turn of a product's loop takes `COLUMN_BYTES` from each row of the matrix.
-STEP_TILES = ((TileSize(32, 16), 4), (TileSize(64, 32), 8))  # each with its warps
+STEP_TILES = {TileSize(16, 16): 4, TileSize(32, 32): 4, TileSize(64, 64): 8}  # and their warps
 COLUMN_BYTES, STAGES = 128, (4, 2, 1)
 UNMULTIPLIED_LANES, UNMULTIPLIED_WARPS = 512, 4  # of a launch with no product, which takes one row
 
@@ -69,9 +70,9 @@ def loop_code(plan: Plan, loop: Loop) -> LoopCode | None:
     maxima = [r for v, r in plan.saved.items() if v.op == "amax" and v.args[0].op != "stopgrad"]
     if (
         not products
-        or any(ref.dtype == "f64" for ref in refs)
+        or any(ref.dtype == "f64" or ref.span >= MOST_ENTRIES for ref in refs)
         or any(overlap(ref, maximum) for ref in refs for maximum in maxima)
-        or not all(can_print(value) for sweep in sweeps for value in computed_by(sweep))
+        or not all(map(can_print, sweeps))
     ):
         return None
     jobs, dtype = jobs_of(loop), products[0].matrix.dtype
@@ -84,7 +85,10 @@ def loop_code(plan: Plan, loop: Loop) -> LoopCode | None:
     return LoopCode(
         writer.whole(jobs, group) if group and held <= MOST_HELD else (),
         held,
-        [writer.steps(launches, size._replace(columns=columns), n) for size, n in STEP_TILES],
+        [
+            writer.steps(launches, size._replace(columns=columns), n)
+            for size, n in STEP_TILES.items()
+        ],
         sum(p.repeats * p.blocks * p.height * p.width for p in products),
         BYTES[dtype] == 2,
         [ref for ref in refs if ref.role not in (Role.RING, Role.TOTAL, Role.LINE)],

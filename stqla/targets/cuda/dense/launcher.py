@@ -9,9 +9,8 @@ from stqla.targets.triton import jit
 from stqla.targets.triton.launcher import DeviceLimits
 
 SMALL_SPILL = 256  # bytes for each thread, which cost less than a launch at each step
-WAVES = 2  # of blocks over the multiprocessors, beyond which a larger tile is better
 # Multiplications in a step, from which a library's better products outweigh its further launches.
-LIBRARY_WORK = 1 << 32
+LIBRARY_WORK = 1 << 30
 
 
 class Build(NamedTuple):
@@ -44,10 +43,11 @@ class LoopKernels:
         return [self._tile_for(batch)] * (code.multiplications * batch <= LIBRARY_WORK)
 
     def _tile_for(self, batch: int) -> int:
+        """The smallest whose blocks all run at once. More of them would only read more."""
         *smaller, _ = self.code.steps
         for tile, loop in enumerate(smaller):
             blocks = (kernel.blocks_for(batch) for kernel, *_ in loop.body if kernel.rows > 1)
-            if max(blocks) <= WAVES * self.processors:
+            if max(blocks) <= self.processors:
                 return tile
         return len(smaller)
 

@@ -18,7 +18,7 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis, Shape, Value
 from stqla.targets.cuda.dense.groups import TIMED, Access, overlap
-from stqla.targets.cuda.dense.jobs import BATCH_AXIS, TileJob
+from stqla.targets.cuda.dense.jobs import BATCH_AXIS, SUMS_SO_FAR, TileJob
 from stqla.targets.cuda.dense.memory import Addresses
 from stqla.targets.triton.indexing import Subscript, Tiling, Wanted, padded
 from stqla.targets.triton.maths import Spelling
@@ -144,6 +144,17 @@ class LoopPrinter(TilePrinter):
         self.expect(wanted)
         for each in wanted:
             self.tile(each)
+
+    def _computed(self, wanted: Wanted) -> str:
+        if wanted.value.op not in SUMS_SO_FAR:
+            return super()._computed(wanted)
+        (terms,), back = self.tiles.operands(wanted), wanted.value.op != "cumsum"
+        tile, (lanes, rows) = f"tl.broadcast_to({self.real(terms)}, {terms.shape})", terms.shape
+        if masks := self._masks(terms):
+            tile = f"tl.where({' & '.join(masks)}, {tile}, 0.0)"
+        if rows == 1:  # Triton cannot scan a matrix of one column in every layout.
+            return self.let(f"tl.cumsum(tl.reshape({tile}, ({lanes},)), 0, {back})[:, None]")
+        return self.let(f"tl.cumsum({tile}, 0, {back})")
 
     # Memory
 
