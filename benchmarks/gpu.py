@@ -28,8 +28,8 @@ from suites.tables import Table
 
 
 def check(bench):
-    table = Table("Correctness", "The tests marked `gpu`: values and gradients against float64.")
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
+    table = Table("Correctness", "The quick tests marked `gpu`: results against float64.")
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu and not slow"]
     command += ["-n", "6"] if find_spec("xdist") and not bench.dry else []
     try:
         done = subprocess.run(

@@ -78,8 +78,9 @@ def compile_for(
     )
     target = import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
     options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": REGISTERS}
-    # Triton is changing its default for this, and warns unless it is told.
-    return compiler.compile(source, target, options | {"enable_fp_fusion": True})
+    # Triton warns unless it is told whether to fuse. Its functions must keep denormals, as C's do.
+    rounding = {"enable_fp_fusion": True, "enable_reflect_ftz": False}
+    return compiler.compile(source, target, options | rounding)
 
 
 def fitted(tries: Iterable[tuple[T, Any]], shared_bytes: int) -> tuple[int, T, Any] | None:

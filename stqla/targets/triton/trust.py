@@ -14,6 +14,7 @@ from stqla.targets.triton import jit
 
 LEAST_CAPABILITY = 80  # Earlier tensor cores have neither TF32 nor bfloat16.
 AGREEMENT = {"tf32x3": 1e-3, "tf32": 5e-2}  # as a share of a result's norm
+NOISE = 1e-6  # for each entry, since a result such as the mean of a norm is all rounding
 SCALES = (1, 0.5, 0.1, 0.01)  # of the made-up data. A later one is for a cell that blows up.
 
 Route = Callable[[float], list[Tensor]]
@@ -43,7 +44,8 @@ def agrees(kernels: Route, slower: Route, precision: str, otherwise: str) -> boo
     except Exception as error:  # Its compiler raises many kinds.
         reason = f"Triton failed with {type(error).__name__}: {error}"
     else:
-        if all((a - b).norm() <= AGREEMENT[precision] * b.norm() for a, b in pairs):
+        share = AGREEMENT[precision]
+        if all((a - b).norm() <= share * b.norm() + NOISE * b.numel() ** 0.5 for a, b in pairs):
             return True
         reason = "Triton's kernels gave other results than PyTorch's products"
     warnings.warn(f"stqla {otherwise}. {reason}", stacklevel=1)
