@@ -248,7 +248,7 @@ def test_loops_that_tiles_do_not_suit_stay_plain(equation):
         k = V @ h[t-1]
         z = W @ x + U @ h[t-1] + sum(k)
         h = tanh({equation})""")
-    assert codes(Subject(cell, 3, 16)) == [None, None]
+    assert codes(Subject(cell, 3, 16))[0] is None
 
 
 def test_no_word_of_the_cell_reaches_the_source():

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from stqla.step.program import rebuild
 from stqla.step.value import Axis, DType, Shape, Value, count, m, strides_of
+from stqla.targets.triton.chunk_printer import ChunkPrinter, Storage
 from stqla.targets.triton.indexing import Cut, Tiles
-from stqla.targets.triton.printer import Storage, TilePrinter
 from stqla.targets.triton.stages import Stage, Staging
 from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
 
@@ -123,12 +123,12 @@ class _KernelWriter:
         blocks *= len(roots) if cut.apart and not stage.is_sequential else 1
         return TileKernel(name, text, positions, blocks, stage.is_sequential)
 
-    def _begin(self, stage: Stage, cut: Cut, computed: Iterable[Value]) -> TilePrinter:
+    def _begin(self, stage: Stage, cut: Cut, computed: Iterable[Value]) -> ChunkPrinter:
         """Neighbouring blocks take the same chunk, so they find its loads in the cache."""
         tiles, own = Tiles(self.work, cut), {value for value in computed if value.op != "input"}
         sites = {value: site for value, site in self.sites.items() if value not in own}
         carried = self.stages.carried if stage.is_sequential else ()
-        p, size = TilePrinter(tiles, self.work.now, sites, carried), self.work.now.size
+        p, size = ChunkPrinter(tiles, self.work.now, sites, carried), self.work.now.size
         p.nought = "(given >> 1)" if cut.lean else None
         p.say("block = tl.program_id(0)")
         for axis in reversed(stage.grid):
@@ -137,12 +137,12 @@ class _KernelWriter:
         p.say(f"chunks = (steps + {size - 1}) // {size}")
         return p
 
-    def _enter_chunk(self, p: TilePrinter, number: str) -> None:
+    def _enter_chunk(self, p: ChunkPrinter, number: str) -> None:
         p.say(f"chunk = tl.cast({number}, tl.int64)")
         size = self.work.now.size
         p.say(f"last = tl.minimum(steps - 1 - chunk * {size}, {size - 1}).to(tl.int32)")
 
-    def _store(self, p: TilePrinter, value: Value, turn: int | None, checks: bool) -> None:
+    def _store(self, p: ChunkPrinter, value: Value, turn: int | None, checks: bool) -> None:
         wanted = p.tiles.whole(value, turn)
         for result, site in self.results:
             if result == value:
@@ -150,7 +150,7 @@ class _KernelWriter:
         if value in self.inner:
             p.store(self.inner[value], wanted, p.tile(wanted), False)
 
-    def _parallel(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
+    def _parallel(self, stage: Stage, roots: list[Value], cut: Cut) -> ChunkPrinter:
         p = self._begin(stage, cut, roots)
         if apart := cut.apart and len(roots) > 1:
             p.say(f"part, block = block % {len(roots)}, block // {len(roots)}")
@@ -163,7 +163,7 @@ class _KernelWriter:
                     self._store(p, value, None, checks=True)
         return p
 
-    def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> TilePrinter:
+    def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> ChunkPrinter:
         """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
         only the final state is checked."""
         cut = cut._replace(columns=min(cut.columns, STATE_COLUMNS))

@@ -5,21 +5,21 @@ matrices, with the weight on the left, where the tensor cores of Hopper want it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import reduce
-from itertools import pairwise
-from typing import NamedTuple
+from functools import partial, reduce
+from math import gcd
+from typing import Any, NamedTuple
 
 from stqla.graphs import postorder
 from stqla.schedule.layouts import REPEATS
 from stqla.schedule.plan import Loop, Product, Products, Sweep, unlooped
 from stqla.schedule.ref import Ref
-from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, DType, Label, Value, count, m
+from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, DType, Label, Value, count, m, replaced
 
 BATCH_AXIS = Axis("#batch", 0)  # Its size is known only at run time.
 SUMS_SO_FAR = ("cumsum", "cumsum_back")
-MOST_PIECES = 8  # into which the rows or the columns of a matrix are cut
+MOST_PIECES = 8  # into which an axis is cut
 
 
 class TileJob(NamedTuple):
@@ -33,6 +33,10 @@ class TileJob(NamedTuple):
     @property
     def values(self) -> list[Value]:
         return postorder([value for value, _ in self.stores], lambda value: value.args)
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [ref for _, ref in (*self.loads.items(), *self.stores)]
 
     @property
     def matrices(self) -> list[Value]:
@@ -71,13 +75,18 @@ def refs_of(each: Sweep | Products) -> Iterator[Ref]:
 
 
 def jobs_of(loop: Loop) -> Loop[TileJob]:
-    refs = [ref for each in unlooped([loop]) for ref in refs_of(each)]
+    """Packed gates are cut apart, so that each is a tile which the next job can take as it is."""
+    refs = {ref for each in unlooped([loop]) for ref in refs_of(each)}
 
     def jobs(each: Sweep | Products) -> list[TileJob]:
-        return [_swept(each)] if isinstance(each, Sweep) else _multiplied(each.each, refs)
+        return _swept(each, refs) if isinstance(each, Sweep) else _multiplied(each.each, refs)
 
-    parts = loop.enter, loop.body, loop.leave
-    return Loop(*([job for each in part for job in jobs(each) if job.stores] for part in parts))
+    while True:  # One cut may call for another.
+        parts, known = (loop.enter, loop.body, loop.leave), len(refs)
+        found = Loop(*([job for each in part for job in jobs(each)] for part in parts))
+        refs.update([ref for job in unlooped([found]) for ref in job.refs])
+        if len(refs) == known:
+            return found
 
 
 def _loaded(ref: Ref, loads: dict[Value, Ref], dtype: DType = "f32") -> Value:
@@ -87,21 +96,43 @@ def _loaded(ref: Ref, loads: dict[Value, Ref], dtype: DType = "f32") -> Value:
     return value
 
 
-def _swept(sweep: Sweep) -> TileJob:
+def _swept(sweep: Sweep, refs: set[Ref]) -> list[TileJob]:
+    if not sweep.stores:
+        return []
+    job = _as_job(sweep, {}, lambda ref: ref)
+    if (lane := job.lane) not in job.divisible or any(r.initial for r in job.refs):
+        return [job]
+    assert lane
+    size = gcd(lane.size, *(_piece_size(r, lane.size, refs) for r in job.refs if r.axes == (lane,)))
+    if not size < lane.size <= size * MOST_PIECES:
+        return [job]
+    piece = Axis(lane.name, size)
+
+    def cut(start: int, ref: Ref) -> Ref:
+        return (
+            ref.sliced(lane, start, replaced(ref.axes, lane, (piece,))) if lane in ref.axes else ref
+        )
+
+    return [_as_job(sweep, {lane: piece}, partial(cut, n)) for n in range(0, lane.size, size)]
+
+
+def _as_job(sweep: Sweep, renamed: dict[Any, Axis], place: Callable[[Ref], Ref]) -> TileJob:
     """As in any sweep, only a store rounds."""
     loads: dict[Value, Ref] = {}
-    new = {value: _loaded(ref, loads) for value, ref in sweep.loads.items()}
+    new = {value: _loaded(place(ref), loads) for value, ref in sweep.loads.items()}
     for value in _computed_by(sweep):
         args = tuple(new[arg] for arg in value.args)
-        axes = value.axes + (BATCH_AXIS,) * any(BATCH_AXIS in arg.axes for arg in args)
+        axes = tuple(renamed.get(axis, axis) for axis in value.axes)
+        axes += (BATCH_AXIS,) * any(BATCH_AXIS in arg.axes for arg in args)
         if value.op == "cast":
             new[value] = args[0]
         elif value.op == "dot":
             new[value] = Value("sum", (args[0] * args[1],), axes, "f32")
         else:
             new[value] = replace(value, args=args, axes=axes, dtype="f32")
-    stores = [(m.spread(new[v], (*ref.axes, BATCH_AXIS)), ref) for v, ref in sweep.stores]
-    return TileJob(_lane(sweep), loads, stores)
+    stores = [(new[value], place(ref)) for value, ref in sweep.stores]
+    stores = [(m.spread(value, (*ref.axes, BATCH_AXIS)), ref) for value, ref in stores]
+    return TileJob(renamed.get(lane := _lane(sweep), lane), loads, stores)
 
 
 def _computed_by(sweep: Sweep) -> list[Value]:
@@ -110,20 +141,21 @@ def _computed_by(sweep: Sweep) -> list[Value]:
     return [value for value in cone if value not in sweep.loads]
 
 
-def _multiplied(products: list[Product], refs: list[Ref]) -> list[TileJob]:
-    """One job for the results of each shape. Packed gates are cut apart, so that each is a tile
-    which a sweep can take as it is."""
+def _multiplied(products: list[Product], refs: set[Ref]) -> list[TileJob]:
+    """One job for the results of each shape."""
     loads: dict[Value, Ref] = {}
     terms: dict[Ref, list[Value]] = defaultdict(list)
     for p in products:
         matrix = p.matrix
         if p.transposed:
             matrix = matrix.reordered((matrix.axes[0], *matrix.axes[:0:-1]))
-        for top, rows in _pieces(p.result, ROWS, p.height, refs):
+        rows = Axis(ROWS, _piece_size(p.result, p.height, refs))
+        columns = Axis(COLUMNS, _piece_size(p.operand, p.width, refs))
+        for top in range(0, p.height, rows.size):
             result = _piece(p, p.result, p.height, top, rows)
             if p.adds and result not in terms:
                 terms[result].append(_loaded(result, loads))
-            for left, columns in _pieces(p.operand, COLUMNS, p.width, refs):
+            for left in range(0, p.width, columns.size):
                 offset = matrix.offset + top * matrix.strides[1] + left * matrix.strides[2]
                 block = replace(matrix, axes=(Axis(BLOCKS, p.blocks), rows, columns), offset=offset)
                 operand = _piece(p, p.operand, p.width, left, columns)
@@ -136,16 +168,15 @@ def _multiplied(products: list[Product], refs: list[Ref]) -> list[TileJob]:
     return list(jobs.values())
 
 
-def _pieces(ref: Ref, name: str, size: int, refs: Iterable[Ref]) -> list[tuple[int, Axis]]:
-    """The start and the axis of each run of a block's entries that the loop uses on its own."""
-    cuts = {0, size}
+def _piece_size(ref: Ref, size: int, refs: Iterable[Ref]) -> int:
+    """That of the equal parts in which the loop uses each run of `size` entries of a place."""
+    found = size
     for other in refs:
-        if (other.role, other.slot) == (ref.role, ref.slot):
+        if (other.role, other.slot) == (ref.role, ref.slot) and not ref.is_fixed:
             run = count(other.axes if other.is_contiguous else other.axes[-1:])
             start = other.offset - ref.offset
-            cuts.update(at % size for at in (start, start + run) if 0 < at < ref.axes[-1].size)
-    ends = sorted(cuts) if len(cuts) <= MOST_PIECES + 1 else (0, size)
-    return [(start, Axis(name, stop - start)) for start, stop in pairwise(ends)]
+            found = gcd(found, *(at for at in (start, start + run) if 0 < at < ref.axes[-1].size))
+    return found if size <= found * MOST_PIECES else size
 
 
 def _piece(p: Product, ref: Ref, size: int, start: int, axis: Axis) -> Ref:

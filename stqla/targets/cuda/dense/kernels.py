@@ -221,8 +221,7 @@ class _LoopWriter:
         start = f"(block // {parts * heads}).to(tl.int64) * {size.rows}"
         p.say(f"rows = {start} + tl.arange(0, {size.rows})[None, :]")
         p.say(f"real = rows < {p.addresses.field(BATCH)}")
-        refs = [ref for job in group.jobs for _, ref in (*job.loads.items(), *job.stores)]
-        if any(ref.role in (Role.LENGTHS, Role.LINE) for ref in refs):
+        if any(ref.role in (Role.LENGTHS, Role.LINE) for job in group.jobs for ref in job.refs):
             for line in p.addresses.live_steps():
                 p.say(line)
         return p, parts * heads

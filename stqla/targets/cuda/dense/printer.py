@@ -21,7 +21,6 @@ from stqla.targets.cuda.dense.groups import TIMED, Access, overlap
 from stqla.targets.cuda.dense.jobs import BATCH_AXIS, SUMS_SO_FAR, TileJob
 from stqla.targets.cuda.dense.memory import Addresses
 from stqla.targets.triton.indexing import Subscript, Tiling, Wanted, padded
-from stqla.targets.triton.maths import Spelling
 from stqla.targets.triton.printer import TYPES, TilePrinter
 
 PASSING = (Role.RING, Role.SCRATCH, Role.TOTAL)  # What is stored there may never be read.
@@ -100,8 +99,8 @@ class LoopPrinter(TilePrinter):
     tiles: JobTiling
 
     def __init__(self, plan: Plan, traffic: Traffic) -> None:
-        super().__init__(None, BATCH_AXIS, {}, ())
-        self.maths, self.traffic = Spelling(self.let, plan.hardware.half), traffic
+        super().__init__(plan.hardware.half)
+        self.traffic = traffic
         self.addresses, self.onward = Addresses(plan.signature), -1 if plan.backwards else 1
         self.held: dict[tuple, tuple[Tiled, str]] = {}
         self.later = 0  # as the present job's
@@ -158,7 +157,7 @@ class LoopPrinter(TilePrinter):
 
     # Memory
 
-    def load(self, site: Ref, wanted: Wanted, *conditions: str) -> str:
+    def load(self, site: Ref, wanted: Wanted) -> str:
         step = self._step(self.later)
         if site.role is Role.LENGTHS:
             return self.let(f"(first <= {step}) & ({step} < stop)")
