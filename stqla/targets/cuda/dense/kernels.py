@@ -25,7 +25,7 @@ MOST_ENTRIES = 1 << 31  # of a matrix, since offsets within a tile have 32 bits
 FEWEST_ROWS, MOST_HELD, MOST_WARPS = 8, 256 << 10, 8
 # For the kernels of single steps: small tiles spread a small batch over the device, and large ones
 # read less. A turn of a product's loop takes `COLUMN_BYTES` from each row of the matrix.
-STEP_TILES = {TileSize(16, 16): 4, TileSize(32, 32): 4, TileSize(64, 64): 8}  # and their warps
+STEP_TILES = {TileSize(16, 16): 4, TileSize(32, 32): 4, TileSize(64, 32): 8}  # and their warps
 COLUMN_BYTES, STAGES = 128, (4, 2, 1)
 UNMULTIPLIED_LANES, UNMULTIPLIED_WARPS = 512, 4  # of a launch with no product, which takes one row
 

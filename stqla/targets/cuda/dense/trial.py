@@ -53,5 +53,5 @@ def tried(
             place.copy_((2 * uniform - 1) * scale / max(place.shape) ** 0.5)
         else:
             place.copy_((LEAST + uniform) * scale)
-    route(chunk)(memories, bases_of(memories))
+    route(chunk)(memories, bases_of(*map(Tensor.data_ptr, memories)))
     return [entries(ref).to(torch.float32, copy=True) for ref in code.writes]
