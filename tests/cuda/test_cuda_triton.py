@@ -10,14 +10,14 @@ import torch
 import stqla
 from stqla import compiler
 from stqla.compiler import Task
-from stqla.targets.cuda import device, target
 from stqla.schedule.plan import unlooped
+from stqla.targets.cuda import device, target
 from stqla.targets.cuda.dense.launcher import Build, LoopKernels
 from stqla.targets.cuda.driver import Twinned
 from stqla.targets.triton import jit
 from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
-from tests.cuda.driver import SCRATCH_PARAMETERS
 from tests.cuda import loops
+from tests.cuda.driver import SCRATCH_PARAMETERS
 from tests.cuda.interpreter import require_triton
 from tests.cuda.memories import STRUCTURES, memory
 from tests.kernels.harness import Subject
@@ -108,6 +108,8 @@ def put(place, unused, number, PRECISION: tl.constexpr):
     assert widths[: function.parameters] == ["64", "64", "32", *["64"] * SCRATCH_PARAMETERS]
     assert re.search(rf"\.reqntid {function.threads}\b", kernel.asm["ptx"])
     assert kernel.metadata.num_ctas == 1 and driver.allowed == {function.handle: 0}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from stqla.codegen.frame import BATCH, Field
 from stqla.schedule.plan import Loop, Plan, Products, Sweep, unlooped
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
-from stqla.step.value import count
 from stqla.targets.cuda.arrange import places_in
 from stqla.targets.cuda.dense.groups import TIMED, Access, Group, overlap, stepwise, whole
 from stqla.targets.cuda.dense.jobs import TileJob, can_print, jobs_of, refs_of
@@ -22,7 +21,7 @@ T = TypeVar("T")
 MOST_ENTRIES = 1 << 31  # of a matrix, since offsets within a tile have 32 bits
 # A step of the whole-sequence kernel is bound by its latency, so a block takes the fewest rows that
 # fill a tensor core's tile. No multiprocessor holds more than `MOST_HELD` bytes of weights.
-FEWEST_ROWS, MOST_HELD, MOST_WARPS = 8, 256 << 10, 8
+FEWEST_ROWS, MOST_HELD, MOST_WARPS = 8, 227 << 10, 8
 # For the kernels of single steps: small tiles spread a small batch over the device, and large ones
 # read less. A turn of a product's loop takes `COLUMN_BYTES` from each row of the matrix.
 STEP_TILES = {TileSize(16, 16): 4, TileSize(32, 32): 4, TileSize(64, 32): 8}  # and their warps
@@ -80,15 +79,12 @@ def loop_code(plan: Plan, loop: Loop) -> LoopCode | None:
     if not launches:
         return None
     held = _held_bytes(group) if group else MOST_HELD + 1
-    columns = COLUMN_BYTES // BYTES[dtype]
+    sizes = {s._replace(columns=COLUMN_BYTES // BYTES[dtype]): n for s, n in STEP_TILES.items()}
     stored = [ref for job in unlooped([jobs]) for _, ref in job.stores]
     return LoopCode(
         writer.whole(jobs, group) if group and held <= MOST_HELD else (),
         held,
-        [
-            writer.steps(launches, size._replace(columns=columns), n)
-            for size, n in STEP_TILES.items()
-        ],
+        [writer.steps(launches, size, warps) for size, warps in sizes.items()],
         sum(p.repeats * p.blocks * p.height * p.width for p in products),
         BYTES[dtype] == 2,
         [ref for ref in refs if ref.role not in (Role.RING, Role.TOTAL, Role.LINE)],
@@ -97,8 +93,9 @@ def loop_code(plan: Plan, loop: Loop) -> LoopCode | None:
 
 
 def _held_bytes(group: Group) -> int:
+    """A block holds the matrices of all heads, unless the grid divides those."""
     matrices = {
-        job.loads[matrix]: count([*matrix.axes[:1]] * (matrix.axes[0] != head))
+        job.loads[matrix]: 1 if matrix.axes[0] == head else matrix.axes[0].size
         for job, head in zip(group.jobs, group.heads, strict=True)
         for matrix in job.matrices
     }
@@ -110,23 +107,23 @@ def _held_bytes(group: Group) -> int:
 
 class _LoopWriter:
     def __init__(self, plan: Plan, loop: Loop) -> None:
-        others = places_in([each for each in plan.passes if each is not loop])
-        self.plan, self.read_elsewhere = plan, {ref for ref in others if ref.role is Role.SCRATCH}
+        later = places_in(plan.passes[plan.passes.index(loop) + 1 :])
+        self.plan, self.read_later = plan, {ref for ref in later if ref.role is Role.SCRATCH}
         self.traffic = Traffic(set())
-        self.ready: dict[str, list[Tiled]] = {}  # for each kernel, from its last printing
+        self.ready: dict[str, list[Tiled]] = {}  # for each kernel, from its first printing
+        self.early = False  # whether those loads are made as early as they can be
 
     def outlasts(self, ref: Ref) -> bool:
         if ref.role is Role.SCRATCH:
-            return any(overlap(ref, other) for other in self.read_elsewhere)
+            return any(overlap(ref, other) for other in self.read_later)
         return ref.role not in (Role.RING, Role.LINE)
 
     def _printed(self, write: Callable[[], T]) -> tuple[T, T]:
         """The first printing shows what must be stored, and what can be loaded early. Gives the
         kernels with such early loads, and without."""
-        self.traffic, self.ready, found = Traffic({*self.read_elsewhere}), {}, []
-        for early in (False, True, False):
+        self.traffic, self.ready, found = Traffic({*self.read_later}), {}, []
+        for self.early in (False, True, False):
             self.traffic.stored.clear()
-            self.early = early
             found.append(write())
         return found[1], found[2]
 
@@ -149,9 +146,8 @@ class _LoopWriter:
                 p.job(job, next(heads), size)
 
         def nth_step(turn: str) -> None:
-            p.say(
-                f"step = {end} - 1 - {turn}" if self.plan.backwards else f"step = {begin} + {turn}"
-            )
+            step = f"{end} - 1 - {turn}" if self.plan.backwards else f"{begin} + {turn}"
+            p.say(f"step = {step}")
 
         nth_step("0")
         run(loop.enter)
@@ -192,7 +188,7 @@ class _LoopWriter:
             ]
 
         both = zip(*self._printed(write), strict=True)
-        return Loop(*([*zip(*part, strict=True)] for part in both))
+        return Loop(*(list[Tries](zip(*part, strict=True)) for part in both))
 
     def _step(self, name: str, group: Group, size: TileSize, warps: int) -> LoopKernel:
         settings = tuple(Setting(warps, stages) for stages in STAGES)

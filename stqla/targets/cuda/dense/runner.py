@@ -6,13 +6,14 @@ from torch import Tensor
 
 from stqla.codegen.frame import Field, port_fields
 from stqla.schedule.plan import Loop
-from stqla.targets.cuda.chunk import Action, Chunk
+from stqla.targets.cuda.chunk import Chunk
 from stqla.targets.cuda.dense.launcher import Build, Fitted, LoopKernels
 from stqla.targets.cuda.dense.trial import tried
 from stqla.targets.cuda.device import Device
 from stqla.targets.cuda.driver import Dense
 from stqla.targets.cuda.frame import START
 from stqla.targets.cuda.grid import LoopWay
+from stqla.targets.cuda.library import Action
 from stqla.targets.cuda.script import FIRST_MEMORY, STEP, Argument, Launch, Relative, Script
 from stqla.targets.triton import trust
 from stqla.targets.triton.jit import VECTOR
@@ -34,14 +35,14 @@ class LoopRunner:
     def action(self, chunk: Chunk, way: LoopWay | None) -> Action:
         """It chooses at each call, since the precision and the addresses may change."""
         fields = _fields(chunk)
-        hoped = {
+        multiples = {
             (fields[field], formal.multiple)
             for kernel in self.code.kernels
             for field, formal in zip(kernel.fields, kernel.formals, strict=True)
             if formal.multiple > 1
         }
-        is_even = all((x.offset if isinstance(x, Relative) else x) % n == 0 for x, n in hoped)
-        slots = sorted({x.base - FIRST_MEMORY for x, _ in hoped if isinstance(x, Relative)})
+        is_even = all((x.offset if isinstance(x, Relative) else x) % n == 0 for x, n in multiples)
+        slots = sorted({x.base - FIRST_MEMORY for x, _ in multiples if isinstance(x, Relative)})
         chosen: dict[tuple[str, bool], Action] = {}
 
         def run(memories: list[Tensor], bases: bytes) -> None:
@@ -81,17 +82,12 @@ class LoopRunner:
         order = chunk.window[:: -1 if chunk.call.signature.backwards else 1]
 
         def launch(fitted: Fitted) -> Launch:
-            _, kernel, compiled = fitted
-            blocks, arguments = (
-                kernel.blocks_for(chunk.call.batch),
-                map(fields.__getitem__, kernel.fields),
-            )
-            return Launch(self.device.load_triton(compiled), (blocks, 1), [*arguments])
+            function, kernel = self.device.load_triton(fitted.compiled), fitted.kernel
+            arguments = [fields[field] for field in kernel.fields]
+            return Launch(function, (kernel.blocks_for(chunk.call.batch), 1), arguments)
 
         parts = (loop.enter, order[:1]), (loop.body, order), (loop.leave, order[-1:])
-        scripts = [
-            (Script(self.device, [*map(launch, part)]), steps) for part, steps in parts if part
-        ]
+        scripts = [(Script(self.device, [*map(launch, p)]), steps) for p, steps in parts if p]
 
         def run(memories: list[Tensor], bases: bytes) -> None:
             for script, steps in scripts:

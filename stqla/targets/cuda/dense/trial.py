@@ -8,10 +8,11 @@ from torch import Tensor
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import DESCRIBED_BY, Port, Role
 from stqla.targets.binder import DTYPES, STANDARD
-from stqla.targets.cuda.chunk import Action, Chunk
+from stqla.targets.cuda.chunk import Chunk
 from stqla.targets.cuda.dense.groups import TIMED
 from stqla.targets.cuda.dense.kernels import LoopCode
 from stqla.targets.cuda.grid import Forced
+from stqla.targets.cuda.library import Action
 from stqla.targets.cuda.script import bases_of
 
 STEPS = 3  # too few for differences in rounding to grow
