@@ -88,7 +88,7 @@ def work_of(trial, mode, arguments):
     return torch.no_grad()(partial(step, state))
 
 
-def scaling(settings):
+def scaling(settings, trial_of=trial_of, peak_megabytes=peak_megabytes):
     table = Table(
         "Ten times the length or the batch",
         "Forward + backward. Memory is the rise in a fresh process's peak, data included.",

@@ -45,8 +45,7 @@ def _module(name, width):
 
 def peak_megabytes(name, shape, training=True):
     """How far one call raises the resident memory, once all is compiled."""
-    # Freed tensors must go back to the system, or the call would hide in the leavings of the first.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+    return_freed_memory()
     forward, weights = _module(name, shape.width)
 
     @torch.set_grad_enabled(training)
@@ -57,9 +56,18 @@ def peak_megabytes(name, shape, training=True):
 
     x, seed = torch.randn(shape), torch.randn(shape)
     call(x[:4].clone(), seed[:4])
+    return rise_in_megabytes(lambda: call(x, seed))
+
+
+def return_freed_memory():
+    """Otherwise a call would hide in the leavings of earlier ones."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+
+
+def rise_in_megabytes(work):
     before = _resident()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    call(x, seed)
+    work()
     return _megabytes("VmHWM") - before
 
 
