@@ -21,32 +21,32 @@ QUICK = {"sigmoid": "tl.sigmoid({})"}  # within about |x| + 4 ulps, which half p
 
 
 @dataclass
-class Variable(Arithmetic):
-    m: "Spelling"
+class TileName(Arithmetic):
+    m: "TileMaths"
     name: str
 
 
-class Spelling(Namespace):
+class TileMaths(Namespace):
     """The namespace `m` of the primitives' rules. `let` prints an expression, and names it."""
 
     def __init__(self, let: Callable[[str], str], half: bool) -> None:
         self.let, self.spellings = let, SPELLINGS | (QUICK if half else {})
 
     def spell(self, op: str, names: list[str]) -> str:
-        return self.apply(op, *(Variable(self, name) for name in names)).name
+        return self.apply(op, *(TileName(self, name) for name in names)).name
 
-    def number(self, number: float) -> Variable:
+    def number(self, number: float) -> TileName:
         text = float(number) if isfinite(number) else f'float("{number}")'
-        return Variable(self, self.let(f"tl.full((), {text}, tl.float32)"))
+        return TileName(self, self.let(f"tl.full((), {text}, tl.float32)"))
 
-    def fmod(self, a: Variable, b: Variable) -> Variable:
-        return Variable(self, self.let(f"libdevice.fmod({a.name}, {b.name})"))
+    def fmod(self, a: TileName, b: TileName) -> TileName:
+        return TileName(self, self.let(f"libdevice.fmod({a.name}, {b.name})"))
 
-    def apply(self, op: str, *operands: Variable | float) -> Variable:
-        args = [x if isinstance(x, Variable) else self.number(x) for x in operands]
+    def apply(self, op: str, *operands: TileName | float) -> TileName:
+        args = [x if isinstance(x, TileName) else self.number(x) for x in operands]
         names = [arg.name for arg in args]
         if op in self.spellings:
-            return Variable(self, self.let(self.spellings[op].format(*names)))
+            return TileName(self, self.let(self.spellings[op].format(*names)))
         if rule := PRIMITIVES[op].kernel:
             return rule(self, *args)
-        return Variable(self, self.let(f"libdevice.{op}({', '.join(names)})"))
+        return TileName(self, self.let(f"libdevice.{op}({', '.join(names)})"))

@@ -9,7 +9,7 @@ from typing import Any
 from stqla.graphs import postorder
 from stqla.step.value import REDUCTIONS, Axis, Shape, Value
 from stqla.targets.triton.indexing import Tiling, Wanted
-from stqla.targets.triton.maths import Spelling
+from stqla.targets.triton.maths import TileMaths
 from stqla.targets.triton.work import RENAMINGS
 
 TYPES = {"bool": "int8", "u8": "uint8", "f16": "float16", "bf16": "bfloat16", "f32": "float32"}
@@ -25,7 +25,7 @@ class TilePrinter(ABC):
     def __init__(self, half: bool) -> None:
         self.lines: list[str] = []
         self.known: dict[Wanted, str] = {}
-        self.maths = Spelling(self.let, half)
+        self.maths = TileMaths(self.let, half)
         self._sums: list[Wanted] = []  # those with loops that the present scope will need
         self._names, self._indent = count(), 1
 
