@@ -12,12 +12,9 @@ from stqla.schedule.signature import Role, Signature
 from stqla.targets.cpu.frozen.entry import address_of
 from stqla.targets.cpu.frozen.products import MATRICES_AT, stream_fields
 from stqla.targets.cpu.frozen.target import StreamCode
-from stqla.targets.cpu.launcher import HUGE_PAGE, CpuCode
+from stqla.targets.cpu.launcher import CpuCode
 from stqla.targets.cpu.share import HEADER, ONCE, PACKED, WORK_AT
 from stqla.targets.cpu.threads import choose_schedule
-
-# Matrices of this many bytes fill much of a cache. Only on a huge page do they fill it evenly.
-HUGE_MATRICES = 1 << 18
 
 
 class Strided(NamedTuple):
@@ -87,15 +84,13 @@ class FrozenCode:
         return array("q", [fields.get(field, 0) for field in self._slots])
 
 
-def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
-    """NumPy asks for huge pages where it allocates two of them or more."""
-    block = np.empty(size + (2 if alignment == HUGE_PAGE else 1) * alignment, np.uint8)
-    return block[-block.ctypes.data % alignment :][:size]
+def aligned_bytes(size: int) -> np.ndarray:
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % CACHE_LINE :][:size]
 
 
 def _packed(code: StreamCode, weights: Mapping[int, np.ndarray]) -> np.ndarray:
-    size = code.matrix_bytes
-    memory = aligned_bytes(size, HUGE_PAGE if size >= HUGE_MATRICES else CACHE_LINE)
+    memory = aligned_bytes(code.matrix_bytes)
     for slot, (offset, layout) in code.matrices.items():
         for i, block in enumerate(weights[slot].reshape(-1, layout.height, layout.depth)):
             panels = np.ascontiguousarray(layout.pack(block)).reshape(-1).view(np.uint8)

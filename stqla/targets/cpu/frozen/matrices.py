@@ -84,8 +84,10 @@ class Float32Matrix:
         return self._line(k, panels, column, vectors, self.vectors, rows)
 
     def _line(self, k: Kernel, panels: Reg, line: Any, count: int, each: int, rows: int) -> list:
-        """Loads `count` vectors from panels whose lines have `each`. A tall tile has time to fetch
-        the next panel meanwhile."""
+        """Loads `count` vectors from a line of some panels, which have `each` in every line.
+
+        A tile with the most `rows` has time to fetch the next panel meanwhile.
+        """
         start, loaded = panels + line * (each * self.lanes * WORD), []
         for panel, vector in (divmod(j, each) for j in range(count)):
             offset = panel * self.panel_bytes + vector * self.lanes * WORD
