@@ -12,14 +12,14 @@ from stqla.nn.ports import layout_of
 from stqla.runtime.stages import one_step
 from stqla.shipping.snapshot import Snapshot
 from stqla.targets.binder import Layout, expect, expect_dense
-from stqla.targets.cpu.frozen.launcher import Strided
+from stqla.targets.cpu.frozen.launcher import RowsAt
 from stqla.targets.cpu.frozen.matrices import WORD
 
 NUMPY = np.ndarray, np.generic
 ARRAYS = *NUMPY, Tensor
 
 
-class Block(NamedTuple):
+class BlockLayout(NamedTuple):
     """How the sequences of a call are laid out."""
 
     layout: Layout
@@ -29,13 +29,13 @@ class Block(NamedTuple):
     def steps(self) -> int:
         return 1 if self.layout.time is None else self.lead[self.layout.time]
 
-    def place(self, strides: Sequence[int], static: bool = False) -> Strided:
+    def place(self, strides: Sequence[int], static: bool = False) -> RowsAt:
         """That of an array with these strides in bytes."""
         layout = one_step(self.layout) if static else self.layout
         step, row = (0 if dim is None else strides[dim] // WORD for dim in layout)
-        return Strided(step, row)
+        return RowsAt(step, row)
 
-    def fresh(self, width: int) -> Strided:
+    def fresh(self, width: int) -> RowsAt:
         """The place of an output."""
         shape = *self.lead, width
         return self.place([WORD * prod(shape[dim + 1 :]) for dim in range(len(shape))])
@@ -56,7 +56,7 @@ def as_array(x: Any, name: str) -> np.ndarray:
 
 def checked_block(
     xs: Sequence[np.ndarray], shot: Snapshot, batch: int, step: bool, batch_first: bool, flat: bool
-) -> Block:
+) -> BlockLayout:
     axes = ("features",) if flat else next(iter(shot.cell.inputs.values()))
     layout = layout_of(torch.empty(xs[0].shape, device="meta"), step, batch_first, axes)
     lead = xs[0].shape[: xs[0].ndim - len(axes)]
@@ -72,7 +72,7 @@ def checked_block(
             raise ValueError(f"expected input {name} to have dtype float32, but got {x.dtype}")
         if x.shape != shape:
             raise ValueError(f"expected input {name} to have shape {shape}, but got {x.shape}")
-    return Block(layout, lead)
+    return BlockLayout(layout, lead)
 
 
 def is_readable_array(x: np.ndarray, features: int) -> bool:

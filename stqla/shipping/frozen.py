@@ -14,13 +14,13 @@ from stqla.codegen.frame import Field
 from stqla.nn.module import Recurrent
 from stqla.runtime import reference
 from stqla.schedule.signature import Role
-from stqla.shipping.blocks import Block
+from stqla.shipping.blocks import BlockLayout
 from stqla.shipping.snapshot import snapshot
 from stqla.shipping.state import Entries, StreamState
 from stqla.step.program import Program
 from stqla.step.value import count
 from stqla.targets.cpu.frozen.entry import Entry, address_of, make_entry
-from stqla.targets.cpu.frozen.launcher import FrozenCode, Strided, Workspace
+from stqla.targets.cpu.frozen.launcher import FrozenCode, RowsAt, StreamScratch
 from stqla.targets.cpu.frozen.lines import open_lines
 from stqla.targets.cpu.frozen.products import CLOCK
 from stqla.targets.cpu.frozen.target import FrozenTarget
@@ -54,7 +54,7 @@ class FrozenModule:
             if value.label.role == "noise"
         }
 
-    def noise(self, block: Block) -> list[np.ndarray]:
+    def noise(self, block: BlockLayout) -> list[np.ndarray]:
         """It is drawn as the module draws it, so the same seed gives the same numbers."""
         return [
             draw((*block.lead, width), dtype=torch.float32, device="cpu").numpy()
@@ -82,13 +82,13 @@ class StreamMemory:
     """All that the calls of one stream write, and the lock that they take turns by."""
 
     def __init__(self, frozen: FrozenModule) -> None:
-        self._frozen, self._work, self.lock = frozen, Workspace(), threading.RLock()
+        self._frozen, self._work, self.lock = frozen, StreamScratch(), threading.RLock()
         self.state = StreamState(frozen.shot, frozen.opened, frozen.main.signature, frozen.batch)
         held = frozen.prelude.signature.writes if frozen.prelude else ()
         self._held = {p.name: np.empty((frozen.batch, *p.shape), np.float32) for p in held}
         self._unread = array("q", [0])  # the field of a static input that only `init`s read
 
-    def bind(self, block: Block, xs: Sequence[np.ndarray]) -> Entry:
+    def bind(self, block: BlockLayout, xs: Sequence[np.ndarray]) -> Entry:
         """An entry for checked inputs that are laid out as these are, followed by their noise."""
         frozen, shot = self._frozen, self._frozen.shot
         given = dict(zip(shot.inputs, xs, strict=True))
@@ -114,7 +114,7 @@ class StreamMemory:
         clock = self.state.clock, frozen.main.address_in(runs[-1][1], CLOCK), block.steps
         return make_entry(runs, inputs, outputs, self.lock, clock)
 
-    def _fields(self, code: FrozenCode, block: Block, given: dict[str, np.ndarray]) -> array:
+    def _fields(self, code: FrozenCode, block: BlockLayout, given: dict[str, np.ndarray]) -> array:
         frozen, places = self._frozen, {}
         for slot, port in enumerate(code.signature.ports):
             if port.role is Role.WEIGHT:
@@ -122,7 +122,7 @@ class StreamMemory:
             if port.role is Role.STATE or port.name in frozen.opened.lines:
                 places[slot] = self.state.place(port.name)
             elif port.name in self._held:
-                places[slot] = Strided(0, port.shape[0], self._held[port.name].ctypes.data)
+                places[slot] = RowsAt(0, port.shape[0], self._held[port.name].ctypes.data)
             elif slot < len(code.signature.reads):
                 is_static = port.name in frozen.shot.cell.statics
                 places[slot] = block.place(given[port.name].strides, is_static)

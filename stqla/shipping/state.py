@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from stqla.schedule.signature import Role, Signature
 from stqla.shipping.snapshot import Snapshot
 from stqla.targets.binder import FLOATS, expect, expect_dense
-from stqla.targets.cpu.frozen.launcher import Strided, aligned_bytes
+from stqla.targets.cpu.frozen.launcher import RowsAt, aligned_bytes
 from stqla.targets.cpu.frozen.lines import Opened, capacity
 from stqla.targets.cpu.frozen.matrices import WORD
 
@@ -36,11 +36,11 @@ class StreamState:
             shapes[port.name] = (capacity(self._lines[port.name]), batch, *port.shape)
         self._memory = {name: _floats(shape) for name, shape in shapes.items()}
 
-    def place(self, name: str) -> Strided:
+    def place(self, name: str) -> RowsAt:
         """Where the kernels find the port of this name."""
         memory = self._memory[name]
         step, row = memory.strides[:2] if name in self._lines else (0, memory.strides[0])
-        return Strided(step // WORD, row // WORD, memory.ctypes.data)
+        return RowsAt(step // WORD, row // WORD, memory.ctypes.data)
 
     def read(self, rows: np.ndarray) -> Entries:
         """It lacks the entries that wait in all of the rows, as `initial_state` does."""

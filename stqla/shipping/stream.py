@@ -10,7 +10,14 @@ from torch import Tensor
 
 from stqla.nn.module import Recurrent
 from stqla.nn.ports import listed
-from stqla.shipping.blocks import ARRAYS, NUMPY, Block, as_array, checked_block, is_readable_array
+from stqla.shipping.blocks import (
+    ARRAYS,
+    NUMPY,
+    BlockLayout,
+    as_array,
+    checked_block,
+    is_readable_array,
+)
 from stqla.shipping.frozen import FrozenModule, StreamMemory
 from stqla.targets.cpu.frozen.entry import Entry
 from stqla.targets.rounding import Format
@@ -31,7 +38,7 @@ def freeze(module: Recurrent, batch: int = 1, weights: Format = "float32") -> "S
 
 
 class _BoundBlock(NamedTuple):
-    block: Block
+    block: BlockLayout
     entry: Entry
     copied: list[int]  # the inputs that kernels cannot read where they lie
 

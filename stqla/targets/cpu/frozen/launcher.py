@@ -17,7 +17,7 @@ from stqla.targets.cpu.share import HEADER, ONCE, PACKED, WORK_AT
 from stqla.targets.cpu.threads import choose_schedule
 
 
-class Strided(NamedTuple):
+class RowsAt(NamedTuple):
     """Where the rows of a sequence or a state lie. The strides are in elements."""
 
     step: int
@@ -25,7 +25,7 @@ class Strided(NamedTuple):
     address: int = 0  # unless each call brings its own
 
 
-class Workspace:
+class StreamScratch:
     """The working memory of one stream. It holds nothing between calls."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class FrozenCode:
             del self._weights[slot]
 
     def fields(
-        self, steps: int, batch: int, places: Mapping[int, Strided], work: Workspace
+        self, steps: int, batch: int, places: Mapping[int, RowsAt], work: StreamScratch
     ) -> array:
         """There is a place for the slot of each port but the weights."""
         fields, size = self._header(steps, batch, prepared=True)
