@@ -104,7 +104,7 @@ def _tanh(k: Kernel, x: Reg) -> Reg:
     shifted = k.fma(size, 2 / log(2), _rounder(k))
     scale, r = k.raise_bits(shifted), k.fma(shifted - _rounder(k), -log(2) / 2, size)
     series = _quick_polynomial(k, r, [c * 2 ** (i + 1) for i, c in enumerate(FORMATS[k.real].exp)])
-    e = k.fma(scale, k.fma(series, r * r, r), k.fma(scale, 0.5, -0.5))
+    e = k.fma(scale * (r * r), series, k.fma(scale, r, k.fma(scale, 0.5, -0.5)))
     return k.copysign(e, x) / (e + 1)
 
 

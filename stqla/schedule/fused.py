@@ -109,7 +109,7 @@ class Fused:
 
     @property
     def is_near(self) -> bool:
-        """Whether its weights stay in the nearest cache, so that rows need not share loads."""
+        """Whether its weights stay in the nearest cache from one step to the next."""
         return self.packed_bytes <= self.core.near_bytes
 
     def packing(self) -> list[tuple[Rows, int, int]]:

@@ -15,9 +15,9 @@ from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import LOOP_WORKERS, PACKED, TURN_ROWS, Share
 
 NEAR_BYTES, FAR_BYTES = 20 << 10, 5 << 18  # of weights: see `Core`
-# A loop whose weights are not near is fused only in calls with so few rows for each thread that
-# they would not share many loads, and with enough steps to repay the packing.
-MOST_ROWS, FEWEST_STEPS = 2, 7
+# With more weights than this, rows gain by sharing their loads, and packing takes a while. So such
+# a loop is fused only in calls that give each thread one row, and that have some steps.
+ALWAYS_BYTES, FEWEST_STEPS = 32 << 10, 7
 
 
 class FusedLoop:
@@ -39,7 +39,7 @@ class FusedLoop:
         k = share.k
         if not self.unfused:
             return k.integer(1)
-        limits = [(FEWEST_STEPS, share[STEPS]), (share[TURN_ROWS], MOST_ROWS)]
+        limits = [(FEWEST_STEPS, share[STEPS]), (share[TURN_ROWS], 1)]
         return prod(k.integer(k.le(a, b)) for a, b in [*limits, (share[LOOP_WORKERS], 1)])
 
     def steps(self, share: Share) -> None:
@@ -84,7 +84,7 @@ def with_fused(plan: Plan, products: ProductWriter, fused_bytes: int | None) -> 
 
 def has_both_ways(fused: Fused, fused_bytes: int | None) -> bool:
     """A call of one step then takes the unfused way."""
-    return fused_bytes is None and not fused.is_near
+    return fused_bytes is None and fused.packed_bytes > ALWAYS_BYTES
 
 
 def _write_packer(k: Kernel, dtype: str, by_columns: bool, stride: int) -> None:
