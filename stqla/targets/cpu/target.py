@@ -27,7 +27,7 @@ INTERVAL, MATRIX_INTERVAL, CHUNKED_INTERVAL = 16, 32, 64
 CHUNK_STEPS = 16
 FEWEST_KEYS, FEWEST_COLUMNS = 32, 32  # of a linear memory that gains from chunks
 # Steps have no tape to fill on the way forward, so there chunks need more keys to win.
-FORWARD_FACTOR = 3
+FORWARD_FACTOR = 2
 MOST_READS = 8  # that the writes of one step depend on. The work in a chunk grows as their square.
 
 

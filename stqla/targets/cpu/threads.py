@@ -18,7 +18,7 @@ OPERATION_COST = 4  # multiply-adds that take about as long as one of a sweep's 
 FEW_ROWS = 4  # With fewer, reading a matrix takes longer than the arithmetic.
 BALANCE = 0.75  # The least share of the threads' time that groups of rows must keep busy.
 MATRIX_STEPS = 256  # that a matrix state should stay in cache for, once it is there
-FEWEST_STEPS = 16  # of a call that runs its linear memories in chunks
+FEWEST_STEPS = 16, 64  # of a call that runs its linear memories in chunks: to train, and to infer
 CHUNK_GAIN = 1.5  # how many times as fast as steps they are, at least, on one thread
 
 
@@ -32,6 +32,7 @@ class Workload(NamedTuple):
     interval: int
     has_matrix_states: bool  # and no dense loop, which would rather have many rows
     tasks: tuple[tuple[int, int], ...]  # of a row of each linear memory, in chunks and in steps
+    trains: bool
 
 
 class Schedule(NamedTuple):
@@ -64,6 +65,7 @@ def measure(plan: Plan, matrix_bytes: int) -> Workload:
     traits = (
         not loops and any(len(past.axes) > 1 for past in states),
         tuple(_tasks(each) for each in plan.passes if isinstance(each, Chunks)),
+        any(port.role is Role.KEPT for port in signature.ports),
     )
     interval = plan.hardware.interval
     return Workload(cost, min(loops, default=0), row_bytes, matrix_bytes, interval, *traits)
@@ -98,7 +100,8 @@ def _tasks(chunks: Chunks) -> tuple[int, int]:
 def _repays_chunks(work: Workload, steps: int, batch: int, workers: int) -> bool:
     """A twin has smaller tasks, and wins if it can keep far more threads busy."""
     busy = [[min(batch * tasks, workers) for tasks in pair] for pair in work.tasks]
-    return steps >= FEWEST_STEPS and all(CHUNK_GAIN * ours > theirs for ours, theirs in busy)
+    is_long = steps >= FEWEST_STEPS[not work.trains]
+    return is_long and all(CHUNK_GAIN * ours > theirs for ours, theirs in busy)
 
 
 def _groups(matrix_bytes: int, steps: int, batch: int, workers: int) -> int:
