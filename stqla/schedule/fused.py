@@ -5,24 +5,14 @@ either side, which the processor then does while it waits.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
-from typing import NamedTuple
+from itertools import accumulate, product
+from typing import Any
 
-from stqla.schedule.panels import Panel, Panels, Rows, lay_out
-from stqla.schedule.plan import (
-    Gradients,
-    Loop,
-    Pass,
-    Product,
-    Products,
-    Sweep,
-    block_axis,
-    in_steps,
-    unlooped,
-)
+from stqla.schedule.panels import Core, Panel, Panels, Rows, Weights, lay_out
+from stqla.schedule.plan import Chunks, Gradients, Loop, Pass, Product, Products, Sweep, block_axis
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
@@ -30,18 +20,11 @@ from stqla.step.walks import covered
 
 # The size of a body's code, at most, since LLVM's time grows faster than a function's length.
 MOST_OPERATIONS, MOST_STRIPS, MOST_PANELS = 300, 400, 24
-MOST_WORK = 1 << 16  # of its sweeps, in operations on one coordinate. More would repay threads.
-GROWTH = 1.125  # by which its neighbours may enlarge the weights of a loop that the cache loses
-SPARE_REGISTERS = 4  # that a tile of a product leaves for its factors
-
-
-class Core(NamedTuple):
-    """What a fused loop needs to know of the processor."""
-
-    lanes: int
-    registers: int  # of vectors
-    near_bytes: int  # of weights that its nearest cache keeps from one step to the next
-    far_bytes: int  # of weights, beyond which a loop is not fused
+MOST_WORK = 1 << 16  # More would repay threads within a step.
+# A loop takes in neighbours until it has this much work, and its weights fill the nearest cache.
+# A larger one may still grow by a little, as by a narrow input or a read-out.
+IDLE_WORK, GROWTH = 1 << 13, 1.125
+SHORTEST_VECTOR = 16  # bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +32,10 @@ class Fused:
     """Loops, products and sweeps with no states, all of which run for one step of one row before
     any runs for the next. The loops' `enter` and `leave` run as they otherwise would."""
 
-    passes: list[Loop | Products | Sweep]
+    passes: list[Any]
     core: Core
     size: int  # the bytes of a real
-    read_later: frozenset[Ref] = frozenset()  # the buffers that other passes use
+    shared: frozenset[Ref] = frozenset()  # the buffers that other passes use too
 
     @property
     def loops(self) -> list[Loop]:
@@ -72,20 +55,25 @@ class Fused:
     def products(self) -> list[Product]:
         return [p for each in self.body if isinstance(each, Products) for p in each.each]
 
+    @property
+    def work(self) -> int:
+        """Of its sweeps, in operations on one coordinate."""
+        return sum(count(covered(value)) for sweep in self.sweeps for value in sweep.values)
+
     @cached_property
     def lanes(self) -> int:
         """Fewer than the processor's, if the sweeps would leave half of those empty."""
         longest = max((s.lane.size for s in self.sweeps if s.lane), default=self.core.lanes)
-        return min(self.core.lanes, max(1 << (longest - 1).bit_length(), 16 // self.size))
+        return min(
+            self.core.lanes, max(1 << (longest - 1).bit_length(), SHORTEST_VECTOR // self.size)
+        )
 
     @cached_property
     def steps(self) -> list[Panels | Sweep]:
         """The body, with its products laid out, and each sweep as a single task."""
-        starts, widest = _starts(self.sweeps, self.lanes), self.core.registers - SPARE_REGISTERS
+        starts, core = _starts(self.sweeps, self.lanes), self.core._replace(lanes=self.lanes)
         return [
-            replace(p, blocks={})
-            if isinstance(p, Sweep)
-            else lay_out(p, starts, self.lanes, widest)
+            replace(p, blocks={}) if isinstance(p, Sweep) else lay_out(p, starts, core)
             for p in self.body
         ]
 
@@ -94,18 +82,15 @@ class Fused:
         return [panel for each in self.steps if isinstance(each, Panels) for panel in each.each]
 
     @cached_property
-    def offsets(self) -> dict[object, int]:
-        """The vector at which each panel's `weights` begin. Under None, that at which all end."""
-        found: dict[object, int] = {}
-        end = 0
-        for panel in self.panels:
-            if found.setdefault(panel.weights, end) == end:
-                end += panel.vectors
-        return found | {None: end}
+    def offsets(self) -> dict[Weights, int]:
+        """The packed vector at which each panel's weights begin."""
+        sizes = {panel.weights: panel.vectors for panel in self.panels}
+        return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 
-    @property
+    @cached_property
     def packed_bytes(self) -> int:
-        return self.offsets[None] * self.lanes * self.size
+        sizes = {panel.weights: panel.vectors for panel in self.panels}
+        return sum(sizes.values()) * self.lanes * self.size
 
     @property
     def is_near(self) -> bool:
@@ -123,7 +108,7 @@ class Fused:
 
     def is_private(self, ref: Ref) -> bool:
         """Whether what a step writes there is of no use after that step."""
-        return ref.role is Role.SCRATCH and ref.buffer not in self.read_later
+        return ref.role is Role.SCRATCH and ref.buffer not in self.shared
 
 
 def fuse_loops(passes: Sequence[Pass], core: Core, real: str) -> list[Pass | Fused]:
@@ -132,41 +117,42 @@ def fuse_loops(passes: Sequence[Pass], core: Core, real: str) -> list[Pass | Fus
     waiting = list(passes)
     while waiting:
         first = waiting.pop(0)
-        fused = Fused([first], core, BYTES[real]) if isinstance(first, Loop) else None
-        if not (fused and _fits(fused, core.far_bytes)):
+        fused = Fused([first], core, BYTES[real])
+        if not (isinstance(first, Loop) and _fits(fused, core.far_bytes, MOST_WORK)):
             done.append(first)
             continue
-        room = max(core.near_bytes, int(fused.packed_bytes * GROWTH))
-        while done and _fits(larger := replace(fused, passes=[done[-1], *fused.passes]), room):
+        room = (
+            max(core.near_bytes, fused.packed_bytes * GROWTH),
+            max(IDLE_WORK, fused.work * GROWTH),
+        )
+        while done and _fits(larger := replace(fused, passes=[done[-1], *fused.passes]), *room):
             fused, done = larger, done[:-1]
         # A later pass may overtake those that stay outside, unless it uses what they write.
         later, waiting, written = waiting, [], set[Ref]()
         for each in later:
             larger = replace(fused, passes=[*fused.passes, each])
-            if written.isdisjoint(_used([each])) and _fits(larger, room):
+            if written.isdisjoint(_used([each])) and _fits(larger, *room):
                 fused = larger
             else:
                 waiting.append(each)
-                written |= _used([each], reads=False)
-        done.append(replace(fused, read_later=frozenset(_used([*done, *waiting]))))
+                written.update(ref.buffer for _, writes in _accesses(each) for ref in writes)
+        done.append(replace(fused, shared=_used([*done, *waiting])))
     return done
 
 
-def _fits(fused: Fused, room: int) -> bool:
+def _fits(fused: Fused, most_bytes: float, most_work: float) -> bool:
     if not all(isinstance(each, Products | Sweep) for each in fused.body):
         return False
-    if not all(map(_takes_single_steps, fused.sweeps)):
-        return False
-    values = [value for sweep in fused.sweeps for value in sweep.values]
-    products = fused.products
-    strips = sum(p.repeats * p.blocks * -(-p.height // fused.lanes) for p in products)
+    products, lanes = fused.products, fused.lanes
+    strips = sum(p.repeats * p.blocks * -(-p.height // lanes) for p in products)
+    strips += sum(p.repeats * p.blocks * p.width // lanes for p in products if p.height == 1)
     return (
-        len(values) <= MOST_OPERATIONS
-        and sum(count(covered(value)) for value in values) <= MOST_WORK
+        all(map(_takes_single_steps, fused.sweeps))
+        and sum(len(sweep.values) for sweep in fused.sweeps) <= MOST_OPERATIONS
+        and fused.work <= most_work
         and strips <= MOST_STRIPS
         and len(fused.panels) <= MOST_PANELS
-        and sum(p.width for p in products if p.height == 1) <= MOST_STRIPS * fused.lanes
-        and fused.packed_bytes <= room
+        and fused.packed_bytes <= most_bytes
     )
 
 
@@ -177,18 +163,26 @@ def _takes_single_steps(sweep: Sweep) -> bool:
     return not (sweep.states or sweep.replays or sweep.totals or in_parts)
 
 
-def _used(passes: Iterable[Pass | Fused], reads: bool = True) -> set[Ref]:
-    """The buffers that the passes write, and unless told otherwise, those that they read."""
-    found: set[Ref] = set()
-    flat = (p for each in passes for p in (each.passes if isinstance(each, Fused) else [each]))
-    for each in unlooped(in_steps(flat)):
-        if isinstance(each, Sweep):
-            read, written = [*each.loads.values()], [ref for _, ref in each.stores]
-        else:
-            read, written = [p.operand for p in each.each], [p.result for p in each.each]
-            read, written = (read + written, []) if isinstance(each, Gradients) else (read, written)
-        found.update(ref.buffer for ref in written + read * reads)
-    return found
+def _used(passes: Iterable[Pass | Fused]) -> frozenset[Ref]:
+    """The buffers that they read or write."""
+    pairs = (pair for each in passes for pair in _accesses(each))
+    return frozenset(ref.buffer for reads, writes in pairs for ref in reads + writes)
+
+
+def _accesses(each: Pass | Fused) -> Iterator[tuple[list[Ref], list[Ref]]]:
+    """The places that each of its parts reads and writes at every step."""
+    match each:
+        case Sweep():
+            yield [*each.loads.values()], [ref for _, ref in each.stores]
+        case Products():
+            yield from (([p.operand], [p.result]) for p in each.each)
+        case Gradients():
+            yield from (([p.operand, p.result], []) for p in each.each)
+        case Chunks():
+            yield [*filter(None, [*each.inputs, *each.seeds, *each.outputs])], []
+            yield from (pair for sweep in each.twin for pair in _accesses(sweep))
+        case Loop() | Fused():
+            yield from (pair for inner in each.body for pair in _accesses(inner))
 
 
 def _starts(sweeps: list[Sweep], lanes: int) -> dict[Ref, list[int]]:

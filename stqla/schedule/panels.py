@@ -14,8 +14,21 @@ from typing import NamedTuple
 
 from stqla.schedule.plan import Product, Products
 from stqla.schedule.ref import Ref
+from stqla.schedule.signature import BYTES
 
-SHORTEST_DOT = 4  # The terms of a single sum, from which it pays to lay them along the lanes.
+SHORTEST_DOT = 4  # terms of a single sum, from which it pays to lay them along the lanes
+SPARE_REGISTERS = 4  # that a tile leaves for its factors
+# If the cache cannot hold a panel, its tiles are small enough for some of them to stay there.
+CACHE_SHARE, NARROWEST = 2 / 3, 4
+
+
+class Core(NamedTuple):
+    """What a fused loop needs to know of the processor."""
+
+    lanes: int
+    registers: int  # of vectors
+    near_bytes: int  # of weights that its nearest cache keeps from one step to the next
+    far_bytes: int  # of weights, beyond which a loop is not fused
 
 
 class Run(NamedTuple):
@@ -33,6 +46,9 @@ class Rows(NamedTuple):
     width: int
     pitch: int  # from one row to the next
     spacing: int  # from one column to the next
+
+
+Weights = tuple[tuple[Rows, ...], ...]  # for each strip of a panel, and each of its terms
 
 
 class Strip(NamedTuple):
@@ -68,7 +84,7 @@ class Panel(NamedTuple):
         return self.tiles * self.depth * self.span
 
     @property
-    def weights(self) -> tuple[tuple[Rows, ...], ...]:
+    def weights(self) -> Weights:
         """Panels for which these are equal share their packed weights."""
         return tuple(strip.weights for strip in self.strips)
 
@@ -89,14 +105,11 @@ class Panels(NamedTuple):
     dots: list[Strip]
 
 
-def lay_out(
-    products: Products, starts: Mapping[Ref, Sequence[int]], lanes: int, widest: int
-) -> Panels:
-    """`starts` are the places in each buffer at which its readers begin a vector. A tile has at
-    most `widest` strips."""
+def lay_out(products: Products, starts: Mapping[Ref, Sequence[int]], core: Core) -> Panels:
+    """`starts` are the places in each buffer at which its readers begin a vector."""
     strips: dict[Run, Strip] = {}
     for p in products.each:
-        for new in _strips(p, starts.get(p.result.buffer, ()), lanes):
+        for new in _strips(p, starts.get(p.result.buffer, ()), core.lanes):
             old = strips.get(new.result, Strip(new.result, new.adds, (), ()))
             terms = old.weights + new.weights, old.operands + new.operands
             strips[new.result] = Strip(old.result, old.adds, *terms)
@@ -104,7 +117,7 @@ def lay_out(
     for strip in strips.values():
         if not strip.is_dot:
             alike[strip.operands].append(strip)
-    panels = [Panel(group, _span(len(group), widest)) for group in alike.values()]
+    panels = [_tiled(Panel(group, 1), core) for group in alike.values()]
     return Panels(panels, [strip for strip in strips.values() if strip.is_dot])
 
 
@@ -128,6 +141,11 @@ def _from(ref: Ref, offset: int) -> Ref:
     return replace(ref, axes=(), strides=(), offset=ref.offset + offset)
 
 
-def _span(strips: int, widest: int) -> int:
-    """That which takes the fewest loads: for each column, a tile loads one more than its span."""
-    return min(range(1, widest + 1), key=lambda span: -(-strips // span) * (span + 1))
+def _tiled(panel: Panel, core: Core) -> Panel:
+    """With the span that takes the fewest loads. For each column, a tile loads one more."""
+    strip_bytes = panel.depth * core.lanes * BYTES[panel.strips[0].result.ref.dtype]
+    widest = core.registers - SPARE_REGISTERS
+    if len(panel.strips) * strip_bytes > core.near_bytes:
+        widest = min(widest, max(int(core.near_bytes * CACHE_SHARE) // strip_bytes, NARROWEST))
+    choices = (panel._replace(span=span) for span in range(1, widest + 1))
+    return min(choices, key=lambda each: each.tiles * (each.span + 1))

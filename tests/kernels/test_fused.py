@@ -8,7 +8,8 @@ import torch
 import stqla
 from stqla import compiler
 from stqla.runtime import routine
-from stqla.schedule.fused import Core, Fused, fuse_loops
+from stqla.schedule.fused import Fused, fuse_loops
+from stqla.schedule.panels import Core
 from stqla.schedule.plan import Gradients, Loop, Products, Sweep
 from stqla.targets.cpu import fused, processor, target
 from tests.kernels.awkward import AWKWARD, REARRANGED

@@ -15,7 +15,6 @@ from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.codegen.maths import MATHS
 from stqla.codegen.sweep import operations
 from stqla.codegen.tiles import count_tasks
-from stqla.schedule.fused import Fused
 from stqla.schedule.plan import (
     Chunks,
     Gradients,
@@ -30,7 +29,7 @@ from stqla.schedule.plan import (
 from stqla.schedule.signature import Role
 from stqla.targets.cpu.blocks.strided import BlockKernel
 from stqla.targets.cpu.blocks.task import ChunkWriter
-from stqla.targets.cpu.fused import FusedLoop, has_both_ways, with_fused
+from stqla.targets.cpu.fused import FusedLoop, with_fused_loops
 from stqla.targets.cpu.gradients import GradientWriter
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.products import ProductWriter
@@ -57,8 +56,7 @@ Writer = Callable[[Share], None]
 
 class ThreadDriver:
     """Its entry point, called `name`, takes the address of the call's fields. A linear memory with
-    less than `fewest_keys` is left to its twin. If `fused_bytes` is given, every call fuses the
-    loops that have at most so many of weights. Otherwise each call chooses."""
+    less than `fewest_keys` is left to its twin. `fused_bytes` goes to `with_fused_loops`."""
 
     def __init__(
         self,
@@ -73,9 +71,7 @@ class ThreadDriver:
         self.products = products
         self.gradients = gradients = GradientWriter(products.tiles)
         self.kernels: list[Kernel] = []
-        self.fused_bytes = fused_bytes
-        self.passes = with_fused(plan, products, fused_bytes)
-        self.fused: list[FusedLoop] = []
+        self.passes = with_fused_loops(plan, products, fused_bytes)
         self.memories: list[ChunkWriter] = []
         sweeps = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Sweep))
         self.is_large = sum(map(operations, sweeps)) > LARGE
@@ -141,8 +137,9 @@ class ThreadDriver:
     def _pack(self, share: Share) -> None:
         self.products.pack(share)
         packers: dict[str, Kernel] = {}
-        for loop in self.fused:
-            loop.pack(share, packers)
+        for each in self.passes:
+            if isinstance(each, FusedLoop):
+                each.pack(share, packers)
         self.kernels += packers.values()
 
     # Threads
@@ -159,12 +156,12 @@ class ThreadDriver:
             turns = (stop - start + most - 1) // most
             with k.loop(0, turns) as turn:
                 row, end = (start + (stop - start) * (turn + i) // turns for i in (0, 1))
-                k.call(walk, 0, 1, _stored(k, [fields, group, turn, row, end - row, 0, 0, 0, team]))
+                k.call(walk, 0, 1, k.stored([fields, group, turn, row, end - row, 0, 0, 0, team]))
         return k.name
 
     def _run(self, k: Kernel, functions: list[str], context: Sequence[Operand]) -> None:
         """Calls each function in turn, for all the workers that the context ends with."""
-        workers, address = k.integer(context[-1]), _stored(k, context)
+        workers, address = k.integer(context[-1]), k.stored(context)
         with k.when(k.eq(workers, 1)):
             for function in functions:
                 k.call(function, 0, 1, address)
@@ -182,7 +179,7 @@ class ThreadDriver:
             self._in_turn(share, self.passes, window)
 
     def _in_turn(self, share: Share, passes: Iterable[Any], window: Window) -> None:
-        writers: dict[type, Any] = {Loop: self._loop, Fused: self._fused, Chunks: self._chunks}
+        writers: dict[type, Any] = {Loop: self._loop, FusedLoop: self._fused, Chunks: self._chunks}
         for write, alike in groupby(passes, lambda each: writers.get(type(each))):
             if write:
                 for each in alike:
@@ -217,23 +214,17 @@ class ThreadDriver:
         ):
             self._passes(share, loop.body, Window(t, t + 1, window.origin), workers)
 
-    def _fused(self, share: Share, fused: Fused, window: Window) -> None:
-        k, products = share.k, self.products
-        unfused = None
-        if has_both_ways(fused, self.fused_bytes):
-            unfused = ProductWriter(self.plan, products.tiles)
-            unfused.interleaved = products.interleaved
-        loop = FusedLoop(fused, products.packed_bytes, unfused)
-        self.fused.append(loop)
-        with k.when(chosen := loop.is_chosen(share)), self._entered(share, fused.loops, window):
-            steps = self._function("fused", loop.steps, fused.lanes)
-            self._run(k, [steps], [*share.whose, *window, k.min(share.workers, share.rows)])
-        if unfused:
-            with k.when(1 - chosen):
-                self.products = unfused
-                self._in_turn(share, fused.passes, window)
-                self.products = products
-        products.packed_bytes = loop.end
+    def _fused(self, share: Share, loop: FusedLoop, window: Window) -> None:
+        k, products, fused, chosen = share.k, self.products, loop.fused, loop.is_chosen(share)
+        with loop.placed(products):
+            with k.when(chosen), self._entered(share, fused.loops, window):
+                steps = self._function("fused", loop.steps, fused.lanes)
+                self._run(k, [steps], [*share.whose, *window, k.min(share.workers, share.rows)])
+            if loop.unfused:
+                with k.when(1 - chosen):
+                    self.products = loop.unfused
+                    self._in_turn(share, fused.passes, window)
+                    self.products = products
 
     def _chunks(self, share: Share, chunks: Any, window: Window) -> None:
         """The twin takes the steps after the last whole chunk, and the rows whose chunks fail.
@@ -291,13 +282,6 @@ def _sweep(share: Share, sweep: Sweep, chosen: Callable[[Reg], Reg] | None = Non
         k.when(*[chosen(task // tasks)] if chosen else []),
     ):
         ThreadSweep(share, sweep, share.window, task // tasks, task % tasks).write()
-
-
-def _stored(k: Kernel, values: Sequence[Operand]) -> Reg:
-    array = k.array(len(values), "int")
-    for i, value in enumerate(values):
-        array[i] = value
-    return array.address()
 
 
 def _parallel_for(k: Kernel, count: Operand, function: str, argument: Reg) -> None:

@@ -1,12 +1,15 @@
 """Runs a plan's small loops as fused ones, and packs their weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 
 from stqla.codegen.frame import STEPS
 from stqla.codegen.fused import write_fused
 from stqla.codegen.kernel import Kernel, Reg
-from stqla.schedule.fused import Core, Fused, fuse_loops
+from stqla.schedule.fused import Fused, fuse_loops
 from stqla.schedule.memory import aligned
+from stqla.schedule.panels import Core
 from stqla.schedule.plan import Pass, Plan
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.microkernel import transposed
@@ -21,18 +24,21 @@ ALWAYS_BYTES, FEWEST_STEPS = 32 << 10, 7
 
 
 class FusedLoop:
-    """Its packed weights begin at `offset`. So do those of its `unfused` way, if it has one."""
+    """If it can also run as its passes, `unfused` writes their products."""
 
-    def __init__(self, fused: Fused, offset: int, unfused: ProductWriter | None) -> None:
-        self.fused, self.offset, self.unfused = fused, offset, unfused
-        if unfused:
-            unfused.packed_bytes = offset
+    def __init__(self, fused: Fused, unfused: ProductWriter | None) -> None:
+        self.fused, self.unfused, self.offset = fused, unfused, 0
 
-    @property
-    def end(self) -> int:
-        """Of the packed weights, once both ways are written."""
-        own = self.offset + aligned(self.fused.packed_bytes)
-        return max(own, self.unfused.packed_bytes if self.unfused else 0)
+    @contextmanager
+    def placed(self, products: ProductWriter) -> Iterator[None]:
+        """Both ways are written within this. A call packs for one, so they share their memory."""
+        self.offset = products.packed_bytes
+        other = self.unfused or products
+        other.packed_bytes = self.offset
+        yield
+        products.packed_bytes = max(
+            self.offset + aligned(self.fused.packed_bytes), other.packed_bytes
+        )
 
     def is_chosen(self, share: Share) -> Reg:
         """1 if this call runs it as one body, and 0 if it runs its passes."""
@@ -71,20 +77,27 @@ class FusedLoop:
                 self.unfused.pack(share)
 
 
-def with_fused(plan: Plan, products: ProductWriter, fused_bytes: int | None) -> list[Pass | Fused]:
-    """The plan's passes. Tells the `products` not to put off a term that a fused one adds to."""
-    far_bytes = FAR_BYTES if fused_bytes is None else fused_bytes
-    core = Core(plan.hardware.lanes, host().vector_registers, NEAR_BYTES, far_bytes)
-    passes = fuse_loops(plan.passes, core, plan.hardware.real)
-    always = [f for f in passes if isinstance(f, Fused) and not has_both_ways(f, fused_bytes)]
-    taken, groups = {p for fused in always for p in fused.products}, products.interleaved.items()
-    products.interleaved = {result: group for result, group in groups if taken.isdisjoint(group)}
+def with_fused_loops(
+    plan: Plan, products: ProductWriter, always: int | None
+) -> list[Pass | FusedLoop]:
+    """The plan's passes. If `always` is given, every call fuses the loops with up to so many bytes
+    of weights, and no others."""
+    always, most = (ALWAYS_BYTES, FAR_BYTES) if always is None else (always, always)
+    core = Core(plan.hardware.lanes, host().vector_registers, NEAR_BYTES, most)
+    passes: list[Pass | FusedLoop] = []
+    for each in fuse_loops(plan.passes, core, plan.hardware.real):
+        if not isinstance(each, Fused):
+            passes.append(each)
+        elif always < most and each.packed_bytes > always:
+            passes.append(FusedLoop(each, unfused := ProductWriter(plan, products.tiles)))
+            unfused.interleaved = products.interleaved
+        else:
+            passes.append(FusedLoop(each, None))
+            # A call of one step must not put off a term until one that is no longer there.
+            for result, terms in list(products.interleaved.items()):
+                if not set(terms).isdisjoint(each.products):
+                    del products.interleaved[result]
     return passes
-
-
-def has_both_ways(fused: Fused, fused_bytes: int | None) -> bool:
-    """A call of one step then takes the unfused way."""
-    return fused_bytes is None and fused.packed_bytes > ALWAYS_BYTES
 
 
 def _write_packer(k: Kernel, dtype: str, by_columns: bool, stride: int) -> None:

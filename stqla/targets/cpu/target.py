@@ -84,7 +84,7 @@ def _chunker(program: Program, state: Value) -> Chunked | None:
 def generate(
     plan: Plan, products: ProductWriter | None = None, fused_bytes: int | None = None
 ) -> ObjectCode:
-    """A stream brings its own `products`, and settles which loops are fused: see `ThreadDriver`."""
+    """A stream brings its own `products`, and settles which loops are fused."""
     driver = _driver(plan, ENTRY, products, fused_bytes)
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
     work = measure(plan, driver.products.packed_bytes)
