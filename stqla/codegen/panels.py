@@ -30,7 +30,7 @@ def write_panel(memory: Forwarder, panel: Panel, packed: Reg, step: Reg | None) 
 
 
 def _place(run: Run) -> tuple[Ref, int, int, int]:
-    return run.ref, 0, 1, run.count
+    return run.ref, 0, 1, run.size
 
 
 def _tiles(k: Kernel, panel: Panel, step: Reg | None) -> Iterator[Reg]:
@@ -54,14 +54,14 @@ def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, fi
             line = weights + column * (span * k.lanes * BYTES[k.real])
             for i in range(span):
                 sums[way + i] = k.fma(k.load(line, i * k.lanes, k.real, 1), entry, sums[way + i])
-        weights += operand.count * span * k.lanes * BYTES[k.real]
+        weights += operand.size * span * k.lanes * BYTES[k.real]
     for i in range(span):
         totals[first + i] = _added([sums[way * span + i] for way in range(ways)])
 
 
 def _columns(k: Kernel, operand: Run, span: int, ways: int) -> Iterator[Operand]:
     """Drives a Python loop over the columns, whose body is written a few times."""
-    width, most = operand.count, unrolled(k, UNROLLED_TURN) // span
+    width, most = operand.size, unrolled(k, UNROLLED_TURN) // span
     # Of the lengths of a turn that are allowed, it takes the one that leaves least outside.
     group = min(range(ways, max(most, ways) + 1, ways), key=lambda n: (width % n, -n))
     looped = 0 if width * span <= unrolled(k, UNROLLED_TERM) else width // group * group
@@ -79,8 +79,8 @@ def unrolled(k: Kernel, most: int) -> int:
 def write_dot(memory: Forwarder, strip: Strip) -> None:
     k, terms = memory.k, []
     for rows, operand in zip(strip.weights, strip.operands, strict=True):
-        for start in range(0, operand.count, k.lanes):
-            count = min(operand.count - start, k.lanes)
+        for start in range(0, operand.size, k.lanes):
+            count = min(operand.size - start, k.lanes)
             a, b = (memory.load(each.ref, start, 1, count) for each in (rows, operand))
             terms.append(a * b if count == k.lanes else k.where(k.valid(count), a * b, 0.0))
     total, result = k.reduce("add", _added(terms)), strip.result.ref

@@ -187,7 +187,7 @@ def _accesses(each: Pass | Fused) -> Iterator[tuple[list[Ref], list[Ref]]]:
 
 def _starts(sweeps: list[Sweep], lanes: int) -> dict[Ref, list[int]]:
     """Where the sweeps begin to read each buffer along their lanes, as in each gate of a split."""
-    found = defaultdict(set)
+    found: dict[Ref, set[int]] = defaultdict(set)
     for sweep in sweeps:
         for ref in sweep.loads.values():
             if sweep.lane and 2 * sweep.lane.size >= lanes and ref.stride(sweep.lane) == 1:

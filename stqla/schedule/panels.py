@@ -35,7 +35,7 @@ class Run(NamedTuple):
     """Consecutive entries of a row of memory, from `ref.offset` on."""
 
     ref: Ref  # which has no axes
-    count: int
+    size: int
 
 
 class Rows(NamedTuple):
@@ -76,7 +76,7 @@ class Panel(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return sum(operand.count for operand in self.strips[0].operands)
+        return sum(operand.size for operand in self.strips[0].operands)
 
     @property
     def vectors(self) -> int:

@@ -48,7 +48,7 @@ def test_a_loop_takes_in_the_learnware_that_its_cache_has_room_for():
 def test_each_gate_of_a_packed_matrix_begins_a_vector():
     (loop,) = passes_of(PACKED, 1, 12)
     for panel in loop.panels:
-        assert [strip.result.count for strip in panel.strips] == [8, 4] * 4
+        assert [strip.result.size for strip in panel.strips] == [8, 4] * 4
 
 
 def test_short_axes_get_short_vectors():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import prod
+from functools import reduce
 
 from stqla.codegen.frame import STEPS
 from stqla.codegen.fused import write_fused
@@ -45,8 +45,8 @@ class FusedLoop:
         k = share.k
         if not self.unfused:
             return k.integer(1)
-        limits = [(FEWEST_STEPS, share[STEPS]), (share[TURN_ROWS], 1)]
-        return prod(k.integer(k.le(a, b)) for a, b in [*limits, (share[LOOP_WORKERS], 1)])
+        limits = [(FEWEST_STEPS, share[STEPS]), (share[TURN_ROWS], 1), (share[LOOP_WORKERS], 1)]
+        return reduce(k.mul, (k.integer(k.le(*pair)) for pair in limits))
 
     def steps(self, share: Share) -> None:
         """The rows are innermost, since the processor can then overlap one with the next. They
@@ -119,7 +119,7 @@ def _write_packer(k: Kernel, dtype: str, by_columns: bool, stride: int) -> None:
             square[i] = 0.0
             with k.when(k.lt(i, height)):
                 square[i] = k.load(source, i * pitch + start * stride, dtype, stride, count)
-        for j, column in enumerate(transposed(k, [square[i] for i in range(k.lanes)])):
-            square[j] = column
+        for n, column in enumerate(transposed(k, [square[n] for n in range(k.lanes)])):
+            square[n] = column
         with k.loop(0, count) as j:
             put(start + j, square[j])

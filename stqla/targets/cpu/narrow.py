@@ -58,9 +58,9 @@ def _write(k: Kernel, size: int, down: int, across: int, turned: bool) -> None:
         with k.loop(start, stop) as t, k.loop(0, rows) as b:
             x, y = (base + (t * step + b * row) * size for base, step, row in factors)
             vectors = [k.load(x, column, k.real, 1, across - column) for column in columns]
-            for i in range(height):
-                scalar = k.load(y + corner * size, i, k.real)
-                for n, vector in enumerate(vectors, i * len(columns)):
+            for line in range(height):
+                scalar = k.load(y + corner * size, line, k.real)
+                for n, vector in enumerate(vectors, line * len(columns)):
                     sums[n] = k.fma(scalar, vector, sums[n])
         totals = k.array(sums.size, vector=True)  # so that the sums can stay in registers
         for n in range(sums.size):
