@@ -199,10 +199,15 @@ def test_a_module_with_no_state_and_its_batch_first(device, alarms):
 
 @slow
 @pytest.mark.parametrize("name", ["kda", "deltaproduct"])
-def test_the_last_resort_of_each_kernel_is_right(device, alarms, name):
+def test_lean_kernels_are_right(device, alarms, name):
     """The interpreter never spills, and so would take only the first."""
     subject, fitted = memory(name, 20, 40, heads=1), TritonKernels.fitted
-    with patch.object(TritonKernels, "fitted", lambda k, cuts, f: fitted(k, cuts[-1:], f)):
+
+    def leanest(kernels, cuts, flavour):
+        lean = [cut for cut in cuts if "given >> 1" in cut.text or "disable_licm" in cut.text]
+        return fitted(kernels, (lean or cuts)[-1:], flavour)
+
+    with patch.object(TritonKernels, "fitted", leanest):
         assert agree(subject, inputs(subject, 20, 1, F32), "triton", device)
     assert alarms == [[], []]
 

@@ -106,8 +106,10 @@ class _KernelWriter:
             # Products in TF32, and the scans of a halving, are known to need the later cuts.
             halves, has_key = stage in self.stages.halving, self.work.key in stage.grid
             cuts = [WIDE] * (narrow and not halves)
-            for cut in [SQUARE] * (not (halves and has_key)) + [SLIM, LEAST]:
-                cuts += cut, cut._replace(lean=True)
+            cuts += [SQUARE] * (not (halves and has_key)) + [SLIM, LEAST]
+            # Several warps hold copies of a square tile of the state, so its pass cannot be lean.
+            for cut in [SLIM] if stage.is_sequential else [c for c in cuts if c != WIDE]:
+                cuts.insert(cuts.index(cut) + 1, cut._replace(lean=True))
             kernels.append([*dict.fromkeys(self._kernel(name, stage, cut) for cut in cuts)])
         return TritonSource(kernels, self.working)
 
@@ -174,7 +176,8 @@ class _KernelWriter:
         turns = range(tiles.turns(work.key))
         pasts = [tiles.whole(work.state, turn) for turn in turns]
         held = [p.load(self.given[work.state], past, "(given != 0)") for past in pasts]
-        with p.loop("turn", "chunks"):
+        turn_range = "tl.range(chunks, disable_licm=True)" if cut.lean else "range(chunks)"
+        with p.scope(f"for turn in {turn_range}:"):
             self._enter_chunk(p, "chunks - 1 - turn" if work.backwards else "turn")
             p.known |= zip(pasts, held, strict=True)
             reads = [v for v in work.program.values if self._reads_state(v, stage.grid)]

@@ -22,7 +22,7 @@ from stqla.targets.triton.work import Work
 # only half as many warps busy.
 TALL = 64
 TALL_SETTINGS = (Setting(8, 2), Setting(8, 1))
-SHORT_SETTINGS = (Setting(4, 2), Setting(8, 2), Setting(4, 1))
+SHORT_SETTINGS = (Setting(4, 2), Setting(8, 2), Setting(4, 1), Setting(8, 1))
 RECENT_SCRIPTS = 64  # for as many shapes
 
 
