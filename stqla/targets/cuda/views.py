@@ -20,7 +20,7 @@ from stqla.targets.cuda.script import Relative, within
 from stqla.targets.cuda.workspace import Workspace
 from stqla.targets.internals import reinterpret
 from stqla.targets.triton.batched import Located
-from stqla.targets.triton.work import Stream
+from stqla.targets.triton.work import ChunkStream
 
 Dimensions = list[tuple[int, int]]  # the size and the stride of each
 
@@ -70,7 +70,7 @@ class Views:
         self.kept, self.work = call.signature.kept_slot, len(call.signature.ports)
         self.boundaries = call.signature.footprint.extent(KEPT_PARTS[:-1], call.steps, call.batch)
 
-    def track(self, stream: Stream, period: int, tensors: Sequence[Tensor]) -> Track:
+    def track(self, stream: ChunkStream, period: int, tensors: Sequence[Tensor]) -> Track:
         """`period` is the steps in a tick of the chunks' clock. Only strides of `tensors` count."""
         ref, call = stream.ref, self.call
         size, tick, row = BYTES[ref.dtype], self.batch * ref.pitch, ref.pitch

@@ -14,7 +14,7 @@ from stqla.primitives import PRIMITIVES
 from stqla.schedule.signature import BYTES
 from stqla.step.value import Shape, Value, count, union
 from stqla.targets.binder import DTYPES
-from stqla.targets.triton.work import INVERSE, Stream, Work
+from stqla.targets.triton.work import INVERSE, ChunkStream, Work
 
 LEAD = 2  # dimensions before a value's axes
 
@@ -105,7 +105,7 @@ class Batched:
         is_finite = result.isfinite().all([0, *range(LEAD, result.dim())])
         call.alarms.masked_fill_(~is_finite, 1)
 
-    def _view(self, stream: Stream, place: Located, call: Invocation) -> Tensor:
+    def _view(self, stream: ChunkStream, place: Located, call: Invocation) -> Tensor:
         """(ticks, batch, *axes), in the order in which the ticks lie in memory."""
         ref, memory = stream.ref, place.memory.view(DTYPES[stream.ref.dtype])
         ticks = {"step": call.steps, "chunk": -(-call.steps // self.work.now.size), "call": 1}

@@ -21,7 +21,7 @@ INVERSE = "unit_inverse"
 RENAMINGS = ("view", "spread")
 
 
-class Stream(NamedTuple):
+class ChunkStream(NamedTuple):
     """Memory outside the work, which has an entry for each row and each tick of its clock.
 
     A fixed matrix has one entry for all, and the rows of a total take the sum of their chunks.
@@ -40,7 +40,7 @@ class Work(NamedTuple):
     key: Axis
     column: Axis
     backwards: bool
-    streams: list[Stream]  # That of the state after the last chunk comes last.
+    streams: list[ChunkStream]  # That of the state after the last chunk comes last.
     loads: dict[Value, int]  # of the inputs, and of the state before the first chunk
     stores: list[tuple[Value, int]]
 
@@ -80,7 +80,7 @@ def work_of(chunks: Chunks, backwards: bool) -> Work:
         results = {name: whole.outputs[name] for name in stores}
         if chunks.checkpoint:
             results["checkpoint"] = chunked.state
-            stores["checkpoint"] = Stream(chunks.checkpoint, "chunk")
+            stores["checkpoint"] = ChunkStream(chunks.checkpoint, "chunk")
         program = replace(whole, outputs=results)
 
     program, column = program.rewritten(_as_products), column_of(chunked)
@@ -89,8 +89,8 @@ def work_of(chunks: Chunks, backwards: bool) -> Work:
     finals = []
     for past in program.states:
         assert chunks.initial and chunks.final
-        loads[past] = Stream(chunks.initial, "call")
-        finals.append(Stream(chunks.final, "call"))
+        loads[past] = ChunkStream(chunks.initial, "call")
+        finals.append(ChunkStream(chunks.final, "call"))
     return Work(
         program.real,
         dict(program.states),
@@ -104,15 +104,15 @@ def work_of(chunks: Chunks, backwards: bool) -> Work:
     )
 
 
-def _by_name(refs: Sequence[Ref | None]) -> dict[str, Stream]:
+def _by_name(refs: Sequence[Ref | None]) -> dict[str, ChunkStream]:
     return {
-        str(place): Stream(ref, "step" if ref.role in PER_STEP else "chunk")
+        str(place): ChunkStream(ref, "step" if ref.role in PER_STEP else "chunk")
         for place, ref in enumerate(refs)
         if ref
     }
 
 
-def _adjoint(chunks: Chunks, loads: dict[Value, Stream]) -> Program:
+def _adjoint(chunks: Chunks, loads: dict[Value, ChunkStream]) -> Program:
     """Adds what it reads to `loads`."""
     chunked, state = chunks.chunked, chunks.chunked.state
     seeds, wanted = _by_name(chunks.seeds), _by_name(chunks.gradients)
@@ -121,7 +121,7 @@ def _adjoint(chunks: Chunks, loads: dict[Value, Stream]) -> Program:
 
     assert chunks.checkpoint
     given = {state: stand_in("input", "checkpoint", state)}
-    loads[given[state]] = Stream(chunks.checkpoint, "chunk")
+    loads[given[state]] = ChunkStream(chunks.checkpoint, "chunk")
     *_, within = plain = chunked.program.inputs
     reads = _by_name(chunks.outputs)
     for value, read in zip(chunked.resumed.inputs[len(plain) :], chunked.looped, strict=True):
