@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from stqla.graphs import components
 from stqla.step.program import Program
 from stqla.step.value import Value, count
@@ -107,7 +105,7 @@ class StepRange:
         if self.lengths is None:
             self.held[past] = m.op("Slice", whole, self.time, self.time + length, [0])
         else:
-            steps = m.op("Add", self.lengths, np.arange(length)[:, None], lead=2)
+            steps = self.lengths + m.op("Unsqueeze", m.op("Range", 0, length, 1), [1], lead=2)
             steps = m.op("Expand", m.aligned(steps, (), past.axes), sizes_of(past.axes) or [1])
             self.held[past] = m.op("GatherElements", whole, steps, axis=0)
         return m.op("Slice", whole, [0], self.time, [0])
@@ -160,9 +158,7 @@ class StepRange:
             steps.run(group)
             for line in lines:
                 steps.shift(line)
-            padded = m.min(
-                m.constant(np.arange(size)), time - 1
-            )  # Trips must collect equal shapes.
+            padded = m.min(m.op("Range", 0, size, 1), time - 1)  # Trips must collect equal shapes.
             return [*held.values()], [m.op("Gather", steps.sequence(v), padded) for v in group]
 
         blocks = (self.time + (size - 1)) / size
