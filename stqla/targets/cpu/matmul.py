@@ -11,7 +11,7 @@ from typing import Any
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.targets.cpu import outer
 from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
-from stqla.targets.cpu.packing import Packer, RowCursor, even_block
+from stqla.targets.cpu.packing import FactorPacker, RowCursor, even_block
 from stqla.targets.cpu.share import part_of
 
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
@@ -59,7 +59,7 @@ def _pack(tiles: MatmulTiles, spacing: int) -> Kernel:
         f"pack{spacing}", f"packed matrix height depth transposed first last {_GAPS}"
     )
     packed, matrix, height, depth, transposed, first, last, stride, pitch = parameters
-    packer, size = Packer(k, tiles, spacing), tiles.size
+    packer, size = FactorPacker(k, tiles, spacing), tiles.size
     panels = (height + (tiles.panel - 1)) // tiles.panel
     with k.loop(first // panels, (last + panels - 1) // panels) as i:
         block, skipped = matrix + i * stride * size, k.max(first - i * panels, 0)
@@ -126,7 +126,7 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
     block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
-    packer, panels = Packer(k, tiles), (last - first + (tiles.panel - 1)) // tiles.panel
+    packer, panels = FactorPacker(k, tiles), (last - first + (tiles.panel - 1)) // tiles.panel
     onwards = k.where(backwards, 0 - panel_bytes, panel_bytes)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)

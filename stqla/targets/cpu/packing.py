@@ -9,7 +9,7 @@ from stqla.targets.cpu.microkernel import MatmulTiles, transposed
 BAND = 8  # rows that are read side by side, which the processor can still look ahead in
 
 
-class Packer(NamedTuple):
+class FactorPacker(NamedTuple):
     """For a factor whose rows have `spacing` elements from one entry to the next."""
 
     k: Kernel
