@@ -1,4 +1,4 @@
-"""The C that `to_c` writes, against a frozen stream of the same module."""
+"""The C that `to_c` writes, against a frozen stream, and its size on a microcontroller."""
 
 import ctypes
 import shutil
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import stqla
+from stqla.targets.rounding import FORMATS
 
 from .settings import find_cell, model_sizes, progress, timed
 from .tables import Table
@@ -28,9 +29,11 @@ BLOCKS = 1, 64, 512
 MOST_TIME = 1.15  # as a share of the stream's
 METHOD = (
     f"Batch 1 on one thread, in float32. The C is built with `{' '.join(FLAGS[:3])}`, and called "
-    "through `ctypes`, so both times include a call from Python. The state is aligned as `malloc` "
-    "leaves it."
+    "through `ctypes`, so both times include a call from Python. Each compiler's column is its "
+    "time over the stream's."
 )
+CORTEX_M4 = "arm-none-eabi-gcc", "-std=c99", "-O2", "-mcpu=cortex-m4", "-mfloat-abi=hard"
+SMALL_CASES = [("gru", 8), ("lstm", 20), ("lstm", 64), ("gru", 128), ("mamba", 16)]
 
 
 def build(rnn, folder, compiler):
@@ -80,4 +83,41 @@ def plain_c(settings):
         for measure, summary in (("geometric mean", geometric_mean), ("most", max)):
             found = summary(shares) if shares else None
             table.at_most(f"time with {compiler}, over the stream's: {measure}", MOST_TIME, found)
+    return table
+
+
+def _sizes(rnn, weights, folder):
+    """The bytes of flash, of the state and of the stack."""
+    _, source = stqla.to_c(rnn, folder / "model", weights)
+    (folder / "state.c").write_text('#include "model.h"\nmodel_state state;\n')
+    run = partial(subprocess.check_output, cwd=folder, text=True)
+    run([*CORTEX_M4, "-c", "-fstack-usage", source, "state.c"])
+    link = "-nostartfiles", "--specs=nano.specs", "-Wl,-e,model_run"
+    run([*CORTEX_M4, *link, "model.o", "-lm", "-o", "model.elf"])
+    program, state = (
+        [*map(int, line.split()[:3])]
+        for line in run(["arm-none-eabi-size", "model.elf", "state.o"]).splitlines()[1:]
+    )
+    frames = (line.split("\t")[1] for line in (folder / "model.su").read_text().splitlines())
+    return sum(program[:2]), sum(state), sum(map(int, frames))
+
+
+def microcontroller(settings):
+    table = Table(
+        "Plain C on a Cortex-M4",
+        f"Bytes, with one input, built with `{' '.join(CORTEX_M4)}`. Flash is the size of the "
+        "model linked alone with newlib-nano. Stack is the sum of its functions' frames, from "
+        "`-fstack-usage`.",
+    )
+    if not shutil.which(CORTEX_M4[0]):
+        table.note(f"It needs {CORTEX_M4[0]}.")
+        return table
+    for name, width in settings.sample(SMALL_CASES):
+        torch.manual_seed(0)
+        rnn, row = stqla.compile(name, 1, width), {"Cell": f"`{name}`", "Width": width}
+        with tempfile.TemporaryDirectory() as folder:
+            sizes = [_sizes(rnn, weights, Path(folder)) for weights in FORMATS]
+        flash, states, stacks = zip(*sizes, strict=True)
+        row |= {f"Flash, {weights}": size for weights, size in zip(FORMATS, flash, strict=True)}
+        table.rows.append(row | {"State": max(states), "Stack": max(stacks)})
     return table

@@ -53,7 +53,7 @@ def is_generated(path: Path) -> bool:
 
 def _model(module: Recurrent, format: Format) -> TrainedModel:
     shot = snapshot(module, format)
-    cell, layers = shot.cell, module.num_layers
+    cell, layers = shot.cell, len(module._layers())
     options = Options(trace=True), Precision()
     traced = {e._name: Lowering(cell, e._binding, *options).program for e in module._layers()}
     return TrainedModel(

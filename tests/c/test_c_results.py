@@ -1,6 +1,7 @@
 """The C computes what the module does, however it is built."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -80,6 +81,42 @@ def test_stacks_take_windows_of_steps_in_each_format(tmp_path, build, weights):
     stqla.to_c(rnn, tmp_path / "model", weights=weights)
     found = run(tmp_path, rnn, xs, build, in_place=True)
     torch.testing.assert_close(found, expected(rounded_copy(rnn, weights), xs), rtol=0, atol=1e-6)
+
+
+INTEGER_BUILDS = [
+    builds.Build("gcc -std=c99 -O2"),
+    builds.Build("aarch64-linux-gnu-gcc -O2 -march=armv8.2-a+dotprod -static", "qemu-aarch64"),
+]
+
+
+@pytest.mark.parametrize(
+    "build", [builds.QUICK, *builds.slow(*OTHER_BUILDS, *INTEGER_BUILDS)], ids=str
+)
+def test_wide_int8_products_are_exact_on_operands_that_need_no_rounding(tmp_path, build):
+    text = "cell Wide(x: X) -> y: H\nparam W\ny = W @ x"
+    rnn, x = (
+        stqla.compile(stqla.parse(text), 150, 190),
+        torch.randint(-63, 64, (STEPS, 150)).float(),
+    )
+    rnn.l0.W.data[:2] = torch.tensor([[1.0], [-1.0]])
+    x[:, ::64], x[:, 1::64] = 127, 0
+    x[:, 64:128] /= 4
+    x[3], x[4, 70] = 0, torch.nan
+    x[5] = 1  # Each pair of neighbours then has the largest sum of products.
+    stqla.to_c(rnn, tmp_path / "model", weights="int8")
+    (y,), (right,) = run(tmp_path, rnn, [x], build), expected(rounded_copy(rnn, "int8"), [x])
+    torch.testing.assert_close(y[5], right[5], rtol=0.01, atol=1e-5)
+    y[5] = right[5]
+    torch.testing.assert_close(y, right, rtol=1e-6, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["skylake-avx512", "icelake-server"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_it_builds_for_avx512(tmp_path, compiler, machine):
+    stqla.to_c(stqla.compile("rglru", 128, 128), tmp_path / "model", weights="int8")
+    builds.Build(f"{compiler} -std=c99 -O3 -march={machine}").compile(tmp_path, "-S", "model.c")
+    assert re.search(r"vp(maddubsw|dpbusd)\s.*zmm", (tmp_path / "model.s").read_text())
 
 
 def test_noise_has_its_distribution_however_the_steps_are_cut(tmp_path):

@@ -11,7 +11,7 @@ from stqla.targets.c.helpers import definitions
 from stqla.targets.c.memory import CMemory, CPlace, described
 from stqla.targets.c.model import TrainedModel
 from stqla.targets.c.run import CPort, RunWriter, within_step
-from stqla.targets.c.text import Identifiers, block, comment, literal, table, wrapped
+from stqla.targets.c.text import Identifiers, block, comment, literal, remark, table, wrapped
 
 # A header of one of these names would hide the C library's own from the files beside it.
 LIBRARY_HEADERS = """
@@ -117,8 +117,7 @@ class CFiles:
         yield from (f"uint64_t {name};" for name in self.memory.generators)
         for past in self.model.program.states:
             name, order, _, position = self.memory.fields[past]
-            (note,) = comment(described(f"{past.label.name}[t-{past.label.lag}]", order))[:1]
-            note = note if note.endswith("*/") else f"{note} */"
+            note = remark(described(f"{past.label.name}[t-{past.label.lag}]", order))
             yield f"float {name}[{past.label.length * count(order)}]; {note}"
             if position:
                 yield f"int32_t {position}; /* the oldest of its {past.label.length} steps */"
@@ -147,11 +146,13 @@ class CFiles:
         functions += ["", *block(self._signature("run"), [*unused, *self.run.lines])]
         lines = comment(f"{SIGNATURE} {self.model.title}.\n\n{self.model.text}")
         lines += [f'#include "{self.name}.h"', "", "#include <math.h>", "#include <string.h>"]
-        for paragraph in definitions(body, self.model.format):
-            lines += ["", paragraph]
+        longest = max((a.size for v in self.model.program.values for a in v.axes), default=1)
+        lines += ["", f"#define LONGEST_AXIS {longest}"]
         if "WINDOW" in body:
             lines += ["", *comment("Products that wait for no state take this many steps at once.")]
             lines += [f"#define WINDOW (LANES > 1 ? {self.run.window} : 1)"]
+        for paragraph in definitions(body, self.model.format):
+            lines += ["", paragraph]
         code = [part for line in functions for part in wrapped(line)]
         return [*lines, *self.memory.constants, "", *code]
 

@@ -1,4 +1,4 @@
-"""Picks the definitions that some C needs, from helpers.template and the elementary functions."""
+"""Picks the definitions that some C needs, from the templates and the elementary functions."""
 
 import re
 from functools import cache
@@ -9,29 +9,34 @@ from stqla.targets.c.printer import RULES, helper
 from stqla.targets.c.text import wrapped
 
 WEIGHT_TYPES = {"float32": "float", "bfloat16": "uint16_t", "int8": "int8_t"}
+GENERATED = {f"{op}_{kind}" for op in RULES for kind in "vs"}
 
 
 def definitions(code: str, format: str) -> list[str]:
     """The macros and types, and then the functions that the code needs, callees first."""
-    template = Path(__file__).with_name("helpers.template").read_text(encoding="utf-8")
+    rounds = "quantise(" in code
+    products = _template("products").replace("FORMAT", format)
+    products = products.replace("TILE", "int8_tile" if rounds else "float_tile")
     common, functions = [], {}
-    for paragraph in template.replace("FORMAT", format).strip().split("\n\n"):
+    for paragraph in f"{_template('helpers')}\n\n{products}".split("\n\n"):
         if found := re.search(r"^INLINE \w+ (\w+)\(", paragraph, re.M):
             functions[found[1]] = paragraph
         else:
-            common.append(paragraph)
-    common.append(f"typedef {WEIGHT_TYPES[format]} weight;")
-    generated = {f"{op}_{kind}" for op in RULES for kind in "vs"}
+            common.append(paragraph.replace("WEIGHT_TYPE", WEIGHT_TYPES[format]))
 
     def text(name: str) -> str:
         return functions.get(name) or _generated(name)
 
     def called(code: str) -> list[str]:
-        return [
-            name for name in re.findall(r"(\w+)\(", code) if name in functions or name in generated
-        ]
+        names = re.findall(r"(\w+)\(", code)
+        return [name for name in names if name in functions or name in GENERATED]
 
-    return [*common, *map(text, postorder(called(code), lambda name: called(text(name))))]
+    first = ["quantise"] * rounds  # It comes with the macros that an int8 tile needs.
+    return [*common, *map(text, postorder(first + called(code), lambda name: called(text(name))))]
+
+
+def _template(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.template").read_text(encoding="utf-8").strip()
 
 
 @cache

@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stqla.codegen.kernel import Operand, Reg
-from stqla.codegen.tiles import Point
 from stqla.step.value import Axis, Shape, Value, count, strides_of
-from stqla.targets.c.printer import CKernel
-from stqla.targets.c.text import WIDEST, Identifiers, comment, padded, round_up, table
+from stqla.targets.c.text import Identifiers, comment, padded, round_up, table
 
-WIDTHS = 4, 8, WIDEST  # the lanes that a build with vectors may have
-SMALL_STATE = 256  # A call works on its own copy of a state with up to this many entries.
+# A call works on its own copies of small states, up to a total.
+SMALL_STATE, MOST_COPIED = 256, 4096
+MOST_ENTRIES = 2**31 - 1  # in an array, whose indices are ints
 
 
 @dataclass(frozen=True)
@@ -49,49 +47,6 @@ class CPlace:
     def address(self) -> str:
         index = " + ".join(str(part) for part in (self.origin, self.offset) if part)
         return f"&{self.array}[{index}]" if index else self.array
-
-    def load(self, k: CKernel, lane: Axis | None, at: Point) -> Reg:
-        element, index = f"{self.array}[{{}}]", self._index(k, at)
-        if lane is None or lane not in self.strides:
-            return k.expression(element, index)
-        if self._reads_whole(lane):
-            return k.expression(f"load(&{element})", index, vector=True)
-        return k.expression(f"gather(&{element}, {self._lanes(lane, at)})", index, vector=True)
-
-    def store(self, k: CKernel, lane: Axis | None, at: Point, value: Operand) -> None:
-        element, index = f"{self.array}[{{}}]", self._index(k, at)
-        if lane is None or lane not in self.strides:
-            k.statement(f"{element} = {{}};", index, k.cast(value, "real"))
-        elif self._writes_whole(lane):
-            k.statement(f"store(&{element}, {{}});", index, k.splat(value))
-        else:
-            k.statement(
-                f"scatter(&{element}, {self._lanes(lane, at)}, {{}});", index, k.splat(value)
-            )
-
-    def _index(self, k: CKernel, at: Point) -> Reg:
-        start = k.symbol(self.origin) if self.origin else k.integer(0)
-        strides = sorted(self.strides.items(), key=lambda pair: -pair[1])
-        return sum((at[axis] * stride for axis, stride in strides), start) + self.offset
-
-    def _lanes(self, lane: Axis, at: Point) -> str:
-        return f"{self.strides[lane]}, {lanes_left(lane, at)}"
-
-    def _reads_whole(self, lane: Axis) -> bool:
-        """Lanes beyond the axis may read anything that lies within the region."""
-        last = self.offset + sum((a.size - 1) * s for a, s in self.strides.items() if a != lane)
-        return self.strides[lane] == 1 and all(
-            last + round_up(lane.size, lanes) <= round_up(self.size, lanes if self.is_padded else 1)
-            for lanes in WIDTHS
-        )
-
-    def _writes_whole(self, lane: Axis) -> bool:
-        owns_padding = self.is_padded and lane.size == self.size
-        return self.strides[lane] == 1 and (owns_padding or lane.size % WIDEST == 0)
-
-
-def lanes_left(lane: Axis, at: Point) -> str:
-    return f"LEFT({at[lane].name}, {lane.size})" if lane.size % WIDEST else "LANES"
 
 
 def _row_major(axes: Shape, last: int = 1) -> dict[Axis, int]:
@@ -134,6 +89,7 @@ class CMemory:
     arrays: list[LocalArray] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
     turns: list[str] = field(default_factory=list)  # members that say which way a matrix is read
+    copied: int = 0  # floats in the local copies of states
 
     def generator(self, noise: Value) -> str:
         """Each draw has its own, so that its numbers do not depend on how calls cut the steps."""
@@ -146,20 +102,25 @@ class CMemory:
         array = self.weights[parameter.label.name].reshape([axis.size for axis in parameter.axes])
         entries = array.transpose([*map(parameter.axes.index, order)]).ravel()
         length = padded(entries.size) if entries.size > 1 else 1
-        self.constants += ["", *comment(described(title, order))]
+        self.constants += ["", *comment(f"From {described(title, order)}")]
         self.constants += table(f"ALIGNED float {name}[{length}]", entries)
         return CPlace.of(name, order, entries.size > 1)
 
     def state(self, past: Value, order: Shape) -> CPlace:
         new, lag, size = self.identifiers.new, past.label.lag, count(order)
         name = new(past.label.name + (f" lag{lag}" if lag > 1 else " past"))
+        if past.label.length * size > MOST_ENTRIES:
+            raise ValueError(
+                f"cannot write {past.label.name} as C: its state has 2**31 floats or more"
+            )
         if past.is_line:
             self.fields[past] = StateField(name, order, position=(at := new(f"{name} at")))
             return CPlace.of(f"state->{name}", order, origin=f"state->{at}" + times(size))
-        if size > SMALL_STATE:
+        if size > SMALL_STATE or self.copied + round_up(size) > MOST_COPIED:
             self.fields[past] = StateField(name, order)
             return CPlace.of(f"state->{name}", order)
         self.fields[past] = StateField(name, order, is_copied=True)
+        self.copied += round_up(size)
         return CPlace.of(name, order, size > 1)
 
     def local(self, name: str, length: str, floats: int, stages: range | None = None) -> LocalArray:
@@ -168,7 +129,7 @@ class CMemory:
             self.identifiers.new(name), length, floats, stages[-1] if stages else None
         )
         for other in self.arrays if stages else ():
-            is_free = other.last_stage is not None and other.last_stage < stages.start  # type: ignore
+            is_free = stages and other.last_stage is not None and other.last_stage < stages.start
             if is_free and not other.shares and other.length == length:
                 array.shares, other.last_stage = other, array.last_stage
                 break

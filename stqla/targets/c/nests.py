@@ -1,100 +1,131 @@
-"""Groups the work of one stage into nests of loops, and picks the axis along each one's lanes."""
+"""Writes one nest of loops, with the cheapest of its axes along the lanes of a vector."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from stqla.codegen.kernel import Operand, Reg
+from stqla.codegen.kernel import Array, Reg
 from stqla.codegen.maths import MATHS
-from stqla.codegen.tiles import NEST_OPERATIONS, Point
-from stqla.fusion import Bits, fuse
+from stqla.codegen.nests import REDUCERS
+from stqla.codegen.tiles import Point
 from stqla.step.value import Axis, Shape, Value, count
-from stqla.step.walks import covered
 from stqla.targets.c.memory import CPlace
-from stqla.targets.c.passes import root
+from stqla.targets.c.placement import Placement
 from stqla.targets.c.printer import CKernel
-from stqla.targets.c.text import Identifiers
+from stqla.targets.c.tasks import Assignment, Task, spanned
+from stqla.targets.c.text import WIDEST
+from stqla.targets.c.tiles import CTile, TilePlace
 
-# What things cost beside an addition, for a build of typical width.
+# What things cost beside an addition, in a build of typical width.
 TYPICAL_LANES, FUNCTION_COST, LANE_SUM_COST, TAIL_COST = 8, 12, 6, 2
-UNROLLED_AXIS = 64  # A loop over the vectors of so short an axis is spelled out.
+MOST_STRIDED = 2  # arrays that a nest may read in strips. More are faster read straight through.
 
 
-@dataclass(frozen=True, eq=False)
-class Assignment:
-    """Stores a value in a state, an output, or its part of a join."""
+class NestWriter:
+    """Its tasks span the same axes, and each comes after those that it reads."""
 
-    value: Value
-    place: Callable[[Shape], CPlace]  # given the order of axes that would suit the loop
-    fills: Value | None = None  # the join
-    replaces: tuple[Value, ...] = ()  # what may live there, and has to be read first
+    def __init__(self, k: CKernel, placement: Placement, tasks: Sequence[Task]) -> None:
+        self.k, self.placement, inside, axes = k, placement, set(tasks), spanned(tasks[0])
+        self.values = [task for task in tasks if isinstance(task, Value)]
+        self.assignments = [task for task in tasks if isinstance(task, Assignment)]
+        read = dict.fromkeys(operand for task in tasks for operand in placement.operands(task))
+        loaded = [value for value in read if value not in inside and value.op != "number"]
+        kept = [v for v in self.values if not inside.issuperset(placement.readers(v))]
+
+        settled = [placement.place(value) for value in loaded if placement.is_settled(value)]
+        settled += [CPlace.of("", value.axes) for value in kept if placement.is_settled(value)]
+        self.lane = lane = _choose_lane(axes, self.values, settled)
+        self.tile = CTile(k, lane)
+        self.order = self.tile.order(axes)
+        self.places = {
+            value: TilePlace(self.tile, placement.place(value, self.order, lane))
+            for value in (*loaded, *kept)
+        }
+        sums = [value for value in self.values if value.over]
+        # Each lane has its own running sum, until the loop over them ends.
+        self.running: dict[Value, Array] = {
+            v: k.array(1, vector=True) for v in sums if lane in v.over
+        }
+        self.totals = [v for v in sums if [axis for axis in axes if axis in v.over] != [lane]]
+
+    def write(self) -> None:
+        k, tile, lane = self.k, self.tile, self.lane
+        for value in self.totals:
+            for at in tile.every(axis for axis in self.order if axis in value.axes):
+                self.places[value].store(at, REDUCERS[value.op][1])
+        for outer in self._outer_loops():
+            for value, running in self.running.items():
+                running[0] = REDUCERS[value.op][1]
+            for at in tile.every([lane] if lane else [], outer):
+                self._body(at)
+            for value, running in self.running.items():
+                op, place = REDUCERS[value.op][0], self.places[value]
+                total = k.reduce(op, running[0])
+                place.store(
+                    outer, k.apply(op, place.load(outer), total) if value in self.totals else total
+                )
+
+    def _outer_loops(self) -> Iterator[Point]:
+        """Sums along other axes take a strip of the lanes at a time, and so stay in registers."""
+        axes = [axis for axis in self.order if axis != self.lane]
+        summed = [axis for axis in axes if any(axis in value.over for value in self.totals)]
+        wide = [each for each in self.places.values() if len(each.place.strides) == len(self.order)]
+        if self.running or not summed or len(wide) > MOST_STRIDED:
+            yield from self.tile.every(axes)
+            return
+        first = axes.index(summed[0])
+        for outer in self.tile.every(axes[:first]):
+            with self.tile.strips():
+                yield from self.tile.every(axes[first:], outer)
+
+    def _body(self, at: Point) -> None:
+        """The stores come last, so that the arithmetic before them nests."""
+        regs: dict[Value, Reg] = {}
+
+        def read(value: Value) -> Reg:
+            if value.op == "number":
+                return self.k.cast(value.number, "real")
+            if value in self.placement.repeated and value not in regs:
+                regs[value] = self._compute(value, [*map(read, value.args)], at)
+            return regs.get(value) or self.places[value].load(at)
+
+        for value in self.values:
+            args = [*map(read, value.args)]
+            if running := self.running.get(value):
+                running[0] = self._add(value, running[0], args, at)
+            elif value.over:
+                regs[value] = self._add(value, self.places[value].load(at), args, at)
+            else:
+                regs[value] = self._compute(value, args, at)
+        stores = [(self.places[v], regs[v]) for v in self.values if v in regs and v in self.places]
+        for each in self.assignments:
+            stores.append((TilePlace(self.tile, each.place(self.order)), read(each.value)))
+        for place, result in stores:
+            place.store(at, result)
+
+    def _compute(self, value: Value, args: list[Reg], at: Point) -> Reg:
+        k, name = self.k, self.placement.names.get(value)
+        if value.op == "spread":
+            return args[0]
+        if value.op == "index":
+            index = at.get(value.axes[0]) or k.integer(0)
+            return (
+                k.expression("ramp({})", index, vector=True) if self.lane else k.count_from(index)
+            )
+        result = k.apply(value.op, *args)
+        if name and result not in k.names:
+            k.names[result] = self.placement.memory.identifiers.new(name)
+        return result
+
+    def _add(self, value: Value, total: Reg, args: list[Reg], at: Point) -> Reg:
+        """The total with one more term. Lanes beyond the end of their axis add nothing."""
+        k, (op, neutral) = self.k, REDUCERS[value.op]
+        term = args[0] * args[1] if value.op == "dot" else args[0]
+        if self.lane and self.lane.size % WIDEST and value in self.running:
+            text = f"only({self.tile.lanes_left(at)}, {{}}, {{}})"
+            term = k.expression(text, k.splat(term), k.cast(neutral, "real"), vector=True)
+        return k.apply(op, total, term)
 
 
-Products = tuple[Value, ...]  # with one operand, and matrices of one shape
-Task = Value | Assignment | Products
-
-
-class _Traits(NamedTuple):
-    axes: frozenset[Axis] | None  # None for a task that has loops of its own
-    tasks: int  # as bits
-    awaits: int  # the tasks whose nests must have ended
-    size: int = 1
-
-
-def is_nested(task: Task) -> bool:
-    if isinstance(task, Value):
-        return not task.along and task.op != "input"
-    return isinstance(task, Assignment)
-
-
-def spanned(task: Task) -> Shape:
-    assert not isinstance(task, tuple)
-    axes = covered(task) if isinstance(task, Value) else task.value.axes
-    return tuple(axis for axis in axes if axis.size > 1)
-
-
-def group(tasks: Sequence[Task], operands: Callable[[Task], Sequence[Value]]) -> list[list[Task]]:
-    """Nests, and single tasks of other kinds, in an order that can run."""
-    makers: dict[Value | None, list[Task]] = defaultdict(list)
-    readers: dict[Value, list[tuple[Task, Value]]] = defaultdict(list)
-    for task in tasks:
-        made = [task.fills] if isinstance(task, Assignment) else task
-        for value in [made] if isinstance(made, Value) else made:
-            makers[value].append(task)
-        for operand in operands(task):
-            readers[root(operand)].append((task, operand))
-
-    bits, needs, traits = Bits[Task](), {}, {}
-    for task in tasks:
-        # Each task that comes first, and whether both take the same entry at the same time.
-        earlier = [
-            (maker, maker == operand and not operand.over)
-            for operand in operands(task)
-            for maker in makers[root(operand)]
-        ]
-        for old in task.replaces if isinstance(task, Assignment) else ():
-            earlier += [(r, read == old and old.op == "past") for r, read in readers[old]]
-        needs[task] = [other for other, _ in earlier]
-        awaits = bits.of(other for other, in_step in earlier if not in_step)
-        axes = frozenset(spanned(task)) if is_nested(task) else None
-        traits[task] = _Traits(axes, bits.of([task]), awaits)
-
-    # The widest work is fused first, since it would cost the most to keep between nests.
-    pairs = [(need, task) for task in tasks for need in needs[task]]
-    pairs.sort(key=lambda pair: -count(traits[pair[0]].axes or ()))
-    return [nest for nest, _ in fuse(needs, pairs, traits, _join, lambda each: each.axes)]
-
-
-def _join(a: _Traits, b: _Traits) -> _Traits | None:
-    if a.axes is None or a.axes != b.axes or a.size + b.size > NEST_OPERATIONS:
-        return None
-    if a.tasks & b.awaits or b.tasks & a.awaits:
-        return None
-    return _Traits(a.axes, a.tasks | b.tasks, a.awaits | b.awaits, a.size + b.size)
-
-
-def choose_lane(axes: Shape, values: Sequence[Value], places: Sequence[CPlace]) -> Axis | None:
+def _choose_lane(axes: Shape, values: Sequence[Value], places: Sequence[CPlace]) -> Axis | None:
     """The cheapest, for a nest that computes these values and whose memory is in these places."""
     arithmetic = sum(FUNCTION_COST if value.op in MATHS else 1 for value in values)
 
@@ -109,53 +140,3 @@ def choose_lane(axes: Shape, values: Sequence[Value], places: Sequence[CPlace]) 
         return count(axes) / lane.size * (vectors * (arithmetic + moves) + once)
 
     return min([*reversed(axes), None], key=cost)
-
-
-class CTile:
-    """Writes loops with one axis along the lanes. It serves `codegen.ordered` as its `Tile`."""
-
-    def __init__(self, k: CKernel, lane: Axis | None) -> None:
-        self.k, self.lane = k, lane
-        self._indices: dict[Axis, str] = {}
-        self._identifiers = Identifiers()
-
-    def every(self, axes: Iterable[Axis], at: Point | None = None) -> Iterator[Point]:
-        """Drives a Python loop whose body becomes that of loops over the axes."""
-        k, at = self.k, at or {}
-        if not (ordered := self.order(axes)):
-            yield at
-            return
-        axis, *inner = ordered
-        if axis == self.lane and axis.size <= UNROLLED_AXIS:
-            k.write("UNROLL")
-        with k.loop(0, axis.size, k.symbol("LANES") if axis == self.lane else 1) as index:
-            if index.known is None:
-                if axis not in self._indices:
-                    self._indices[axis] = self._identifiers.new(f"i {axis.name}")
-                index.name = self._indices[axis]
-            yield from self.every(inner, at | {axis: index})
-
-    def order(self, axes: Iterable[Axis]) -> Shape:
-        return tuple(sorted(axes, key=lambda axis: axis == self.lane))
-
-
-@dataclass(frozen=True)
-class TilePlace:
-    """A place as the loops of one tile see it."""
-
-    tile: CTile
-    place: CPlace
-
-    @property
-    def array(self) -> "TilePlace":
-        return self
-
-    @property
-    def vector(self) -> bool:
-        return self.tile.lane in self.place.strides
-
-    def load(self, at: Point) -> Reg:
-        return self.place.load(self.tile.k, self.tile.lane, at)
-
-    def store(self, at: Point, value: Operand) -> None:
-        self.place.store(self.tile.k, self.tile.lane, at, value)

@@ -36,6 +36,19 @@ class CKernel(Kernel):
     def __init__(self) -> None:
         super().__init__("", "f32", 0, {op: partial(_call_helper, op) for op in RULES})
         self.names: dict[Reg, str] = {}  # of the results that deserve a variable
+        self._orders: dict[Operand, list[object]] = {}  # what each comparison holds the larger
+
+    def apply(self, op: str, *operands: Operand) -> Reg:
+        """A choice between the two vectors that it compares is one instruction."""
+        result = super().apply(op, *operands)
+        if op in ("lt", "gt"):
+            self._orders[result] = [*map(_identity, operands if op == "gt" else operands[::-1])]
+        order = self._orders.get(operands[0]) if op == "where" and result.vector else None
+        choices = [*map(_identity, operands[1:])]
+        if order in (choices, choices[::-1]):
+            call = "larger({}, {})" if order == choices else "smaller({}, {})"
+            return self.expression(call, *map(self.splat, operands[1:]), vector=True)
+        return result
 
     def expression(self, text: str, *args: Reg, vector: bool = False) -> Reg:
         return self.emit("text", [*args], "real", vector, function=text)
@@ -54,6 +67,12 @@ class CKernel(Kernel):
     def splat(self, value: Operand) -> Reg:
         value = self.cast(value, "real")
         return value if value.vector else self.expression("splat({})", value, vector=True)
+
+
+def _identity(operand: Operand) -> object:
+    """Equal for two operands that are sure to have the same bits."""
+    known = operand.known if isinstance(operand, Reg) else operand
+    return operand if known is None else repr(float(known))
 
 
 def _call_helper(op: str, k: Kernel, *args: Reg) -> Reg:

@@ -9,15 +9,16 @@ from stqla.step.program import Program
 from stqla.step.value import Axis, Value, count
 from stqla.targets.c.memory import CMemory, CPlace, LocalArray, times
 from stqla.targets.c.model import TrainedModel
-from stqla.targets.c.nests import CTile, TilePlace
 from stqla.targets.c.passes import Rewriter
+from stqla.targets.c.placement import Placement
 from stqla.targets.c.printer import CKernel, CPrinter
 from stqla.targets.c.stages import assign_stages, is_staged, last_stage
 from stqla.targets.c.steps import StepWriter, WrittenStage
 from stqla.targets.c.text import block, comment, padded, round_up
+from stqla.targets.c.tiles import CTile, TilePlace
 
 STACK_FLOATS = 32768  # 128 KB. Arrays beyond this go into the caller's struct.
-WINDOWS = 48, 36, 24, 18, 12, 6  # The longest whose arrays fit on the stack is taken.
+WINDOWS = 48, 36, 24, 12, 6  # The longest whose arrays fit on the stack is taken.
 
 
 class CPort(NamedTuple):
@@ -36,17 +37,15 @@ class RunWriter:
     struct's member `work`."""
 
     def __init__(self, model: TrainedModel, memory: CMemory, ports: list[CPort]) -> None:
-        names = dict(model.names)
-        self.model, self.memory, self.ports = replace(model, names=names), memory, ports
-        self.rewriter = Rewriter(memory.weights, names)
+        self.model, self.memory, self.ports = model, memory, ports
+        self.rewriter = Rewriter(memory.weights, dict(model.names))
         statics = {p.name: CPlace(p.argument, p.width, {}) for p in ports if p.role == "static"}
         held, prelude = self._once(model.prelude, statics)
         stages = self._steps(self.rewriter.prepare(model.program), held)
         starts, start = self._once(model.start, statics)
         everything = [*prelude, *stages, *start]
 
-        self.stack = sum(stage.floats for stage in everything)
-        self.stack += sum(round_up(count(f.order)) for f in memory.fields.values() if f.is_copied)
+        self.stack = memory.copied + sum(stage.floats for stage in everything)
         self._allot()
         local = {array for stage in everything for array in stage.arrays}
         self.lines = self._declare(array for array in memory.arrays if array not in local)
@@ -71,18 +70,23 @@ class RunWriter:
             array = self.memory.local(f"{name} given", str(size), size)
             places[name] = CPlace(array.name, size, {}, step="0")
         stages = dict.fromkeys(filter(is_staged, program.values), 0)
-        writer = StepWriter(self.model, self.memory, program, stages, (statics, places))
-        return places, [*writer.write()]
+        return places, self._write(program, stages, statics, places)
 
     def _steps(self, program: Program, held: dict[str, CPlace]) -> list[WrittenStage]:
         stages = assign_stages(program)
         step = "(done + t)" if last_stage(stages) else "t"
-        inputs, outputs = held, {}
+        inputs, outputs = held, dict[str, CPlace]()
         for name, argument, shape, role in self.ports:
             width = prod(shape)
             place = CPlace(argument, width, {}, origin=step + times(width), step=str(width))
             (outputs if role == "output" else inputs)[name] = place
-        return [*StepWriter(self.model, self.memory, program, stages, (inputs, outputs)).write()]
+        return self._write(program, stages, inputs, outputs)
+
+    def _write(
+        self, program: Program, stages: dict[Value, int], *ports: dict[str, CPlace]
+    ) -> list[WrittenStage]:
+        placement = Placement(self.memory, self.rewriter.names, program, stages, *ports)
+        return [*StepWriter(self.model, placement).write()]
 
     def _allot(self) -> None:
         owners = [array for array in self.memory.arrays if not array.shares]

@@ -29,9 +29,8 @@ def assign_stages(program: Program) -> dict[Value, int]:
     stages: dict[Value, int] = {}
 
     def earliest(part: list[Value]) -> int:
-        stage = max(
-            (stages.get(s, 0) for v in part for s in sources(v) if s not in part), default=0
-        )
+        outside = {source for value in part for source in sources(value)}.difference(part)
+        stage = max((stages[source] for source in outside), default=0)
         return stage + stage % 2 + (part[0] in batched)
 
     for part in parts:

@@ -43,12 +43,21 @@ class Identifiers:
 
 
 def comment(text: str) -> list[str]:
-    """Nothing in the text can end the comment, start another, or join two lines."""
-    text = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", _ascii(text).replace("\\", "|"))
-    lines = [part for line in text.split("\n") for part in textwrap.wrap(line, COLUMNS - 6) or [""]]
-    if len(lines) == 1:
-        return [f"/* {lines[0]} */"]
-    return [f"/* {lines[0]}", *(f" * {line}".rstrip() for line in lines[1:]), " */"]
+    lines = _harmless(text).split("\n")
+    first, *rest = (part for line in lines for part in textwrap.wrap(line, COLUMNS - 6) or [""])
+    if not rest:
+        return [remark(first)]
+    return [f"/* {first}", *(f" * {line}".rstrip() for line in rest), " */"]
+
+
+def remark(text: str) -> str:
+    """A comment of one line."""
+    return f"/* {' '.join(_harmless(text).split())} */"
+
+
+def _harmless(text: str) -> str:
+    """Nothing in it can end a comment, start another, or join two lines."""
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", _ascii(text).replace("\\", "|"))
 
 
 def wrapped(line: str) -> list[str]:
