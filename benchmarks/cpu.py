@@ -28,9 +28,12 @@ MANUAL_SUITES = {
     **dict.fromkeys(["language", "liquid", "hydrology", "filters"], "fields"),
     **dict.fromkeys(["steps", "masks"], "calls"),
     **dict.fromkeys(["streams", "wide_streams"], "streams"),
+    **dict.fromkeys(["plain_c", "microcontroller"], "plain_c"),
+    **dict.fromkeys(["small_inference", "small_training"], "small_loops"),
     **dict.fromkeys(["memory", "dropped"], "memory"),
     **dict.fromkeys(["startup", "compiling"], "compiling"),
-    **{name: name for name in ("chunks", "spellings", "delays", "checking", "machines")},
+    **{name: name for name in ("chunks", "exported", "spellings", "delays", "checking")},
+    "machines": "machines",
 }
 SUITES = MANUAL_SUITES | dict.fromkeys(["reference", "scaling"], "alone")
 SUITES |= {"floor": "floor", "matrix_scaling": "chunks", "launches": "launches"}

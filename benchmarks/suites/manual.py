@@ -6,6 +6,7 @@ import textwrap
 from .rivals import mean_speed_up
 from .tables import markdown
 
+PAGES = ("README.md", "docs/performance.md", "docs/c.md")
 HEADLINE = (
     "Against the fastest peer for the same cell, a forward and backward pass runs at {lstm} the "
     "speed for LSTM, {gru} for GRU, {strong} for strong cells such as T-LSTM and minGRU, and "
@@ -44,5 +45,5 @@ def fill(page, blocks):
 def write(root, tables, machine, threads):
     blocks = {name: "\n" + markdown(table.summary or table.rows) for name, table in tables.items()}
     blocks |= {"machine": textwrap.fill(machine, 100), "headline": headline(tables, threads)}
-    for page in "README.md", "docs/performance.md":
+    for page in PAGES:
         fill(root / page, blocks)

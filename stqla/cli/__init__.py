@@ -14,7 +14,7 @@ COMMANDS = {
     "cells": "list the catalog with verdicts",
     "check": "prove or refute that cells are strongly typed",
     "explain": "show a cell's stages, closed form, gradient bound and depth",
-    "emit": "print the generated source",
+    "emit": "print the generated source, or write a trained cell as C",
     "bench": "check a cell's kernels against float64 and time them",
     "train": "train a language model on a cell",
     "sample": "continue a prompt with a trained model",

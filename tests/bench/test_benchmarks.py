@@ -166,7 +166,7 @@ def test_results_go_into_the_manual_without_their_targets(tmp_path):
     }
     tables["matrix"].at_least("an ambition", 9, 5)
     (tmp_path / "docs").mkdir()
-    for page in "README.md", "docs/performance.md":
+    for page in manual.PAGES:
         (tmp_path / page).write_bytes((ROOT / page).read_bytes())
     for machine in "An abacus.", "A slide rule.":
         manual.write(tmp_path, tables, machine, 2)
