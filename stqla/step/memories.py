@@ -13,6 +13,8 @@ from stqla.primitives import PRIMITIVES
 from stqla.step.program import Program
 from stqla.step.value import Axis, Label, Shape, Value, count, m
 
+MOST_FUSED = 8  # operations, whose code a chunk repeats for each of its steps
+
 
 class Spelling(NamedTuple):
     """A loop's work in terms of its inputs, which are named by their positions."""
@@ -181,7 +183,8 @@ class Survey:
             if is_own and len(value.axes) >= len(memory.state.axes) - 1:
                 opened.add(value)
                 members.add(value)
-        return replace(memory, opened=frozenset(opened))
+        is_short = len(opened) - len(memory.opened) <= MOST_FUSED
+        return replace(memory, opened=frozenset(opened)) if is_short else memory
 
 
 _SURVEYS = WeakKeyDictionary[Program, Survey]()

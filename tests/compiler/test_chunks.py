@@ -158,6 +158,11 @@ def test_a_fused_chunk_takes_on_the_work_that_only_its_loop_needs():
     assert sorted(value.label.name or value.op for value in inputs) == ["a", "k", "q", "tanh"]
 
 
+def test_a_long_chain_is_left_to_a_sweep():
+    program = program_of(cell_of(f"S = S[t-1] + outer({'tanh(' * 20}k{')' * 20}, v)" + READ))
+    assert "tanh" in [value.op for value in chunk(program, *program.states, 4, fused=True).inputs]
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [

@@ -46,7 +46,7 @@ def renamed_early(roots: Iterable[Value], steps: Steps) -> dict[Value, Value]:
 
     def swapped(value: Value) -> Value:
         axes = exchanged(value.axes)
-        is_product = value.op == "dot" and steps.now in value.over
+        is_product = value.over == (steps.now,) and [len(a.axes) for a in value.args] == [2, 2]
         if readers[value] == 1 and (is_product or value.op in ("add", "spread")):
             return replace(value, args=tuple(map(swapped, value.args)), axes=axes)
         return m.view(new[value], axes)
