@@ -14,6 +14,7 @@ from stqla.runtime import routine
 from stqla.targets.cpu import target
 
 from .alone import scaling
+from .memory import return_freed_memory, rise_in_megabytes
 from .peers import Referee, jax_scan, loop
 from .recurrences import RECURRENCES
 from .rivals import METHOD
@@ -25,7 +26,6 @@ HEAD_SIZES = {Shape(8192, 1, 128): 64, Shape(1024, 2, 256): 128, Shape(512, 1, 1
 CHUNK_SIZES = {64: (32, 64), 128: (64, 128), 256: (64, 128)}  # the best lies among these
 ALL_CHUNK_SIZES = (16, 32, 64, 128, 256)
 RIVALS = ("steps", "peer")
-LAYERS = ("gla_heads", "mamba2", "gated_deltanet")
 
 
 @torch.no_grad()
@@ -99,7 +99,15 @@ def _measured(table, settings, name, shape):
     return row
 
 
+def peak_megabytes(name, shape):
+    return_freed_memory()
+    trial = trial_of(name, shape)
+    trial_of(name, shape._replace(time=4)).train()
+    return rise_in_megabytes(trial.train)
+
+
 def matrix_scaling(settings):
     shapes = tuple(settings.shapes_or([Shape(512, 2, 256)]))
-    table = scaling(replace(settings, cells=tuple(settings.among(LAYERS)), shapes=shapes))
-    return replace(table, title="Matrix states, at ten times the length or the batch")
+    chosen = replace(settings, cells=tuple(settings.among(RECURRENCES)), shapes=shapes)
+    table = scaling(chosen, trial_of, peak_megabytes)
+    return replace(table, title="Linear memories, at ten times the length or the batch")

@@ -32,8 +32,9 @@ class _Tile(NamedTuple):
         if not last or depth.size % UNROLLED_DEPTH or {depth, self.rows} != {*Steps.of(last.size)}:
             yield from stretches(k, depth.size, UNROLLED_DEPTH)
             return
-        later = top - top % UNROLLED_DEPTH, depth.size
-        with k.loop(*later if last == depth else (0, top + self.height), UNROLLED_DEPTH) as start:
+        first = top - top % UNROLLED_DEPTH if last == depth else 0
+        stop = depth.size if last == depth else top + self.height
+        with k.loop(first, stop, UNROLLED_DEPTH) as start:
             yield start, UNROLLED_DEPTH
 
     def entries(self, whole: Strided | float) -> Iterable[Operand]:
