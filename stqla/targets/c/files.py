@@ -11,7 +11,7 @@ from stqla.targets.c.helpers import definitions
 from stqla.targets.c.memory import CMemory, CPlace, described
 from stqla.targets.c.model import TrainedModel
 from stqla.targets.c.run import CPort, RunWriter, within_step
-from stqla.targets.c.text import Identifiers, block, comment, literal, remark, table, wrapped
+from stqla.targets.c.text import CNames, block, comment, literal, remark, table, wrapped
 
 # A header of one of these names would hide the C library's own from the files beside it.
 LIBRARY_HEADERS = """
@@ -23,13 +23,18 @@ FRAME_BYTES = 8192  # of stack, for what an optimising compiler keeps there besi
 
 SIGNATURE = "Written by stqla from"
 USAGE = """\
-{signature} {title}, with {format} weights.
+{model.title}, with {model.format} weights.
 
     {prefix}_state state;
     {prefix}_reset(&state);
     {prefix}_run(&state, {arguments}, steps);
 
 Each call carries on from the last. Build {name}.c as C99 or C++, and link the maths library."""
+ROLES = {
+    "input": "is read, and has the shape {} for each step",
+    "static": "is read, and has the shape {} for all the steps together",
+    "output": "is written, and has the shape {} for each step",
+}
 
 
 def check_name(name: str) -> None:
@@ -48,7 +53,7 @@ class CFiles:
     def __init__(self, model: TrainedModel, name: str) -> None:
         self.model, self.name, self.prefix = model, name, name.replace("-", "_")
         public = (f"{self.prefix}_{word}" for word in ("state", "reset", "seed", "run"))
-        self.memory = CMemory(Identifiers(public), dict(model.weights))
+        self.memory = CMemory(CNames(public), dict(model.weights))
         self.ports = [*self._ports()]
         self.run = RunWriter(model, self.memory, self.ports)
         self.header, self.source = ("\n".join(f()) + "\n" for f in (self._header, self._source))
@@ -70,24 +75,10 @@ class CFiles:
 
     def _header(self) -> list[str]:
         arguments = ", ".join(port.argument for port in self.ports)
-        usage = USAGE.format(
-            **vars(self.model),
-            signature=SIGNATURE,
-            prefix=self.prefix,
-            name=self.name,
-            arguments=arguments,
-        )
-        guard, upper, macros = f"STQLA_{self.prefix}_H", self.prefix.upper(), Identifiers()
+        usage = f"{SIGNATURE} {USAGE.format(arguments=arguments, **vars(self))}"
+        guard, upper, macros = f"STQLA_{self.prefix}_H", self.prefix.upper(), CNames()
         sizes = [macros.new(f"{port.name} size".upper()) for port in self.ports]
-        roles = {
-            "input": "is read, and has the shape ({}) for each step",
-            "static": "is read, and has the shape ({}) for all the steps together",
-            "output": "is written, and has the shape ({}) for each step",
-        }
-        ports = [
-            f"  {port.argument} {roles[port.role].format(', '.join(map(str, port.shape or [1])))}"
-            for port in self.ports
-        ]
+        ports = [f"  {p.argument} {ROLES[p.role].format([*p.shape] or [1])}" for p in self.ports]
         lines = [
             *comment(usage),
             *(f"#ifndef {guard}", f"#define {guard}", ""),

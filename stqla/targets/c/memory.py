@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stqla.step.value import Axis, Shape, Value, count, strides_of
-from stqla.targets.c.text import Identifiers, comment, padded, round_up, table
+from stqla.targets.c.text import CNames, comment, padded, round_up, table
 
 # A call works on its own copies of small states, up to a total.
 SMALL_STATE, MOST_COPIED = 256, 4096
@@ -82,7 +82,7 @@ class StateField(NamedTuple):
 class CMemory:
     """A weight or a state gets its order of axes from the first loop that uses it."""
 
-    identifiers: Identifiers
+    identifiers: CNames
     weights: dict[str, np.ndarray]
     constants: list[str] = field(default_factory=list)
     fields: dict[Value, StateField] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from stqla.codegen.nests import REDUCERS
 from stqla.codegen.tiles import Point
 from stqla.step.value import Axis, Shape, Value, count
 from stqla.targets.c.memory import CPlace
-from stqla.targets.c.placement import Placement
+from stqla.targets.c.placement import CPlacement
 from stqla.targets.c.printer import CKernel
 from stqla.targets.c.tasks import Assignment, Task, spanned
 from stqla.targets.c.text import WIDEST
@@ -22,7 +22,7 @@ MOST_STRIDED = 2  # arrays that a nest may read in strips. More are faster read 
 class NestWriter:
     """Its tasks span the same axes, and each comes after those that it reads."""
 
-    def __init__(self, k: CKernel, placement: Placement, tasks: Sequence[Task]) -> None:
+    def __init__(self, k: CKernel, placement: CPlacement, tasks: Sequence[Task]) -> None:
         self.k, self.placement, inside, axes = k, placement, set(tasks), spanned(tasks[0])
         self.values = [task for task in tasks if isinstance(task, Value)]
         self.assignments = [task for task in tasks if isinstance(task, Assignment)]

@@ -15,7 +15,7 @@ from stqla.targets.c.text import padded, round_up
 LARGE = 1024  # A product of this many entries is computed again in each nest, and not kept.
 
 
-class Placement:
+class CPlacement:
     """`inputs` and `outputs` have the place of each by its name, in whatever axes."""
 
     def __init__(

@@ -10,7 +10,7 @@ from stqla.step.value import Axis, Value, count
 from stqla.targets.c.memory import CMemory, CPlace, LocalArray, times
 from stqla.targets.c.model import TrainedModel
 from stqla.targets.c.passes import Rewriter
-from stqla.targets.c.placement import Placement
+from stqla.targets.c.placement import CPlacement
 from stqla.targets.c.printer import CKernel, CPrinter
 from stqla.targets.c.stages import assign_stages, is_staged, last_stage
 from stqla.targets.c.steps import StepWriter, WrittenStage
@@ -85,7 +85,7 @@ class RunWriter:
     def _write(
         self, program: Program, stages: dict[Value, int], *ports: dict[str, CPlace]
     ) -> list[WrittenStage]:
-        placement = Placement(self.memory, self.rewriter.names, program, stages, *ports)
+        placement = CPlacement(self.memory, self.rewriter.names, program, stages, *ports)
         return [*StepWriter(self.model, placement).write()]
 
     def _allot(self) -> None:

@@ -10,7 +10,7 @@ from stqla.targets.c.memory import CPlace, LocalArray
 from stqla.targets.c.model import TrainedModel
 from stqla.targets.c.nests import NestWriter
 from stqla.targets.c.passes import groups_of
-from stqla.targets.c.placement import Placement
+from stqla.targets.c.placement import CPlacement
 from stqla.targets.c.printer import CKernel, CPrinter
 from stqla.targets.c.products import PackedMatrices, pack
 from stqla.targets.c.tasks import Products, group, is_nested
@@ -28,7 +28,7 @@ class WrittenStage(NamedTuple):
 
 
 class StepWriter:
-    def __init__(self, model: TrainedModel, placement: Placement) -> None:
+    def __init__(self, model: TrainedModel, placement: CPlacement) -> None:
         self.model, self.placement, self.memory = model, placement, placement.memory
         self.packed: dict[tuple[str, ...], PackedMatrices] = {}
 
@@ -68,9 +68,8 @@ class StepWriter:
         for value in values:
             start = packed.starts[value.args[0].label.name]
             is_padded = packed.panels == 1 or rows % WIDEST == 0
-            self.placement.places[value] = CPlace.of(
-                out.row, value.axes, is_padded, start, out.length
-            )
+            place = CPlace.of(out.row, value.axes, is_padded, start, out.length)
+            self.placement.places[value] = place
         if (stage := self.placement.stage) % 2:
             first = source.address.replace("[t]", "[0]").replace("(done + t)", "done")
             ends = f"{out.name}[0], {out.length}", f"{first}, {source.step}"
@@ -87,12 +86,8 @@ class StepWriter:
     def _grouped_product(self, value: Value, packed: PackedMatrices, source: CPlace) -> None:
         """For a matrix with blocks, or one that is shared over further axes."""
         *blocks, rows, columns = value.args[0].axes
-        groups, length, result = (
-            groups_of(value),
-            packed.length,
-            self.placement.place(value).address,
-        )
-        out = result
+        groups, length = groups_of(value), packed.length
+        out = result = self.placement.place(value).address
         if length != str(rows.size):
             out = self.memory.local("padded", f"{groups} * {length}", groups * packed.floats).name
         many = count(blocks)

@@ -27,7 +27,7 @@ Products = tuple[Value, ...]  # with one operand, and matrices of one shape
 Task = Value | Assignment | Products
 
 
-class _Traits(NamedTuple):
+class _TaskTraits(NamedTuple):
     axes: frozenset[Axis] | None  # None for a task that has loops of its own
     tasks: int  # as bits
     awaits: int  # the tasks whose nests must have ended
@@ -70,7 +70,7 @@ def group(tasks: Sequence[Task], operands: Callable[[Task], Sequence[Value]]) ->
         needs[task] = [other for other, _ in earlier]
         awaits = bits.of(other for other, in_step in earlier if not in_step)
         axes = frozenset(spanned(task)) if is_nested(task) else None
-        traits[task] = _Traits(axes, bits.of([task]), awaits)
+        traits[task] = _TaskTraits(axes, bits.of([task]), awaits)
 
     # The widest work is fused first, since it would cost the most to keep between nests.
     pairs = [(need, task) for task in tasks for need in needs[task]]
@@ -78,9 +78,9 @@ def group(tasks: Sequence[Task], operands: Callable[[Task], Sequence[Value]]) ->
     return [nest for nest, _ in fuse(needs, pairs, traits, _join, lambda each: each.axes)]
 
 
-def _join(a: _Traits, b: _Traits) -> _Traits | None:
+def _join(a: _TaskTraits, b: _TaskTraits) -> _TaskTraits | None:
     if a.axes is None or a.axes != b.axes or a.size + b.size > NEST_OPERATIONS:
         return None
     if a.tasks & b.awaits or b.tasks & a.awaits:
         return None
-    return _Traits(a.axes, a.tasks | b.tasks, a.awaits | b.awaits, a.size + b.size)
+    return _TaskTraits(a.axes, a.tasks | b.tasks, a.awaits | b.awaits, a.size + b.size)

@@ -27,7 +27,7 @@ def _ascii(text: str) -> str:
     return re.sub(r"[^ -~\n]", spelled, unicodedata.normalize("NFKD", text))
 
 
-class Identifiers:
+class CNames:
     """Gives out each name once."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:

@@ -9,7 +9,7 @@ from stqla.codegen.tiles import Point
 from stqla.step.value import Axis, Shape
 from stqla.targets.c.memory import CPlace
 from stqla.targets.c.printer import CKernel
-from stqla.targets.c.text import WIDEST, Identifiers, round_up
+from stqla.targets.c.text import WIDEST, CNames, round_up
 
 WIDTHS = 4, 8, WIDEST  # the lanes that a build with vectors may have
 UNROLLED_AXIS = 64  # A loop over the vectors of so short an axis is spelled out.
@@ -22,7 +22,7 @@ class CTile:
         self.k, self.lane = k, lane
         self._strip: tuple[Reg, Reg] | None = None  # the part of the lane axis that loops cover
         self._indices: dict[Axis, str] = {}
-        self._identifiers = Identifiers()
+        self._identifiers = CNames()
 
     def every(self, axes: Iterable[Axis], at: Point | None = None) -> Iterator[Point]:
         """Drives a Python loop whose body becomes that of loops over the axes."""
