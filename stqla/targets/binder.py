@@ -267,7 +267,8 @@ class Call(Guarded, ABC):
         if min(starts) < self._lowest:
             for port, tensor in zip(self.signature.reads, tensors, strict=False):
                 expect_memory(tensor, port.name)
-            self._lowest = max(min(starts), *(t.storage_offset() * t.itemsize + 1 for t in tensors))
+            furthest = max(int(tensor.storage_offset()) * tensor.itemsize for tensor in tensors)
+            self._lowest = max(min(starts), furthest + 1)
         return starts
 
     def addresses(self, tensors: list[Tensor]) -> list[int]:

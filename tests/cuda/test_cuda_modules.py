@@ -93,7 +93,7 @@ def test_steps_agree_with_the_whole(device):
 def test_a_graph_replays_forward_and_backward(cell):
     text = "cell C(x: H) -> h\n param a\n h = a * h[t-130] + x"  # whose fields need a table
     module = stqla.compile(stqla.parse(text) if cell == "long delay" else cell, 64, 64).cuda()
-    x, side = torch.randn(600, 2, 64, device="cuda"), torch.cuda.ChunkStream()
+    x, side = torch.randn(600, 2, 64, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         train(module, x)
@@ -117,7 +117,7 @@ def test_work_stays_in_order_on_a_side_stream(cell):
     values, x = torch.randn(300, 4, 32, device="cuda"), torch.zeros(300, 4, 32, device="cuda")
     train(module, x)
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.ChunkStream()):
+    with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)  # A kernel on another stream would read zeros meanwhile.
         got = train(module, x.copy_(values))
     torch.cuda.synchronize()

@@ -52,7 +52,7 @@ def add_up(parts: View, total: View, adds: bool, views: Views) -> Launch | None:
     if rows > SHORT_SUM or prod(parts.shape) > SMALL_SUM:
         return None
     line = f"add_rows<{TYPES[parts.dtype]}, {TYPES[total.dtype]}>(fields);"
-    fields = [parts.address, rows, parts.strides[0], total.address, width, adds]
+    fields: list[Argument] = [parts.address, rows, parts.strides[0], total.address, width, adds]
     return _launch("add_up", [line], fields, width, views)
 
 
