@@ -27,10 +27,9 @@ class IdleDevice(device.Device):
 
     def __init__(self, launch):
         vars(self).update(H100, device=torch.device("cuda", 0), context=0)
-        idle = ctypes.CDLL(None).fegetround  # It takes no time, and returns 0.
-        addresses = (
-            ctypes.cast(each, ctypes.c_void_p).value for each in (idle, idle, launch or idle)
-        )
+        idle = ctypes.CDLL(None).fegetround  # It takes no time, and returns 0 as a success does.
+        functions = idle, idle, launch or idle
+        addresses = (ctypes.cast(each, ctypes.c_void_p).value for each in functions)
         self._issue = device.ISSUE(device._issuer(*addresses).addresses["issue"])
 
     def functions(self, source, names):
@@ -60,11 +59,9 @@ def work_of(name, mode):
         leaves, seed = [x.requires_grad_(), *rnn.parameters()], torch.zeros_like(x)
         return lambda: torch.autograd.grad(rnn(x)[0], leaves, seed)
     rnn.requires_grad_(False)
-    return (
-        partial(rnn, x)
-        if mode == "inference"
-        else partial(rnn.step, x[0], rnn.initial_state(BATCH))
-    )
+    if mode == "inference":
+        return partial(rnn, x)
+    return partial(rnn.step, x[0], rnn.initial_state(BATCH))
 
 
 def counts_of(name, mode):

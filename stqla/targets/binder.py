@@ -85,6 +85,12 @@ class StackedLayout(Layout):
     """One in which each state has a first dimension of size 1, as that of an `nn.LSTM` with one
     layer has. Taking that off and putting it back would cost a short call a third of its time."""
 
+    __hash__ = Layout.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """A call with no state has the same tensors in either layout, but other results."""
+        return type(other) is StackedLayout and super().__eq__(other)
+
     def shape(self, port: Port, signature: Signature, steps: int, batch: int) -> tuple[int, ...]:
         return (1,) * (port.role is Role.STATE) + super().shape(port, signature, steps, batch)
 

@@ -187,3 +187,13 @@ def test_a_repeated_call_refuses_nested_tensors():
         rnn.step(xs, state | {key: torch.nested.nested_tensor([*state[key]])})
     with pytest.raises(ValueError, match="input to be a dense tensor"):
         rnn.step((*xs[:-1], torch.nested.nested_tensor([*xs[-1]])), state)
+
+
+def test_a_converted_layer_gives_the_same_state_once_it_is_watched():
+    """Unwatched, it takes a shorter way with the same tensors."""
+    lstm, x = nn.LSTM(4, 6), torch.randn(5, 3, 4)
+    converted = stqla.from_torch(lstm)
+    for _ in range(2):
+        torch.testing.assert_close(converted(x), lstm(x))
+        with converted.l0.register_forward_hook(lambda *_: None):
+            torch.testing.assert_close(converted(x), lstm(x))
