@@ -5,6 +5,7 @@ On the host, Triton's interpreter takes the loop, and NVRTC's PTX the rest of th
 
 from collections import Counter
 from contextlib import nullcontext
+from itertools import cycle
 from unittest.mock import patch
 
 import pytest
@@ -84,6 +85,14 @@ def test_odd_sizes_with_lengths_and_resets_in_reverse(device, launched, name):
 )
 def test_several_blocks_in_each_dtype(device, launched, name, width, dtype, batch):
     agree(loop(name, width), WAYS, device, dtype, steps=3, batch=batch)
+
+
+@slow
+def test_the_kernels_that_stand_in_for_those_that_spill(driver):
+    driver.has_triton = driver.hurried = True
+    spills = cycle([8, 0])  # Each kernel's first form spills, and its second does not.
+    with interpreting(ordered=True), patch.object(jit, "spilled_bytes", lambda _: next(spills)):
+        agree(loop("gru", 20, **MASKED), WAYS, "cpu", steps=3, batch=9)
 
 
 @slow

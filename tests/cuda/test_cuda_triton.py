@@ -142,8 +142,9 @@ def test_dense_loops_fit_use_tensor_cores_and_do_not_spill(
         assert (tile is None) == is_whole
         for _, source, kernel in unlooped([kernels.built(Build(tile, precision, True))]):
             assert kernel.metadata.shared <= limits.shared_bytes
-            stack = 32 * ("libdevice.sin" in source.text)  # It keeps an array, for large angles.
-            assert f" STACK:{stack} " in inspected(kernel, "-res-usage", tmp_path), kernel.name
+            (stack,) = re.findall(r" STACK:(\d+)", inspected(kernel, "-res-usage", tmp_path))
+            # A sine may keep an array there, for large angles.
+            assert int(stack) <= 32 * ("libdevice.sin" in source.text), kernel.name
             has_cores = re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"])
             assert bool(has_cores) == ("tl.dot" in source.text), kernel.name
 

@@ -111,7 +111,7 @@ class _LoopWriter:
         self.plan, self.read_later = plan, {ref for ref in later if ref.role is Role.SCRATCH}
         self.traffic = Traffic(set())
         self.ready: dict[str, list[Tiled]] = {}  # for each kernel, from its first printing
-        self.early = False  # whether those loads are made as early as they can be
+        self.lean = False  # If so, nothing is loaded early, and a step's tiles have half the rows.
 
     def outlasts(self, ref: Ref) -> bool:
         if ref.role is Role.SCRATCH:
@@ -120,9 +120,9 @@ class _LoopWriter:
 
     def _printed(self, write: Callable[[], T]) -> tuple[T, T]:
         """The first printing shows what must be stored, and what can be loaded early. Gives the
-        kernels with such early loads, and without."""
+        kernels that do so, and the lean ones."""
         self.traffic, self.ready, found = Traffic({*self.read_later}), {}, []
-        for self.early in (False, True, False):
+        for self.lean in (False, False, True):
             self.traffic.stored.clear()
             found.append(write())
         return found[1], found[2]
@@ -154,7 +154,7 @@ class _LoopWriter:
         states = [t for t, _ in p.held.values() if t.access.ref.role in (Role.RING, Role.TOTAL)]
         ready = self.ready.get("whole", [])
         weights = {tiled: p.read(tiled) for tiled in ready if tiled.access.ref.is_fixed}
-        streams = [tiled for tiled in ready if tiled.access.ref.role in TIMED and self.early]
+        streams = [tiled for tiled in ready if tiled.access.ref.role in TIMED and not self.lean]
         carried = {tiled: p.let(p.read(tiled)) for tiled in states + streams}
         p.barrier()
         with p.loop("turn", f"{end} - {begin}"):
@@ -192,6 +192,7 @@ class _LoopWriter:
 
     def _step(self, name: str, group: Group, size: TileSize, warps: int) -> LoopKernel:
         settings = tuple(Setting(warps, stages) for stages in STAGES)
+        size = size._replace(rows=size.rows // 2) if self.lean else size
         if not group.multiplies:
             size = TileSize(1, UNMULTIPLIED_LANES if group.divides_lanes else None)
             settings = Setting(UNMULTIPLIED_WARPS, 1), Setting(MOST_WARPS, 1)
@@ -200,7 +201,7 @@ class _LoopWriter:
         if any(job.later for job in group.jobs):
             limit = p.addresses.field(BEGIN if self.plan.backwards else END)
             p.say(f"more = step > {limit}" if self.plan.backwards else f"more = step + 1 < {limit}")
-        for tiled in self.ready[name] if self.early else ():  # They arrive during the products.
+        for tiled in () if self.lean else self.ready.get(name, ()):  # They arrive meanwhile.
             p.read(tiled)
         for job, head in zip(group.jobs, group.heads, strict=True):
             p.job(job, head, size)
