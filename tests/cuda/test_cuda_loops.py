@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import assume, given, settings
 
 import stqla
 from stqla.runtime.cuda import forcing
@@ -110,7 +110,7 @@ def test_one_gradient_alone(device, launched, wanted):
 
 
 @slow
-@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12)
 @given(cell=cells(max_stages=2))
 def test_random_cells(device, launched, cell):
     subject = Subject(cell, 5, 18, lengths=True)
