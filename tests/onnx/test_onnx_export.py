@@ -98,6 +98,17 @@ def test_an_example_of_one_step_and_one_row_freezes_neither(export):
     agree(exported, model, [torch.randn(400, 3, 3), torch.rand(400, 3) < 0.01])
 
 
+@SLOW
+@EXPORTERS
+def test_numbers_that_are_nearly_0_or_1_are_kept(export):
+    cell = stqla.parse("""cell Slow(x: H) -> y: H, z: scalar
+        y = 0.999995 * y[t-1] + (x + 1e-9) / (abs(x) + 2e-9)
+        z = 0.999995 * z[t-1] + sum(x) / (abs(sum(x)) + 1e-9)""")
+    model, x = Model(lambda rnn, x: rnn(x), stqla.compile(cell, 3, 3)), torch.zeros(500, 1, 3)
+    x[0] = 1
+    agree(export(model.eval(), [torch.randn(8, 2, 3)], "tb"), model, [x])
+
+
 @TRACING
 def test_a_step_and_a_converted_cell_have_no_loop(export):
     def call(rnn, cell, x, h, c, *state):

@@ -37,7 +37,7 @@ class ProgramSpeller(Speller):
             case "gemm":
                 return linear.products(self, value.args[0], known, known[value.args[1]])
         if op in PRIMITIVES and not PRIMITIVES[op].mixes:
-            return self.apply(op, *(self.aligned(known[a], a.axes, value.axes) for a in value.args))
+            return self._coordinatewise(value, known)
 
         args = [self.cast(known[arg], self.real) for arg in value.args]
         x, axes, sizes = args[0], value.args[0].axes, sizes_of(value.axes)
@@ -65,6 +65,14 @@ class ProgramSpeller(Speller):
             case "solve" | "logdet":
                 return linear.system(self, value, args, extents)
         raise AssertionError(f"{op} has no spelling in ONNX")
+
+    def _coordinatewise(self, value: Value, known: Mapping[Value, Wire]) -> Wire:
+        """A constant gets at least one dimension. The default exporter takes one with none for 0
+        or 1 if it is merely close, and so would drop `+ 1e-9` and `* 0.999995`."""
+        args = [self.aligned(known[arg], arg.axes, value.axes) for arg in value.args]
+        if value.varies and not value.axes:
+            args = [x if x.lead else self.op("Unsqueeze", x, [0]) for x in args]
+        return self.apply(value.op, *args)
 
     def _slice(self, value: Value, whole: Wire) -> Wire:
         """The pieces of a value come from one `Split`, unless they overlap."""

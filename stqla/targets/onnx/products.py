@@ -52,7 +52,7 @@ def _sums(program: Program, loops: Mapping[Value, int]) -> list[ProductSum]:
         if value.op == "matmul":
             inner = [term for term in value.terms if loops.get(term.operand) == loops[value]]
             sums[value] = ProductSum(value, inner, [t for t in value.terms if t not in inner], [])
-        elif value.op == "add":
+        elif value.op == "add" and value.axes:
             first, second = value.args
             alone = first in sums and uses[first] == 1 and first.axes == value.axes
             if alone and loops.get(second) != loops[value] == loops[first]:

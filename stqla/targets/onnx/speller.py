@@ -90,7 +90,7 @@ class Speller(GraphWriter, Namespace):
         """A tensor that ends in `axes`, as one that broadcasts against one ending in `wanted`."""
         missing = [wire.lead + at for at, axis in enumerate(wanted) if axis not in axes]
         wire = self.ordered(wire, axes, wanted)
-        return self.op("Unsqueeze", wire, missing) if missing and (axes or wire.lead) else wire
+        return self.op("Unsqueeze", wire, missing) if missing else wire
 
     def grouped(self, wire: Wire, axes: Shape, *groups: Shape) -> Wire:
         """With a dimension for each group of axes, of size 1 if it has none of them."""
