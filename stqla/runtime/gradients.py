@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stqla.compiler import Task
-from stqla.runtime.routine import Mode, Routine, Staged, Variant, one_step_of
+from stqla.runtime.routine import Mode, Routine, StagedVariant, Variant, one_step_of
 from stqla.runtime.stages import repeated
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import Port, Role
@@ -65,7 +65,7 @@ def by_kernels(
     return [None if n is None else results[n] for n in wiring.found]
 
 
-class Wiring(NamedTuple):
+class AdjointWiring(NamedTuple):
     """How an adjoint's ports meet those of its program."""
 
     task: Task
@@ -75,7 +75,7 @@ class Wiring(NamedTuple):
 
 def _wiring(
     routine: Routine, variant: Variant, device: torch.device, wanted: Sequence[bool]
-) -> Wiring | None:
+) -> AdjointWiring | None:
     """None if nothing that is wanted has a gradient."""
     program, reads = variant.program, variant.signature.reads
     names, states = program.differentiable
@@ -89,7 +89,7 @@ def _wiring(
     adjoint = routine.code(variant, task, device).signature
     finals = {name: n for n, name in enumerate(states, len(program.outputs))}
     results = {_identity(port): n for n, port in enumerate(adjoint.writes)}
-    return Wiring(
+    return AdjointWiring(
         task,
         [finals.get(port.name) for port in adjoint.reads if port.role is Role.STATE],
         [results.get(_identity(port)) if port in ports else None for port in reads],
@@ -103,7 +103,7 @@ def _identity(port: Port) -> tuple[bool, str]:
 
 def _by_stages(
     routine: Routine,
-    staged: Staged,
+    staged: StagedVariant,
     mode: Mode,
     held: Arguments,
     grads: Arguments,

@@ -58,7 +58,7 @@ class Mode(NamedTuple):
     layout: Layout = STANDARD
 
 
-class Staged(NamedTuple):
+class StagedVariant(NamedTuple):
     """The parts of a variant that has static inputs."""
 
     stages: Stages
@@ -74,7 +74,7 @@ class Variant(NamedTuple):
     program: Program
     signature: Signature
     # With static inputs, `program` is the main program, and `signature` that of the whole call.
-    staged: Staged | None = None
+    staged: StagedVariant | None = None
 
 
 class Bound(NamedTuple):
@@ -240,7 +240,7 @@ def _staged(whole: Variant) -> Variant:
             reads[slot] = reads[slot]._replace(role=Role.STATIC)
     signature = whole.signature._replace(reads=tuple(reads))
     return Variant(
-        lowering, main.program, signature, Staged(Stages(signature), prelude, main, whole)
+        lowering, main.program, signature, StagedVariant(Stages(signature), prelude, main, whole)
     )
 
 

@@ -49,7 +49,7 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=strides)
 
 
-class Track(NamedTuple):
+class StreamView(NamedTuple):
     """A stream within one of the memories."""
 
     memory: int
@@ -70,24 +70,24 @@ class Views:
         self.kept, self.work = call.signature.kept_slot, len(call.signature.ports)
         self.boundaries = call.signature.footprint.extent(KEPT_PARTS[:-1], call.steps, call.batch)
 
-    def track(self, stream: ChunkStream, period: int, tensors: Sequence[Tensor]) -> Track:
+    def track(self, stream: ChunkStream, period: int, tensors: Sequence[Tensor]) -> StreamView:
         """`period` is the steps in a tick of the chunks' clock. Only strides of `tensors` count."""
         ref, call = stream.ref, self.call
         size, tick, row = BYTES[ref.dtype], self.batch * ref.pitch, ref.pitch
         if ref.role is Role.STATE:
             row = call.layout.row_stride(tensors[ref.slot], ref.role)
-            return Track(ref.slot, ref.offset * size, 0, row)
+            return StreamView(ref.slot, ref.offset * size, 0, row)
         if ref.role is Role.BOUNDARY:
             tick *= period // call.signature.footprint.boundary
             start = self.boundaries + ref.start + self.window.start // period * tick * size
-            return Track(self.kept, start, tick, row)
+            return StreamView(self.kept, start, tick, row)
         if stream.clock == "chunk":
-            return Track(*self.origin(ref), 0, 0 if ref.is_fixed else row)
+            return StreamView(*self.origin(ref), 0, 0 if ref.is_fixed else row)
         if ref.role is Role.SEQUENCE:
             tick, row = call.strides(tensors[ref.slot])
         memory, start = self.origin(ref)
         start += (self._skipped(ref) + (len(self.window) - 1) * call.reverse) * tick * size
-        return Track(memory, start, -tick if call.reverse else tick, row)
+        return StreamView(memory, start, -tick if call.reverse else tick, row)
 
     def matrix(self, job: Merged) -> View:
         p = job.product
