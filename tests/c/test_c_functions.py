@@ -26,7 +26,7 @@ OTHER_BUILDS = [
     Build(f"clang {FAST} -march=native"),
     Build(f"clang {FAST} -march=native -DSTQLA_LANES=1"),
     Build(f"aarch64-linux-gnu-gcc {FAST} -static", "qemu-aarch64"),
-    Build(f"clang --target=aarch64-linux-gnu {FAST} -fno-finite-math-only -static", "qemu-aarch64"),
+    Build(f"clang --target=aarch64-linux-gnu {FAST} -static", "qemu-aarch64"),
 ]
 
 
@@ -34,9 +34,9 @@ OTHER_BUILDS = [
 @pytest.mark.parametrize("build", [builds.FAST_MATH, *builds.slow(*OTHER_BUILDS)], ids=str)
 def test_each_function_is_right_to_a_few_places(tmp_path, build, space):
     names = [f"y{i}" for i in range(len(CALLS))]
-    ports = ", ".join(f"{name}: {space}" for name in "abc")
-    lines = [f"{name}: {space} = {call}" for name, call in zip(names, CALLS, strict=True)]
-    cell = stqla.parse("\n".join([f"cell Functions({ports}) -> {', '.join(names)}", *lines]))
+    inputs, outputs = (", ".join(f"{name}: {space}" for name in each) for each in ("abc", names))
+    lines = [f"{name} = {call}" for name, call in zip(names, CALLS, strict=True)]
+    cell = stqla.parse("\n".join([f"cell Functions({inputs}) -> {outputs}", *lines]))
     width = 16 if space == "H" else 1
     rnn = stqla.compile(cell, sizes={"H": width} if space == "H" else {})
 
@@ -50,6 +50,8 @@ def test_each_function_is_right_to_a_few_places(tmp_path, build, space):
         # These end in a difference, or a tail that the reference itself loses.
         least = 1e-6 if call.startswith(("gelu", "logaddexp")) else 1e-37
         wrong = ~torch.isclose(y, right, rtol=1e-6, atol=least, equal_nan=True)
+        if "clang" in build.command and "-ffast-math" in build.command:  # as the manual says
+            wrong &= right.isfinite() & ~(xs[0].isnan() | xs[1].isnan())
         if wrong.any():
             faults[call] = torch.stack([each[wrong] for each in (*xs, y, right)], 1)[:3].tolist()
     assert not faults

@@ -30,6 +30,10 @@ USAGE = """\
     {prefix}_run(&state, {arguments}, steps);
 
 Each call carries on from the last. Build {name}.c as C99 or C++, and link the maths library."""
+NOT_FINITE = """\
+#if defined(__clang__) && __FINITE_MATH_ONLY__
+#error "Some weights are not finite, and Clang would assume otherwise. Add -fno-finite-math-only."
+#endif"""
 ROLES = {
     "input": "is read, and has the shape {} for each step",
     "static": "is read, and has the shape {} for all the steps together",
@@ -142,6 +146,8 @@ class CFiles:
         if "WINDOW" in body:
             lines += ["", *comment("Products that wait for no state take this many steps at once.")]
             lines += [f"#define WINDOW (LANES > 1 ? {self.run.window} : 1)"]
+        if not all(np.isfinite(array).all() for array in self.memory.weights.values()):
+            lines += ["", NOT_FINITE]
         for paragraph in definitions(body, self.model.format):
             lines += ["", paragraph]
         code = [part for line in functions for part in wrapped(line)]

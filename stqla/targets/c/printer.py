@@ -8,6 +8,7 @@ the CPU's kernels spell out.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from stqla.codegen.kernel import For, If, Instruction, Kernel, Operand, Reg, Statement
@@ -39,7 +40,9 @@ class CKernel(Kernel):
         self._orders: dict[Operand, list[object]] = {}  # what each comparison holds the larger
 
     def apply(self, op: str, *operands: Operand) -> Reg:
-        """A choice between the two vectors that it compares is one instruction."""
+        if op == "eq" and operands[0] is operands[1]:  # Clang's -ffast-math would make it true.
+            return self.le(operands[0], inf)
+        # A choice between the two vectors that it compares is one instruction.
         result = super().apply(op, *operands)
         if op in ("lt", "gt"):
             self._orders[result] = [*map(_identity, operands if op == "gt" else operands[::-1])]
@@ -179,6 +182,7 @@ class CPrinter:
             text, own = self.spellings.get(reg) or _Spelling(reg.name)
         else:
             text = literal(reg.known) if reg.type == "real" else str(reg.known)
+            text = text.replace("INFINITY", "infinite()").replace("NAN", "not_a_number()")
             own = SIGNED if text.startswith("-") else ATOM
         if vector and not reg.vector:
             return f"splat({text})"
