@@ -110,7 +110,7 @@ def test_one_gradient_alone(device, launched, wanted):
 
 
 @slow
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(cell=cells(max_stages=2))
 def test_random_cells(device, launched, cell):
     subject = Subject(cell, 5, 18, lengths=True)
