@@ -74,7 +74,7 @@ class Fused:
         starts, core = _starts(self.sweeps, self.lanes), self.core._replace(lanes=self.lanes)
         return [
             replace(p, blocks={}) if isinstance(p, Sweep) else lay_out(p, starts, core)
-            for p in self.body
+            for p in _merged(self.body)
         ]
 
     @cached_property
@@ -161,6 +161,32 @@ def _takes_single_steps(sweep: Sweep) -> bool:
     parts = {block_axis(axis, block) for axis, block in sweep.blocks.items()}
     in_parts = any(parts.intersection(ref.axes) for _, ref in sweep.stores)
     return not (sweep.states or sweep.replays or sweep.totals or in_parts)
+
+
+def _merged(body: list[Products | Sweep]) -> list[Products | Sweep]:
+    """A sweep that computes an earlier one's values again, from the same places, joins that one."""
+    merged: list[Products | Sweep] = []
+    for each in body:
+        for i, first in enumerate(merged):
+            if isinstance(first, Sweep) and isinstance(each, Sweep) and _repeats(each, first):
+                values = list(dict.fromkeys(first.values + each.values))
+                merged[i] = replace(first, values=values, stores=first.stores + each.stores)
+                break
+        else:
+            merged.append(each)
+    return merged
+
+
+def _repeats(sweep: Sweep, earlier: Sweep) -> bool:
+    """Two that add to the same total stay apart, since each must see what the other added."""
+    loads = sweep.loads.items()
+    return (
+        sweep.lane == earlier.lane
+        and not set(sweep.values).isdisjoint(earlier.values)
+        and all(
+            earlier.loads.get(value) == ref and ref.role is not Role.TOTAL for value, ref in loads
+        )
+    )
 
 
 def _used(passes: Iterable[Pass | Fused]) -> frozenset[Ref]:

@@ -45,6 +45,12 @@ def test_a_loop_takes_in_the_learnware_that_its_cache_has_room_for():
     assert kinds(passes_of(EFFECT, 1, 20, backwards=True)) == [Fused, Sweep, Gradients]
 
 
+def test_backward_finds_the_operand_of_a_read_out_along_with_the_gradients():
+    text = "cell C(x) -> y\n param W, V, O\n h = tanh(W @ x + V @ h[t-1])\n y = O @ h"
+    loop = passes_of(text, 8, 8, backwards=True)[0]
+    assert (kinds(loop.body).count(Sweep), kinds(loop.steps).count(Sweep)) == (2, 1)
+
+
 def test_each_gate_of_a_packed_matrix_begins_a_vector():
     (loop,) = passes_of(PACKED, 1, 12)
     for panel in loop.panels:
