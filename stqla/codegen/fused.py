@@ -24,7 +24,7 @@ CHAIN_REGISTERS = 3  # that a chain of arithmetic holds
 def write_fused(
     frame: Frame, fused: Fused, packed: Reg, window: Window, step: Reg, row: Operand
 ) -> None:
-    """The frame's kernel must have `fused.lanes`. `packed` is the address of `fused.packing`."""
+    """The frame's kernel must have `fused.lanes`. The weights lie at the address `packed`."""
     k = frame.k
 
     def address(ref: Ref) -> Reg:

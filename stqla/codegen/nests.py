@@ -94,23 +94,26 @@ def _join(a: _NestTraits, b: _NestTraits) -> _NestTraits | None:
 def _stages(tile: Tile, jobs: list[Job], readers: dict[Value | None, list[Job]]) -> dict[Job, int]:
     """An elementary function of another's result goes in a later nest. A processor overlaps the
     turns of a loop only as far as it looks ahead, which is about one such function."""
+    shapes = {
+        job: tile.local(job.value.axes if isinstance(job, Write) else job.axes + job.over)
+        for job in jobs
+    }
+    functions = {job for job in jobs if isinstance(job, Value) and job.op in MATHS}
     stages: dict[Job, int] = {}
     for job in jobs:
-        depth = max((stages.get(operand, 0) for operand in _operands(job)), default=0)
-        stages[job] = depth + (
-            isinstance(job, Value) and job.op in MATHS and tile.is_long(job.axes)
-        )
+        before = [
+            *_operands(job),
+            *(readers[job.replaces] if isinstance(job, Write) and job.replaces else []),
+        ]
+        earlier = (stages.get(each, 0) for each in before if shapes.get(each) == shapes[job])
+        stages[job] = max(earlier, default=0) + (job in functions and tile.is_long(shapes[job]))
     # Other work waits until it is needed, so that less is kept between nests.
     for job in reversed(jobs):
-        if isinstance(job, Value) and job.op not in MATHS and not job.over:
-            stages[job] = min(stages[reader] for reader in readers[job])
-        elif isinstance(job, Write) and job.replaces:
-            stages[job] = max([stages[job], *(stages[each] for each in readers[job.replaces])])
+        later = readers[job] if isinstance(job, Value) and job not in functions else []
+        if later and all(shapes[reader] == shapes[job] for reader in later):
+            stages[job] = min(stages[reader] for reader in later)
         stages[job] = max(stages[job], 1)
-    return {
-        job: stage if tile.is_long((job.value if isinstance(job, Write) else job).axes) else 1
-        for job, stage in stages.items()
-    }
+    return stages
 
 
 def _operands(job: Job) -> tuple[Value, ...]:

@@ -31,7 +31,7 @@ class Core(NamedTuple):
     far_bytes: int  # of weights, beyond which a loop is not fused
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Consecutive entries of a row of memory, from `ref.offset` on."""
 
     ref: Ref  # which has no axes
@@ -54,10 +54,10 @@ Weights = tuple[tuple[Rows, ...], ...]  # for each strip of a panel, and each of
 class Strip(NamedTuple):
     """result (+)= Σ weights[i] @ operands[i]"""
 
-    result: Run
+    result: Stretch
     adds: bool
     weights: tuple[Rows, ...]
-    operands: tuple[Run, ...]
+    operands: tuple[Stretch, ...]
 
     @property
     def is_dot(self) -> bool:
@@ -107,7 +107,7 @@ class Panels(NamedTuple):
 
 def lay_out(products: Products, starts: Mapping[Ref, Sequence[int]], core: Core) -> Panels:
     """`starts` are the places in each buffer at which its readers begin a vector."""
-    strips: dict[Run, Strip] = {}
+    strips: dict[Stretch, Strip] = {}
     for p in products.each:
         for new in _strips(p, starts.get(p.result.buffer, ()), core.lanes):
             old = strips.get(new.result, Strip(new.result, new.adds, (), ()))
@@ -125,7 +125,9 @@ def _strips(p: Product, starts: Sequence[int], lanes: int) -> Iterator[Strip]:
     stride, *steps = p.matrix.strides
     pitch, spacing = reversed(steps) if p.transposed else steps
     for repeat, block in product(range(p.repeats), range(p.blocks)):
-        operand = Run(_from(p.operand, repeat * p.operand.strides[0] + block * p.width), p.width)
+        operand = Stretch(
+            _from(p.operand, repeat * p.operand.strides[0] + block * p.width), p.width
+        )
         result = _from(p.result, repeat * p.result.strides[0] + block * p.height)
         cuts = [at - result.offset for at in starts if 0 < at - result.offset < p.height]
         for first, last in pairwise([0, *cuts, p.height]):
@@ -134,7 +136,7 @@ def _strips(p: Product, starts: Sequence[int], lanes: int) -> Iterator[Strip]:
                 rows = Rows(
                     _from(p.matrix, block * stride + row * pitch), height, p.width, pitch, spacing
                 )
-                yield Strip(Run(_from(result, row), height), p.adds, (rows,), (operand,))
+                yield Strip(Stretch(_from(result, row), height), p.adds, (rows,), (operand,))
 
 
 def _from(ref: Ref, offset: int) -> Ref:

@@ -3,12 +3,15 @@
 The library's routine packs both factors, which here would take longer than the arithmetic.
 """
 
+from math import isqrt
+
 from stqla.codegen.kernel import Kernel, Reg
 from stqla.schedule.plan import Product
+from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.processor import host
 
-MOST_VECTORS = 6  # across a narrow matrix
+MOST_VECTORS, MOST_ROWS = 6, 256  # across a narrow matrix, and down it
 THIN_FACTOR = 4  # by which one may be wider if it has fewer rows than a vector has lanes
 CACHED_ROWS = 64  # of the two factors, that every tile meets while they are in the nearest cache
 TALLEST = 12  # rows of a tile
@@ -28,23 +31,23 @@ class NarrowGradients:
         turned = p.matrix.is_contiguous and 2 * in_columns <= in_rows
         down, across = (p.width, p.height) if turned else (p.height, p.width)
         widest = MOST_VECTORS * (THIN_FACTOR if down < lanes else 1) // (1 + self.tiles.paired)
-        if across > widest * lanes:
+        if across > widest * lanes or down > MOST_ROWS:
             return None
         name = f"{caller}_outer{down}x{across}{'t' * turned}"
         if name not in self.kernels:
             self.kernels[name] = Kernel(name, real, lanes)
-            _write(self.kernels[name], self.tiles.size, down, across, turned)
+            _write(self.kernels[name], down, across, turned)
         return name
 
 
-def _write(k: Kernel, size: int, down: int, across: int, turned: bool) -> None:
+def _write(k: Kernel, down: int, across: int, turned: bool) -> None:
     """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b]
 
     Vectors lie `across` the matrix's rows, or if it is `turned`, along its columns.
     """
     names = "a a_step a_row c c_step c_row steps rows matrix pitch first last adds"
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = k.declare(*names.split())
-    matrix, pitch, first, last, adds = rest
+    (matrix, pitch, first, last, adds), size = rest, BYTES[k.real]
     factors, stride = [(a, a_step, a_row), (c, c_step, c_row)], 1
     if turned:  # The worker that has the first row does all.
         factors, stride, pitch = factors[::-1], down, k.integer(1)
@@ -71,9 +74,10 @@ def _write(k: Kernel, size: int, down: int, across: int, turned: bool) -> None:
                 so_far = k.where(adds + start, k.load(*place), 0.0)
                 k.store(so_far + totals[(i - corner) * len(columns) + n], *place)
 
-    # A tile takes a register for each sum and each vector, and one for a scalar.
+    # A tile takes a register for each sum and each vector, and one for a scalar. It loads least
+    # if it is about square.
     registers, block = host().vector_registers - 1, k.max(k.div(CACHED_ROWS, rows), 1)
-    widest = registers // (min(down, registers // 7 + 2) + 1)
+    widest = registers // (min(down, isqrt(registers) + 1) + 1)
     with k.loop(0, steps, block) as start:
         for columns in _even_parts(range(0, across, k.lanes), widest):
             height = len(_even_parts(range(down), min(registers // len(columns) - 1, TALLEST))[0])
