@@ -13,10 +13,11 @@ from stqla.analysis.bases import infer
 from stqla.analysis.blocks import states, written_name
 from stqla.analysis.classify import Feedback, separate
 from stqla.analysis.coordinates import Coordinates
-from stqla.analysis.matrices import MatrixLoop, Memories
+from stqla.analysis.matrices import MatrixLoop
 from stqla.analysis.memory import NotAMemory
 from stqla.analysis.proofs import Chunking, Derivation, Refutation, Transition, Typing
 from stqla.analysis.repair import Repair, Rewiring, candidates
+from stqla.analysis.respelling import Memories
 from stqla.analysis.rules import constrain
 from stqla.analysis.search import OutOfBudget
 from stqla.analysis.sizes import defaults

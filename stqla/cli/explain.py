@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from pathlib import Path
 
+from stqla.analysis.findings import LoopFacts
 from stqla.catalog import locate
 from stqla.compiler import schedules, step_program
 from stqla.diagnostics import CellError
@@ -39,14 +40,19 @@ def run(args: Namespace) -> int:
         return 0
     sized = args.input_size is not None or args.hidden_size is not None
     sizes = report.cell.bind(args.input_size, args.hidden_size).sizes if sized else None
-    chunked = any(loop.parallel == "chunks" for loop in report.loops)
-    runs = _schedules(report.cell, sizes) if chunked else {}
+    runs = _schedules(report.cell, sizes) if any(map(_may_take_chunks, report.loops)) else {}
     text = report.latex(runs) if form == "latex" else report.explain(sizes, runs)
     if args.out:
         args.out.write_text(text + "\n", encoding="utf-8")
     else:
         print(text)
     return 0
+
+
+def _may_take_chunks(loop: LoopFacts) -> bool:
+    """The compiler also takes some matrices that are not only written by outer products."""
+    is_matrix = len(loop.claim.delay.axes) > 1
+    return loop.parallel == "chunks" or (loop.parallel == "scan" and is_matrix)
 
 
 def _schedules(cell: Cell, sizes: dict[str, int] | None) -> dict[str, str]:

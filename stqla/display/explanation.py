@@ -149,9 +149,10 @@ def conclusion(loop: LoopFacts) -> str:
 
 def schedule(loop: LoopFacts, schedules: Mapping[str, str]) -> str:
     """How the loop will run. Only the compiler can tell whether chunks pay at some sizes."""
-    if loop.parallel != "chunks":
-        return "step by step"
-    return schedules.get(loop.states[0], "in chunks if the compiler finds them faster")
+    if loop.parallel == "chunks":
+        return schedules.get(loop.states[0], "in chunks if the compiler finds them faster")
+    is_matrix = len(loop.claim.delay.axes) > 1
+    return (is_matrix and schedules.get(loop.states[0])) or "step by step"
 
 
 def _loop(report: Findings, loop: LoopFacts, schedules: Mapping[str, str]) -> list[str]:

@@ -22,7 +22,7 @@ def spelled(text: str, side: int) -> str:
     return text
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Of spaces that lie end to end along a dimension, the one at `place`."""
 
     spaces: tuple[str, ...]
@@ -37,7 +37,7 @@ class Excerpt(NamedTuple):
     """The entries of a packed parameter that a written-out one holds."""
 
     name: str  # without the instances that it lies in
-    entries: tuple[Any, ...] = ()  # as a tensor's index, with a Stretch in place of a slice
+    entries: tuple[Any, ...] = ()  # as a tensor's index, with a Segment in place of a slice
 
 
 class Pair(NamedTuple):
@@ -59,7 +59,7 @@ class Pair(NamedTuple):
         found = {}
         for name in self.written.params:
             whole, entries = self.excerpts.get(name, Excerpt(name))
-            index = tuple(e.within(sizes) if isinstance(e, Stretch) else e for e in entries)
+            index = tuple(e.within(sizes) if isinstance(e, Segment) else e for e in entries)
             # No name is declared twice in a pair, so its ending finds it in any instance.
             for key in weights:
                 if f".{key}".endswith(f".{whole}"):

@@ -1,6 +1,6 @@
 """Stages of a random cell that move values between axes: joins, splits, reshapes and windows."""
 
-from stqla.testing.pair import Stretch, either
+from stqla.testing.pair import Segment, either
 from stqla.testing.writer import RandomCell, Section
 
 
@@ -38,9 +38,9 @@ def _pack(c: RandomCell, gates: list[str], parts: list[tuple[str, str]]) -> None
     z, written = c.name("z"), []
     packed = [f"{z} = {shared.format(f'{matrix} @ [' + ', '.join(values) + f'] + {bias}')}"]
     for place, gate in enumerate(gates):
-        rows = Stretch(("H",) * len(gates), place)
+        rows = Segment(("H",) * len(gates), place)
         terms = [
-            f"{c.excerpt(f'{space} -> H', matrix, rows, Stretch(spaces, column))} @ {value}"
+            f"{c.excerpt(f'{space} -> H', matrix, rows, Segment(spaces, column))} @ {value}"
             for column, (value, space) in enumerate(parts)
         ]
         terms.append(c.excerpt("H", bias, place if stacked else rows))

@@ -197,6 +197,14 @@ def test_explain_shows_the_transition_the_chunk_and_the_schedule(capsys):
     assert r"I - \beta k k{}^{\top}" in stqla.check("deltanet").latex()
 
 
+def test_the_schedule_is_the_compilers_also_for_a_scan(tmp_path, capsys):
+    text = "cell C(k: K, v: V) -> y: V\nparam Z: (K, V)\nS = S[t-1] / 2 + Z + outer(k, v)\n"
+    (path := tmp_path / "c.cell").write_text(text + "y = dot(S, k, K)")
+    assert stqla.check(path).loops[0].parallel == "scan"
+    assert main(["explain", str(path)]) == 0
+    assert "in chunks of" in capsys.readouterr().out
+
+
 def test_a_near_miss_names_its_term():
     report, _ = loop_of("S = S[t-1] + outer(x, v - tanh(dot(S[t-1], x, K)))")
     assert "`tanh(dot(S[t-1], x, K))` is not linear in the state" in report.explain()
