@@ -9,8 +9,8 @@ from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.schedule.ref import Ref
 
 
-class _Entries(NamedTuple):
-    """Those that one access covers."""
+class _Access(NamedTuple):
+    """The entries that a load or a store covers."""
 
     first: int
     last: int
@@ -19,8 +19,8 @@ class _Entries(NamedTuple):
 
 @dataclass
 class _Buffer:
-    held: dict[_Entries, Reg]  # what it is known to hold
-    unread: dict[_Entries, int]  # the identity of each store that no load has needed yet
+    held: dict[_Access, Reg]  # what it is known to hold
+    unread: dict[_Access, int]  # the identity of each store that no load has needed yet
 
 
 class Forwarder:
@@ -77,9 +77,9 @@ class Forwarder:
 
     def _entries(
         self, ref: Ref, index: Operand, stride: int, count: Operand | None
-    ) -> _Entries | None:
+    ) -> _Access | None:
         """None unless they are known before the kernel runs."""
         index, count = (self.k.integer(x).known for x in (index, count or self.k.lanes))
         if index is None or count is None:
             return None
-        return _Entries(ref.offset + index, ref.offset + index + (count - 1) * stride, stride)
+        return _Access(ref.offset + index, ref.offset + index + (count - 1) * stride, stride)

@@ -5,7 +5,7 @@ from itertools import count as numbers
 
 from stqla.codegen.forwarding import Forwarder
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
-from stqla.schedule.panels import Panel, Stretch, Strip
+from stqla.schedule.panels import Entries, Panel, Strip
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 
@@ -29,7 +29,7 @@ def write_panel(memory: Forwarder, panel: Panel, packed: Reg, step: Reg | None) 
         memory.store(totals[i], *_place(strip.result))
 
 
-def _place(result: Stretch) -> tuple[Ref, int, int, int]:
+def _place(result: Entries) -> tuple[Ref, int, int, int]:
     return result.ref, 0, 1, result.size
 
 
@@ -59,7 +59,7 @@ def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, fi
         totals[first + i] = _added([sums[way * span + i] for way in range(ways)])
 
 
-def _columns(k: Kernel, operand: Stretch, span: int, ways: int) -> Iterator[Operand]:
+def _columns(k: Kernel, operand: Entries, span: int, ways: int) -> Iterator[Operand]:
     """Drives a Python loop over the columns, whose body is written a few times."""
     width, most = operand.size, unrolled(k, UNROLLED_TURN) // span
     # Of the lengths of a turn that are allowed, it takes the one that leaves least outside.

@@ -31,7 +31,7 @@ class Core(NamedTuple):
     far_bytes: int  # of weights, beyond which a loop is not fused
 
 
-class Stretch(NamedTuple):
+class Entries(NamedTuple):
     """Consecutive entries of a row of memory, from `ref.offset` on."""
 
     ref: Ref  # which has no axes
@@ -54,10 +54,10 @@ Weights = tuple[tuple[Rows, ...], ...]  # for each strip of a panel, and each of
 class Strip(NamedTuple):
     """result (+)= Σ weights[i] @ operands[i]"""
 
-    result: Stretch
+    result: Entries
     adds: bool
     weights: tuple[Rows, ...]
-    operands: tuple[Stretch, ...]
+    operands: tuple[Entries, ...]
 
     @property
     def is_dot(self) -> bool:
@@ -107,7 +107,7 @@ class Panels(NamedTuple):
 
 def lay_out(products: Products, starts: Mapping[Ref, Sequence[int]], core: Core) -> Panels:
     """`starts` are the places in each buffer at which its readers begin a vector."""
-    strips: dict[Stretch, Strip] = {}
+    strips: dict[Entries, Strip] = {}
     for p in products.each:
         for new in _strips(p, starts.get(p.result.buffer, ()), core.lanes):
             old = strips.get(new.result, Strip(new.result, new.adds, (), ()))
@@ -125,7 +125,7 @@ def _strips(p: Product, starts: Sequence[int], lanes: int) -> Iterator[Strip]:
     stride, *steps = p.matrix.strides
     pitch, spacing = reversed(steps) if p.transposed else steps
     for repeat, block in product(range(p.repeats), range(p.blocks)):
-        operand = Stretch(
+        operand = Entries(
             _from(p.operand, repeat * p.operand.strides[0] + block * p.width), p.width
         )
         result = _from(p.result, repeat * p.result.strides[0] + block * p.height)
@@ -136,7 +136,7 @@ def _strips(p: Product, starts: Sequence[int], lanes: int) -> Iterator[Strip]:
                 rows = Rows(
                     _from(p.matrix, block * stride + row * pitch), height, p.width, pitch, spacing
                 )
-                yield Strip(Stretch(_from(result, row), height), p.adds, (rows,), (operand,))
+                yield Strip(Entries(_from(result, row), height), p.adds, (rows,), (operand,))
 
 
 def _from(ref: Ref, offset: int) -> Ref:
