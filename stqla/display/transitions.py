@@ -47,4 +47,4 @@ def blame(loop: LoopFacts) -> tuple[str, Typed, str] | None:
     fault = loop.obstacle
     if fault is None or (loop.parallel == "scan" and len(loop.claim.delay.axes) < 2):
         return None
-    return "Not one matrix that chunks can carry", fault.node, fault.reason
+    return "Not a single matrix of gates and outer products", fault.node, fault.reason

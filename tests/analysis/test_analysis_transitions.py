@@ -136,7 +136,8 @@ def test_no_claim_of_chunks_holds_for_a_scan(body):
 def test_what_the_compiler_chunks_is_reported_and_verified(name):
     report = stqla.check(cell_of(MEMORIES[name]))
     [loop] = report.loops
-    assert loop.parallel == "chunks"
+    is_outer = name != "matrices with one gradient"  # The compiler may also add whole weights.
+    assert loop.parallel == ("chunks" if is_outer else "scan")
     verify(report.cell, *loop.claims)
 
 
