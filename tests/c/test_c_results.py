@@ -179,6 +179,6 @@ def test_arrays_too_large_for_the_stack_lie_in_the_state(tmp_path):
         param U: X -> J
         big = tanh(outer(reshape(U @ x, J -> K), U @ x + a))
         size K = J
-        y = V @ tanh(W @ x) + mean(big * sum(big, K))"""
+        y = V @ tanh(W @ x) + mean(big * mean(big, K), J, K)"""
     check(tmp_path, stqla.compile(stqla.parse(text), 8, 8), builds.NATIVE, builds.CHECKED)
     assert builds.stack_used(tmp_path, builds.NATIVE) <= builds.stack_stated(tmp_path) < 140_000

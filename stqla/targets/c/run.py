@@ -18,7 +18,8 @@ from stqla.targets.c.text import block, comment, padded, round_up
 from stqla.targets.c.tiles import CTile, TilePlace
 
 STACK_FLOATS = 32768  # 128 KB. Arrays beyond this go into the caller's struct.
-WINDOWS = 48, 36, 24, 12, 6  # The longest whose arrays fit on the stack is taken.
+# The longest whose arrays fit on the stack is taken. A shorter one would wait for the weights.
+WINDOWS = 48, 36, 24
 
 
 class CPort(NamedTuple):
