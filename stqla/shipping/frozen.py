@@ -1,6 +1,5 @@
 """The part of a stream that its copies share, and the binding of one call to it."""
 
-import threading
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from stqla.nn.module import Recurrent
 from stqla.runtime import reference
 from stqla.schedule.signature import Role
 from stqla.shipping.blocks import BlockLayout
+from stqla.shipping.locks import new_lock
 from stqla.shipping.snapshot import snapshot
 from stqla.shipping.state import Entries, StreamState
 from stqla.step.program import Program
@@ -82,7 +82,7 @@ class StreamMemory:
     """All that the calls of one stream write, and the lock that they take turns by."""
 
     def __init__(self, frozen: FrozenModule) -> None:
-        self._frozen, self._work, self.lock = frozen, StreamScratch(), threading.RLock()
+        self._frozen, self._work, self.lock = frozen, StreamScratch(), new_lock()
         self.state = StreamState(frozen.shot, frozen.opened, frozen.main.signature, frozen.batch)
         held = frozen.prelude.signature.writes if frozen.prelude else ()
         self._held = {p.name: np.empty((frozen.batch, *p.shape), np.float32) for p in held}

@@ -2,8 +2,11 @@
 
 import copy
 import gc
+import os
 import pickle
+import signal
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
@@ -350,6 +353,31 @@ def test_threads_run_their_copies_and_take_turns_on_one_stream():
         together = np.concatenate([*pool.map(count, [counter] * 4, blocks)])
     for counts in *apart, np.sort(together):
         assert np.array_equal(counts, np.arange(len(counts)) + 1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_during_a_call_gets_the_stream_as_that_call_leaves_it(simple):
+    stream, x = copy.copy(simple[1]), np.random.default_rng(0).random((500_000, 2, 3), "f")
+    stream(x)
+    after, begun = stream.state["l0.h"].numpy(), threading.Event()
+
+    def run():
+        begun.set()
+        stream(x)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # So the other thread gives way only once it is in the call.
+    try:
+        (thread := threading.Thread(target=run)).start()
+        begun.wait()
+    finally:
+        sys.setswitchinterval(interval)
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        os._exit(not np.allclose(stream.state["l0.h"].numpy(), after, atol=1e-5))
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_call_releases_the_gil(simple):
