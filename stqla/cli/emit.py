@@ -91,7 +91,11 @@ def _write_c(cell: Cell, args: Namespace) -> int:
         raise ValueError("--dtype, --lengths and --reset are not for --target c; see --format")
     name = args.output or Path(args.cell).stem
     inputs = [path for path in (args.cell, args.weights) if path and Path(path).exists()]
-    for path in filter(Path.exists, paths_of(name)):
+    try:
+        paths = paths_of(name)
+    except ValueError as error:
+        raise ValueError(f"{error}; give another name with -o") from None
+    for path in filter(Path.exists, paths):
         if any(map(path.samefile, inputs)):
             raise ValueError(f"cannot write {path}, which this command reads")
         if not args.output and not is_generated(path):

@@ -1,7 +1,7 @@
 """Rebuilds a module from a cell and a saved `state_dict`, whose shapes tell most of its sizes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -38,10 +38,25 @@ def read_weights(path: str, prefix: str) -> dict[str, Tensor]:
             ) from None
     if not isinstance(saved, Mapping):
         raise ValueError(f"expected {path} to hold a state_dict, but got {type(saved).__name__}")
-    own = {str(key): entry for key, entry in saved.items() if str(key).startswith(prefix)}
-    if others := [key for key, entry in own.items() if not isinstance(entry, Tensor)]:
-        raise ValueError(f"expected {path} to hold only tensors, but it has {_listed(others)}")
-    return {key.removeprefix(prefix).removeprefix("."): tensor for key, tensor in own.items()}
+    tensors = dict(_tensors(saved))
+    if prefix:
+        prefix = prefix.removesuffix(".") + "."
+    elif found := _KEY.fullmatch(next(iter(tensors), "")):
+        # A wrapper, such as that of `torch.compile`, adds a prefix and no weights of its own.
+        prefix = found[1] if found[1] and all(k.startswith(found[1]) for k in tensors) else ""
+    own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+    if tensors and not own:
+        raise ValueError(f"no key of {path} starts with {prefix!r}: it has {_listed(tensors)}")
+    return own
+
+
+def _tensors(saved: Mapping, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """A checkpoint holds its `state_dict` under a key, beside such things as the epoch."""
+    for key, entry in saved.items():
+        if isinstance(entry, Mapping):
+            yield from _tensors(entry, f"{prefix}{key}.")
+        elif isinstance(entry, Tensor):
+            yield f"{prefix}{key}", entry
 
 
 def restore(cell: Cell, weights: dict[str, Tensor], **given: Any) -> Recurrent:

@@ -127,6 +127,25 @@ def test_the_command_finds_the_sizes(tmp_path, monkeypatch, capsys, cell, option
     assert contents(tmp_path) == direct
 
 
+def test_the_command_reads_weights_as_people_save_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rnn, other = (stqla.compile("gru", 3, 4) for _ in range(2))
+    direct = stqla.to_c(rnn, "gru")[1].read_bytes()
+    pair = torch.nn.ModuleDict({"rnn": rnn, "rnn2": other})
+    for saved, words in [
+        (rnn.state_dict(prefix="module._orig_mod."), []),
+        ({"epoch": 3, "state_dict": rnn.state_dict()}, []),
+        ({"model": pair.state_dict(), "losses": [0.5]}, ["--prefix", "model.rnn"]),
+    ]:
+        torch.save(saved, "saved")
+        (tmp_path / "gru.c").unlink()
+        assert main(["emit", "gru", "--target", "c", "--weights", "saved", *words]) == 0
+        assert (tmp_path / "gru.c").read_bytes() == direct
+    (tmp_path / "2 gates.cell").write_text(rnn.cell.text)
+    assert main(["emit", "2 gates.cell", "--target", "c", "--weights", "saved"]) == 2
+    assert "another name with -o" in capsys.readouterr().err
+
+
 def test_the_command_says_what_does_not_fit(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     weights = stqla.compile("gru", 3, 4).state_dict()
@@ -144,7 +163,8 @@ def test_the_command_says_what_does_not_fit(tmp_path, monkeypatch, capsys):
     assert "shape (5, 3)" in error(weights, "--hidden-size", "5")
     assert "lack l1.Wir" in error(weights, "--num-layers", "2")
     assert "bidirectional" in error(stqla.compile("gru", 3, 4, bidirectional=True).state_dict())
-    assert "only tensors, but it has model" in error({"model": weights})
+    assert "--prefix model." in error({"model": weights, "moments": {0: torch.ones(1)}})
+    assert "starts with 'net.': it has model.l0.Wir" in error({"model": weights}, "--prefix", "net")
     assert "cannot read saved" in error(torch.nn.Linear(1, 1))
     heads = stqla.compile("ttt_linear", 3, 4, sizes={"K": 3}).state_dict()
     assert "which --size NAME=N gives" in error({}, cell="allpole") + error(
