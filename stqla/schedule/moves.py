@@ -42,7 +42,8 @@ class Mover:
         for value in weights:
             ref = memory.places[value]
             if value in matrices:
-                scattered = not as_matrix(ref, self.hardware.spacing)
+                spacing = self.hardware.spacing if ref.dtype == value.dtype else 1
+                scattered = not as_matrix(ref, spacing)
             else:
                 strided = ref.stride(lane_of(value.axes, memory.ranking)) > 1
                 scattered = strided and value.op in ALIASES and not self.hardware.gathers

@@ -30,6 +30,7 @@ class Hardware(NamedTuple):
     chunk_checkpoints: Role = Role.CHECKPOINT  # where the loops that it chunks keep theirs
     retile: "Callable[[Sweep], Sweep] | None" = None  # has the last word on a sweep's blocks
     paired: bool = False  # whether products round their factors to bfloat16, two to an element
+    half_matrices: DType | None = None  # in which products read a matrix, and need no wider copy
 
 
 @dataclass(frozen=True)

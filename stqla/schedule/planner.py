@@ -148,10 +148,18 @@ class _Planner:
         parts = (part for value in program.values if value.op == "join" for part in value.args)
         fillers = {part for part in parts if part.op == "spread" and part.args[0].op == "number"}
         weights = [value for value in program.weights if value.args and value not in fillers]
-        ready = dict(memory.places)
-        self.mover.planned = self.passes(weights, ready, kept=weights)
-        memory.places |= {value: self.mover.locate(value, ready) for value in weights}
         matrices = {term.matrix for value in program.values for term in value.terms}
+
+        def stored(value: Value) -> Value:
+            """A matrix that products widen as they read it stays where it is."""
+            is_cast = value.op == "cast" and value in matrices
+            stays = is_cast and value.args[0].dtype == self.hardware.half_matrices
+            return value.args[0] if stays else value
+
+        ready = dict(memory.places)
+        needed = [value for value in dict.fromkeys(map(stored, weights)) if value.args]
+        self.mover.planned = self.passes(needed, ready, kept=needed)
+        memory.places |= {value: self.mover.locate(stored(value), ready) for value in weights}
         return self.mover.planned + self.mover.gather(weights, matrices)
 
     def deliver(self, value: Value, ref: Ref, ready: Collection[Value]) -> Value:

@@ -1,7 +1,7 @@
 """Matrix products, above all those that round their factors to bfloat16."""
 
 import re
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from math import inf, nan
 
 import llvmlite.binding as llvm
@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import stqla
+from stqla import compiler
 from stqla.runtime import routine
-from stqla.targets.cpu import jit, launcher, processor
+from stqla.targets.cpu import jit, launcher, processor, target
 from stqla.targets.cpu.microkernel import HEIGHT, MatmulTiles
 from stqla.targets.cpu.processor import Processor, host
 from tests.kernels.awkward import AWKWARD, REARRANGED
@@ -109,6 +110,38 @@ def test_the_inner_loop_on_zen_5_keeps_its_sums_in_registers(monkeypatch):
     assert (
         loop.count("zmm") == HEIGHT * 4 * 3 + HEIGHT + 4
     )  # There are only the panel's loads else.
+
+
+def test_intel_keeps_its_products_in_float32():
+    """Its dot product is the slower way."""
+    intel = Processor("x86_64-unknown-linux-gnu", "sapphirerapids", ("+avx512f", "+avx512bf16"))
+    assert not intel.multiplies_bf16
+    assert replace(intel, name="znver5", features=(*intel.features, "+sse4a")).multiplies_bf16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_matrices_are_read_where_they_lie(dtype):
+    """Widening is exact, and the state is not rounded. So only float32's own errors remain."""
+    rnn = stqla.compile(SUM, 203, 181, dtype=dtype)
+    (weight,) = rnn.parameters()
+    program = Subject(SUM, 203, 181).variant(dtype).program
+    assert not compiler.plan(program, target, compiler.Task()).before
+    for steps, batch in SHAPES[:4]:
+        x = torch.randn(steps, batch, 203).to(dtype)
+        with torch.no_grad():
+            expected = (x.double() @ weight.double().T).sum(0)
+            assert (rnn(x)[1]["l0.h"] - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [11, 80])
+@pytest.mark.parametrize(
+    "text", [*AWKWARD.values(), *REARRANGED.values()], ids=[*AWKWARD, *REARRANGED]
+)
+def test_awkward_cells_with_half_precision_matrices(text, width):
+    subject = Subject(stqla.parse(text), width, width)
+    for steps, batch in (1, 1), (9, 5):
+        compare(subject, steps, batch, torch.float16)
 
 
 def test_parts_of_a_matrix_with_very_different_widths():

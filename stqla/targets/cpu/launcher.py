@@ -17,7 +17,7 @@ from stqla.schedule.memory import CACHE_LINE, aligned
 from stqla.schedule.signature import NOTE_BYTES, WORKING, Role, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
-from stqla.targets.cpu.matmul import ROUTINES, library
+from stqla.targets.cpu.matmul import exports, library
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.share import bytes_of
 from stqla.targets.cpu.symbols import outside_symbols
@@ -122,7 +122,7 @@ def _settled(noted: int, batch: int) -> Settled | None:
 @cache
 def _library(tiles: MatmulTiles, processor: str) -> MachineCode:
     image = cached(f"{tiles} {processor}", lambda: compile_objects(library(tiles))[0])
-    return MachineCode([image], map(tiles.name, ROUTINES), outside_symbols())
+    return MachineCode([image], exports(tiles), outside_symbols())
 
 
 def _empty_on_huge_pages(

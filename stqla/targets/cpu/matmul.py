@@ -11,7 +11,7 @@ from typing import Any
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.targets.cpu import outer
 from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
-from stqla.targets.cpu.packing import FactorPacker, RowCursor, even_block
+from stqla.targets.cpu.packing import FactorPacker, RowCursor, Storage, even_block
 from stqla.targets.cpu.share import part_of
 
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
@@ -24,11 +24,6 @@ _PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last add
 _GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
 # Of the columns of a matrix that is read in place. Those of a complex one's parts lie 2 apart.
 SPACINGS = (1, 2)
-# Those that cells call.
-ROUTINES = (
-    *outer.ROUTINES,
-    *(f"{name}{n}" for name in ("pack", "product", "dot") for n in SPACINGS),
-)
 
 Part = tuple[Operand, Reg]  # the start and the end of a range
 
@@ -37,7 +32,23 @@ def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from tiles.kernels()
     yield from outer.kernels(tiles)
     yield _multiply(tiles)
-    yield from (routine(tiles, n) for routine in (_pack, _product, _dot) for n in SPACINGS)
+    yield from (
+        write(tiles, each) for write in (_pack, _product, _dot) for each in _storages(tiles)
+    )
+
+
+def exports(tiles: MatmulTiles) -> list[str]:
+    """The names of the routines that cells call."""
+    readers = (
+        each.version(name) for name in ("pack", "product", "dot") for each in _storages(tiles)
+    )
+    return [tiles.name(routine) for routine in (*outer.ROUTINES, *readers)]
+
+
+def _storages(tiles: MatmulTiles) -> list[Storage]:
+    return [Storage(tiles.real, n) for n in SPACINGS] + (
+        [Storage(tiles.half)] if tiles.half else []
+    )
 
 
 def spare_for_product(k: Kernel, tiles: MatmulTiles, depth: int) -> Operand:
@@ -53,20 +64,20 @@ def _paired_pitch(tiles: MatmulTiles, depth: Any) -> Any:
     return (vectors // 2 * 2 + 1) * tiles.lanes
 
 
-def _pack(tiles: MatmulTiles, spacing: int) -> Kernel:
+def _pack(tiles: MatmulTiles, storage: Storage) -> Kernel:
     """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
     k, parameters = tiles.start(
-        f"pack{spacing}", f"packed matrix height depth transposed first last {_GAPS}"
+        storage.version("pack"), f"packed matrix height depth transposed first last {_GAPS}"
     )
     packed, matrix, height, depth, transposed, first, last, stride, pitch = parameters
-    packer, size = FactorPacker(k, tiles, spacing), tiles.size
+    packer, size = FactorPacker(k, tiles, storage), storage.size
     panels = (height + (tiles.panel - 1)) // tiles.panel
     with k.loop(first // panels, (last + panels - 1) // panels) as i:
         block, skipped = matrix + i * stride * size, k.max(first - i * panels, 0)
         start, stop = skipped * tiles.panel, k.min((last - i * panels) * tiles.panel, height)
         place = packed + (i * panels + skipped) * tiles.panel_bytes(depth)
         with k.when(transposed):
-            corner = block + start * (spacing * size)
+            corner = block + start * (storage.spacing * size)
             packer.rows(
                 place, lambda d: corner + d * pitch * size, depth, stop - start, tiles.panel
             )
@@ -77,10 +88,11 @@ def _pack(tiles: MatmulTiles, spacing: int) -> Kernel:
     return k
 
 
-def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
+def _product(tiles: MatmulTiles, storage: Storage) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
     k, parameters = tiles.start(
-        f"product{spacing}", f"{_PRODUCT} workers blocks height packed {_GAPS} spare backwards"
+        storage.version("product"),
+        f"{_PRODUCT} workers blocks height packed {_GAPS} spare backwards",
     )
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch, *more = rest
@@ -94,8 +106,8 @@ def _product(tiles: MatmulTiles, spacing: int) -> Kernel:
                 block = matrix + i * tiles.packed_bytes(height, depth)
                 k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds, *more)
             with k.when(1 - packed):
-                block = matrix + i * stride * tiles.size
-                k.call(tiles.name(f"dot{spacing}"), *ends, block, depth, *columns, adds, pitch)
+                block, dot = matrix + i * stride * storage.size, storage.version("dot")
+                k.call(tiles.name(dot), *ends, block, depth, *columns, adds, pitch)
 
     def part(chosen: Reg, extent: Reg, unit: int = 1) -> Part:
         start, stop = part_of(k, extent, first, last, workers, unit)
@@ -126,7 +138,8 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
     block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
-    packer, panels = FactorPacker(k, tiles), (last - first + (tiles.panel - 1)) // tiles.panel
+    packer = FactorPacker(k, tiles, Storage(tiles.real))
+    panels = (last - first + (tiles.panel - 1)) // tiles.panel
     onwards = k.where(backwards, 0 - panel_bytes, panel_bytes)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
         count = k.min(steps * rows - done, ROW_BLOCK)
@@ -151,9 +164,9 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     return k
 
 
-def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
+def _dot(tiles: MatmulTiles, storage: Storage) -> Kernel:
     """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
-    k, parameters = tiles.start(f"dot{spacing}", f"{_PRODUCT} pitch")
+    k, parameters = tiles.start(storage.version("dot"), f"{_PRODUCT} pitch")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
     matrix, depth, first, last, adds, pitch = rest
     real, size, cursor = tiles.real, tiles.size, RowCursor(k, rows)
@@ -168,7 +181,7 @@ def _dot(tiles: MatmulTiles, spacing: int) -> Kernel:
         for d, count in k.vectors(0, depth):
             operands = [k.load(x, d, real, 1, count) for x in xs]
             for j, output in enumerate(outputs):
-                line = k.load(matrix + output * pitch * size, d * spacing, real, spacing, count)
+                line = storage.load(k, matrix + output * pitch * storage.size, d, count)
                 for i, operand in enumerate(operands):
                     n = i * len(outputs) + j
                     sums[n] = k.fma(line, operand, sums[n])

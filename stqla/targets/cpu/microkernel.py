@@ -31,6 +31,7 @@ class MatmulTiles:
     lanes: int
     vectors: int  # across a full tile
     paired: bool = False
+    half: str | None = None  # another dtype in which a matrix may be read where it lies
 
     @property
     def size(self) -> int:

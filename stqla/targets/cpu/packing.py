@@ -4,17 +4,34 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Kernel, Operand, Reg
+from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.microkernel import MatmulTiles, transposed
 
 BAND = 8  # rows that are read side by side, which the processor can still look ahead in
 
 
-class FactorPacker(NamedTuple):
-    """For a factor whose rows have `spacing` elements from one entry to the next."""
+class Storage(NamedTuple):
+    """How the entries of a factor's rows lie in memory."""
 
+    dtype: str
+    spacing: int = 1  # elements from one to the next
+
+    @property
+    def size(self) -> int:
+        return BYTES[self.dtype]
+
+    def version(self, routine: str) -> str:
+        """The version of a routine that reads such a matrix."""
+        return f"{routine}_{self.dtype}by{self.spacing}"
+
+    def load(self, k: Kernel, row: Reg, index: Reg, count: Operand | None) -> Reg:
+        return k.load(row, index * self.spacing, self.dtype, self.spacing, count)
+
+
+class FactorPacker(NamedTuple):
     k: Kernel
     tiles: MatmulTiles
-    spacing: int = 1
+    storage: Storage
 
     def rows(
         self, packed: Reg, row: Callable[[Reg], Reg], depth: Reg, columns: Reg, width: int
@@ -53,8 +70,8 @@ class FactorPacker(NamedTuple):
         rows = k.array(lanes, "int")
         with k.loop(0, columns, lanes) as j:
             with k.loop(0, lanes) as lane:
-                rows[lane] = source + k.min(j + lane, columns - 1) * pitch * tiles.size
-            soon = lanes * pitch * tiles.size
+                rows[lane] = source + k.min(j + lane, columns - 1) * pitch * self.storage.size
+            soon = lanes * pitch * self.storage.size
             for d, square in self.along([rows[i] for i in range(lanes)], depth, soon):
                 corner = panel + (d * tiles.panel + j) * tiles.size
                 for i, vector in enumerate(transposed(k, square)):
@@ -79,8 +96,9 @@ class FactorPacker(NamedTuple):
             yield whole, [vector(row, whole, True) for row in rows]
 
     def _load(self, row: Reg, next_row: Reg, index: Reg, count: Operand | None) -> Reg:
-        self.k.do("prefetch", [next_row + index * (self.spacing * self.tiles.size), 2])
-        return self.k.load(row, index * self.spacing, self.tiles.real, self.spacing, count)
+        k, storage = self.k, self.storage
+        k.do("prefetch", [next_row + index * (storage.spacing * storage.size), 2])
+        return storage.load(k, row, index, count)
 
 
 class RowCursor:

@@ -13,6 +13,7 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.matmul import spare_for_product
 from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.packing import Storage
 from stqla.targets.cpu.share import PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
@@ -101,8 +102,8 @@ class ProductWriter:
             yield [*rows_of(p.operand, 0), *rows_of(p.result, 0), others, share.rows]
 
     def _reader(self, routine: str, p: Product) -> str:
-        """The version of a routine that suits the spacing of the matrix's columns."""
-        return self.tiles.name(f"{routine}{p.matrix.strides[-1]}")
+        """The version of a routine that suits the matrix."""
+        return self.tiles.name(Storage(p.matrix.dtype, p.matrix.strides[-1]).version(routine))
 
     def _is_packed(self, share: Share, p: Product) -> Reg:
         k, rows = share.k, share[STEPS] * share[BATCH] * p.repeats

@@ -66,6 +66,7 @@ def hardware(program: Program) -> Hardware:
         spacing=max(SPACINGS),
         chunker=_chunker,
         paired=program.half == "bf16" and host().multiplies_bf16,
+        half_matrices=next((p.dtype for p in program.parameters if p.dtype == program.half), None),
     )
 
 
@@ -114,4 +115,5 @@ def _driver(
 def tiles_for(plan: Plan) -> MatmulTiles:
     # Each column of vectors takes a register for each row of a tile, and two more for its factors.
     hardware, vectors = plan.hardware, host().vector_registers // (HEIGHT + 2)
-    return MatmulTiles(hardware.real, hardware.lanes, vectors, hardware.paired)
+    narrowing = hardware.paired, hardware.half_matrices
+    return MatmulTiles(hardware.real, hardware.lanes, vectors, *narrowing)
