@@ -8,11 +8,15 @@ from stqla.step.value import INDEXING, PORTS, Value, m
 from stqla.step.walks import is_dense
 
 MOVES = (*INDEXING, "spread", "cast", "where", "past")  # These do no arithmetic.
-# Backward must find exactly what forward had here. These functions or their slopes jump, and the
-# walks and loops with ports are saved or replayed along with their arguments.
+# Backward must find exactly what forward had here.
 EXACTING = {
+    # These jump, or their slopes do.
     *("lt", "le", "eq", "ne", "ge", "gt", "sign", "floor", "ceil", "round", "remainder"),
-    *("relu", "abs", "max", "min", "clamp", "amax", *PORTS),
+    *("relu", "abs", "max", "min", "clamp", "amax"),
+    # Rounding could move an argument by a good part of a period, or up to a pole, as in a norm.
+    *("sin", "cos", "tan", "sqrt", "rsqrt", "log", "log1p"),
+    # Walks, and loops with ports, are saved or replayed along with their arguments.
+    *PORTS,
     *(name for name, primitive in PRIMITIVES.items() if primitive.ordered),
 }
 

@@ -144,8 +144,18 @@ def test_products_are_saved_in_half_precision(name, share):
     assert 0 < saved_bytes(rnn, x) < share * saved_bytes(rnn, x, enabled=False)
 
 
-@pytest.mark.parametrize("result", ["amax(z, H) + 0 * z", "softmax(z)", "relu(z - 1000)"])
-def test_backward_takes_the_branches_that_forward_took(result):
+@pytest.mark.parametrize(
+    "result",
+    [
+        "amax(z, H) + 0 * z",
+        "softmax(z)",
+        "relu(z - 1000)",
+        "sin(z)",
+        "layernorm(z)",
+        "log(z - 998)",
+    ],
+)
+def test_backward_reads_exact_products_where_rounding_would_mislead_it(result):
     """bfloat16 would round all of z to 1000."""
     cell = stqla.parse(f"cell F(x: X) -> y: H\n param W\n z = W @ x\n y = {result}")
     rnn, x = stqla.compile(cell, 2, 4), torch.ones(1, 1, 2, requires_grad=True)
