@@ -178,7 +178,7 @@ def autocast(settings):
     method = "Forward + backward under bfloat16 autocast, against nn.LSTM in its fastest precision."
     table = Table("Autocast", method)
     if not host().multiplies_bf16:
-        table.note("This processor has no bfloat16 dot product, so products stay in float32.")
+        table.note("This processor has no fast bfloat16 dot product, so products stay in float32.")
     for name in settings.among(AUTOCAST_TARGETS):
         rows = _against_lstm(table, settings, name, works)
         _judge(table, name, rows, AUTOCAST_TARGETS[name])

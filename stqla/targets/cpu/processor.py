@@ -47,8 +47,9 @@ class Processor:
 
     @property
     def multiplies_bf16(self) -> bool:
-        """Whether matrix products are faster with their factors in bfloat16."""
-        return self.bf16_dot is not None
+        """Whether matrix products are faster with their factors in bfloat16. Intel's dot product
+        takes about twice as long as the multiply-adds that it would replace."""
+        return self.bf16_dot is not None and (self.is_amd or self.is_arm)
 
     @property
     def has_slow_denormals(self) -> bool:
