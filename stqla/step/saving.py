@@ -12,12 +12,12 @@ MOVES = (*INDEXING, "spread", "cast", "where", "past")  # These do no arithmetic
 EXACTING = {
     # These jump, or their slopes do.
     *("lt", "le", "eq", "ne", "ge", "gt", "sign", "floor", "ceil", "round", "remainder"),
-    *("relu", "abs", "max", "min", "clamp", "amax"),
-    # Rounding could move an argument by a good part of a period, or up to a pole, as in a norm.
-    *("sin", "cos", "tan", "sqrt", "rsqrt", "log", "log1p"),
-    # Walks, and loops with ports, are saved or replayed along with their arguments.
+    *("relu", "abs", "max", "min", "clamp"),
+    # Rounding could move an argument by a good part of a period, or up to a pole.
+    *("sin", "cos", "tan", "sqrt", "rsqrt", "log", "log1p", "pow"),
+    # These are saved exactly, and must agree with their arguments, as a mean must in a norm.
+    *(name for name, primitive in PRIMITIVES.items() if primitive.mixes),
     *PORTS,
-    *(name for name, primitive in PRIMITIVES.items() if primitive.ordered),
 }
 
 

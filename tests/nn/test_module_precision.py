@@ -152,6 +152,8 @@ def test_products_are_saved_in_half_precision(name, share):
         "relu(z - 1000)",
         "sin(z)",
         "layernorm(z)",
+        "tanh(z - mean(z))",
+        "(z - 998) ** 0.5",
         "log(z - 998)",
     ],
 )
