@@ -11,7 +11,7 @@ from typing import Any
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.targets.cpu import outer
 from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
-from stqla.targets.cpu.packing import FactorPacker, RowCursor, Storage, even_block
+from stqla.targets.cpu.packing import FactorPacker, RowCursor, RowStorage, even_block
 from stqla.targets.cpu.share import part_of
 
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
@@ -45,9 +45,9 @@ def exports(tiles: MatmulTiles) -> list[str]:
     return [tiles.name(routine) for routine in (*outer.ROUTINES, *readers)]
 
 
-def _storages(tiles: MatmulTiles) -> list[Storage]:
-    return [Storage(tiles.real, n) for n in SPACINGS] + (
-        [Storage(tiles.half)] if tiles.half else []
+def _storages(tiles: MatmulTiles) -> list[RowStorage]:
+    return [RowStorage(tiles.real, n) for n in SPACINGS] + (
+        [RowStorage(tiles.half)] if tiles.half else []
     )
 
 
@@ -64,7 +64,7 @@ def _paired_pitch(tiles: MatmulTiles, depth: Any) -> Any:
     return (vectors // 2 * 2 + 1) * tiles.lanes
 
 
-def _pack(tiles: MatmulTiles, storage: Storage) -> Kernel:
+def _pack(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
     """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
     k, parameters = tiles.start(
         storage.version("pack"), f"packed matrix height depth transposed first last {_GAPS}"
@@ -88,7 +88,7 @@ def _pack(tiles: MatmulTiles, storage: Storage) -> Kernel:
     return k
 
 
-def _product(tiles: MatmulTiles, storage: Storage) -> Kernel:
+def _product(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
     k, parameters = tiles.start(
         storage.version("product"),
@@ -138,7 +138,7 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
     block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
-    packer = FactorPacker(k, tiles, Storage(tiles.real))
+    packer = FactorPacker(k, tiles, RowStorage(tiles.real))
     panels = (last - first + (tiles.panel - 1)) // tiles.panel
     onwards = k.where(backwards, 0 - panel_bytes, panel_bytes)
     with k.loop(0, steps * rows, ROW_BLOCK) as done:
@@ -164,7 +164,7 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     return k
 
 
-def _dot(tiles: MatmulTiles, storage: Storage) -> Kernel:
+def _dot(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
     """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
     k, parameters = tiles.start(storage.version("dot"), f"{_PRODUCT} pitch")
     a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from stqla.codegen.kernel import Array, Kernel, Reg
 from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
-from stqla.targets.cpu.packing import FactorPacker, RowCursor, Storage
+from stqla.targets.cpu.packing import FactorPacker, RowCursor, RowStorage
 
 PACKED_DEPTH, PACKED_COLUMNS = 512, 1024  # of an operand, at most
 ROUTINES = "operand", "outer", "add"
@@ -37,7 +37,7 @@ def _operand(tiles: MatmulTiles) -> Kernel:
     """Packs a[:width]."""
     k, (*factor, depth, width, panels) = tiles.start("operand", f"{_FACTOR} width panels")
     table = _addresses(k, tiles, *factor, depth)
-    packer = FactorPacker(k, tiles, Storage(tiles.real))
+    packer = FactorPacker(k, tiles, RowStorage(tiles.real))
     packer.rows(panels, table.__getitem__, depth, width, tiles.panel)
     return k
 
@@ -46,7 +46,7 @@ def _outer(tiles: MatmulTiles) -> Kernel:
     """matrix[first:last] (+)= Σ c[first:last] ⊗ a, for each `TERM` of `count`, which share c."""
     k, parameters = tiles.start("outer", f"{_FACTOR} first last terms count spare")
     *factor, depth, first, last, terms, count, spare = parameters
-    size, lanes, packer = tiles.size, tiles.lanes, FactorPacker(k, tiles, Storage(tiles.real))
+    size, lanes, packer = tiles.size, tiles.lanes, FactorPacker(k, tiles, RowStorage(tiles.real))
     table, panel_bytes = _addresses(k, tiles, *factor, depth), tiles.panel_bytes(depth)
     scalars, lines = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     with k.loop(first, last, ROW_BLOCK) as top:

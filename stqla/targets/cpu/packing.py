@@ -10,7 +10,7 @@ from stqla.targets.cpu.microkernel import MatmulTiles, transposed
 BAND = 8  # rows that are read side by side, which the processor can still look ahead in
 
 
-class Storage(NamedTuple):
+class RowStorage(NamedTuple):
     """How the entries of a factor's rows lie in memory."""
 
     dtype: str
@@ -31,7 +31,7 @@ class Storage(NamedTuple):
 class FactorPacker(NamedTuple):
     k: Kernel
     tiles: MatmulTiles
-    storage: Storage
+    storage: RowStorage
 
     def rows(
         self, packed: Reg, row: Callable[[Reg], Reg], depth: Reg, columns: Reg, width: int

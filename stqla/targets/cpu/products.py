@@ -13,7 +13,7 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.matmul import spare_for_product
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.packing import Storage
+from stqla.targets.cpu.packing import RowStorage
 from stqla.targets.cpu.share import PACKED, Share
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
@@ -103,7 +103,7 @@ class ProductWriter:
 
     def _reader(self, routine: str, p: Product) -> str:
         """The version of a routine that suits the matrix."""
-        return self.tiles.name(Storage(p.matrix.dtype, p.matrix.strides[-1]).version(routine))
+        return self.tiles.name(RowStorage(p.matrix.dtype, p.matrix.strides[-1]).version(routine))
 
     def _is_packed(self, share: Share, p: Product) -> Reg:
         k, rows = share.k, share[STEPS] * share[BATCH] * p.repeats
