@@ -63,7 +63,7 @@ class Imported(Recurrent):
 def from_onnx(path: str | PathLike | Any, node: str | int | None = None) -> Recurrent:
     """A compiled module with the equations and the weights of an ONNX LSTM, GRU or RNN node.
 
-    `path` may also be a loaded model. `node` is the name or the number of one of several.
+    `path` may also be a loaded model, or its bytes. `node` names or numbers one of several.
     """
     try:
         from stqla.targets.onnx.reader import find_node

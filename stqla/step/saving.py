@@ -24,11 +24,11 @@ EXACTING = {
 def saved_values(program: Program) -> dict[Value, Value]:
     """Each value that is saved, and the form in which it is written.
 
-    Under half precision, that is a rounded copy of a product, or of a state that only products
-    read. Forward itself goes on with the exact value.
+    Under bfloat16, that is a rounded copy of a product, or of a state that only products read.
+    Forward itself goes on with the exact value. In float16 the copy alone might overflow.
     """
     saved = {value: value for value in _worth_saving(program)}
-    if not program.half:
+    if program.half != "bf16":
         return saved
 
     def sources_of(readers: list[Value]) -> set[Value]:

@@ -187,3 +187,12 @@ def test_inference_saves_nothing(monkeypatch):
         rnn(x)
     rnn.requires_grad_(False)(x)
     assert saved == [True, False, False, False]
+
+
+def test_a_product_beyond_the_range_of_float16_keeps_its_gradient():
+    rnn = stqla.compile(stqla.parse("cell C(x) -> y\nparam W, g\ny = g * (W @ x) / 1000"), 2, 1)
+    rnn.load_state_dict({"l0.W": torch.full((1, 2), 256.0), "l0.g": torch.ones(1)})
+    with torch.autocast("cpu", torch.float16):
+        y, _ = rnn(torch.full((1, 1, 2), 250.0))
+    y.sum().backward()
+    assert y.item() == 128 and rnn.l0.g.grad.item() == pytest.approx(128)

@@ -235,6 +235,8 @@ def test_a_bad_attribute_is_named(attributes, message):
 
 
 def test_a_bad_file_is_named(tmp_path):
+    with pytest.raises(ValueError, match="cannot read these bytes"):
+        stqla.from_onnx(b"\xff\0 no model")
     model = random_model("GRU")
     model.graph.node[0].op_type = "LSTM"
     with pytest.raises(ValueError, match=r"W to have shape \(1, 20, 3\), but got \(1, 15, 3\)"):

@@ -1,5 +1,6 @@
 """Finds the recurrent nodes of an ONNX file, and works out those of their inputs that are fixed."""
 
+import io
 from collections.abc import Iterator
 from os import PathLike
 from typing import Any, NamedTuple
@@ -87,12 +88,16 @@ def _is_fixed(origin: onnx.NodeProto | onnx.TensorProto | None) -> bool:
     return plain and not any(each.HasField("g") for each in origin.attribute)
 
 
-def find_node(source: str | PathLike | onnx.ModelProto, wanted: str | int | None) -> FoundNode:
+def find_node(
+    source: str | PathLike | bytes | onnx.ModelProto, wanted: str | int | None
+) -> FoundNode:
     """The node of that name or number, or else the only one."""
     try:
-        model = source if isinstance(source, onnx.ModelProto) else onnx.load(source)
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        model = file if isinstance(file, onnx.ModelProto) else onnx.load(file)
     except (DecodeError, onnx.checker.ValidationError) as error:
-        raise ValueError(f"cannot read {source} as an ONNX model: {error}") from error
+        name = "these bytes" if isinstance(source, bytes) else source
+        raise ValueError(f"cannot read {name} as an ONNX model: {error}") from error
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), 1)
     nodes = [FoundNode(*each, opset) for each in _recurrent_nodes(model.graph, {})]
