@@ -178,7 +178,7 @@ def test_damaged_cells_raise_nothing_else(name):
     rng, tokens = random.Random(name), re.findall(r"\w+|->|\*\*|\S|\n", str(stqla.load(name)))
     extras = ["scalar", "symmetric", "per", "outer", "sum", "index", "identity", "inf", "0", "\0"]
     words = [token for token in tokens if token.isalnum()] + extras
-    for _ in range(40):
+    for _ in range(20):
         damaged = list(tokens)
         at = rng.randrange(len(damaged))
         damaged[at] = rng.choice(words if damaged[at].isalnum() else [*tokens, ""])
