@@ -107,4 +107,7 @@ def test_other_processors_schedules(name, vector_bytes, near, monkeypatch):
     subject = Subject(
         stqla.parse(text) if text else stqla.load(name), 5, 21, lengths=True, reset=True
     )
-    compare(subject, 12, 2, torch.float32)
+    arguments = subject.arguments(12, 2, torch.float32)
+    if name == "ltc":  # A negative `dt` would bring its denominator near 0.
+        arguments[1].abs_()
+    compare(subject, 12, 2, torch.float32, arguments=arguments)
