@@ -44,7 +44,7 @@ _KINDS = {
 }
 _PREFIXES = {"weight_ih": "Wi", "weight_hh": "Wh", "bias_ih": "bi", "bias_hh": "bh"}
 # The hooks that do nothing but compute a weight.
-WEIGHT_HOOKS = BasePruningMethod.__call__, SpectralNorm.__call__, WeightNorm.__call__
+_WEIGHT_HOOKS = BasePruningMethod.__call__, SpectralNorm.__call__, WeightNorm.__call__
 
 Source = nn.RNNBase | nn.RNNCellBase
 
@@ -192,21 +192,26 @@ def _check_convertible(module: Source) -> None:
     if base is None:
         raise TypeError(f"expected an nn.RNN, nn.LSTM or nn.GRU, or its Cell, but got {name}")
     for method in ("__call__", "forward", "permute_hidden"):
-        if hasattr(base, method) and getattr(module, method) != getattr(base, method).__get__(
-            module
-        ):
+        own = getattr(base, method, None)  # The cells have no `permute_hidden`.
+        if own and getattr(module, method) != own.__get__(module):
             raise TypeError(
                 f"cannot convert this {name}, which overrides nn.{base.__name__}'s {method}; load "
                 f"its weights into a plain nn.{base.__name__}, convert that, and wrap the result"
             )
-    hooks = [h for h in hooks_of(module, "forward_pre") if type(h).__call__ not in WEIGHT_HOOKS]
-    for kind in ("forward", "full_backward_pre", "full_backward"):
+    hooks = forward_hooks(module)
+    for kind in ("full_backward_pre", "full_backward"):
         hooks += hooks_of(module, kind)
     if hooks:
         raise ValueError(
             f"cannot convert this {name}, whose hook {hooks[0]!r} may change what it computes; "
             "remove the hook, and register it on the result"
         )
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Those that may change what a call computes."""
+    before = [h for h in hooks_of(module, "forward_pre") if type(h).__call__ not in _WEIGHT_HOOKS]
+    return before + hooks_of(module, "forward")
 
 
 def hooks_of(module: nn.Module, kind: str) -> list[Any]:

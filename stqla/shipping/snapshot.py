@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stqla.ir.cell import Cell
-from stqla.nn.convert import WEIGHT_HOOKS, hooks_of
+from stqla.nn.convert import forward_hooks, hooks_of
 from stqla.nn.module import Recurrent
 from stqla.nn.ports import Shapes, shapes_of
 from stqla.runtime.reference import evaluate, shape_of
@@ -128,8 +128,7 @@ def _check_shippable(module: Recurrent) -> None:
                 f"cannot ship this {name}, which overrides forward; load its weights into a plain "
                 "module, and ship that"
             )
-        hooks = [h for h in hooks_of(each, "forward_pre") if type(h).__call__ not in WEIGHT_HOOKS]
-        if hooks := hooks + hooks_of(each, "forward"):
+        if hooks := forward_hooks(each):
             raise ValueError(
                 f"cannot ship this {name}, whose hook {hooks[0]!r} may change what it computes; "
                 "remove the hook first"

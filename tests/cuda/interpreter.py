@@ -195,3 +195,18 @@ def interpreting(memory=None, ordered=False):
         ]:
             stack.enter_context(patch.object(owner, name, value))
         yield launched
+
+
+def kernels_run(device, request, ordered=False):
+    """A fixture's body. Yields the Triton kernels that the host has run."""
+    if device == "cuda":
+        yield None
+        return
+    driver = request.getfixturevalue("driver")
+    driver.has_triton = driver.hurried = True
+
+    def live():
+        return [(each.data_ptr(), each.nbytes()) for each in driver.storages.values()]
+
+    with interpreting(live, ordered=ordered) as names:
+        yield names

@@ -15,7 +15,7 @@ from stqla.targets.triton import jit
 from stqla.targets.triton.launcher import TritonKernels
 from stqla.targets.triton.runner import Runner
 from tests.cuda.cases import DTYPES
-from tests.cuda.interpreter import interpreting
+from tests.cuda.interpreter import interpreting, kernels_run
 from tests.cuda.memories import AWKWARD, STRUCTURES, both, inputs, memory, worst_error
 from tests.kernels.harness import TOLERANCE, Subject, compare
 
@@ -28,18 +28,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def launched(device, request):
-    """The Triton kernels that the host has run."""
-    if device == "cuda":
-        yield None
-        return
-    driver = request.getfixturevalue("driver")
-    driver.has_triton = driver.hurried = True
-
-    def live():
-        return [(each.data_ptr(), each.nbytes()) for each in driver.storages.values()]
-
-    with interpreting(live) as names:
-        yield names
+    yield from kernels_run(device, request)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from stqla.targets.cuda.dense import groups, printer
 from stqla.targets.triton import jit
 from stqla.testing import cells
 from tests.cuda.cases import DTYPES
-from tests.cuda.interpreter import interpreting
+from tests.cuda.interpreter import interpreting, kernels_run
 from tests.cuda.loops import OWN, codes, loop
 from tests.kernels.harness import Subject, backpropagate, compare, leaves
 
@@ -44,18 +44,7 @@ pytestmark = pytest.mark.filterwarnings("error:stqla runs")
 
 @pytest.fixture
 def launched(device, request):
-    """The Triton kernels that the host has run."""
-    if device == "cuda":
-        yield None
-        return
-    driver = request.getfixturevalue("driver")
-    driver.has_triton = driver.hurried = True
-
-    def live():
-        return [(each.data_ptr(), each.nbytes()) for each in driver.storages.values()]
-
-    with interpreting(live, ordered=True) as names:
-        yield names
+    yield from kernels_run(device, request, ordered=True)
 
 
 def agree(subject, ways, device, dtype=F32, steps=4, batch=2, chunk=None, **options):
