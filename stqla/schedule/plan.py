@@ -31,6 +31,7 @@ class Hardware(NamedTuple):
     retile: "Callable[[Sweep], Sweep] | None" = None  # has the last word on a sweep's blocks
     paired: bool = False  # whether products round their factors to bfloat16, two to an element
     half_matrices: DType | None = None  # in which products read a matrix, and need no wider copy
+    exact_division: bool = False  # whether a GPU must round divisions and square roots correctly
 
 
 @dataclass(frozen=True)
