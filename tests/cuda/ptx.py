@@ -16,7 +16,7 @@ FUNCTION = re.compile(
     r"^(?:\.visible )?\.(entry|func) +(?:\((.*)\) )?(\w+)\(([^)]*)\)[^{;]*\{(.*(?:\n.*)*?)\n\}$",
     re.MULTILINE,
 )
-TABLE = re.compile(r"^\.global \.align \d+ \.b8 (\w+)\[(\d+)\] = \{(.*)\};", re.MULTILINE)
+TABLE = re.compile(r"^\.global \.align \d+ \.b8 ([\w$]+)\[(\d+)\](?: = \{(.*)\})?;", re.MULTILINE)
 VARIABLE = re.compile(r"\.(?:param|local) (?:\.align \d+ )?\.[bfsu](\d+)\s+(\w+)(?:\[(\d+)\])?")
 SHARED = re.compile(r"\.shared \.align 16 \.b8 (\w+)\[(\d+)\]")
 # A brace, a label, or all up to a semicolon.
@@ -62,7 +62,7 @@ class Module:
     def __init__(self, text):
         text = re.sub(r"//.*", "", text)
         self.tables = {
-            name: _aligned(bytes(map(int, values.split(","))).ljust(int(size), b"\0"))
+            name: _aligned(bytes(map(int, re.findall(r"\d+", values))).ljust(int(size), b"\0"))
             for name, size, values in TABLE.findall(text)
         }
         self.entries, self.functions = {}, {}
