@@ -30,10 +30,11 @@ struct Instruction {
   u64 at[7];          // the registers of its operands
 };
 struct Range { u64 start, size; };
-enum Space { GENERIC, GLOBAL, PRIVATE, SHARED };
+enum Space { GENERIC, GLOBAL, PREFETCH, PRIVATE, SHARED };
 
 [[noreturn]] static void fail(const char* why);
-static char* locate(Thread& t, Space space, u64 address, u64 size);
+// `stored` is null unless the access writes those bytes.
+static char* locate(Thread& t, Space space, u64 address, u64 size, const void* stored = nullptr);
 
 #define INLINE static inline __attribute__((always_inline))
 template <class T> INLINE T as(u64 bits) { return (T)bits; }
@@ -72,11 +73,17 @@ DO(shfl_sync_bfly_b32) {
 
 // Memory. An address is two operands, which add up.
 
-#define ACCESS(space, T, n, first)                                      \
-  T* at = (T*)locate(t, space, R(first) + R(first + 1), n * sizeof(T));       \
-  for (int j = 0; j < n; j++)
-#define LOAD(name, space, T, n) DO(name##_##T) { ACCESS(space, T, n, n) R(j) = bits(at[j]); }
-#define STORE(name, space, T, n) DO(name##_##T) { ACCESS(space, T, n, 0) at[j] = as<T>(R(2 + j)); }
+#define LOAD(name, space, T, n)                                     \
+  DO(name##_##T) {                                                  \
+    T* at = (T*)locate(t, space, R(n) + R(n + 1), n * sizeof(T));   \
+    for (int j = 0; j < n; j++) R(j) = bits(at[j]);                 \
+  }
+#define STORE(name, space, T, n)                                                     \
+  DO(name##_##T) {                                                                   \
+    T stored[n];                                                                     \
+    for (int j = 0; j < n; j++) stored[j] = as<T>(R(2 + j));                         \
+    memcpy(locate(t, space, R(0) + R(1), sizeof stored, stored), stored, sizeof stored); \
+  }
 // ptx.py names the type by its bits, unless a load extends its sign.
 #define SIZES(M, name, space, n) \
   M(name, space, b8, n) M(name, space, b16, n) M(name, space, b32, n) M(name, space, b64, n)
@@ -87,7 +94,7 @@ DO(shfl_sync_bfly_b32) {
 LOADS(ld, GENERIC) LOADS(ld_global, GLOBAL) LOADS(ld_local, PRIVATE)
 VECTORS(STORE, st, GENERIC) VECTORS(STORE, st_global, GLOBAL) VECTORS(STORE, st_local, PRIVATE)
 LOADS(ld_shared, SHARED) VECTORS(STORE, st_shared, SHARED)
-DO(prefetch_global_L2) { locate(t, GLOBAL, R(0) + R(1), 1); }
+DO(prefetch_global_L2) { locate(t, PREFETCH, R(0) + R(1), 1); }
 OP(cvta_global, u64, a) OP(cvta_to_global, u64, a) OP(cvta_local, u64, a) OP(cvta_to_local, u64, a)
 
 // Moves. ptx.py makes `pack` and `unpack` of those that have a pair on one side.

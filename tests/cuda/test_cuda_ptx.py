@@ -26,12 +26,12 @@ extern "C" __global__ void kernel(const Fields<8> fields) { %s }
 """
 
 
-def launch(body, *tensors):
-    """Runs one warp. `AT(T, n)` is the thread's element of the nth tensor."""
+def launch(body, *tensors, blocks=1):
+    """Runs blocks of one warp. `AT(T, n)` is the thread's element of the nth tensor."""
     device = Device(torch.device("cuda", 0))
     function = device.functions(PRELUDE + KERNEL % body, ["kernel"])["kernel"]
     addresses = [tensor.data_ptr() for tensor in tensors]
-    Script(device, [Launch(function._replace(parameters=8), (1, 1), addresses)])()
+    Script(device, [Launch(function._replace(parameters=8), (blocks, 1), addresses)])()
 
 
 def assert_same(got, expected):
@@ -117,6 +117,21 @@ def test_a_race_shows_in_the_order_of_threads(driver, descending, last):
     driver.descending, x = descending, torch.empty(1)
     launch("AT(f32, 0, 0) = threadIdx.x;", x)
     assert x.item() == last
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "AT(f32, 0) = blockIdx.x;",
+        "if (blockIdx.x) AT(f32, 0) = 1; else AT(f32, 1) = AT(f32, 0);",
+        "if (blockIdx.x) AT(f32, 1) = AT(f32, 0); else AT(f32, 0) = 1;",
+    ],
+)
+def test_a_race_between_warps_stops_the_launch(driver, body):
+    launch("AT(f32, 0) = AT(f32, 1);", torch.zeros(32), torch.ones(32), blocks=2)  # This is none.
+    with pytest.raises(RuntimeError, match="a launch failed"):
+        launch(body, torch.zeros(32), torch.zeros(32), blocks=2)
+    assert "race between warps" in driver.faults.pop()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 // others, or to its end. So it gets as far ahead of them as a device could let it.
 #include <stdlib.h>
 
+#include <unordered_map>
+
 #include "instructions.h"
 
 static const int WARP = 32;
@@ -32,8 +34,25 @@ static void fail(const char* why) {
   longjmp(stopped, 1);
 }
 
+// The first warps of the launch to read and to write each address, counted from 1.
+struct Users { u64 reader, writer; };
+static std::unordered_map<u64, Users> users;
+static u64 current_warp;
+
+// A device runs warps at the same time, so none may read what another writes. Several may write
+// the same bytes.
+static void check_for_a_race(u64 address, u64 size, const void* stored) {
+  Users& first = users[address];
+  auto is_another = [](u64 warp) { return warp && warp != current_warp; };
+  if (stored && is_another(first.reader)) fail("a race between warps");
+  if (is_another(first.writer) && (!stored || memcmp(stored, (char*)address, size)))
+    fail("a race between warps");
+  u64& user = stored ? first.writer : first.reader;
+  if (!user) user = current_warp;
+}
+
 // The address of a thread's own variable has the variable's number, plus one, in its top bits.
-static char* locate(Thread& t, Space space, u64 address, u64 size) {
+static char* locate(Thread& t, Space space, u64 address, u64 size, const void* stored) {
   if (address % size) fail("a misaligned access");
   if (space == SHARED) {  // Its addresses have 32 bits.
     if (u32(address) + size > kernel->shared_bytes) fail("an access out of bounds");
@@ -41,7 +60,8 @@ static char* locate(Thread& t, Space space, u64 address, u64 size) {
   }
   if (u64 number = address >> 48) {
     u64 offset = address << 16 >> 16;
-    if (space == GLOBAL || number > kernel->variable_count) fail("an access out of bounds");
+    if (space == GLOBAL || space == PREFETCH || number > kernel->variable_count)
+      fail("an access out of bounds");
     const Range& variable = kernel->variables[number - 1];
     if (offset + size > variable.size) fail("an access out of bounds");
     return t.own + variable.start + offset;
@@ -52,6 +72,7 @@ static char* locate(Thread& t, Space space, u64 address, u64 size) {
   if (space == PRIVATE || !launch->ranges || address < range->start ||
       address + size > range->start + range->size)
     fail("an access out of bounds");
+  if (space != PREFETCH) check_for_a_race(address, size, stored);
   return (char*)address;
 }
 
@@ -98,6 +119,7 @@ static void run_warp(u64 x, u64 y, u64 warp) {
 // Returns what went wrong, if anything, and sets `where` to the position of that instruction.
 extern "C" const char* run_grid(const Kernel* k, const Launch* l, u64* where) {
   kernel = k, launch = l, fault = nullptr;
+  users = decltype(users)();
   for (Thread& t : threads) {
     t.r = (u64*)realloc(t.r, 8 * k->register_count);
     t.own = (char*)realloc(t.own, k->private_bytes);
@@ -107,6 +129,7 @@ extern "C" const char* run_grid(const Kernel* k, const Launch* l, u64* where) {
   if (!setjmp(stopped))
     for (u64 n = 0; n < count; n++) {
       u64 i = l->descending ? count - 1 - n : n;
+      current_warp = n + 1;
       run_warp(i / warps % l->x, i / warps / l->x, i % warps);
     }
   *where = running - kernel->code;
