@@ -18,6 +18,7 @@ OPERATION_COST = 4  # multiply-adds that take about as long as one of a sweep's 
 FEW_ROWS = 4  # With fewer, reading a matrix takes longer than the arithmetic.
 BALANCE = 0.75  # The least share of the threads' time that groups of rows must keep busy.
 MATRIX_STEPS = 256  # that a matrix state should stay in cache for, once it is there
+SMALL_STATE = 256  # entries, up to which the matrix states of many rows fit in cache
 FEWEST_STEPS = 16, 64  # of a call that runs its linear memories in chunks: to train, and to infer
 CHUNK_GAIN = 1.5  # how many times as fast as steps they are, at least, on one thread
 
@@ -63,7 +64,7 @@ def measure(plan: Plan, matrix_bytes: int) -> Workload:
     row_bytes += sum(prod(port.shape) * BYTES[port.dtype] for port in sequences)
     states = (past for p in in_steps(plan.passes) if isinstance(p, Sweep) for past in p.states)
     traits = (
-        not loops and any(len(past.axes) > 1 for past in states),
+        not loops and any(len(past.axes) > 1 and count(past.axes) > SMALL_STATE for past in states),
         tuple(_tasks(each) for each in plan.passes if isinstance(each, Chunks)),
         any(port.role is Role.KEPT for port in signature.ports),
     )
