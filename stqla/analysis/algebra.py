@@ -54,7 +54,7 @@ class Algebra:
         self.abbreviations: dict[Expr, Symbol] = {}
         self.timed: dict[Symbol, tuple[str, Steps]] = {}  # what changes: its name and delay
         self.consts: set[Symbol] = set()  # those that a caller may override
-        self.moduli = Moduli(self.short)
+        self.moduli = Moduli(self.short, lambda expr: self.range(expr).low >= 0)
         self._draws: dict[Typed, Symbol] = {}
         self._arrangements: dict[Typed, int] = {}
         self._values: dict[Typed, Expr] = {}

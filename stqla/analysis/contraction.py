@@ -96,6 +96,9 @@ class _Prover:
         """Upper bounds, from the sums that the cell forms and the norms that it applies."""
         found = []
         for term, total in self.sums.items():
+            # The sum may be along a shorter axis than the key, unless the two share a variable.
+            if term != 1 and not term.free_symbols & vector.free_symbols & self.keyed:
+                continue
             rest = vector**2 / term
             if (most := self.algebra.range(rest).magnitude) < inf:
                 found.append((len(rest.free_symbols), term == 1, total * S(most)))

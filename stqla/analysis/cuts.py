@@ -103,6 +103,9 @@ class Cuts:
         self._parent: dict[Track, Track] = {}  # a union-find forest
         self._parts: dict[Track, Sequence[Part]] = {}  # of the roots that are not whole
         self._entries: dict[Track, Sequence[int | None]] = {}  # of the parts that `at` made
+        self._indexed: dict[
+            Track, tuple[str, set[int]]
+        ] = {}  # the axis and entries that `at` reads
         self._blocks: dict[Track, list[TrackBlock]] = {}
         for node in cell.reads:
             self._meet(node)
@@ -223,7 +226,7 @@ class Cuts:
 
     def _cut_entries(self) -> None:
         """Cuts each entry that `at` reads from its track, unless something else has cut that."""
-        read: dict[Track, tuple[str, set[int]]] = {}
+        read = self._indexed
         for node in self.cell.reads:
             if node.op == "at" and (index := self.index(node)) is not None:
                 root = self._root(Track(node.operands[0], node.name))
@@ -294,11 +297,12 @@ class Cuts:
             ]
         found: list[TrackBlock] = []
         start: int | None = 0
+        sizes = self.defaults.sizes if root in self._indexed else {}  # Only `at` fixes a size.
         for part in self._parts.get(root, ()):
             for inner in product(*map(self._listed, part)):
                 axes = tuple(axis for block in inner for axis in block.axes)
                 found.append(TrackBlock(axes, str(len(found)), None if part else start))
-            lengths = [self.defaults.sizes.get(track.axis, 0) for track in part]
+            lengths = [sizes.get(track.axis, 0) for track in part]
             start = start + prod(lengths) if start is not None and all(lengths) else None
         return found
 

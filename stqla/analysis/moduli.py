@@ -13,8 +13,11 @@ Pair = tuple[Expr, Expr]
 
 
 class Moduli:
-    def __init__(self, short: Callable[[Expr], Expr]) -> None:
+    def __init__(
+        self, short: Callable[[Expr], Expr], is_never_negative: Callable[[Expr], bool]
+    ) -> None:
         self._short = short  # names a long expression
+        self._is_never_negative = is_never_negative
         self._complex: dict[Expr, bool] = {}
         self._parts: dict[Expr, Pair] = {}
         self._moduli: dict[Expr, Expr] = {}
@@ -49,7 +52,12 @@ class Moduli:
         if name == "exp":
             return _exp(self.parts(args[0])[0])
         if name == "pow":  # Its base or its exponent is real.
-            return call(name, call("abs", self.of(args[0])), self.parts(args[1])[0])
+            real, imaginary = self.parts(args[1])
+            # The logarithm of a negative base is log |a| + πi, and that πi meets the exponent's i.
+            angle = (
+                0 if imaginary == 0 or self._is_never_negative(args[0]) else call("arg", args[0])
+            )
+            return call(name, call("abs", self.of(args[0])), real) * _exp(-angle * imaginary)
         if name in ("conj", "stopgrad"):
             return self.of(args[0])
         if name in ("where", "reshape"):

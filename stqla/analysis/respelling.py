@@ -176,8 +176,9 @@ class _Speller:
         op, reads = node.op, self.cell.reads[node]
         names: Names = {}
         for read in reads:
-            if read in self.plain:
-                names = self.names[read] | names
+            for axis, name in self.names.get(read, {}).items():
+                if names.setdefault(axis, name) != name:
+                    raise NotAMemory(node, "combines the state with a transpose of it")
         if op == "reshape":
             return self._renaming(node, names)
         summed = node.over if op in ("sum", "mean", "dot") else ()
@@ -189,7 +190,7 @@ class _Speller:
         args = [self.plain[r] if r in self.plain else self._renamed(r, names) for r in reads]
         axes, over = (tuple(names[axis] for axis in each) for each in (node.axes, summed))
         if op in ("equation", "spread"):
-            return args[0] if len(args[0].axes) == len(axes) else Spread("", axes, (args[0],))
+            return _spread(args[0], axes)
         if op in ("dropout", "locked_dropout"):
             return args[0] * self._renamed(
                 node.func(Spread("", node.axes, (ONE,)), reads[1]), names
@@ -271,16 +272,18 @@ class _Speller:
             return None
         product = node if node.op == "dot" else self._inner(node.operands[0])
         factors = sorted(product.operands, key=self.plain.__contains__)
-        if product.op not in ("dot", "mul", "outer") or factors[0] in self.plain:
+        if not (product is node or product.op in ("mul", "outer")) or factors[0] in self.plain:
             return None
         matrix, main = factors
         size, names = self.memories.sizes.of, dict(self.names[main])
         new = [axis for axis in matrix.axes if axis not in main.axes]
-        if product not in self.loop or len(new) != 1 or size((new[0],)) != size(summed):
+        is_square = len(new) == 1 and summed[0] in main.axes and size((new[0],)) == size(summed)
+        if product not in self.loop or not is_square:
             return None
         names[new[0]] = self.key[0]
         self.names[node] = {axis: names[axis] for axis in node.axes}
-        return self._applied(matrix, self.plain[main], summed[0], new[0], names, DEEPEST)
+        found = self._applied(matrix, self.plain[main], summed[0], new[0], names, DEEPEST)
+        return _spread(found, tuple(self.names[node].values()))
 
     def _applied(
         self, matrix: Typed, main: Typed, old: str, new: str, names: Names, depth: int
@@ -310,3 +313,7 @@ class _Speller:
                     return applied(rest, m.apply(op, main, factor))
                 return m.apply(op, applied(rest), factor)
         raise NotAMemory(matrix, "is not a sum of diagonals and outer products")
+
+
+def _spread(node: Typed, axes: Axes) -> Typed:
+    return node if len(node.axes) == len(axes) else Spread("", axes, (node,))

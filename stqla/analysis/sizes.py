@@ -8,10 +8,10 @@ from typing import Any
 
 from sympy import Add, Expr, Mul, Rational, Symbol, expand
 
-from stqla.graphs import leaders, postorder
+from stqla.graphs import leaders, postorder, reachable
 from stqla.ir.binding import Binding, default_consts
 from stqla.ir.nodes import Axes, Typed, fold
-from stqla.ir.sizes import numbers_in
+from stqla.ir.sizes import Key, defaults_of, numbers_in
 from stqla.ir.typed import TypedCell
 
 _LONGEST_FORMULA = 200  # characters; a space with a longer one is a symbol
@@ -91,6 +91,15 @@ class Sizes:
 
 def _spaces_in(expr: Typed) -> list[str]:
     return [name for kind, name in numbers_in(expr) if kind == "size"]
+
+
+def pinned(cell: TypedCell) -> set[Key]:
+    """The sizes and constants that are judged at their defaults: those from which the index of an
+    `at` and the length of its axis are made. A verdict holds for any values of the others."""
+    formulas = defaults_of(cell)
+    ats = (node for node in cell.reads if node.op == "at")
+    read = [key for at in ats for key in (("size", at.name), *numbers_in(at.index))]
+    return reachable(read, lambda key: numbers_in(formulas[key]) if key in formulas else ())
 
 
 def defaults(cell: TypedCell) -> Binding:

@@ -22,6 +22,7 @@ from stqla.analysis.blocks import (
 from stqla.analysis.classify import mixes
 from stqla.analysis.cuts import Track, matrix_ends, own_axes, tracks
 from stqla.analysis.places import Blocking, Place
+from stqla.analysis.sizes import pinned
 from stqla.graphs import reachable
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Apply, Axes, Delay, MatMul, Reshape, Spread, Typed, fold
@@ -74,6 +75,7 @@ class _Unpacker:
     def __init__(self, cell: TypedCell) -> None:
         self.cell, self.blocking = cell, Blocking(cell)
         self.cuts = self.blocking.cuts
+        self.pinned = pinned(cell)
         self.owner = ""  # the block whose statement is being written
         self.made: dict[Hashable, Typed] = {}
         self.params: dict[str, Param] = {}
@@ -191,7 +193,7 @@ class _Unpacker:
             if len(chosen.axes) == len(block.axes):
                 return chosen
             return self._like(node, place, chosen, kind=Spread, name="", detail=None)
-        elif node.op in ("number", "const", "size"):
+        elif node.op == "number" or (node.op, node.name) in self.pinned:
             with suppress(LookupError):
                 known[block] = self.cuts.defaults.number(block)
         elif node.op in _ARITHMETIC and known.keys() >= set(block.operands):

@@ -54,6 +54,8 @@ STABLE = [
     "s = f * exp(complex(0, z)) * s[t-1] + (1 - f) * s[t-2] + i; h = real(s)",
     "s = (1 - f + f * conj(exp(complex(-i, z)))) * s[t-1] + i; h = real(s)",
     "h = real(exp(complex(-f, z))) * h[t-1] + i",
+    "s = f ** complex(1, z) * s[t-1] + i; h = real(s)",
+    "size L = 2; const n = 1; h = at(where(index(L) == n, 0.5, 2), L, n) * h[t-1] + f * i * z",
 ]
 UNPROVED = [
     "h = (f + i) * h[t-1] + z",
@@ -95,6 +97,11 @@ UNPROVED = [
     "s = exp(-complex(f, z) ** 2) * s[t-1] + i; h = real(s)",
     "param a: complex H; s = 1 / (1 + a * a) * s[t-1] + f * i * z; h = real(s)",
     "s = (s[t-1] + conj(s[t-1])) * complex(f, 0) + i * z; h = real(s)",
+    "s = (-f) ** complex(1, z) * s[t-1] + i; h = real(s)",  # Its modulus is f * exp(-pi * z).
+    # These two pass at the defaults of n and N, which a caller may override.
+    "size L = 2; const n = 0; h = at(where(index(L) == n, 0.5, 2), L, 0) * h[t-1] + f * i * z",
+    "size N = 2; size Z = N + 1; _, a = split(where(index(Z) == 2, 0.5, 2), N, scalar); "
+    "h = a * h[t-1] + f * i * z",
 ]
 
 

@@ -174,6 +174,8 @@ def test_the_delta_rule_is_stable_in_any_spelling(seed):
         {"key": "normalize(x, G)"},
         {"key": "rmsnorm(x, K)"},
         {"key": "x / sqrt(dot(p, p, K))"},
+        {"key": "sigmoid(9 + x)", "beta": "2 / sum(1 + sigmoid(g - 9), G)", "gate": "1"},
+        {"rule": "M - outer(k, beta * sum(dot(wide, M, K), J)); wide: (G, K, J) = k"},
         {"gate": "2 * sigmoid(p)"},
         {"rule": "M - outer(k, beta * dot(M, unit(p), K)) + outer(k, v)"},
     ],
@@ -204,6 +206,14 @@ def test_the_schedule_is_the_compilers_also_for_a_scan(tmp_path, capsys):
     assert stqla.check(path).loops[0].parallel == "scan"
     assert main(["explain", str(path)]) == 0
     assert "in chunks of" in capsys.readouterr().out
+
+
+def test_a_state_that_is_read_with_its_transpose_takes_no_chunks():
+    text = "cell C(k: K, v: V) -> y: V\nsize V = K\nS = S[t-1] / 2 + outer(k, v)\n"
+    report = stqla.check(stqla.parse(text + "y = dot(S + reshape(S, (K, V) -> (V, K)), k, K)"))
+    [loop] = report.loops
+    verify(report.cell, *loop.claims)
+    assert loop.parallel == "scan" and "with a transpose of it" in report.explain()
 
 
 def test_a_near_miss_names_its_term():
