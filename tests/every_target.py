@@ -4,7 +4,7 @@
 
 The emitted module is one of the targets, and is printed from the equations. So the reference, which
 shares its step program with the others, is checked too. A target passes over the cells that do not
-concern it: Triton prints only dense loops, and only the CPU and CUDA draw the reference's noise.
+concern it: Triton takes short runs of dense loops, and only kernels draw the reference's noise.
 """
 
 import copy
@@ -36,6 +36,7 @@ from tests.nn.test_module_emit import random_inputs, run_source
 from tests.nn.zoo import gradients, loss
 from tests.onnx.harness import through_onnx
 
+INTERPRETED_STEPS = 5  # Triton's interpreter takes up to a second for each.
 NOISE = re.compile(r"^  (?!buffer|param).*(normal|uniform|bernoulli)\(", re.MULTILINE)
 
 
@@ -107,7 +108,8 @@ class Case:
 
     def concerns(self, target):
         if target == "triton":
-            return any(loop.kind == "dense" for loop in stqla.check(self.rnn.cell).loops)
+            loops = stqla.check(self.rnn.cell).loops
+            return self.steps <= INTERPRETED_STEPS and any(loop.kind == "dense" for loop in loops)
         return not self.noisy or target in ("cpu", "cuda")
 
     def at(self, index):
