@@ -1,4 +1,4 @@
-"""What the first release stored still opens, and gives the values and gradients that it gave."""
+"""What each release stored still opens, and gives the values and gradients that it gave."""
 
 import io
 import lzma
@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.stored.write_fixtures import evaluate
+from tests.stored.write_fixtures import RELEASES, evaluate
 
 FOLDER = Path(__file__).parent / "released"
 
@@ -17,14 +17,14 @@ def read(file):
     return io.BytesIO(lzma.decompress((FOLDER / file).read_bytes()))
 
 
-RESULTS = torch.load(read("results.pt.xz"))
-CASES = RESULTS["cases"]
+RESULTS = {release: torch.load(read(f"{release}/results.pt.xz")) for release in RELEASES}
+CASES = {f"{r}/{file}": case for r in RELEASES for file, case in RESULTS[r]["cases"].items()}
 
 
 def check(module, file):
     case = CASES[file]
     # Another order of rounding moves a result by a few units in the last place of the largest.
-    tolerance = 2e-2 if file.startswith("bfloat16") else 2e-5
+    tolerance = 2e-2 if "bfloat16" in file else 2e-5
     found = evaluate(module, case["x"], case["options"])
     assert_close(found, case["expected"], rtol=tolerance, atol=tolerance)
 
@@ -35,7 +35,8 @@ def test_a_pickled_module(file):
 
 
 def test_a_pickled_module_goes_on_stepping():
-    rnn, case = torch.load(read("stepped.pt.xz"), weights_only=False), CASES["stepped.pt.xz"]
+    file = "0.1.0/stepped.pt.xz"
+    rnn, case = torch.load(read(file), weights_only=False), CASES[file]
     state = case["options"]["state"]
     for x_t, expected in zip(case["x"], case["expected"]["output"], strict=True):
         y_t, state = rnn.step(x_t, state)
@@ -44,7 +45,7 @@ def test_a_pickled_module_goes_on_stepping():
 
 
 @pytest.mark.skipif(
-    torch.__version__ < RESULTS["torch"].partition("+")[0],
+    any(torch.__version__ < each["torch"].partition("+")[0] for each in RESULTS.values()),
     reason="PyTorch does not promise to read a program that a later version exported",
 )
 @pytest.mark.parametrize("file", [file for file in CASES if file.endswith(".pt2.xz")])

@@ -4,11 +4,11 @@ Later versions must open what a release stored, so run this against a checkout o
 once, and never against the code under test:
 
     git worktree add ../release 5ecdb65
-    PYTHONPATH=../release python tests/stored/write_fixtures.py tests/stored/released
+    PYTHONPATH=../release python tests/stored/write_fixtures.py 0.1.0
 
 Each fixture is what `torch.save` or `torch.export.save` wrote, compressed with xz. `results.pt.xz`
 has, for each, the arguments of a call, the results, and the gradients of `loss`.
-The `.cell` files beside them are plain copies from that release's catalog.
+The `.cell` files in `released/` are plain copies from the catalog of 0.1.0.
 """
 
 import io
@@ -93,6 +93,26 @@ CELLS = {
           h = h[t-1] / 2 + W @ (x - max(x, X) + min(X, 4 * x))
     """,
     "bare": "cell Bare(x: X) -> y: X\n y = y[t-1] / 2 + x - x[t-2]",
+    # It has a state under each kind of key that the compiler makes up.
+    "reuse": """
+        use trnn
+        def smooth(v) = (v + v[t-1]) / 2
+
+        cell Reuse(x: X, dt: scalar, s: N static) -> h: H
+          size N = 2
+          size L = 5
+          const rounds = 2
+          param W: X -> H
+          param Q, R: N -> H
+          param w: (H, L)
+          param A: complex H = complex(-0.5, index(H))
+          def settle(v) = v + (tanh(R @ s + z) - v) / rounds
+          init h = Q @ s
+          u = TRNN(x)
+          m = exp(abs(dt) * A) * m[t-1] + smooth(W @ x)
+          z = real(m) + dot(w, window(tanh(u), L), L) + locked_dropout(u[t-7], 0.5)
+          h = iterate(settle, h[t-1], rounds)
+    """,
 }
 
 
@@ -155,6 +175,15 @@ PROGRAMS = {
     "max": (lambda: build("max"), ()),
 }
 
+# For the second release, each is both pickled and exported.
+SECOND = {
+    "bidirectional": (lambda: build("trnn", bidirectional=True), ALL),
+    "converted": (lambda: stqla.from_torch(nn.LSTM(X, H, proj_size=2)), ()),
+    "reuse": (lambda: build("reuse", consts={"rounds": 3}, sizes={"L": 6}), ALL),
+    "reuse_from_start": (lambda: build("reuse", batch_first=True).eval(), ()),
+}
+RELEASES = {"0.1.0": (MODULES, PROGRAMS), "0.2.0": (SECOND, SECOND)}
+
 
 def arguments(module, wanted, time):
     """The input, and the keyword arguments that are `wanted`."""
@@ -162,6 +191,8 @@ def arguments(module, wanted, time):
     lead = (BATCH, time) if rnn.batch_first else (time, BATCH)
     dtype = next(module.parameters(), torch.empty(0, dtype=torch.float64)).dtype
     xs = [torch.randn(*lead, width, dtype=dtype) for width in (X, 1, 2)[: len(rnn.cell.inputs)]]
+    if getattr(rnn.cell, "statics", ()):
+        xs[2] = torch.randn(BATCH, 2, dtype=dtype)
     options = {
         "state": tree_map(torch.randn_like, rnn.initial_state(BATCH)),
         "lengths": torch.tensor([time, time - 2]),
@@ -190,7 +221,7 @@ def evaluate(module, x, options):
 def export(module, wanted):
     x, options = arguments(module, wanted, time=5)
     time = {int(module.batch_first): Dim("time")}
-    shapes = [tree_map(lambda _: time, x)]
+    shapes = [tree_map(lambda each: time if each.dim() == 3 else None, x)]
     shapes += [time if k == "reset" else tree_map(lambda _: None, v) for k, v in options.items()]
     program = torch.export.export(module, (x,), options, dynamic_shapes=shapes)
     assert "stqla.forward" in str(program.graph)
@@ -205,9 +236,10 @@ def write(path, save, thing):
     path.write_bytes(lzma.compress(buffer.getvalue()))
 
 
-def main(folder):
-    results = {}
-    for suffix, fixtures in (("pt", MODULES), ("pt2", PROGRAMS)):
+def main(release):
+    folder, results = Path(__file__).with_name("released") / release, {}
+    folder.mkdir(exist_ok=True)
+    for suffix, fixtures in zip(("pt", "pt2"), RELEASES[release], strict=True):
         for name, (make, wanted) in fixtures.items():
             torch.manual_seed(0)
             module, file = make(), f"{name}.{suffix}.xz"
@@ -221,4 +253,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1])
