@@ -13,6 +13,7 @@ import torch
 
 from stqla.runtime import routine
 from stqla.targets.cuda import device, nvrtc
+from stqla.targets.cuda.launcher import CudaCall
 from stqla.targets.triton import jit
 from tests.cuda.driver import Driver, install
 
@@ -79,6 +80,14 @@ def simulated():
             compile_once(source, capability, *options) if driver.executes else (source.encode(), "")
         )
 
+    def launch(call, tensors, real=CudaCall.launch):
+        """A missing state has the address of its final state, which kernels load and then discard.
+        It gets memory of its own here, since that harmless load would count as a race."""
+        for slot in call.missing:
+            final = tensors[slot]
+            tensors[slot] = torch.empty_strided(final.shape, final.stride(), dtype=final.dtype)
+        real(call, tensors)
+
     def forget():
         device.device_for.cache_clear()
         routine._routines.clear()
@@ -88,6 +97,7 @@ def simulated():
         for owner, name, value in [
             (device, "cached", lambda key, build: build()),
             (device, "Device", lambda _, real=device.Device: real(torch.device("cuda", 0))),
+            (CudaCall, "launch", launch),
             (nvrtc, "compile_for", compile_for),
             (jit, "is_installed", lambda: driver.has_triton),
         ]:
