@@ -1,55 +1,91 @@
-"""What the module round the kernels costs: single steps, short calls, lengths and resets."""
+"""What a call costs: single steps, options, delays, and the reference back end."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 
 import stqla
+from stqla.measure import gradients
 
-from .alone import arguments_of
-from .settings import SHAPES, timed, trial_of
-from .tables import Table
+from ..contest import timed, versus, warm
+from ..trials import arguments_of, one_thread, trial_of, work_of
 
-SHORT_CALL_TARGET_MICROSECONDS = 40
+DELAYS, DELAY_WIDTH = (8, 128, 4096, 65_536, 1_048_576), 8
 
 
-def _race(table, label, ours, theirs, x, seconds):
-    """Adds a row for two calls that are each given their state, and returns stqla's µs."""
+@torch.no_grad()
+def steps(run, call, shape):
+    """Both sides are given their state."""
+    width, x = shape.width, torch.randn(shape)
+    if call == "step":
+        ours, theirs = stqla.compile("lstm", width, width).step, torch.nn.LSTMCell(width, width)
+        x, state = x[0], theirs(x[0])
+    else:
+        theirs = torch.nn.LSTM(width, width)
+        ours, state = stqla.from_torch(theirs), theirs(x)[1]
+    rivals = {f"nn.{type(theirs).__name__}": partial(theirs, x, state)}
+    return versus(run, *warm(partial(ours, x, ours(x)[1]), rivals), unit="µs")
+
+
+def masks(run, cell, shape):
+    lengths, reset = arguments_of("lengths", shape), arguments_of("resets", shape)
+    calls = {"plain": {}, "lengths": lengths, "reset": reset, "both": lengths | reset}
+    train = trial_of(cell, shape).train
+    times = timed({label: partial(train, **call) for label, call in calls.items()}, 6 * run.seconds)
+    plain = times.pop("plain")
+    return {"plain, ms": 1000 * plain} | {label: each / plain - 1 for label, each in times.items()}
+
+
+def reference(run, cell, mode, option, shape):
+    dtype = torch.bfloat16 if option == "bfloat16" else torch.float32
+    try:
+        trial = trial_of(cell, shape, dtype=dtype, bidirectional=option == "two directions")
+    except stqla.CellError as error:
+        run.note(f"the cell does not take this shape: {error.message}")
+        return []
+    arguments = arguments_of(option, shape)
+    rivals = {"reference": work_of(trial.reference(), mode, arguments)}
+    if option == "torch.compile":
+        torch.compiler.reset()  # Or it would stop compiling after eight modules.
+        trial.rnn.compile(fullgraph=True)
+    with one_thread() if option == "one thread" else nullcontext():
+        return versus(run, *warm(work_of(trial, mode, arguments), rivals), longer=1 / 8)
+
+
+def delays(run, delayed):
+    """A row for each delay. Growth is that of the cost of a step, from the shortest delay."""
+    lengths = (8, 2048) if run.tiny else DELAYS
+    rows = [_delay_costs(run, delayed, delay, max(lengths)) for delay in lengths]
+    for row in rows:
+        costs = [
+            (row.get(key, 0), rows[0].get(key, 0)) for key in ("inference, ns", "training, ns")
+        ]
+        if all(min(pair) > 0 for pair in costs):
+            row["growth"] = max(now / first for now, first in costs)
+    return rows
+
+
+def _delay_costs(run, delayed, delay, steps):
+    """A step costs what a call of twice the length adds, so the copy of the state cancels."""
+    cell = stqla.parse(f"cell Echo(x: H) -> y: H\n y = x + 0.5 * {delayed}[t-{delay}]")
+    rnn, row = stqla.compile(cell, DELAY_WIDTH, DELAY_WIDTH), {"delay": delay}
+    if rnn.path == "reference":
+        run.note(f"a delay of {delay:,} does not run on the kernels")
+        return row
+    for mode in "inference", "training":
+        calls = {length: _echo(rnn, length, mode == "training") for length in (steps, 2 * steps)}
+        short, long = timed(calls, run.seconds).values()
+        row[f"{mode}, ns"] = 1e9 * (long - short) / steps
+    [once] = timed({1: _echo(rnn, 1, False)}, run.seconds / 10).values()
+    return row | {"a call of one step, µs": 1e6 * once}
+
+
+def _echo(rnn, steps, training):
+    x = torch.randn(steps, 1, DELAY_WIDTH, requires_grad=training)
+    seed = torch.ones_like(x)
     with torch.no_grad():
-        result = theirs(x)
-        state = result if isinstance(theirs, torch.nn.LSTMCell) else result[1]
-        works = {"stqla": partial(ours, x, ours(x)[1]), "PyTorch": partial(theirs, x, state)}
-        mine, peer = (1e6 * each for each in timed(works, seconds).values())
-    row = {"Call": label, "stqla, µs": mine, "PyTorch, µs": peer}
-    table.rows.append(row | {"Speed-up": f"{peer / mine:.2f}×"})
-    return mine
-
-
-def steps(settings):
-    table = Table("Steps and short calls", "An LSTM at batch 1, with gradients off.")
-    for width in settings.sample([64, 256]):
-        ours, theirs = stqla.compile("lstm", width, width), torch.nn.LSTMCell(width, width)
-        label = f"`step` against `nn.LSTMCell`, width {width}"
-        _race(table, label, ours.step, theirs, torch.randn(1, width), settings.seconds)
-    for length, width in settings.sample([(1, 64), (8, 32)]):
-        lstm, x = torch.nn.LSTM(width, width), torch.randn(length, 1, width)
-        label = f"`from_torch` against `nn.LSTM`, {tuple(x.shape)}"
-        found = _race(table, label, stqla.from_torch(lstm), lstm, x, settings.seconds)
-        table.at_most(f"{label}, µs", SHORT_CALL_TARGET_MICROSECONDS, found)
-    return table
-
-
-def masks(settings):
-    table = Table("Lengths and resets", "What they add to a forward and backward pass.")
-    for name in settings.among(["tlstm", "lstm"]):
-        for shape in settings.shapes_or(SHAPES[:1]):
-            train = trial_of(name, shape).train
-            lengths, reset = arguments_of("lengths", shape), arguments_of("resets", shape)
-            calls = {"plain": {}, "`lengths`": lengths, "`reset`": reset, "Both": lengths | reset}
-            works = {label: partial(train, **call) for label, call in calls.items()}
-            times = timed(works, 6 * settings.seconds)
-            plain = times.pop("plain")
-            added = {label: f"{each / plain - 1:+.0%}" for label, each in times.items()}
-            row = {"Cell": f"`{name}`", "Shape": shape, "Plain, ms": 1000 * plain}
-            table.rows.append(row | added)
-    return table
+        state = rnn.initial_state(1)
+    if training:
+        return lambda: gradients([rnn(x, state)[0]], [seed], [x])
+    return torch.no_grad()(partial(rnn, x, state))

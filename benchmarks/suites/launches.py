@@ -13,17 +13,14 @@ from stqla.runtime import routine
 from stqla.targets.cuda import device, library
 from stqla.targets.triton import jit
 
-from .settings import timed
-from .tables import Table
+from ..contest import timed
 
 BATCH, WIDTH = 8, 64
-TARGET_MICROSECONDS = {("mingru", "inference"): 37.5, ("mingru", "training"): 155}
-CASES = [*TARGET_MICROSECONDS, ("mingru", "step"), ("lstm", "step"), ("tlstm", "training")]
 H100 = {"capability": 90, "processors": 132, "shared_bytes": 227 << 10, "memory": 80 << 30}
 
 
 class IdleDevice(device.Device):
-    """It takes launches through the real native loop, as far as the driver's door."""
+    """It takes launches through the real native loop, up to the call to the driver."""
 
     def __init__(self, launch):
         vars(self).update(H100, device=torch.device("cuda", 0), context=0)
@@ -65,21 +62,14 @@ def work_of(name, mode):
 
 
 def counts_of(name, mode):
-    counts = Counter(Launches=0, Products=0)
-    launch = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: counts.update(["Launches"]) or 0)
-    with idling(launch, lambda *_, beta: counts.update(["Products"])):
+    counts = Counter(launches=0, products=0)
+    launch = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: counts.update(["launches"]) or 0)
+    with idling(launch, lambda *_, beta: counts.update(["products"])):
         work_of(name, mode)()
     return counts
 
 
-def launches(settings):
-    method = "The host's time for a call on a GPU, without that of the driver and of cuBLAS."
-    table = Table("The host's cost", method)
-    for name, mode in settings.sample(CASES):
-        with idling():
-            found = 1e6 * timed({mode: work_of(name, mode)}, settings.seconds)[mode]
-        row = {"Cell": f"`{name}`", "Call": mode, **counts_of(name, mode), "Host, µs": found}
-        table.rows.append(row)
-        if target := TARGET_MICROSECONDS.get((name, mode)):
-            table.at_most(f"{name}, {mode}, µs", target, found)
-    return table
+def launches(run, cell, mode):
+    with idling():
+        seconds = timed({mode: work_of(cell, mode)}, run.seconds)[mode]
+    return {**counts_of(cell, mode), "host, µs": 1e6 * seconds}

@@ -7,12 +7,18 @@ import torch
 
 from stqla.dmm import NEURONS, Constant, Machine, wire
 
-from .settings import timed
-from .tables import Table
+from ..contest import timed
 
 TICKS, WEIGHTS = 140, 3000
 KINDS = ["accumulator", "product", "tanh", "dot", "max_norm", "compare"]
 TEXT = "test string..."
+# The number of neurons, whether the machine rewrites itself, and whether it reads vectors.
+MACHINES = {
+    "dense, over characters": (43, False, False),
+    "dense, over characters, through Self": (43, True, False),
+    "dense, over vectors of 32": (43, False, True),
+    "sparse (600 neurons), over characters": (600, False, False),
+}
 
 
 def random_machine(neurons: int, *, rewrites: bool = False) -> Machine:
@@ -44,28 +50,20 @@ def gradient(machine: Machine, feed: list, *path: str) -> Callable[[], None]:
     return work
 
 
-def ticks(alphabet: int) -> Callable[[], object]:
+def machines(run, machine):
+    neurons, rewrites, vectors = MACHINES[machine]
+    built = random_machine(neurons, rewrites=rewrites)
+    feed = [list(torch.randn(TICKS, 32) / 10)] if vectors else [characters(TEXT), "t"]
+    return {"seconds": timed({machine: gradient(built, *feed)}, run.seconds)[machine]}
+
+
+def alphabet(run):
     """Streams one-hots through a small machine. Only the number of distinct symbols varies."""
-    machine = Machine(wire({"tanh": "input", "max_norm": "tanh"}))
-    feed = [{f"symbol {tick % alphabet}": 1} for tick in range(2000)]
-    return lambda: machine.run(len(feed), {"input": feed})
 
+    def ticks(symbols):
+        machine = Machine(wire({"tanh": "input", "max_norm": "tanh"}))
+        feed = [{f"symbol {tick % symbols}": 1} for tick in range(2000)]
+        return lambda: machine.run(len(feed), {"input": feed})
 
-def machines(settings):
-    table = Table("Machines", f"A gradient over {TICKS} ticks of {WEIGHTS:,} weights.")
-    text, vectors = characters(TEXT), list(torch.randn(TICKS, 32) / 10)
-    cases = {
-        "dense, over characters": gradient(random_machine(43), text, "t"),
-        "dense, over characters, through Self": gradient(
-            random_machine(43, rewrites=True), text, "t"
-        ),
-        "dense, over vectors of 32": gradient(random_machine(43), vectors),
-        "sparse (600 neurons), over characters": gradient(random_machine(600), text, "t"),
-    }
-    for name, seconds in timed(dict(settings.sample([*cases.items()])), settings.seconds).items():
-        table.rows.append({"Machine": name, "Seconds": seconds})
-        table.at_most(f"{name}, seconds", 1, seconds)
-    if settings.thorough:
-        many, two = timed({"many": ticks(2000), "two": ticks(2)}, settings.seconds).values()
-        table.note(f"A tick with 2,000 symbols takes {many / two:.2f} times as long as with 2.")
-    return table
+    many, two = timed({"many": ticks(2000), "two": ticks(2)}, run.seconds).values()
+    return {"ratio": many / two}

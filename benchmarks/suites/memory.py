@@ -1,4 +1,4 @@
-"""Peak memory, and what dropped modules keep. Memory is read as Linux reports it."""
+"""Peak memory, how it and time grow, and what dropped modules keep, as Linux reports them."""
 
 import ctypes
 import gc
@@ -8,89 +8,60 @@ from pathlib import Path
 import torch
 
 import stqla
-from stqla.measure import Shape, gradients
 
-from .processes import in_fresh_process
-from .settings import model_sizes, progress, trial_of
-from .tables import Table
+from ..contest import timed
+from ..peers import libraries
+from ..processes import in_fresh_process
+from ..trials import trial_of, work_of
 
-M_MMAP_THRESHOLD = -3
+M_MMAP_THRESHOLD = -3  # an option of glibc's `mallopt`
 MEASURABLE_MB = 1  # Less than this is lost in what the allocator already holds.
-WARM_UP = 4  # modules
-NOTHING_MB = 0.1  # The same, for the mean over many modules.
+WARM_UP, DROPPED = 4, 24  # modules
 
 
-def _megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+def memory(run, cell, mode, shape):
+    [peer] = libraries.PEERS[cell]
+    ours, theirs = (in_fresh_process(_peak, cell, shape, mode, side) for side in (None, peer))
+    return {"stqla, MB": ours, "peer": peer, "peer, MB": theirs}
 
 
-def _resident():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return _megabytes("VmRSS")
+def scaling(run, cell, shape):
+    shapes = shape, shape._replace(time=10 * shape.time), shape._replace(batch=10 * shape.batch)
+    times = timed({each: trial_of(cell, each).train for each in shapes}, 2 * run.seconds)
+    peaks = {each: in_fresh_process(_peak, cell, each) for each in shapes}
+    row = {"ms": 1000 * times[shape], "MB": peaks[shape]}
+    row["time grows"] = max(times.values()) / times[shape]
+    if peaks[shape] > MEASURABLE_MB:
+        row["memory grows"] = max(peaks.values()) / peaks[shape]
+    return row
 
 
-def _module(name, width):
-    """A function from an input to an output, and its weights."""
-    if name == "mambapy":
-        from mambapy.mamba import MambaBlock, MambaConfig
-
-        block = MambaBlock(MambaConfig(width, 1, d_state=model_sizes("mamba", width)["N"]))
-        return lambda x: block(x.transpose(0, 1)).transpose(0, 1), [*block.parameters()]
-    rnn = (
-        torch.nn.LSTM(width, width) if name == "nn.LSTM" else trial_of(name, Shape(1, 1, width)).rnn
-    )
-    return lambda x: rnn(x)[0], [*rnn.parameters()]
-
-
-def peak_megabytes(name, shape, training=True):
-    """How far one call raises the resident memory, once all is compiled."""
-    return_freed_memory()
-    forward, weights = _module(name, shape.width)
-
-    @torch.set_grad_enabled(training)
-    def call(x, seed):
-        y = forward(x.requires_grad_(training))
-        if training:
-            gradients([y], [seed], [x, *weights])
-
-    x, seed = torch.randn(shape), torch.randn(shape)
-    call(x[:4].clone(), seed[:4])
-    return rise_in_megabytes(lambda: call(x, seed))
-
-
-def return_freed_memory():
-    """Otherwise a call would hide in the leavings of earlier ones."""
+def _peak(cell, shape, mode="training", peer=None):
+    """How many MB one call adds to the resident memory at most, once all is compiled."""
+    # Freed memory goes back to the system, or the call would hide in the leavings of earlier ones.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
 
+    def work_at(shape):
+        trial = trial_of(cell, shape)
+        if not peer:
+            return work_of(trial, mode)
+        return libraries.PEERS[cell][peer](trial)(trial.seeds[0] if mode == "training" else None)
 
-def rise_in_megabytes(work):
+    work = work_at(shape)
+    work_at(shape._replace(time=4))()
     before = _resident()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     work()
     return _megabytes("VmHWM") - before
 
 
-def memory(settings):
-    table = Table("Peak memory", "The rise in a fresh process's peak during one call.")
-    cases = [("lstm", "nn.LSTM", True), ("lstm", "nn.LSTM", False), ("mamba", "mambapy", True)]
-    for name, peer, training in settings.sample(cases):
-        for shape in settings.shapes_or([Shape(512, 8, 256)]):
-            progress("memory:", name, shape)
-            ours, theirs = (
-                in_fresh_process(peak_megabytes, each, shape, training) for each in (name, peer)
-            )
-            row = {
-                "Cell": f"`{name}`",
-                "Shape": shape,
-                "Pass": "training" if training else "inference",
-            }
-            table.rows.append(row | {"stqla, MB": ours, "Peer": f"`{peer}`", "Peer, MB": theirs})
-    return table
+def dropped(run, cell):
+    count = 1 if run.tiny else DROPPED
+    return {"modules": count, "MB kept for each": in_fresh_process(_kept, cell, count)}
 
 
-def kept_megabytes(name, count):
-    """The memory that stays for each module that was trained and dropped. No two are alike."""
+def _kept(name, count):
+    """The MB that stay for each module that was trained and dropped. No two are alike."""
 
     def use(widths):
         for width in widths:
@@ -103,10 +74,11 @@ def kept_megabytes(name, count):
     return (use(range(32, 32 + count)) - before) / count
 
 
-def dropped(settings):
-    table = Table("Dropped modules", "The memory that stays after a module is collected.")
-    count = 1 if settings.tiny else 24
-    kept = in_fresh_process(kept_megabytes, "lstm", count)
-    table.rows.append({"Cell": "`lstm`", "Modules dropped": count, "MB kept for each": kept})
-    table.at_most("MB kept for each dropped module", NOTHING_MB, kept)
-    return table
+def _megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def _resident():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _megabytes("VmRSS")

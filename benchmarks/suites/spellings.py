@@ -1,19 +1,14 @@
 """What the constructs of the language cost, against the same cells written out by hand."""
 
-from pathlib import Path
+from functools import cache
 
 import torch
 
-import stqla
-from stqla.measure import Shape, Trial, largest_error
+from stqla.measure import Shape, largest_error
 
-from .alone import work_of
-from .peers import TOLERANCE
-from .settings import progress, timed
-from .tables import Table
+from ..contest import TOLERANCE, timed
+from ..trials import trial_of, work_of
 
-COST_TARGET = 1.05
-STEP_SHAPE = Shape(1, 1, 64)
 CHECKED_SHAPE = Shape(8, 2, 16)
 
 
@@ -39,17 +34,15 @@ PAIRS = {
 def trials_of(construct, shape, **options):
     """The trials of both spellings, with the same weights and data."""
     name, cut = PAIRS[construct]
-    file = Path(__file__).with_suffix(".cell")
-    cells = stqla.load(file, name), stqla.load(file, f"{name}_by_hand")
-    short, long = (Trial(cell, shape, **options) for cell in cells)
+    short, long = (trial_of(cell, shape, **options) for cell in (name, f"{name}_by_hand"))
     given = [*cut(dict(short.rnn.l0.state_dict())), *short.inputs, *short.seeds]
-    for copy, tensor in zip(
-        [*long.rnn.parameters(), *long.inputs, *long.seeds], given, strict=True
-    ):
+    copies = [*long.rnn.parameters(), *long.inputs, *long.seeds]
+    for copy, tensor in zip(copies, given, strict=True):
         copy.copy_(tensor)
     return {"written": short, "by hand": long}
 
 
+@cache
 def difference(construct, **options):
     """The largest error between the spellings, in the output and in the first input's gradient."""
     results = (trial.train() for trial in trials_of(construct, CHECKED_SHAPE, **options).values())
@@ -62,22 +55,12 @@ def _after_forming(trials, work):
     return lambda: (torch.abs(stored["V"], out=formed).mul_(stored["mask"]), work())
 
 
-def spellings(settings):
-    method = "The time of a cell that uses a construct, over that of the same cell without it."
-    table = Table("Spellings", method)
-    [shape, *_] = settings.shapes_or([Shape(256, 16, 256)])
-    for construct in settings.sample(list(PAIRS)):
-        progress("spellings:", construct)
-        if (error := difference(construct)) > TOLERANCE:
-            raise ValueError(f"{construct}: the two spellings differ by {error:.0e}")
-        row = {"Construct": construct}
-        for mode, size in ("training", shape), ("inference", shape), ("step", STEP_SHAPE):
-            trials = trials_of(construct, size)
-            works = {label: work_of(trial, mode, {}) for label, trial in trials.items()}
-            if PAIRS[construct][0] == "masked":
-                works["by hand"] = _after_forming(trials, works["by hand"])
-            written, by_hand = timed(works, 2 * settings.seconds).values()
-            row[f"{mode.capitalize()} at {size}"] = written / by_hand
-            table.at_most(f"{construct}, {mode}", COST_TARGET, written / by_hand)
-        table.rows.append(row)
-    return table
+def spellings(run, construct, mode, shape):
+    if (error := difference(construct)) > TOLERANCE:
+        raise ValueError(f"the two spellings differ by {error:.0e}")
+    trials = trials_of(construct, shape)
+    works = {label: work_of(trial, mode) for label, trial in trials.items()}
+    if PAIRS[construct][0] == "masked":
+        works["by hand"] = _after_forming(trials, works["by hand"])
+    written, by_hand = timed(works, 2 * run.seconds).values()
+    return {"ms": 1000 * written, "ratio": written / by_hand}

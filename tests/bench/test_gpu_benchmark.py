@@ -1,84 +1,95 @@
-"""The bookkeeping of benchmarks/gpu.py, with small programs in the place of its peers."""
+"""The GPU's suites on the CPU, with stand-ins for their clock and for their peers."""
 
-import sys
-from importlib import import_module
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks.isolation import isolated
+from benchmarks.peers import gpu_memories, gpu_scans, gpu_slstm
+from benchmarks.processes import WorkerError
+from benchmarks.runner import RunOptions, grid, tabulate
+from benchmarks.suites import gpu
+from benchmarks.table import SUITES
+from stqla.measure import Shape
 
-FOLDER = Path(__file__).parents[2] / "benchmarks"
-
-
-def peer(answer, before=""):
-    """A command that answers each `case` with the value of an expression."""
-    start = (
-        f"import os, sys, time; sys.path.insert(0, {str(FOLDER)!r}); from isolation import serve"
-    )
-    return [
-        sys.executable,
-        "-S",
-        "-c",
-        f"{start}\n{before}\nserve(sys.argv[1], lambda case: {answer})",
-    ]
+DRY, SMALL = RunOptions(tiny=True), Shape(4, 1, 32)
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.syspath_prepend(FOLDER)
-    parts = ("bench", "scans", "memories", "loops")
-    gpu = SimpleNamespace(**{part: import_module(f"suites.gpu_{part}") for part in parts})
-    monkeypatch.setattr(gpu.scans, "SCANS", [((4, batch, 1024), "float32") for batch in (1, 2)])
-    monkeypatch.setattr(gpu.bench.Bench, "race", lambda self, works: dict.fromkeys(works, 1.0))
-    gpu.dry = gpu.bench.Bench(True, 600)
-    return gpu
+@pytest.fixture(autouse=True)
+def every_work_takes_a_millisecond(monkeypatch):
+    monkeypatch.setattr(gpu, "race", lambda run, works: dict.fromkeys(works, 1.0))
+    monkeypatch.setattr(gpu, "_given_up", {})
 
 
-def test_a_crash_costs_one_case_and_the_rest_get_a_new_process():
-    first, crashed, *rest = isolated(peer("os.getpid() if case else os._exit(9)"), [1, 0, 1, 1], 60)
-    assert crashed == "failed: exit status 9" and first != rest[0] == rest[1]
+def verdicts(results):
+    return [target["met"] for target in results.targets]
 
 
-def test_a_missing_peer_is_named():
-    results = isolated(peer("1", "import absent"), [1, 2], 60)
-    assert (
-        results
-        == ["did not start: exit status 1, ModuleNotFoundError: No module named 'absent'"] * 2
-    )
+def answered(monkeypatch, suite, first, others):
+    """The results of two cases with two peers, which give those answers or raise them."""
+    answers = {"first": iter(first), "other": iter(others)}
 
+    def call(function, name, *_, limit):
+        if isinstance(answer := next(answers[name]), Exception):
+            raise answer
+        return answer
 
-def test_a_hang_ends_at_the_deadline():
-    hung, left = isolated(peer("time.sleep(600)"), [1, 2], 0.3)
-    assert hung.endswith("out of time") and left.endswith("time")
+    def measure(run, n):
+        sides = SimpleNamespace(ours=None, variants=dict, peers=[*answers])
+        return gpu.against_libraries(lambda device: sides, run)
+
+    monkeypatch.setattr(gpu, "_workers", defaultdict(lambda: SimpleNamespace(call=call)))
+    return tabulate(replace(SUITES[suite], cases=grid(n=[0, 1]), measure=measure), DRY)
 
 
 @pytest.mark.parametrize(
-    ("one", "others", "met", "speedups"),
+    ("first", "others", "met", "speedups"),
     [
-        ("3.0", "5.0", "yes", [3, 3]),
-        ("1.5", "5.0", "**no**", [1.5, 1.5]),
-        ("3.0 / (case[0][1] - 1)", "5.0", "not measured", [None, 3]),
-        ("'has other gradients'", "5.0", "not measured", [None, None]),
-        ("os._exit(1)", "1.5", "**no**", [None, None]),
+        ([3.0, 3.0], 5.0, "yes", [3, 3]),
+        ([1.5, 1.5], 5.0, "**no**", [1.5, 1.5]),
+        ([WorkerError("exit status 9"), 3.0], 5.0, "not measured", [None, 3]),
+        (["has other gradients"] * 2, 5.0, "not measured", [None, None]),
+        ([WorkerError("exit status 1")] * 2, 1.5, "**no**", [None, None]),
+        # These two are not asked again.
+        ([TimeoutError("out of time"), 3.0], 5.0, "not measured", [None, None]),
+        ([WorkerError("ModuleNotFoundError: fla"), 3.0], 5.0, "not measured", [None, None]),
     ],
 )
-def test_a_target_is_met_only_against_every_peer(gpu, monkeypatch, one, others, met, speedups):
-    answers = dict.fromkeys(gpu.scans.PEERS, others) | {"HGRN chunk": one}
-    monkeypatch.setattr(gpu.bench, "peer_command", lambda bench, name: peer(answers[name]))
-    table = gpu.scans.scans(gpu.dry)
-    assert [target["met"] for target in table.targets] == [met]
-    assert [row["speed-up"] for row in table.rows] == speedups
-    assert ("HGRN chunk" in "".join(table.notes)) == (None in speedups)
+def test_a_target_is_met_only_against_every_peer(monkeypatch, first, others, met, speedups):
+    results = answered(monkeypatch, "scans", first, [others] * 2)
+    assert verdicts(results) == [met]
+    assert [row.get("speed-up") for row in results.rows] == speedups
+    assert ("first" in "".join(results.notes)) == (None in speedups)
 
 
-def test_a_target_is_not_met_when_cases_were_left_out(gpu):
-    table = gpu.scans.Table("", "")
-    for found in ([], [3], [1], [3, 4]):
-        gpu.bench.worst(table, "speed-up", 2, found, cases=2)
-    assert [each["met"] for each in table.targets] == [*["not measured"] * 2, "**no**", "yes"]
+@pytest.mark.parametrize(
+    ("suite", "answers", "met"),
+    [
+        ("blocks", [1.3, 2.0], "yes"),
+        ("blocks", [1.4, 1.4], "**no**"),
+        ("blocks", ["has other gradients", 9.0], "not measured"),
+        ("recurrences", [0.9, 1.9], "**no**"),
+        ("mamba", [1.0, 1.0], "yes"),
+    ],
+)
+def test_the_targets_of_linear_memories(monkeypatch, suite, answers, met):
+    assert verdicts(answered(monkeypatch, suite, answers, [99.0] * 2)) == [met]
+
+
+def test_a_target_is_not_met_when_cases_were_left_out():
+    results = tabulate(SUITES["scans"], DRY, seconds=-1)
+    assert verdicts(results) == ["not measured"] and "Out of time: 2 cases" in results.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("slower", "met"), [(2.0, ["yes", "yes"]), (1.5, ["**no**", "yes"]), (0.9, ["**no**"] * 2)]
+)
+def test_cudnn_is_to_be_beaten_by_more_in_narrow_layers(monkeypatch, slower, met):
+    monkeypatch.setattr(gpu, "race", lambda *_: {"stqla": 1.0, "cuDNN": slower})
+    run = replace(DRY, cells=["gru"], shapes=[Shape(2, 2, 128), Shape(2, 2, 256)])
+    assert verdicts(tabulate(SUITES["cudnn"], run)) == met
 
 
 def linear_scan(gates, inputs, time):
@@ -97,37 +108,11 @@ def linear_scan(gates, inputs, time):
         ("HGRN chunk", lambda x, g: (linear_scan(g.exp().detach(), x, 1), None), False),
     ],
 )
-def test_a_peer_is_timed_only_if_it_computes_the_cell(gpu, monkeypatch, name, function, agrees):
-    module, attribute, *_ = gpu.scans.PEERS[name]
-    monkeypatch.setattr(
-        gpu.scans, "import_module", {module: SimpleNamespace(**{attribute: function})}.get
-    )
-    answers = []
-    monkeypatch.setattr(
-        gpu.scans, "serve", lambda _, answer: answers.extend(map(answer, gpu.scans.SCANS))
-    )
-    gpu.scans.time_peer(name, gpu.dry, None)
-    assert answers == [1.0 if agrees else "has other gradients than stqla"] * 2
-
-
-@pytest.mark.parametrize(
-    ("suite", "answer", "met"),
-    [
-        ("blocks", "1.6", "yes"),
-        ("blocks", "1.4", "**no**"),
-        ("blocks", "9 if case[3] else 'has other gradients'", "not measured"),
-        ("recurrences", "1 + case[3] - 0.1", "**no**"),
-        ("mamba", "1.0", "yes"),
-    ],
-)
-def test_the_targets_of_linear_memories(gpu, monkeypatch, suite, answer, met):
-    monkeypatch.setattr(
-        gpu.memories, "memory_cases", lambda kind: [(kind, "GLA", 64, n) for n in (0, 1)]
-    )
-    monkeypatch.setattr(gpu.memories, "Contest", lambda *_: SimpleNamespace(ours=None))
-    monkeypatch.setattr(gpu.memories, "contest_work", lambda *_: None)
-    monkeypatch.setattr(gpu.bench, "peer_command", lambda bench, name: peer(answer))
-    assert [target["met"] for target in getattr(gpu.memories, suite)(gpu.dry).targets] == [met]
+def test_a_peer_is_timed_only_if_it_computes_the_cell(monkeypatch, name, function, agrees):
+    monkeypatch.setattr(gpu_scans, "imported", lambda path: function)
+    case = {"shape": Shape(4, 2, 32), "dtype": "float32"}
+    answer = gpu._time_peer(name, gpu_scans.ScanSides, DRY, case)
+    assert answer == (1.0 if agrees else "has other gradients than stqla")
 
 
 def stepped(q, writes, gates):
@@ -168,30 +153,19 @@ def low_rank(r, w, k, v, a, b, scale):
 
 
 @pytest.mark.slow
-def test_each_recurrence_is_what_its_peer_documents(gpu, monkeypatch):
-    memories, answers = gpu.memories, []
+@pytest.mark.parametrize("cell", gpu_memories.RECURRENCES)
+def test_each_recurrence_is_what_its_peer_documents(monkeypatch, cell):
     peers = {"gla": gated, "simple_gla": gated, "rwkv7": low_rank}
-    monkeypatch.setattr(memories, "_imported", lambda path: peers.get(path.split(".")[2], delta))
-    each = [("recurrence", name, 16, 4) for name in memories.RECURRENCES]
-    monkeypatch.setattr(memories, "serve", lambda _, answer: answers.extend(map(answer, each)))
-    memories.time_peer(gpu.dry, None)
-    assert answers == [1.0] * 7
+    monkeypatch.setattr(gpu_memories, "imported", lambda path: peers.get(path.split(".")[2], delta))
+    sides = gpu_memories.RecurrenceSides("cpu", 16, cell, SMALL)
+    assert sides.theirs(*sides.peers)
 
 
 @pytest.mark.slow
-def test_each_whole_layer_runs(gpu):
-    for name in gpu.memories.LAYERS:
-        contest = gpu.memories.Contest(("layer", name, 16, 4), "cpu", dry=True)
-        assert all(g.isfinite().all() for g in gpu.memories.contest_work(contest, contest.ours)())
-
-
-@pytest.mark.parametrize(
-    ("slower", "met"), [(2.0, ["yes", "yes"]), (1.5, ["**no**", "yes"]), (0.9, ["**no**"] * 2)]
-)
-def test_cudnn_is_to_be_beaten_by_more_in_narrow_layers(gpu, monkeypatch, slower, met):
-    monkeypatch.setattr(gpu.loops, "CUDNN_CASES", [("gru", n, "float32", 2) for n in (128, 256)])
-    monkeypatch.setattr(gpu.bench.Bench, "race", lambda *_: {"stqla": 1.0, "cuDNN": slower})
-    assert [target["met"] for target in gpu.loops.cudnn(gpu.dry).targets] == met
+@pytest.mark.parametrize("model", gpu_memories.LAYERS)
+def test_each_whole_layer_runs(model):
+    slopes = gpu_memories.LayerSides("cpu", 16, model, SMALL).ours()
+    assert all(slope.isfinite().all() for slope in slopes)
 
 
 def documented_slstm(gates, matrices, biases, function, backend):
@@ -206,17 +180,14 @@ def documented_slstm(gates, matrices, biases, function, backend):
 
 
 @pytest.mark.slow
-def test_the_slstm_is_what_flashrnn_documents(gpu, monkeypatch):
-    answers, cases = [], [(64, 2), (128, 2)]
-    monkeypatch.setitem(sys.modules, "flashrnn", SimpleNamespace(flashrnn=documented_slstm))
-    monkeypatch.setattr(gpu.loops, "serve", lambda _, answer: answers.extend(map(answer, cases)))
-    for name in gpu.loops.PEERS:
-        gpu.loops.time_peer(name, gpu.dry, None)
-    assert answers == [*[1.0] * 5, float("inf")]
+@pytest.mark.parametrize("head, back_ends", [(64, 3), (128, 2)])
+def test_the_slstm_is_what_flashrnn_documents(monkeypatch, head, back_ends):
+    monkeypatch.setattr(gpu_slstm, "imported", lambda path: documented_slstm)
+    sides = gpu_slstm.SLSTMSides("cpu", head, Shape(4, 2, 2 * head))
+    assert len(sides.peers) == back_ends and all(map(sides.theirs, sides.peers))
 
 
 @pytest.mark.slow
-def test_each_pytorch_loop_is_its_cell(gpu, monkeypatch):
-    monkeypatch.setattr(gpu.loops, "INVENTED_CASES", [(name, 8) for name in gpu.loops.LOOPS])
-    table = gpu.loops.invented(gpu.dry)
-    assert [row["speed-up"] for row in table.rows] == [1.0, 1.0] and not table.notes
+@pytest.mark.parametrize("cell", ["lnlstm", "mut1"])
+def test_each_pytorch_loop_is_its_cell(cell):
+    assert gpu.invented(DRY, cell, Shape(4, 2, 8))["speed-up"] == 1.0
