@@ -41,7 +41,7 @@ def subject(name, width, **options):
 
 
 def check(subject, dtype, device, steps=53, batch=2):
-    """Both schedules and both directions, and then chunks as well."""
-    for split, chunk, reverse in [(False, None, False), (True, None, True), (True, 32, False)]:
-        with forcing(split, chunk):
+    """Both schedules and both directions, and then several windows."""
+    for split, window, reverse in [(False, None, False), (True, None, True), (True, 32, False)]:
+        with forcing(split, window):
             compare(subject, steps, batch, dtype, reverse, device=device)

@@ -6,7 +6,7 @@ import stqla
 from stqla import compiler
 from stqla.compiler import Task
 from stqla.targets.cuda import target
-from stqla.targets.cuda.driver import Dense
+from stqla.targets.cuda.jobs import LoopJob
 from tests.cuda import cases
 from tests.kernels.harness import Subject
 
@@ -58,4 +58,4 @@ def codes(subject, dtype=torch.float32):
     program = subject.variant(dtype).program
     tasks = Task(save=True), Task(False, *program.differentiable)
     jobs = (job for task in tasks for job in compiler.build(program, target, task).code.jobs)
-    return [job.code for job in jobs if isinstance(job, Dense)]
+    return [job.code for job in jobs if isinstance(job, LoopJob)]

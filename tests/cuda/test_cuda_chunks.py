@@ -12,8 +12,8 @@ import torch
 import stqla
 from stqla.runtime.cuda import forcing
 from stqla.targets.triton import jit
-from stqla.targets.triton.launcher import TritonKernels
-from stqla.targets.triton.runner import Runner
+from stqla.targets.triton.launcher import ChunkKernels
+from stqla.targets.triton.runner import MemoryRunner
 from tests.cuda.cases import DTYPES
 from tests.cuda.interpreter import interpreting, kernels_run
 from tests.cuda.memories import AWKWARD, STRUCTURES, both, inputs, memory, worst_error
@@ -34,18 +34,18 @@ def launched(device, request):
 @pytest.fixture
 def alarms(launched):
     """The rows that each run of chunks left to the steps, which would hide any fault of theirs."""
-    found, run = [], Runner.run
+    found, run = [], MemoryRunner.run
 
     def noted(self, places, call, way):
         run(self, places, call, way)
         found.append(call.alarms.nonzero().flatten().tolist())
 
-    with patch.object(Runner, "run", noted):
+    with patch.object(MemoryRunner, "run", noted):
         yield found
 
 
-def agree(subject, given, way, device, dtype=F32, reverse=False, chunk=None):
-    with forcing(memories=way, chunk=chunk):
+def agree(subject, given, way, device, dtype=F32, reverse=False, window=None):
+    with forcing(memories=way, window=window):
         return worst_error(both(subject, given, reverse, device)) <= TOLERANCE[dtype]
 
 
@@ -190,13 +190,13 @@ def test_a_module_with_no_state_and_its_batch_first(device, alarms):
 @pytest.mark.parametrize("name", ["kda", "deltaproduct"])
 def test_lean_kernels_are_right(device, alarms, name):
     """The interpreter never spills, and so would take only the first."""
-    subject, fitted = memory(name, 20, 40, heads=1), TritonKernels.fitted
+    subject, fitted = memory(name, 20, 40, heads=1), ChunkKernels.fitted
 
-    def leanest(kernels, cuts, flavour):
+    def leanest(kernels, cuts, build):
         lean = [cut for cut in cuts if "given >> 1" in cut.text or "disable_licm" in cut.text]
-        return fitted(kernels, (lean or cuts)[-1:], flavour)
+        return fitted(kernels, (lean or cuts)[-1:], build)
 
-    with patch.object(TritonKernels, "fitted", leanest):
+    with patch.object(ChunkKernels, "fitted", leanest):
         assert agree(subject, inputs(subject, 20, 1, F32), "triton", device)
     assert alarms == [[], []]
 

@@ -10,8 +10,8 @@ import torch
 import stqla
 from stqla.targets.cuda import library, nvrtc
 from stqla.targets.cuda.device import Device
-from stqla.targets.cuda.driver import Launches
-from stqla.targets.cuda.grid import Forced, choose_chunk, choose_grid
+from stqla.targets.cuda.grid import Forced, choose_grid, choose_window
+from stqla.targets.cuda.jobs import SweepJob
 from stqla.targets.cuda.script import Launch, Script
 from tests.cuda.cases import subject
 from tests.cuda.driver import ILLEGAL_ADDRESS
@@ -163,14 +163,14 @@ def test_a_dense_step_is_one_product_and_one_launch_forward(driver, products, na
 @pytest.mark.parametrize("split", [None, False, True])
 @pytest.mark.parametrize(("steps", "batch"), [(1, 1), (2**33, 1), (17, 2**30), (65_537, 70_000)])
 def test_grids_cover_any_shape_within_the_limits(steps, batch, split):
-    for kernels in (Launches(None, 1), Launches(None, 3, 2), Launches(None, 3, 0, ((None, None),))):
+    for kernels in (SweepJob(None, 1), SweepJob(None, 3, 2), SweepJob(None, 3, 0, ((None, None),))):
         blocks, segments, threads, span, _ = choose_grid(kernels, steps, batch, 132, Forced(split))
         assert blocks < 2**31 and segments < 2**16 and span % 16 == 0
         assert (blocks - 1) * threads < kernels.tasks * batch * 32 <= blocks * threads
         assert (segments - 1) * span < steps <= segments * span
 
 
-def test_one_chunk_unless_scratch_memory_would_be_excessive():
-    assert choose_chunk(512, 256, 8000, 80 << 30, Forced()) == 512
-    chunk = choose_chunk(65_536, 256, 8000, 80 << 30, Forced())
-    assert chunk % 16 == 0 and 4 << 30 < chunk * 256 * 8000 < 6 << 30
+def test_one_window_unless_scratch_memory_would_be_excessive():
+    assert choose_window(512, 256, 8000, 80 << 30, Forced()) == 512
+    window = choose_window(65_536, 256, 8000, 80 << 30, Forced())
+    assert window % 16 == 0 and 4 << 30 < window * 256 * 8000 < 6 << 30

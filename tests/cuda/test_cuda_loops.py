@@ -47,9 +47,9 @@ def launched(device, request):
     yield from kernels_run(device, request, ordered=True)
 
 
-def agree(subject, ways, device, dtype=F32, steps=4, batch=2, chunk=None, **options):
+def agree(subject, ways, device, dtype=F32, steps=4, batch=2, window=None, **options):
     for way in ways:
-        with forcing(loops=way, chunk=chunk):
+        with forcing(loops=way, window=window):
             compare(subject, steps, batch, dtype, device=device, **options)
 
 
@@ -87,7 +87,7 @@ def test_the_kernels_that_stand_in_for_those_that_spill(driver):
 @slow
 @pytest.mark.parametrize("name", ["gru", "delay lines"])
 def test_a_window_at_a_time(device, launched, name):
-    agree(loop(name, 12, lengths=True), WAYS, device, steps=17, chunk=16)
+    agree(loop(name, 12, lengths=True), WAYS, device, steps=17, window=16)
 
 
 @slow

@@ -91,7 +91,7 @@ def test_more_fields_than_an_argument_holds(device):
     names = [f"x{i}" for i in range(90)]
     ports = ", ".join(f"{name}: scalar" for name in names)
     cell = stqla.parse(f"cell C({ports}) -> h: scalar\n h = 0.5 * h[t-1] + {' - '.join(names)}")
-    with forcing(chunk=16):
+    with forcing(window=16):
         compare(Subject(cell, 1, 1), 20, 2, F32, device=device)
 
 

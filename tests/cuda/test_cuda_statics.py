@@ -9,12 +9,12 @@ from tests.nn.test_module_statics import build, by_rows, data
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chunk", [None, 32])
-def test_a_dense_loop(device, chunk):
+@pytest.mark.parametrize("window", [None, 32])
+def test_a_dense_loop(device, window):
     rnn, xs, lengths = build(), data(time=70), [70, 0, 33]
     exact = build()
     exact.load_state_dict(rnn.state_dict())
-    with forcing(chunk=chunk):
+    with forcing(window=window):
         (h, _), _ = rnn.to(device)([x.to(device) for x in xs], lengths=lengths)
         found = h.cpu(), torch.autograd.grad(h.sin().sum(), xs)
     h = by_rows(exact.l0, xs, lengths)[0]

@@ -12,10 +12,11 @@ from stqla import compiler
 from stqla.compiler import Task
 from stqla.schedule.plan import unlooped
 from stqla.targets.cuda import device, target
-from stqla.targets.cuda.dense.launcher import Build, LoopKernels
-from stqla.targets.cuda.driver import Twinned
+from stqla.targets.cuda.dense.builds import Build, LoopKernels
+from stqla.targets.cuda.jobs import MemoryJob
 from stqla.targets.triton import jit
-from stqla.targets.triton.launcher import DeviceLimits, Flavour, TritonKernels
+from stqla.targets.triton.jit import DeviceLimits
+from stqla.targets.triton.launcher import ChunkBuild, ChunkKernels
 from tests.cuda import loops
 from tests.cuda.driver import SCRATCH_PARAMETERS
 from tests.cuda.interpreter import require_triton
@@ -35,7 +36,7 @@ def codes(subject, dtype=torch.float32):
     program = subject.variant(dtype).program
     tasks = Task(save=True), Task(False, *program.differentiable)
     jobs = (job for task in tasks for job in compiler.build(program, target, task).code.jobs)
-    return [job.chunks for job in jobs if isinstance(job, Twinned)]
+    return [job.chunks for job in jobs if isinstance(job, MemoryJob)]
 
 
 def compiled(subject, dtype, limits):
@@ -44,11 +45,11 @@ def compiled(subject, dtype, limits):
     found = codes(subject, dtype)
     assert len(found) == 2
     for work, source, half in found:
-        kernels = TritonKernels(work, source, limits, half)
-        flavour = Flavour("tf32" if half else "tf32x3", kernels.has_vectors)
+        kernels = ChunkKernels(work, source, limits, half)
+        build = ChunkBuild("tf32" if half else "tf32x3", kernels.has_vectors)
         for cuts in source.kernels:
-            kernel, result = kernels.fitted(cuts, flavour)
-            yield kernel.text, result
+            fitted = kernels.fitted(cuts, build)
+            yield fitted.kernel.text, fitted.compiled
 
 
 def inspected(kernel, option, folder):
@@ -138,9 +139,10 @@ def test_dense_loops_fit_use_tensor_cores_and_do_not_spill(
     )
     for code in loops.codes(subject, (DTYPES | {"f16": torch.float16})[dtype]):
         kernels = LoopKernels(code, limits, 132)
-        tile, *_ = kernels.choices(batch, precision, None)
+        tile, *_ = kernels.tiles(batch, precision, None)
         assert (tile is None) == is_whole
-        for _, source, kernel in unlooped([kernels.built(Build(tile, precision, True))]):
+        for fitted in unlooped([kernels.built(Build(tile, precision, True))]):
+            source, kernel = fitted.kernel, fitted.compiled
             assert kernel.metadata.shared <= limits.shared_bytes
             (stack,) = re.findall(r" STACK:(\d+)", inspected(kernel, "-res-usage", tmp_path))
             # A sine may keep an array there, for large angles.

@@ -1,4 +1,4 @@
-"""Lays a plan's buffers out for a library of matrix products, which likes few and large ones.
+"""Lays a plan's buffers out so that its matrix products can be few and large.
 
 All buffers of a role become columns of one table: `Ref.slot` is then a byte within its rows, and
 `Ref.pitch` the length of a row. Buffers that one product could read or write together are put
@@ -6,25 +6,15 @@ side by side.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
 from stqla.schedule.memory import CACHE_LINE, aligned
-from stqla.schedule.plan import (
-    Carried,
-    Chunks,
-    Gradients,
-    Loop,
-    Pass,
-    Plan,
-    Product,
-    Products,
-    Sweep,
-)
+from stqla.schedule.plan import Gradients, Loop, Pass, Plan, Product, Products
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
-from stqla.step.value import Value
+from stqla.targets.cuda.passes import moved, places_in
 
 MOVABLE = (Role.SCRATCH, Role.RING, Role.TOTAL)
 
@@ -32,18 +22,17 @@ MOVABLE = (Role.SCRATCH, Role.RING, Role.TOTAL)
 def arrange(plan: Plan) -> Plan:
     # Both directions must lay out the saved values alike, so no pass has a say in that.
     saved = [[ref.buffer] for ref in plan.saved.values()]
-    rows = _orders([*_saved_neighbours(plan), *_neighbours(plan.passes), *saved])
-    placed = {ref for row in rows for ref in row}
-
+    runs = _runs([*_saved_neighbours(plan), *_neighbours(plan.passes), *saved])
+    placed = {ref for run in runs for ref in run}
     movable = (ref.buffer for ref in places_in(plan.passes) if ref.role in MOVABLE)
-    rows += ([ref] for ref in dict.fromkeys(movable) if ref not in placed)
+    runs += ([ref] for ref in dict.fromkeys(movable) if ref not in placed)
     footprint = plan.signature.footprint
     row_bytes = footprint.row_bytes | dict.fromkeys((Role.SAVED, *MOVABLE), 0)
     slots = {}
-    # The narrow ones go last, where they cannot push the others off their cache lines.
-    for row in sorted(rows, key=lambda row: sum(r.row_bytes for r in row) % (2 * CACHE_LINE) > 0):
-        role = row[0].role
-        for ref in row:
+    # Runs of odd widths go last, where they cannot push the others off their cache lines.
+    for run in sorted(runs, key=lambda run: sum(r.row_bytes for r in run) % (2 * CACHE_LINE) > 0):
+        role = run[0].role
+        for ref in run:
             slots[ref] = row_bytes[role]
             row_bytes[role] += ref.row_bytes
         row_bytes[role] = aligned(row_bytes[role])
@@ -58,21 +47,15 @@ def arrange(plan: Plan) -> Plan:
     return replace(
         plan,
         signature=plan.signature._replace(footprint=footprint._replace(row_bytes=row_bytes)),
-        passes=_moved(plan.passes, move),
-        drains=_moved(plan.drains, move),
+        passes=moved(plan.passes, move),
+        drains=moved(plan.drains, move),
         sums={move(rows): total for rows, total in plan.sums.items()},
     )
 
 
-def places_in(passes: list[Pass]) -> list[Ref]:
-    """All that they read or write, but for their matrices."""
-    found: list[Ref] = []
-    _moved(passes, lambda ref: found.append(ref) or ref)  # type: ignore[func-returns-value]
-    return found
-
-
 def siblings(products: list[Product]) -> list[list[list[Product]]]:
-    """Tables of products, each with one result for each row and one operand for each column."""
+    """Sorts products into tables that could each be a single product. The products in a row of a
+    table share their result, and every row reads the same operands."""
     rows: dict[tuple, list[Product]] = defaultdict(list)
     earlier: dict[tuple, Iterator[int]] = defaultdict(count)
     for p in products:
@@ -104,7 +87,7 @@ def _neighbours(passes: list[Pass]) -> Iterator[list[Ref]]:
                     yield from ([r.buffer for r in refs if r.role is role] for role in MOVABLE)
 
 
-def _orders(neighbours: list[list[Ref]]) -> list[list[Ref]]:
+def _runs(neighbours: list[list[Ref]]) -> list[list[Ref]]:
     """Runs of buffers that keep each list together, as far as the earlier lists allow."""
     runs: list[list[Ref]] = []
     run_of: dict[Ref, list[Ref]] = {}
@@ -117,40 +100,3 @@ def _orders(neighbours: list[list[Ref]]) -> list[list[Ref]]:
         run[position:position] = new
         run_of |= dict.fromkeys(new, run)
     return runs
-
-
-def _moved(passes: list, move: Callable[[Ref], Ref]) -> list:
-    """Copies of the passes, with each place in memory moved."""
-
-    def carried(states: dict[Value, Carried]) -> dict[Value, Carried]:
-        return {
-            past: replace(state, checkpoint=state.checkpoint and move(state.checkpoint))
-            for past, state in states.items()
-        }
-
-    def one(each: Pass) -> Pass:
-        if isinstance(each, Loop):
-            return Loop(*(_moved(part, move) for part in (each.enter, each.body, each.leave)))
-        if isinstance(each, Chunks):
-            return replace(
-                each,
-                inputs=[*map(move, each.inputs)],
-                outputs=[ref and move(ref) for ref in each.outputs],
-                seeds=[ref and move(ref) for ref in each.seeds],
-                gradients=[ref and move(ref) for ref in each.gradients],
-                checkpoint=each.checkpoint and move(each.checkpoint),
-                twin=_moved(each.twin, move),
-            )
-        if isinstance(each, Sweep):
-            return replace(
-                each,
-                loads={value: move(ref) for value, ref in each.loads.items()},
-                stores=[(value, move(ref)) for value, ref in each.stores],
-                totals=[(value, move(ref)) for value, ref in each.totals],
-                states=carried(each.states),
-                replays=carried(each.replays),
-            )
-        moved = [replace(p, result=move(p.result), operand=move(p.operand)) for p in each.each]
-        return type(each)(moved)
-
-    return [one(each) for each in passes]

@@ -17,9 +17,10 @@ from stqla.targets.cuda import nvrtc
 from stqla.targets.cuda.frame import WARP
 from stqla.targets.internals import current_stream
 
-LEGACY_STREAM = 1  # PyTorch's default stream is 0, which a driver can be set to read otherwise
+# PyTorch calls its default stream 0, which the driver may take for each thread's own default.
+LEGACY_STREAM = 1
 NATIVE_CALLS = ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel")
-NATIVE_VERSION = 4000  # of CUDA, since when those have had the parameters that they have now
+NATIVE_VERSION = 4000  # Those calls have had their present parameters since CUDA 4.0.
 ISSUE = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 3
 )
@@ -31,7 +32,7 @@ class Function(NamedTuple):
     handle: int
     threads: int = WARP
     shared_bytes: int = 0  # beyond what it declares
-    parameters: int = 0  # Those that a launch leaves out are 0.
+    parameters: int = 0  # A launch that has fewer arguments than this is padded with zeros.
 
 
 class Device:
@@ -74,8 +75,8 @@ class Device:
         return found
 
     def load_triton(self, compiled: Any) -> Function:
-        """Triton's own launcher needs a C compiler and a return to Python for each launch, and it
-        may unload a kernel that a graph still uses."""
+        """Loads a kernel that Triton has compiled. Triton's own launcher needs a C compiler and a
+        return to Python for each launch, and may unload a kernel that a graph still uses."""
         name, needs = compiled.name, compiled.metadata
         # Triton adds parameters for working memory, which none of our kernels needs.
         if needs.global_scratch_size or needs.profile_scratch_size:
@@ -125,7 +126,7 @@ class Device:
 
 @cache
 def _issuer(*addresses: int) -> MachineCode:
-    """The native loop, linked to the driver's functions at these addresses."""
+    """The native loop of issue.template, linked to the driver's functions at these addresses."""
     text = Path(__file__).with_name("issue.template").read_text(encoding="utf-8")
     image = cached(f"issue {host_key()}", lambda: compile_module(text, level=2))
     return MachineCode([image], ["issue"], dict(zip(NATIVE_CALLS, addresses, strict=True)))

@@ -30,7 +30,8 @@ template <class T, class Real, int ROWS, int HEIGHT> struct Sums {
     entry = warp_number() % HEIGHT, first = warp_number() / HEIGHT * ROWS;
   }
 
-  // A matrix takes WIDTH operands from LEFT to TALL results from TOP, and has these strides.
+  // Adds the product of one matrix. It has TALL rows, which give the results from TOP on, and WIDTH
+  // columns, which take the operands from LEFT on. ALONG and DOWN are its strides.
   template <int TOP, int TALL, int LEFT, int WIDTH, Int ALONG, Int DOWN>
   __device__ __forceinline__ void add(Int matrix) {
     if (entry < TOP || entry >= TOP + TALL || first >= batch) return;

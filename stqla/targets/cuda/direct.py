@@ -1,7 +1,7 @@
 """Kernels for products and sums that take less time to run than PyTorch takes to launch its own.
 
 A merged product reads each of its matrices where it lies. Packing them would take longer than one
-step's products do, and cannot be done once for all, since an optimiser may change them unseen.
+step's products do, and the packed copy cannot be kept, since an optimiser may change them unseen.
 """
 
 from math import prod
@@ -17,13 +17,14 @@ from stqla.targets.cuda.views import View, Views
 TEMPLATES = PRELUDE + Path(__file__).with_name("direct.cuh").read_text(encoding="utf-8")
 TYPES = {dtype: name for name, dtype in DTYPES.items()}
 ROWS = 4  # of the batch, which a warp takes together in a product
-FEW_ROWS = 8  # for which reading the weights is all that takes time
-# Each of these takes about as long as a call to PyTorch.
-SMALL_PRODUCT, SMALL_SUM, SHORT_SUM = 1 << 25, 1 << 19, 1 << 12  # terms in all, and in one sum
+FEW_ROWS = 8  # With so few rows, only reading the weights takes time, whatever their size.
+# The work that takes about as long as a call to PyTorch.
+SMALL_PRODUCT = 1 << 25  # multiplications
+SMALL_SUM, SHORT_SUM = 1 << 19, 1 << 12  # terms in all the columns, and in one
 
 
 def product(job: Merged, views: Views) -> Launch | None:
-    """One step's, if it is small and plain."""
+    """The product of a single step, unless it is large or has blocks or repeats."""
     p, batch = job.product, views.batch
     is_small = batch <= FEW_ROWS or batch * p.height * p.width <= SMALL_PRODUCT
     if not is_small or p.blocks * p.repeats > 1 or sum(map(len, job.tiles)) > MAX_FIELDS // 2:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window
 from stqla.codegen.kernel import Array, Kernel, Operand, Reg
+from stqla.primitives import Rule
 from stqla.schedule.plan import Hardware, Plan
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, Role
@@ -16,20 +17,20 @@ from stqla.schedule.signature import BYTES, DESCRIBED_BY, KEPT_PARTS, WORKING, R
 WARP = 32
 QUAD = 4  # entries of shared memory that a thread can move in one access
 TABLES = (*KEPT_PARTS, *WORKING, Role.SEGMENT)
-TIMED = (Role.SAVED, Role.SCRATCH)  # These follow the caller's order of steps, as products do.
+TIMED = (Role.SAVED, Role.SCRATCH)  # These hold their steps in the caller's order, even in reverse.
 
-# The steps of this launch, and of each of its segments.
+# The range of steps that this launch takes, and the length of each of its segments.
 START, STOP, SPAN = map(Field, ("start", "stop", "span"))
-BEGIN, END = Field("begin"), Field("end")  # of the chunk, which has states of its own
+BEGIN, END = Field("begin"), Field("end")  # of the window, which has initial and final states
 AHEAD = Field("ahead")  # how many steps early a sweep asks the cache for its loads, if at all
 DIRECTION = Field("direction")  # of steps in memory: 1 or -1
 # The address of the packed matrices, of the arrays that are too large for a thread, and of the
 # fields that are too many for an argument.
 PACKED_AT, HEAP_AT, FIELDS_AT = map(Field, ("packed", "heap", "fields"))
-# The twin of a chunked loop takes the rows whose alarms are not 0, or else if told to, all.
+# The twin of a linear memory takes the rows whose alarms are not 0, or all if `ALL_ROWS` is set.
 ALARMS_AT, ALL_ROWS = Field("alarms"), Field("all rows")
 TABLE_AT = {role: Field(role.name.lower()) for role in TABLES}  # at step 0
-SHARED_HEADER = (  # All the launches of a chunk agree on these.
+SHARED_HEADER = (  # All the launches of a window agree on these.
     *(BEGIN, END, STEPS, BATCH, REVERSE, DIRECTION),
     *(PACKED_AT, HEAP_AT, FIELDS_AT, ALARMS_AT, ALL_ROWS, *TABLE_AT.values()),
 )
@@ -52,35 +53,32 @@ class WarpKernel(Kernel):
     fence()      no load before it is made after it, nor any use of shared memory
     exchange(x, n)                  the x of the thread whose position differs in the bit n
     groups_add(x), groups_max(x)    across the groups of a warp that has fewer lanes than threads
-    quick_sigmoid(x)
+    quick_sigmoid(x)                from the hardware's approximate exponential and reciprocal
+    exact_div(a, b), exact_sqrt(x)  correctly rounded, which `div` and `sqrt` in float32 are not
     """
 
-    arithmetic = Kernel.arithmetic | {"quick_sigmoid"}
-    other_operations = Kernel.other_operations | {
-        *(
-            "field",
-            "warp",
-            "segment",
-            "thread",
-            "opaque",
-            "short",
-            "pinned",
-            "fence",
-            "exchange",
-            "groups_add",
-            "groups_max",
-        )
-    }
+    arithmetic = Kernel.arithmetic | {"quick_sigmoid", "exact_div", "exact_sqrt"}
+    other_operations = Kernel.other_operations.union(
+        ["field", "warp", "segment", "thread", "opaque", "short", "pinned"],
+        ["fence", "exchange", "groups_add", "groups_max"],
+    )
 
     def __init__(self, name: str, hardware: Hardware, lanes: int, fields: int) -> None:
-        # In half precision, the memory is fast enough for the exact one to be what takes the time.
-        quick = {"sigmoid": lambda k, x: k.quick_sigmoid(x)} if hardware.half else None
-        super().__init__(name, hardware.real, lanes, quick)
+        rules: dict[str, Rule] = {}
+        if hardware.half:  # There is so little to load that an exact sigmoid would be the limit.
+            rules["sigmoid"] = lambda k, x: k.quick_sigmoid(x)
+        if hardware.exact_division:
+            rules |= {
+                "div": lambda k, a, b: k.exact_div(a, b),
+                "sqrt": lambda k, x: k.exact_sqrt(x),
+            }
+        super().__init__(name, hardware.real, lanes, rules)
         self.fields, self.heap_field = min(fields, MAX_FIELDS), HEADER.index(HEAP_AT)
-        self.width, self.groups = max(lanes // WARP, 1), max(WARP // lanes, 1)
+        self.width = max(lanes // WARP, 1)  # the lanes of a vector that one thread holds
+        self.groups = max(WARP // lanes, 1)  # the copies of a vector that one warp holds
         self.threads_differ = self.groups > 1  # If so, each stores its own scalars.
         self.shared: list[Array] = []  # A kernel that has any runs in blocks of one warp.
-        self._sums: dict[Reg, list[Reg]] = {}
+        self._sums: dict[Reg, list[Reg]] = {}  # the terms of each sum of integers
         self._thread: Reg | None = None
 
     def thread(self) -> Reg:
@@ -89,13 +87,16 @@ class WarpKernel(Kernel):
         return self._thread
 
     def shared_array(self, size: int, vector: bool = False) -> Array:
-        """One that all the warp's threads see. `vector` says how its elements are read."""
+        """An array that all the warp's threads see. `vector` says how its elements are read."""
         self.shared.append(self.array(size, vector=vector))
         return self.shared[-1]
 
     def has_room(self, size: int) -> bool:
         """Whether shared memory can take that many more elements."""
         return (size + sum(each.size for each in self.shared)) * BYTES[self.real] <= SHARED_BYTES
+
+    def fence(self) -> None:
+        self.do("fence", [])
 
     def exchange(self, x: Reg, bit: int) -> Reg:
         return self.emit("exchange", [x, self.integer(bit)], "real", x.vector)
@@ -115,7 +116,7 @@ class WarpKernel(Kernel):
     def after_loads(self, step: Reg) -> AbstractContextManager[None]:
         """A branch that is always taken. It keeps the compiler from starting on the arithmetic,
         and so from waiting for the first load, before it has issued the last."""
-        self.do("fence", [])
+        self.fence()
         return self.when(self.ge(self.opaque(step), 0))
 
     def apply(self, op: str, *operands: Operand) -> Reg:
@@ -135,7 +136,7 @@ class WarpFrame(Frame):
         super().__init__(k, plan)
         self._slots = slots
         self.warp = k.emit("warp", [], "int", False)
-        # None in a kernel that has a step for each segment.
+        # The scan sets this to None, since it takes one step for each segment.
         self.segment: Reg | None = k.emit("segment", [], "int", False)
 
     def fetch(self, field: Field) -> Reg:
@@ -160,7 +161,8 @@ class WarpFrame(Frame):
         return self[TABLE_AT[ref.role]] + ref.start
 
     def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
-        # Otherwise the offset of each unrolled step is worked out once, and takes two registers.
+        # If it saw through the step, the compiler would hoist the offset of each unrolled step out
+        # of the loop, where each would take two registers.
         step = self.k.opaque(step)
         if ref.role in DESCRIBED_BY:
             stride, size = (elements * BYTES[ref.dtype] for elements in self.given_strides(ref))

@@ -1,35 +1,40 @@
-"""Chooses how a call is cut up in time, from its shape and the device."""
+"""Chooses how a call is cut up in time, from its shape and the device.
+
+A call runs as one *window* of time, or as several in turn if its scratch memory would be too large.
+Within a window, a sweep may be split into *segments*, which run side by side.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import isqrt
 from typing import Literal, NamedTuple, get_args
 
-from stqla.targets.cuda.driver import Launches
 from stqla.targets.cuda.frame import WARP
+from stqla.targets.cuda.jobs import SweepJob
 from stqla.targets.cuda.printer import MAX_THREADS
 from stqla.targets.cuda.warp import MAX_DEPTH
 
-UNIT = MAX_DEPTH  # Segments and chunks are multiples of this, and so of every interval.
+UNIT = MAX_DEPTH  # Segments and windows are multiples of this, and so of every interval.
 MAX_SEGMENTS = 65_535  # the limit of a grid's second dimension
 # Warps for each multiprocessor. With `STARVED` of them, their loads in flight keep memory about
 # half busy, which is where a second pass over it starts to pay. `ENOUGH` keep it busy without
 # prefetching, and `PLENTY` also leave little idle as the last ones finish.
 STARVED, ENOUGH, PLENTY = 3, 12, 32
-SHORT = 256  # steps that take no longer than two more launches
+SHORT = 256  # A sweep of this many steps takes no longer than the two further launches of a split.
+FORCED_SEGMENTS = 4  # at least, if a split is forced and the window is long enough
+LEADS_PER_SEGMENT = 4  # A segment is at least this many times as long as the lead that it repeats.
 SCRATCH_SHARE = 16  # Scratch memory is at most about this fraction of the device's.
-MAX_ROWS = 1 << 30  # in a matrix product
-FEW_STEPS = 16  # that a linear memory takes one by one in less time than a chunk's launches
+MAX_ROWS = 1 << 30  # in a matrix product, since cuBLAS counts them in 32 bits
 
-Way = Literal["steps", "batched", "triton"]
-LoopWay = Literal["plain", "steps", "whole"]
+MemoryRoute = Literal["steps", "batched", "triton"]
+LoopRoute = Literal["plain", "steps", "whole"]
 
 
 class Forced(NamedTuple):
     split: bool | None = None  # whether to split every sweep in time that can be, or none
-    chunk: int | None = None  # steps; rounded up to a multiple of UNIT
-    memories: Way | None = None  # how to run every linear memory that has a chunked form
-    loops: LoopWay | None = None  # how to run every dense loop that Triton's kernels take
+    window: int | None = None  # the steps in each window, which are rounded up to whole units
+    memories: MemoryRoute | None = None  # how to run every linear memory that has a chunked form
+    loops: LoopRoute | None = None  # how to run every dense loop that Triton's kernels take
 
 
 forced = Forced()
@@ -38,16 +43,18 @@ forced = Forced()
 @contextmanager
 def forcing(
     split: bool | None = None,
-    chunk: int | None = None,
-    memories: Way | None = None,
-    loops: LoopWay | None = None,
+    window: int | None = None,
+    memories: MemoryRoute | None = None,
+    loops: LoopRoute | None = None,
 ) -> Iterator[None]:
-    """Overrides the choices in every thread, since backward runs in one of its own."""
+    """Overrides the choices. It holds in every thread, since backward runs in one of its own."""
     global forced
-    for name, way, ways in ("memories", memories, Way), ("loops", loops, LoopWay):
-        if way not in (None, *get_args(ways)):
-            raise ValueError(f"expected `{name}` to be one of {get_args(ways)}, but got {way!r}")
-    before, forced = forced, Forced(split, chunk, memories, loops)
+    for name, route, routes in ("memories", memories, MemoryRoute), ("loops", loops, LoopRoute):
+        if route not in (None, *get_args(routes)):
+            raise ValueError(
+                f"expected `{name}` to be one of {get_args(routes)}, but got {route!r}"
+            )
+    before, forced = forced, Forced(split, window, memories, loops)
     try:
         yield
     finally:
@@ -62,24 +69,24 @@ class Grid(NamedTuple):
     ahead: int  # steps by which prefetches lead loads, or 0 for none
 
 
-def choose_chunk(
+def choose_window(
     steps: int, batch: int, row_bytes: int, memory: int, forced: Forced, unit: int = UNIT
 ) -> int:
     rows = min(memory // SCRATCH_SHARE // max(row_bytes, 1), MAX_ROWS)
-    return min(steps, _units(forced.chunk or rows // batch, unit))
+    return min(steps, _round_up(forced.window or rows // batch, unit))
 
 
-def choose_grid(job: Launches, steps: int, batch: int, processors: int, forced: Forced) -> Grid:
+def choose_grid(job: SweepJob, steps: int, batch: int, processors: int, forced: Forced) -> Grid:
     warps, wanted = job.tasks * batch, 1
     if job.lead is not None and forced.split is not False:
-        wanted = max(-(-PLENTY * processors // warps), 4 if forced.split else 1)
+        wanted = max(-(-PLENTY * processors // warps), FORCED_SEGMENTS if forced.split else 1)
         if job.rounds:
             starved = warps * (1 + len(job.rounds)) < 2 * STARVED * processors
             pays = forced.split or (starved and steps > SHORT)
             # A segment is walked twice and the scan once, so they balance at this many.
             wanted = min(wanted, isqrt(2 * steps)) if pays else 1
     span = -(-steps // min(wanted, MAX_SEGMENTS))
-    span = _units(span if forced.split else max(span, 4 * (job.lead or 0)))
+    span = _round_up(span if forced.split else max(span, LEADS_PER_SEGMENT * (job.lead or 0)))
     segments = -(-steps // span)
     # Small blocks spread a few warps over all the multiprocessors.
     many = warps * segments >= PLENTY * processors // 2
@@ -88,5 +95,6 @@ def choose_grid(job: Launches, steps: int, batch: int, processors: int, forced: 
     return Grid(-(-warps * WARP // threads), segments, threads, span, ahead)
 
 
-def _units(steps: int, unit: int = UNIT) -> int:
+def _round_up(steps: int, unit: int = UNIT) -> int:
+    """To a multiple of the unit that is not 0."""
     return max(-(-steps // unit), 1) * unit

@@ -1,4 +1,4 @@
-"""Loads a plan's kernels onto a device, and runs a call on it chunk by chunk."""
+"""Loads a plan's kernels onto a device, and runs a call on them, one window of time at a time."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -10,15 +10,14 @@ from torch import Tensor
 from stqla.schedule.signature import Role, Signature
 from stqla.targets.binder import Arguments, Call, Layout
 from stqla.targets.cuda import grid
-from stqla.targets.cuda.chunk import Chunk
 from stqla.targets.cuda.dense.runner import LoopRunner
 from stqla.targets.cuda.device import Function, device_for
-from stqla.targets.cuda.driver import Dense, Twinned, launches_of
 from stqla.targets.cuda.frame import MAX_FIELDS
+from stqla.targets.cuda.jobs import CudaSource, LoopJob, MemoryJob
 from stqla.targets.cuda.printer import PRELUDE, STORE_FIELDS
-from stqla.targets.cuda.target import CudaSource
+from stqla.targets.cuda.window import BoundWindow
 from stqla.targets.triton import trust
-from stqla.targets.triton.runner import Runner
+from stqla.targets.triton.runner import MemoryRunner
 
 
 class CudaCode:
@@ -26,23 +25,23 @@ class CudaCode:
 
     def __init__(self, signature: Signature, source: CudaSource, device: torch.device) -> None:
         self.signature, self.source, self.device = signature, source, device_for(device)
-        self._launches = [*launches_of([*source.jobs, *source.after])]
-        twinned = ((n, job) for n, job in enumerate(source.jobs) if isinstance(job, Twinned))
-        self.runners = {n: Runner(job.chunks, self.device) for n, job in twinned}  # by position
-        dense = (
-            (n, job) for n, job in enumerate(source.jobs) if isinstance(job, Dense) and job.code
-        )
-        self.loops = {
-            n: LoopRunner(job, self.device)
-            for n, job in dense
-            if trust.can_run(self.device.capability)
-        }
-        self.functions = self.device.functions(source.main, [job.main for job in self._launches])
+        self.functions = self.device.functions(source.main, [job.main for job in source.sweeps])
+        products = [job.product for job in source.products]
+        factors = (ref for p in products for ref in (p.operand, p.result))
+        self.multiplied = {ref.slot for ref in factors if ref.role is Role.SEQUENCE}
+        # Each runner is listed under its job's position.
+        self.memory_runners: dict[int, MemoryRunner] = {}
+        self.loop_runners: dict[int, LoopRunner] = {}
+        for position, job in enumerate(source.jobs):
+            if isinstance(job, MemoryJob):
+                self.memory_runners[position] = MemoryRunner(job.chunks, self.device)
+            elif isinstance(job, LoopJob) and job.code and trust.can_run(self.device.capability):
+                self.loop_runners[position] = LoopRunner(job, self.device)
 
     @cached_property
     def splitting(self) -> dict[str, Function]:
-        """Compiled when a call is first split, which large batches never are."""
-        names = [name for job in self._launches for name in job.splitting]
+        """These are compiled when a call is first split in time, which a large batch never is."""
+        names = [name for job in self.source.sweeps for name in job.splitting]
         return self.device.functions(self.source.splitting, names)
 
     @cached_property
@@ -59,48 +58,49 @@ class CudaCall(Call):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._chunks: dict[tuple, Chunk] = {}
+        self._windows: dict[tuple, BoundWindow] = {}
 
     def allocate(self) -> list[Tensor]:
         empty, device = torch.empty_strided, self.device
         return [empty(shape, strides, dtype=d, device=device) for shape, strides, d in self.results]
 
     def can_read(self, slot: int, tensor: Tensor) -> bool:
-        source, port = self.code.source, self.signature.reads[slot]
         if not super().can_read(slot, tensor):
             return False
-        if slot in source.multiplied:  # A product takes the steps and the batch as one dimension.
+        if slot in self.code.multiplied:  # A product takes the steps and rows as one dimension.
             return self.layout.enter(tensor).is_contiguous()
-        outer = tensor.stride()[: tensor.dim() - len(port.shape)]
-        return slot not in source.paired or not any(stride % 2 for stride in outer)
+        outer = tensor.stride()[: tensor.dim() - len(self.signature.reads[slot].shape)]
+        return slot not in self.code.source.paired or not any(stride % 2 for stride in outer)
 
     def readable(self, slot: int, tensor: Tensor) -> Tensor:
         tensor = super().readable(slot, tensor)
         return tensor if self.can_read(slot, tensor) else self._copy(slot, tensor)
 
     def launch(self, tensors: list[Tensor]) -> None:
-        moved: tuple[int, ...] = ()
+        # A misaligned tensor is copied, which may change its strides. All other strides are the
+        # same in every call, so the slots of the copies tell the bound windows apart.
+        copied: tuple[int, ...] = ()
         for slot in self.code.source.paired:
             if tensors[slot].data_ptr() % (2 * tensors[slot].itemsize):
-                tensors[slot], moved = self._copy(slot, tensors[slot]), (*moved, slot)
-        # The strides are the same in every call, unless a tensor was moved.
-        if chunk := self._chunks.get((range(self.steps), moved, grid.forced)):
-            chunk.run(tensors)
-        elif (length := self._chunk_length()) == self.steps:
-            self._run(range(self.steps), moved, tensors, self.missing)
+                tensors[slot], copied = self._copy(slot, tensors[slot]), (*copied, slot)
+        if whole := self._windows.get((range(self.steps), copied, grid.forced)):
+            whole.run(tensors)
+        elif (length := self._window_length()) == self.steps:
+            self._run(range(self.steps), copied, tensors, self.missing)
         else:
-            self._run_in_chunks(length, moved, tensors)
+            self._run_in_windows(length, copied, tensors)
 
-    def _chunk_length(self) -> int:
+    def _window_length(self) -> int:
         code, unit, forced = self.code, grid.UNIT, grid.forced
         scratch = code.source.row_bytes[Role.SCRATCH]
-        for runner in code.runners.values():
+        for runner in code.memory_runners.values():
             scratch += runner.row_bytes(forced.memories)
             unit = max(unit, runner.work.now.size)
-        return grid.choose_chunk(self.steps, self.batch, scratch, code.device.memory, forced, unit)
+        return grid.choose_window(self.steps, self.batch, scratch, code.device.memory, forced, unit)
 
-    def _run_in_chunks(self, length: int, moved: tuple[int, ...], tensors: list[Tensor]) -> None:
-        """Each chunk is like a call of its own. Their gradients add up in full precision."""
+    def _run_in_windows(self, length: int, copied: tuple[int, ...], tensors: list[Tensor]) -> None:
+        """Each window is like a call of its own, and starts from the final states of the one
+        before. The weights' gradients add up in full precision."""
         reads, missing = self.signature.reads, [*self.missing]
         written = zip(self.signature.writes, tensors[len(reads) :], strict=True)
         gradients = [tensor for port, tensor in written if port.role is Role.WEIGHT]
@@ -109,7 +109,7 @@ class CudaCall(Call):
             for g in gradients
         ]
         for start in range(0, self.steps, length)[:: -1 if self.signature.backwards else 1]:
-            self._run(range(start, min(start + length, self.steps)), moved, tensors, missing)
+            self._run(range(start, min(start + length, self.steps)), copied, tensors, missing)
             for total, gradient in zip(sums, gradients, strict=True):
                 total += gradient
             missing = []
@@ -120,12 +120,12 @@ class CudaCall(Call):
             gradient.copy_(total)
 
     def _run(
-        self, window: range, moved: tuple[int, ...], tensors: list[Tensor], missing: Collection[int]
+        self, steps: range, copied: tuple[int, ...], tensors: list[Tensor], missing: Collection[int]
     ) -> None:
-        key = window, moved, grid.forced
-        if key not in self._chunks:
-            self._chunks[key] = Chunk(self, window, tensors, missing, key[-1])
-        self._chunks[key].run(tensors)
+        key = steps, copied, (forced := grid.forced)
+        if key not in self._windows:
+            self._windows[key] = BoundWindow(self, steps, tensors, missing, forced)
+        self._windows[key].run(tensors)
 
     def _copy(self, slot: int, tensor: Tensor) -> Tensor:
         shape, strides, dtype = self.fresh(self.signature.reads[slot])

@@ -1,4 +1,4 @@
-"""The products and sums of a chunk: PyTorch's, or our own small kernels where those cost less."""
+"""The products and sums of a window: PyTorch's, or our own small kernels where those cost less."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -44,7 +44,7 @@ def in_place(job: Merged, views: Views) -> Iterator[Launch | Action]:
 
 
 def product(job: Merged, views: Views) -> Action:
-    """It covers all the chunk's steps."""
+    """A product for all the steps of the window."""
     p, beta = job.product, int(job.product.adds)
     result, operand = views.rows(p, p.result, p.height), views.rows(p, p.operand, p.width)
     if job.gradient:
@@ -54,7 +54,7 @@ def product(job: Merged, views: Views) -> Action:
     multiply = MULTIPLIERS[len(c.shape)]
 
     def over_repeats(memories: list[Tensor], _: bytes) -> None:
-        """The library sums over one dimension, and a copy is cheap beside that."""
+        """PyTorch's product sums over one dimension, so a copy merges the repeats and the rows."""
         y, x = (v.of(memories).movedim(0, -3).flatten(-3, -2) for v in (result, operand))
         multiply(c.of(memories), y.mT, x, beta=beta)
 
@@ -64,7 +64,7 @@ def product(job: Merged, views: Views) -> Action:
 
 
 def stepwise(job: Merged, views: Views, memories: list[Tensor]) -> Callable[[int], Any]:
-    """A product on a loop, for any step that it is given."""
+    """A product on a dense loop, as a function of the step."""
     p, window = job.product, views.window
 
     def each_step(ref: Ref, width: int) -> Sequence[Tensor]:
@@ -85,6 +85,6 @@ def _multiply_each(results: Tensor, operands: Tensor, matrices: Tensor, beta: in
         result.baddbmm_(operand, matrix, beta=beta)
 
 
-# By the result's dimensions. Autocast leaves operations in place alone, and with beta = 0 they
-# ignore what was there.
+# By the number of the result's dimensions. Autocast does not touch operations that work in place,
+# and with beta = 0 these ignore what the result held, even if that is a NaN.
 MULTIPLIERS: dict[int, Callable] = {2: Tensor.addmm_, 3: Tensor.baddbmm_, 4: _multiply_each}

@@ -13,25 +13,25 @@ from stqla.codegen.nests import Write, write_step
 from stqla.codegen.sweep import updates
 from stqla.codegen.tiles import Global, Local, Place, Point, Tile, copy_all
 from stqla.graphs import postorder
+from stqla.schedule.chunks import PER_STEP
 from stqla.schedule.plan import Sweep
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import BYTES, Role
+from stqla.schedule.signature import BYTES
 from stqla.step.value import Value, count, stand_in
-from stqla.targets.cuda.contract import cone, roots_of
 from stqla.targets.cuda.frame import TIMED, WARP, WarpFrame, WarpKernel
-from stqla.targets.cuda.groups import columns
+from stqla.targets.cuda.lane_groups import columns
+from stqla.targets.cuda.passes import cone, roots_of
 from stqla.targets.cuda.sums import SumTable
 from stqla.targets.cuda.warp import WarpSweep
 
 IN_FLIGHT = 64  # loads of one thread
-STAGED = (Role.SEQUENCE, Role.SAVED, Role.SCRATCH)
 # These take fewer instructions to compute again than to keep on a tape.
 CHEAP = ("add", "sub", "mul", "fma", "neg", "where", "spread", "cast", "number", "past", "index")
 
 
 @dataclass(frozen=True)
 class Staged(Local):
-    """A load that the warp has made for several steps. It holds each entry once."""
+    """A value that the warp has loaded into shared memory, for all the steps of an interval."""
 
     def _index(self, at: Point) -> Operand:
         tile, k, index = self.tile, self.tile.k, self.copy
@@ -55,13 +55,15 @@ class MatrixSweep(WarpSweep):
         self, frame: WarpFrame, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int
     ) -> None:
         super().__init__(frame, sweep, window, row, task, depth)
-        self.k, self.whole = frame.k, Tile(frame.k, sweep, task)
+        self.whole = Tile(frame.k, sweep, task)  # the same tile with no axis spread over groups
         self.k.threads_differ, self.unrolls = True, False
         self.table = SumTable(self.tile, self.whole)
         for value in self._stored_sums():
             self.table.add(value)
         self.early = dict(self._choose_staged())
-        self.kept = {value: self.tile.array(value.axes, self.interval) for value in self._costly()}
+        self.costly_tapes = {
+            value: self.tile.array(value.axes, self.interval) for value in self._costly()
+        }
         # The last step's result is on the tapes too, so that backward need not compute any.
         self.tapes = {past: self.tile.array(past.axes, self.interval + 1) for past in self.tapes}
 
@@ -74,17 +76,18 @@ class MatrixSweep(WarpSweep):
         return [v for v in stored if v.op in ("sum", "dot") and sweep.lane in v.over]
 
     def _choose_staged(self) -> Iterator[tuple[Value, Staged]]:
-        """Those that lack the lane axis come first, since the warp loads them in fewer accesses."""
+        """The loads that go through shared memory, as far as it has room. Those that lack the lane
+        axis come first, since they save the most accesses."""
         tile, k = self.tile, self.k
         for value in sorted(self.streams, key=lambda value: tile.lane in value.axes):
             axes = tile.local(value.axes)
             size = self.interval * (k.lanes if tile.lane in axes else count(axes))
             narrow = tile.lane not in axes or len(axes) == 1
-            if narrow and self.sweep.loads[value].role in STAGED and k.has_room(size):
+            if narrow and self.sweep.loads[value].role in PER_STEP and k.has_room(size):
                 yield value, Staged(tile, k.shared_array(size, tile.lane in axes), value.axes)
 
     def _costly(self) -> list[Value]:
-        """What the replay computes at some cost, and the step would compute again."""
+        """The costly values of the replay that the backward step needs too, and so get a tape."""
         sweep = self.sweep
         nexts = [state.next for state in sweep.replays.values()]
         costly = {v for v in cone(sweep, nexts) if v.op not in CHEAP and v not in sweep.loads}
@@ -102,11 +105,11 @@ class MatrixSweep(WarpSweep):
             self.steps(start, stop)
 
     def stage(self, start: Reg, stop: Reg) -> None:
-        """Takes as many steps at once as a thread's registers can hold the loads of."""
+        """Copies an interval's loads to shared memory, as many steps at once as registers hold."""
         k, steps = self.k, self.interval
         while steps > 1 and sum(len([*self._shares(v, steps)]) for v in self.early) > IN_FLIGHT:
             steps //= 2
-        k.do("fence", [])
+        k.fence()
         with k.loop(0, stop - start, steps) as first:
             loads = [
                 (replace(staged, tile=self.whole, copy=first + i), at, value, i)
@@ -121,17 +124,17 @@ class MatrixSweep(WarpSweep):
             ]
             for (staged, at, *_), entry in zip(loads, entries, strict=True):
                 staged.store(at, entry)
-        k.do("fence", [])
+        k.fence()
 
     def _load(self, ref: Ref, step: Reg, later: Reg, at: Point) -> Reg:
-        """A thread's entry, that many steps later."""
+        """A thread's entry of a place, `later` steps after `step`."""
         first, second = (self.place(ref, step + i) for i in range(2))
         ahead = later * (second.address - first.address)
-        return self._sharing(replace(first, tile=self.whole), at, ahead).load(at)
+        return self._sharing_address(replace(first, tile=self.whole), at, ahead).load(at)
 
-    def _sharing(self, place: Global, at: Point, ahead: Operand = 0) -> Global:
-        """The place that many bytes on, spelled so that the compiler works out one address for a
-        thread's entries in all the columns of a table."""
+    def _sharing_address(self, place: Global, at: Point, ahead: Operand = 0) -> Global:
+        """The place `ahead` bytes further on. Its address is spelled as a constant plus a part that
+        all the buffers of a table share, so that the compiler keeps one register for them all."""
         k, (index, dtype, stride, _) = self.k, place.access(at)
         own = (index + k.thread() % k.lanes * stride) * BYTES[dtype]
         column = place.ref.start if place.ref.role in TIMED else 0
@@ -166,14 +169,14 @@ class MatrixSweep(WarpSweep):
         replays, states = self.sweep.replays, self.restored()
         with self.k.loop(0, stop - start) as i:
             writes = [Write(s.next, self.tapes[past].nth(i + 1)) for past, s in replays.items()]
-            writes += (Write(value, tape.nth(i)) for value, tape in self.kept.items())
+            writes += (Write(value, tape.nth(i)) for value, tape in self.costly_tapes.items())
             write_step(
                 self.tile, self.readable(start + i, i) | states, writes + updates(replays, states)
             )
 
     def step(self, step: Reg, taped: Reg) -> None:
         places, writes, sums = self.readable(step, taped), [*self.table.writes()], []
-        places |= {value: tape.nth(taped) for value, tape in self.kept.items()}
+        places |= {value: tape.nth(taped) for value, tape in self.costly_tapes.items()}
         for past, state in self.sweep.replays.items():
             if set(state.next.axes) == set(past.axes):
                 places.setdefault(state.next, self.tapes[past].nth(taped + 1))
@@ -185,7 +188,9 @@ class MatrixSweep(WarpSweep):
             elif write.adds and write.value.op == "mul" and write.value not in places:
                 writes.append(self._fused(write, places))
             elif isinstance(write.place, Global) and self.tile.local(write.value.axes) == (lane,):
-                writes.append(replace(write, place=self._sharing(write.place, {lane: zero})))
+                writes.append(
+                    replace(write, place=self._sharing_address(write.place, {lane: zero}))
+                )
             else:
                 writes.append(write)
         write_step(self.tile, places, writes)

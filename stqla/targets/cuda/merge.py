@@ -10,7 +10,7 @@ from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count, m
 from stqla.targets.cuda.arrange import siblings
 
-PACKED_ALIGNMENT = 128  # elements; the library is fastest on aligned memory
+PACKED_ALIGNMENT = 128  # elements, since cuBLAS is fastest on aligned memory
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Merged:
-    """A `Product` whose result and operand may run on into the buffers after them."""
+    """Several products as one, whose result and operand span the adjacent buffers of them all."""
 
     product: Product
     gradient: bool  # whether it is run the other way, as in `Gradients`
@@ -52,7 +52,7 @@ class Merger:
         self.plan = plan
         self.weights: list[Block] = []
         self.gradients: list[Block] = []
-        self.packed = self.packed_bytes = 0  # the first in elements
+        self.packed_elements = self.packed_bytes = 0
         self._writers = Counter(
             p.matrix for each in plan.passes if isinstance(each, Gradients) for p in each.each
         )
@@ -71,7 +71,8 @@ class Merger:
         return MergedLoop(loop, replace(loop, body=body), zeroed, own)
 
     def _cleared(self, each: Pass, zeroed: list[Sweep]) -> Pass:
-        """Zeroes a result before its loop, if that lets it join others that are added to."""
+        """Has a product add to a result that is zeroed before the loop, if it can then merge with
+        products that add to theirs. The sweeps that do the zeroing are appended to `zeroed`."""
         if not isinstance(each, Products):
             return each
         cleared: set[Ref] = set()
@@ -95,6 +96,8 @@ class Merger:
         # A matrix with several gradients takes them one after another, in its own memory.
         alone = [p for p in each.each if gradient and self._writers[p.matrix] > 1]
         jobs: list[Sweep | Merged] = [Merged(p, gradient, None) for p in alone]
+        # A merged product adds to all of its results or to none, so those that hold something
+        # already are merged apart from the rest.
         begun = {p.result for p in each.each} - {p.result for p in each.each if not p.adds}
         for table in siblings([p for p in each.each if p not in alone]):
             old = [row for row in table if row[0].result in begun and not gradient]
@@ -135,16 +138,17 @@ class Merger:
             top += row[0].height
         if all(_lies_in_place(block, first.matrix) for block in blocks):
             return Merged(whole, gradient, None, tiles)
-        start = self.packed
+        start = self.packed_elements
         placed = (replace(block, start=start + block.start) for block in blocks)
         (self.gradients if gradient else self.weights).extend(placed)
-        self.packed += -(-height * width // PACKED_ALIGNMENT) * PACKED_ALIGNMENT
-        self.packed_bytes = self.packed * BYTES[first.matrix.dtype]
+        self.packed_elements += -(-height * width // PACKED_ALIGNMENT) * PACKED_ALIGNMENT
+        self.packed_bytes = self.packed_elements * BYTES[first.matrix.dtype]
         return Merged(whole, gradient, start, tiles)
 
 
 def _lies_in_place(block: Block, corner: Ref) -> bool:
-    """Whether it is a slice of the corner's matrix, at the very place where it is wanted."""
+    """Whether the block is a slice of the same parameter as the top left one, and lies just where
+    the merged matrix needs it. If all do, nothing has to be packed."""
     matrix, (top, left) = block.matrix, divmod(block.start, block.pitch)
     alike = (matrix.buffer, matrix.strides[1]) == (corner.buffer, corner.strides[1])
     return alike and matrix.offset == corner.offset + top * corner.strides[1] + left

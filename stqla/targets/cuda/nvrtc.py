@@ -5,9 +5,10 @@ from typing import Any
 
 OPTIONS = (
     "--std=c++17",
-    # The compiler would fuse a product with a sum in one copy of a step and not in another.
+    # NVRTC might fuse a product with a sum in one copy of a step and not in another, and backward's
+    # replay would then differ from the forward run.
     "--fmad=false",
-    # In float32 these are within 2 ulps, over the whole range, and have no branches.
+    # In float32 the quick forms are within 2 ulps over the whole range, and have no branches.
     "--prec-div=false",
     "--prec-sqrt=false",
 )

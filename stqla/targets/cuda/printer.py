@@ -13,24 +13,47 @@ from pathlib import Path
 
 import numpy as np
 
-from stqla.codegen.kernel import Array, For, If, Instruction, Reg, Statement, Subroutine
+from stqla.codegen.kernel import (
+    COMPARISONS,
+    Array,
+    For,
+    If,
+    Instruction,
+    Reg,
+    Statement,
+    Subroutine,
+)
+from stqla.primitives import PRIMITIVES
 from stqla.schedule.signature import BYTES
 from stqla.targets.cuda.frame import MAX_FIELDS, QUAD, WARP, WarpKernel
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
 MAX_THREADS = 128  # in a block
-OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"},
-    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"},
+# Any other operation on numbers is the C function of the same name.
+SPELLINGS = {
+    **{op: f"{{}} {PRIMITIVES[op].symbol} {{}}" for op in ("add", "sub", "mul", "div")},
+    **{op: f"{{}} {PRIMITIVES[op].symbol} {{}}" for op in COMPARISONS},
+    "mod": "{} % {}",
+    "neg": "-{}",
+    "where": "{} ? {} : {}",
+    "exact_div": "__fdiv_rn({}, {})",
+    "exact_sqrt": "__fsqrt_rn({})",
+    "warp": "warp",
+    "thread": "lane",
+    "segment": "blockIdx.y",
+    "opaque": "opaque({})",
+    "exchange": "__shfl_xor_sync(0xffffffffu, {}, {})",
+    "pinned": "__shfl_xor_sync(0xffffffffu, (unsigned){}, 0)",
 }
 RENAMED = {"abs": "fabs", "round": "rint"}  # C's `round` takes halves away from 0.
 UNROLLED = 10_000  # instructions, at most, in a loop that is spelled out
-REGISTERS = 255  # of a thread. No array that a longer loop walks could stay in them.
-# The driver reserves a thread's own memory for every thread that the device could hold. So an
-# array of more bytes than this is kept in the call's heap, as is all that exceeds the second limit.
+REGISTERS = 255  # of a thread, so an array that a longer loop walks cannot stay in them
+PARTLY = 4  # the turns that are spelled out together in a loop that is too long for that
+# The driver reserves a thread's local memory for every thread that the device could hold. So an
+# array goes to the call's heap if it exceeds the first limit, or takes the thread past the second.
 ARRAY_BYTES, THREAD_BYTES = 1024, 3072
 
-# Writes fields to memory: their address, their number, and then the fields.
+# This kernel writes fields to memory. It takes their address, their number, and then the fields.
 STORE_FIELDS = f"""
 extern "C" __global__ void store_fields(const Fields<{MAX_FIELDS}> fields) {{
 #pragma unroll
@@ -54,15 +77,17 @@ class CudaFunction:
         self.body = self.prune(kernel.prologue + kernel.body)
         self.heap: dict[Array, int] = {}  # where each of its arrays starts in a warp's share
         self.heap_bytes = 0  # of that share
-        own = 0
-        # The tapes of a matrix state stay with the thread if they can, which reads four at once.
-        most = THREAD_BYTES if kernel.shared else ARRAY_BYTES
-        for array in sorted(self.arrays(), key=self.elements):
-            if array in kernel.shared:
-                continue
+        self.fill_heap()
+
+    def fill_heap(self) -> None:
+        """Moves the largest arrays out of the thread's local memory."""
+        shared, local_bytes = self.kernel.shared, 0
+        # The tapes of a matrix state stay local if they can, where one access reads four entries.
+        most = THREAD_BYTES if shared else ARRAY_BYTES
+        for array in sorted((a for a in self.arrays() if a not in shared), key=self.elements):
             size = self.elements(array) * BYTES[self.real]
-            own += size
-            if size > most or own > THREAD_BYTES:
+            local_bytes += size
+            if size > most or local_bytes > THREAD_BYTES:
                 self.heap[array] = self.heap_bytes
                 self.heap_bytes += size * WARP
 
@@ -105,7 +130,7 @@ class CudaFunction:
         if self.heap:
             share = f"(blockIdx.y * (gridDim.x * warps) + warp) * {self.heap_bytes}"
             self.put(f"const Int heap = fields.at[{kernel.heap_field}] + {share};")
-        # One block holds them all, so that one register serves for their addresses.
+        # The shared arrays are parts of one, so that one register serves for all their addresses.
         *starts, size = accumulate((a.size + -a.size % QUAD for a in kernel.shared), initial=0)
         shared = dict(zip(kernel.shared, starts, strict=True))
         if size:
@@ -156,11 +181,13 @@ class CudaFunction:
                     self.define(each.result, j, self.expression(each, j))
 
     def unrolling(self, loop: For) -> str:
-        """An array stays in registers only if all the loops that index it are spelled out."""
+        """The argument of `#pragma unroll`, where none spells the loop out. An array stays in
+        registers only if all the loops that index it are spelled out."""
         trips, cost = _trips(loop), _cost(loop) * self.width
         if 0 < trips <= REGISTERS and cost <= UNROLLED:
             return ""
-        return "4" if trips and 4 * cost <= UNROLLED * trips // 4 else "1"
+        is_light = trips and PARTLY * cost <= UNROLLED * trips // PARTLY
+        return str(PARTLY if is_light else 1)
 
     def nest(self, head: str, body: list[Statement]) -> None:
         self.put(head + " {")
@@ -201,14 +228,6 @@ class CudaFunction:
         match op:
             case "field":
                 return f"fields.at[{instruction.args[0].known}]"
-            case "warp":
-                return "warp"
-            case "thread":
-                return "lane"
-            case "segment":
-                return "blockIdx.y"
-            case "opaque":
-                return f"opaque({args[0]})"
             case "short" if instruction.result:
                 self.short.add(instruction.result)
                 return f"(unsigned){args[0]}"
@@ -227,27 +246,19 @@ class CudaFunction:
                 parts = ", ".join(self.name(instruction.args[0], i) for i in range(self.width))
                 span = f"<1, {self.kernel.lanes}>" * (self.kernel.groups > 1)
                 return f"warp_{function}{span}({function if self.width > 1 else ''}({parts}))"
-            case "exchange":
-                return "__shfl_xor_sync(0xffffffffu, {}, {})".format(*args)
-            case "pinned":
-                return f"__shfl_xor_sync(0xffffffffu, (unsigned){args[0]}, 0)"
             case "groups_add" | "groups_max":
                 function = "add" if op == "groups_add" else "larger"
                 return f"warp_{function}<{self.kernel.lanes}>({args[0]})"
-            case "where":
-                return "{} ? {} : {}".format(*args)
-            case "neg":
-                return f"-{args[0]}"
             case "min" | "max":
                 if self.short.issuperset(instruction.args):
                     args = [f"(unsigned){arg}" for arg in args]
                 return "{0} {2} {1} ? {0} : {1}".format(*args, "<" if op == "min" else ">")
-        if op in OPERATORS:
-            return f" {OPERATORS[op]} ".join(args)
+        if op in SPELLINGS:
+            return SPELLINGS[op].format(*args)
         return f"{RENAMED.get(op, op)}{'f' * (self.real == 'f32')}({', '.join(args)})"
 
     def position(self, j: int) -> str:
-        """Of the thread's jth element, within a vector."""
+        """The lane of a vector that is the thread's jth element."""
         if self.kernel.groups > 1:
             return f"(lane % {self.kernel.lanes})"
         return "lane" if self.width == 1 else f"(lane * {self.width} + {j})"
@@ -257,9 +268,9 @@ class CudaFunction:
         assert array
         if len(self.parts(array)) > 1:
             index = f"{index} * {self.width} + {j}"
-        return (
-            f"{array.name}[({index}) * {WARP}]" if array in self.heap else f"{array.name}[{index}]"
-        )
+        if array in self.heap:  # There the threads' arrays are interleaved.
+            index = f"({index}) * {WARP}"
+        return f"{array.name}[{index}]"
 
     def name(self, reg: Reg, j: int = 0) -> str:
         if reg.known is None:

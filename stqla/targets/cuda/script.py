@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stqla.targets.cuda.device import Device, Function
 
 MOST_BLOCKS = 2**31 - 1, 2**16 - 1  # in each dimension of a grid
-FIRST_MEMORY = 2  # among the bases
+FIRST_MEMORY = 2  # among the bases, where 0 is the number zero and 1 is the step
 ONCE = range(1)
 
 
@@ -43,10 +43,11 @@ class Launch(NamedTuple):
 
 
 class Script:
-    """It never changes, so any threads may run it at once."""
+    """A list of launches. It never changes, so several threads may run it at once."""
 
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
-        table, most = [device.context, len(launches), 0], 0
+        table: list[int] = []  # in the layout that issue.template reads
+        most = 0
         for function, blocks, arguments in launches:
             if any(map(gt, blocks, MOST_BLOCKS)):
                 raise ValueError(f"a grid of {blocks} blocks is too large for {device.device}")
@@ -55,8 +56,8 @@ class Script:
             for argument in [*arguments, *[0] * (count - len(arguments))]:
                 table += argument if isinstance(argument, Relative) else (0, argument)
             most = max(most, count)
-        table[2] = most
-        self.device, self._table = device, array("q", table).tobytes()
+        self.device = device
+        self._table = array("q", [device.context, len(launches), most, *table]).tobytes()
 
     def __call__(self, bases: bytes = NO_BASES, steps: range = ONCE) -> None:
         """Makes all the launches for each step in turn, on PyTorch's current stream."""

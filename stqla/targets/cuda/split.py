@@ -21,9 +21,10 @@ from stqla.schedule.plan import Carried, Sweep
 from stqla.schedule.ref import Ref
 from stqla.step.value import Shape, Value, m, stand_in
 from stqla.step.walks import walked
-from stqla.targets.cuda.contract import cone
+from stqla.targets.cuda.passes import cone
 
-MAX_ROUNDS, MAX_ENTRIES = 3, 40  # beyond which the extra work would eat the gain
+# With more rounds, or more entries of J in a round, the extra work would outweigh the gain.
+MAX_ROUNDS, MAX_ENTRIES = 3, 40
 # Where an entry of J is larger, J s + b may cancel to noise that the steps themselves would avoid.
 MAX_GAIN = 4096.0
 
@@ -52,18 +53,19 @@ class Split:
 
 def split(sweep: Sweep, buffer: Callable[[Shape], Ref]) -> Split | None:
     """None if the sweep has a loop that is not affine, or moves a delay line. `buffer` makes a
-    row for each segment."""
+    place that has a row for each segment."""
     if sweep.lines and not sweep.drains:
         return None
     reads = {past: _states_in(sweep, [state.next]) for past, state in sweep.states.items()}
-    lags: dict[Value, int] = {}
-    waiting = []
+    lags: dict[Value, int] = {}  # for each state on no loop, the steps that it remembers
+    waiting = []  # the loops, and the states that they feed
     for group in components(sweep.states, reads.__getitem__):
         if lags.keys() >= set(reads[group[0]]):
             lags[group[0]] = 1 + max((lags[past] for past in reads[group[0]]), default=0)
         else:
             waiting.append(group)
 
+    # Each round takes all the waiting states that are affine together, given the known ones.
     known = list(lags)
     levels: list[tuple[list[Value], dict[Value, list[Value]]]] = []
     while waiting:
@@ -114,6 +116,7 @@ def _round(
             gains[past].append(m.gt(m.abs(gain), MAX_GAIN))
 
     ends = {past: m.spread(reduce(m.add, terms[past]), past.axes) for past in columns}
+    # `end - end` is a NaN unless the end is finite.
     alarms = [reduce(m.add, gains[past], end - end) for past, end in ends.items()]
     carried = {past: Carried(end, None, sweep.states[past].initial) for past, end in ends.items()}
     starts = {past: buffer(past.axes) for past in columns}

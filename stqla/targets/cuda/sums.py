@@ -16,14 +16,14 @@ from stqla.codegen.tiles import Global, Local, Point, Tile
 from stqla.schedule.signature import BYTES
 from stqla.step.value import Value, m
 from stqla.targets.cuda.frame import QUAD, WARP, WarpKernel
-from stqla.targets.cuda.groups import GroupTile
+from stqla.targets.cuda.lane_groups import GroupTile
 
 PATCH = WARP // QUAD  # rows that a thread adds up
 
 
 @dataclass(frozen=True)
 class _Terms(Local):
-    """A thread's entries begin at `start`. Lanes beyond the axis hold 0."""
+    """A thread's row of the table, which begins at `start`. Lanes beyond the axis store 0."""
 
     start: Operand = 0
 
@@ -38,15 +38,17 @@ class _Terms(Local):
 @dataclass(frozen=True)
 class _Sum:
     terms: Value
-    factor: Value  # which has one entry for each lane, and multiplies all that lane's terms
+    factor: Value  # It has one entry for each lane, which multiplies all of that lane's terms.
     columns: range
     number: int  # among the table's sums
 
 
 class _Patch(NamedTuple):
+    """The part of the table that one thread adds up."""
+
     terms: Reg  # where it starts in the table
-    factors: Reg
-    column: Reg  # the first of those whose sums the thread stores
+    factors: Reg  # where the factors of its rows start
+    column: Reg  # the first of the columns whose finished sums the thread stores
 
 
 class SumTable:
@@ -74,6 +76,7 @@ class SumTable:
             self.table.size, self.factors.size = self.pitch * WARP, len(self.sums) * WARP
 
     def _factorise(self, value: Value) -> tuple[Value, Value]:
+        """The terms of a sum, and a factor that can wait until the rows are added up."""
         tile, one = self.tile, m.number(1, value.dtype)
         assert tile.lane
         if tile.local(value.over) != (tile.lane,):  # A thread first adds up its own terms.
@@ -96,8 +99,9 @@ class SumTable:
             yield Write(m.spread(each.factor, each.factor.axes or (tile.lane,)), place)
 
     def finish(self, stores: list[tuple[Value, Global]]) -> None:
+        """Adds up the columns, 32 at a time, and stores each sum in its place."""
         k = self.k
-        k.do("fence", [])
+        k.fence()
         for first in range(0, self.width, WARP):
             here = [(self.sums[value], place) for value, place in stores]
             here = [pair for pair in here if _overlap(pair[0].columns, first)]
@@ -108,7 +112,7 @@ class SumTable:
                 group = (k.thread() // PATCH * PATCH + top) // k.lanes
                 for j, total in enumerate(totals):
                     self._store(total, patch.column + j, group, here, first)
-        k.do("fence", [])
+        k.fence()
 
     def _patch(self, first: int) -> _Patch:
         """The thread's patch among the 32 columns from `first`."""
@@ -126,7 +130,7 @@ class SumTable:
             return _Patch(terms * QUAD, factors * QUAD, k.pinned(column))
 
     def _distances(self) -> list[int]:
-        """To the threads whose patches have the same columns, and lie in the same group."""
+        """How far away the threads of the same group are whose patches have the same columns."""
         return [distance for distance in (PATCH, 2 * PATCH) if distance < self.k.lanes]
 
     def _add_up(self, patch: _Patch, rows: range) -> list[Reg]:
@@ -151,7 +155,8 @@ class SumTable:
     def _store(
         self, total: Reg, column: Reg, group: Reg, here: list[tuple[_Sum, Global]], first: int
     ) -> None:
-        """Threads that finish different sums store them together, as far as they can."""
+        """Threads finish different sums. Those of one dtype share a store instruction, for which
+        each thread picks the address by its column."""
         k, tile = self.k, self.tile
         together: list[tuple[str, dict[_Sum, Reg]]] = []
         for each, place in here:
@@ -172,9 +177,8 @@ class SumTable:
                 reached = k.ge(column, each.columns.start)
                 address = k.where(reached, addresses[each], address)
                 if gaps:
-                    wanted = k.where(
-                        reached, k.where(k.lt(column, each.columns.stop), 1, 0), wanted
-                    )
+                    inside = k.where(k.lt(column, each.columns.stop), 1, 0)
+                    wanted = k.where(reached, inside, wanted)
             with k.when(*[wanted] * gaps):
                 k.store(total, address, 0, dtype)
 

@@ -1,49 +1,24 @@
 """NVIDIA GPUs, as the compiler sees them."""
 
-from typing import NamedTuple
-
 from stqla.schedule.partition import lane_of, rank_axes
 from stqla.schedule.plan import Hardware, Plan, unlooped
-from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Value, m
-from stqla.targets.cuda.driver import (
-    Dense,
-    Job,
-    Launches,
-    Twinned,
-    WarpDriver,
-    launches_of,
-    leaves_of,
-)
 from stqla.targets.cuda.frame import WARP
-from stqla.targets.cuda.groups import spread
-from stqla.targets.cuda.merge import Merged
+from stqla.targets.cuda.jobs import CudaSource, Job, LoopJob, MemoryJob, sweeps_of
+from stqla.targets.cuda.lane_groups import spread
 from stqla.targets.cuda.printer import CudaFunction, print_module
 from stqla.targets.cuda.twin import chunker
+from stqla.targets.cuda.writer import CudaWriter
 from stqla.targets.triton import jit
 
-# The backward sweep holds an interval's loads and states in registers. So the interval is the long
-# one only if a step has few of those, or if a thread holds little of a matrix state.
+# The steps between checkpoints. A backward sweep holds the loads and states of a whole interval in
+# registers, so the long one is only for a step that has few of those, or for a small matrix state.
 LONG_INTERVAL, SHORT_INTERVAL = 16, 8
-FEW_STREAMS, FEW_HELD = 5, 32
+FEW_STREAMS = 5  # vectors that a step loads, carries or stores
+FEW_HELD = 32  # entries of a matrix state, along any axis that lies within a thread
 SCALAR_WORK = 8192  # operations that take one thread about as long as a step's few launches
-
-
-class CudaSource(NamedTuple):
-    """The kernels' source, and what to launch in which order."""
-
-    main: str
-    splitting: str  # the kernels that only a call that is split in time needs
-    jobs: list[Job]
-    sums: dict[Ref, Ref]  # as in a plan; they come after `jobs`, and before `after`
-    after: list[Launches]
-    row_bytes: dict[Role, int]  # of each table
-    packed_bytes: int
-    heap_bytes: dict[str, int]  # for each warp of each kernel
-    paired: list[int]  # the ports that are read or written two elements at a time
-    multiplied: list[int]  # the sequences that a product reads or writes
 
 
 def identity() -> str:
@@ -73,21 +48,17 @@ def hardware(program: Program) -> Hardware:
         light = max(held) <= FEW_HELD
     else:
         streams = [v for v in program.values if v.op in ("input", "matmul", "past") and v.axes]
-        light = (
-            program.real == "f32"
-            and not half
-            and len(streams) + len(program.outputs) <= FEW_STREAMS
-        )
+        few = len(streams) + len(program.outputs) <= FEW_STREAMS
+        light = few and program.real == "f32" and not half
         lanes *= 1 + half
-    interval = LONG_INTERVAL if light else SHORT_INTERVAL
     return Hardware(
-        program.real,
-        lanes,
-        1,
-        1,
-        interval,
-        half,
-        SCALAR_WORK,
+        real=program.real,
+        lanes=lanes,
+        vectors=1,
+        matrix_vectors=1,
+        interval=LONG_INTERVAL if light else SHORT_INTERVAL,
+        half=half,
+        scalar_work=SCALAR_WORK,
         gathers=True,
         chunker=chunker,
         chunk_checkpoints=Role.BOUNDARY,
@@ -96,42 +67,37 @@ def hardware(program: Program) -> Hardware:
 
 
 def generate(plan: Plan) -> CudaSource:
-    driver = WarpDriver(plan, "backward" if plan.backwards else "forward")
-    functions = {kernel.name: CudaFunction(kernel) for kernel in driver.kernels}
-    jobs = [*leaves_of(driver.jobs), *driver.after]
-    launches = [*launches_of(jobs)]
-    products = [job.product for job in jobs if isinstance(job, Merged)]
-    ends = [ref for p in products for ref in (p.operand, p.result) if ref.role is Role.SEQUENCE]
-
+    writer = CudaWriter(plan, "backward" if plan.backwards else "forward")
+    functions = {kernel.name: CudaFunction(kernel) for kernel in writer.kernels}
+    sweeps = [*sweeps_of([*writer.jobs, *writer.after])]
     return CudaSource(
-        print_module(functions[each.main] for each in launches),
-        print_module(functions[name] for each in launches for name in each.splitting),
-        driver.jobs,
-        driver.plan.sums,
-        driver.after,
-        driver.plan.signature.footprint.row_bytes | {Role.SEGMENT: driver.segment_bytes},
-        driver.packed_bytes,
+        print_module(functions[job.main] for job in sweeps),
+        print_module(functions[name] for job in sweeps for name in job.splitting),
+        writer.jobs,
+        writer.plan.sums,
+        writer.after,
+        writer.plan.signature.footprint.row_bytes | {Role.SEGMENT: writer.segment_bytes},
+        writer.packed_bytes,
         {name: function.heap_bytes for name, function in functions.items()},
-        sorted(driver.paired),
-        sorted({ref.slot for ref in ends}),
+        sorted(writer.paired),
     )
 
 
 def source(plans: dict[str, Plan]) -> str:
-    drivers = [WarpDriver(plan, name) for name, plan in plans.items()]
-    text = print_module(CudaFunction(kernel) for driver in drivers for kernel in driver.kernels)
-    for driver in drivers:
-        for what, kernels in filter(None, map(_in_triton, driver.jobs)):
+    writers = [CudaWriter(plan, name) for name, plan in plans.items()]
+    text = print_module(CudaFunction(kernel) for writer in writers for kernel in writer.kernels)
+    for writer in writers:
+        for what, kernels in filter(None, map(_in_triton, writer.jobs)):
             joined = "\n\n".join([jit.PRELUDE, *kernels])
-            text += f"\n/* {what} of {driver.name}, in Triton.\n\n{joined}*/\n"
+            text += f"\n/* {what} of {writer.name}, in Triton.\n\n{joined}*/\n"
     return text
 
 
 def _in_triton(job: Job) -> tuple[str, list[str]] | None:
-    """What it is, and the first choice for each of its kernels."""
-    if isinstance(job, Twinned) and job.chunks.source:
+    """For a job that has Triton kernels: what it is, and the first choice for each kernel."""
+    if isinstance(job, MemoryJob) and job.chunks.source:
         return "A linear memory", [cuts[0].text for cuts in job.chunks.source.kernels]
-    if isinstance(job, Dense) and job.code:
+    if isinstance(job, LoopJob) and job.code:
         kernels = filter(None, [job.code.whole, *unlooped(job.code.steps[:1])])
         return "A dense loop", [tries[0].text for tries in kernels]
     return None

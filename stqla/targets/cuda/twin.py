@@ -1,30 +1,39 @@
-"""Which linear memories run in chunks, and the steps that stand in for those chunks."""
+"""Chooses the linear memories that run in chunks, and writes their twins.
 
+A twin does the same work step by step. It takes short calls, and any row whose chunks have raised
+an alarm because they gave an infinity or a NaN.
+"""
+
+from stqla.codegen.frame import Window
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import write_step
 from stqla.codegen.sweep import updates
 from stqla.codegen.tiles import copy_all
+from stqla.schedule.plan import Chunks, Sweep
 from stqla.step.chunk import Chunked, chunk
 from stqla.step.halving import LEVEL, halving_scores
 from stqla.step.program import Program
 from stqla.step.value import Value
+from stqla.targets.cuda.frame import WarpFrame
+from stqla.targets.cuda.lane_groups import columns
 from stqla.targets.cuda.matrix import MatrixSweep
 from stqla.targets.cuda.warp import WarpSweep
 from stqla.targets.triton.indexing import LEAST_BLOCK
 from stqla.targets.triton.work import column_of, walked_axes
 
-# The steps of a chunk, or with several rank-one terms the rows of their system. A product in TF32
-# takes up to four times the registers of one in bfloat16.
-NARROW_CHUNK, WIDE_CHUNK = 64, 32
+# The steps of a chunk, with products in bfloat16 and in TF32, which takes up to four times the
+# registers. If several terms read the state, this many rows of their system are shared among them.
+BF16_CHUNK, TF32_CHUNK = 64, 32
 MOST_KEYS = 256  # A block holds the whole key axis of some columns in its registers.
-HALVED_SCORES = 2  # that backward can hold together, under a gate on each key, in a whole chunk
-MOST_TERMS = 8  # that read the state, for each step
+# Under a gate on each key, backward can hold this many matrices of scores for a chunk of full size.
+HALVED_SCORES = 2
+MOST_TERMS = 8  # that read the state in each step
 
 
 def chunker(program: Program, state: Value) -> Chunked | None:
     """None for a state that would not fill the tiles of tensor cores, or that they cannot hold."""
     narrow = all(value.dtype == "bf16" for value in program.outputs.values())
-    size = NARROW_CHUNK if narrow else WIDE_CHUNK
+    size = BF16_CHUNK if narrow else TF32_CHUNK
     found = chunk(program, state, size, halving_scores, ragged=True)
     if not found:
         return None
@@ -42,9 +51,18 @@ def chunker(program: Program, state: Value) -> Chunked | None:
     return found if column and column.size >= LEAST_BLOCK else None
 
 
+def twin_writer(
+    frame: WarpFrame, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int, chunks: Chunks
+) -> WarpSweep:
+    kind = MatrixTwinSweep if columns(sweep) else TwinSweep
+    writer = kind(frame, sweep, window, row, task, depth)
+    writer.period = chunks.chunked.steps.now.size
+    return writer
+
+
 class TwinSweep(WarpSweep):
-    """It has a checkpoint only at the start of each chunk, of `period` steps. A tape of so many
-    states would be too large, so it finds the start of each interval from there anew."""
+    """It shares the chunks' checkpoints, which are `period` steps apart. A tape of so many states
+    would be too large, so backward walks from the checkpoint to the start of each interval."""
 
     period: int
 

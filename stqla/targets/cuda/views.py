@@ -1,6 +1,6 @@
-"""Says where a plan's buffers lie in one chunk of a call, before its tensors are there.
+"""Says where a plan's buffers lie in one window of a call, before its tensors are known.
 
-A chunk's *memories* are the call's tensors, and then its working memory.
+A window's *memories* are the call's tensors, followed by its working memory.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ Dimensions = list[tuple[int, int]]  # the size and the stride of each
 
 
 class View(NamedTuple):
-    """A tensor within one of the memories. All but `memory` is in its own elements."""
+    """A tensor within one of the memories. Its start and strides count its own elements."""
 
     memory: int
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class View(NamedTuple):
 
 
 class StreamView(NamedTuple):
-    """A stream within one of the memories."""
+    """A stream of a chunk program within one of the memories. The rest is as in `Located`."""
 
     memory: int
     start: int
@@ -67,11 +67,12 @@ class Views:
     def __init__(self, call: Call, space: Workspace, window: range) -> None:
         self.call, self.space, self.window, self.batch = call, space, window, call.batch
         self.first = call.steps - window.stop if call.reverse else window.start  # in the tensors
-        self.kept, self.work = call.signature.kept_slot, len(call.signature.ports)
+        self.kept, self.work = call.signature.kept_slot, len(call.signature.ports)  # memories
+        # The byte of the kept memory at which the checkpoints of linear memories start.
         self.boundaries = call.signature.footprint.extent(KEPT_PARTS[:-1], call.steps, call.batch)
 
-    def track(self, stream: ChunkStream, period: int, tensors: Sequence[Tensor]) -> StreamView:
-        """`period` is the steps in a tick of the chunks' clock. Only strides of `tensors` count."""
+    def stream(self, stream: ChunkStream, period: int, tensors: Sequence[Tensor]) -> StreamView:
+        """`period` is the number of steps in a chunk. Of the `tensors`, only the strides count."""
         ref, call = stream.ref, self.call
         size, tick, row = BYTES[ref.dtype], self.batch * ref.pitch, ref.pitch
         if ref.role is Role.STATE:
@@ -110,8 +111,9 @@ class Views:
         return matrix._replace(shape=(repeats, *matrix.shape), strides=(0, *matrix.strides))
 
     def rows(self, p: Product, ref: Ref, width: int, steps: int = 0) -> View:
-        """A buffer in the chunk: ([steps], [repeats], [blocks], rows, width). The rows and the
-        repeats change places if that makes for fewer and larger products."""
+        """A product's operand or result, as ([steps], [repeats], [blocks], rows, width). Without
+        `steps`, the rows are those of the whole window. The rows and the repeats change places
+        if that makes for fewer and larger products."""
         pitch = ref.pitch or ref.span
         rows = self.batch * (1 if steps else len(self.window)), pitch
         *repeats, rows = sorted(
@@ -123,7 +125,7 @@ class Views:
         return self.strided(ref, dimensions, (self._skipped(ref) + half) * self.batch * pitch)
 
     def strided(self, ref: Ref, dimensions: Dimensions, skipped: int = 0) -> View:
-        """It starts that many elements past a place."""
+        """A view that starts `skipped` elements past a place."""
         (memory, start), (shape, strides) = self.origin(ref), zip(*dimensions, strict=True)
         return View(memory, DTYPES[ref.dtype], start // BYTES[ref.dtype] + skipped, shape, strides)
 
@@ -136,5 +138,5 @@ class Views:
         return self.work, self.space.starts[TABLE_AT[ref.role]] + ref.start
 
     def _skipped(self, ref: Ref) -> int:
-        """The steps of a buffer that come before the chunk's. Most hold this chunk alone."""
+        """The steps of a buffer that come before the window. Most hold this window alone."""
         return self.first if ref.role in (Role.SEQUENCE, Role.SAVED) else 0

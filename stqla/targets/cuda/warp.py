@@ -13,9 +13,9 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Shape, Value
 from stqla.step.walks import covered, passes_over
-from stqla.targets.cuda.contract import contract
 from stqla.targets.cuda.frame import AHEAD, WARP, WarpFrame, WarpKernel
-from stqla.targets.cuda.groups import GroupTile
+from stqla.targets.cuda.fusing import fuse_updates
+from stqla.targets.cuda.lane_groups import GroupTile
 
 SECTOR = 32  # bytes that the cache fetches together
 MAX_DEPTH = 16  # steps whose loads are in flight together
@@ -24,7 +24,7 @@ UNROLLED_WORK = 2400  # values that a thread computes in one pass of an unrolled
 
 
 class WarpSweep(SweepWriter):
-    """`load_states`, `walk` and `store_states` are apart, so that kernels can combine them."""
+    """A kernel calls `load_states`, `walk`, `store_states` and `store_totals` as it needs them."""
 
     frame: WarpFrame
     k: WarpKernel
@@ -34,10 +34,10 @@ class WarpSweep(SweepWriter):
     def __init__(
         self, frame: WarpFrame, sweep: Sweep, window: Window, row: Reg, task: Reg, depth: int
     ) -> None:
-        super().__init__(frame, contract(sweep), window, row, task)
+        super().__init__(frame, fuse_updates(sweep), window, row, task)
         self.early: dict[Value, Local] = {}  # loads that are already made, for each of a few steps
-        self.skipped: Operand = 0  # the steps on the tapes before those few
-        self.streams = sorted(
+        self.skipped: Operand = 0  # the position on the tapes of the first of those steps
+        self.streams = sorted(  # the loads that differ from step to step, smallest first
             (value for value, ref in sweep.loads.items() if not ref.is_fixed),
             key=lambda value: self.registers(value.axes),
         )
@@ -61,16 +61,15 @@ class WarpSweep(SweepWriter):
         )
         if self.has_checkpoints:
             most = min(most, interval)
-        if not (
-            sweep.states or sweep.lines
-        ):  # Its segments give it all the warps that the device can hold.
+        if not (sweep.states or sweep.lines):
+            # Such a sweep is split until it fills the device, so each warp needs fewer loads.
             most = min(most, MAX_DEPTH // 2)
         while most > 1 and (most * loads > LOAD_REGISTERS or most * work > UNROLLED_WORK):
             most //= 2
         self.depth = most
 
     def registers(self, axes: Shape) -> int:
-        """Those that a thread needs for a value."""
+        """How many registers a thread needs for a value with these axes."""
         tile, k = self.tile, self.k
         each = BYTES[k.real] // 4 * (k.width if tile.lane in axes else 1)
         return each * prod(tile.extent(axis) for axis in tile.local(axes))
@@ -90,7 +89,7 @@ class WarpSweep(SweepWriter):
                 copy(self.states[past], self.place(state.final, self.window.start))
 
     def store_totals(self) -> None:
-        """Each segment has rows of its own."""
+        """Each segment stores its part in rows of its own."""
         for total, (_, ref) in zip(self.totals, self.sweep.totals, strict=True):
             copy(total, self.place(ref, self.window.start))
 
@@ -127,10 +126,11 @@ class WarpSweep(SweepWriter):
                 self.batches(start, stop, 1 if self.unrolls else self.depth)
 
     def batches(self, start: Reg, stop: Reg, depth: int | None = None) -> None:
-        """Whole batches of steps, and then those that are left, one by one."""
+        """Takes `depth` steps at a time, and then the rest one by one."""
         k, depth, length = self.k, depth or self.depth, stop - start
         done = length // depth * depth
-        for size, first, last in [(depth, 0, done), (1, done, length)][: 1 + (depth > 1)]:
+        rest = [(1, done, length)] if depth > 1 else []
+        for size, first, last in [(depth, 0, done), *rest]:
             with k.loop(first, last, size) as i:
                 if self.frame.plan.backwards:
                     i = length - i - size
@@ -140,7 +140,7 @@ class WarpSweep(SweepWriter):
     @contextmanager
     def loaded(self, start: Reg, count: int, skipped: Operand = 0) -> Iterator[None]:
         """Loads what some steps will read. A compiler moves no load ahead of a store by itself."""
-        self.order_lines()
+        self.fence_lines()
         for value in self.affordable(self.streams, count):
             self.early[value] = self.tile.array(value.axes, count)
         with self.k.loop(0, count) as i:
@@ -149,18 +149,18 @@ class WarpSweep(SweepWriter):
         if count > 1 and (self.sweep.states or self.sweep.lines):
             self.prefetch(start, count)
         self.skipped = skipped
-        with self.frame.k.after_loads(start) if count > 1 else nullcontext():
+        with self.k.after_loads(start) if count > 1 else nullcontext():
             yield
         self.early, self.skipped = {}, 0
 
     def step(self, step: Reg, taped: Reg) -> None:
-        self.order_lines()
+        self.fence_lines()
         super().step(step, taped)
 
-    def order_lines(self) -> None:
-        """All threads load a scalar that one of them stored, so they keep in step on a line."""
+    def fence_lines(self) -> None:
+        """On a delay line, every thread may load a scalar that only the first one stored."""
         if self.sweep.lines:
-            self.k.do("fence", [])
+            self.k.fence()
 
     def prefetch(self, start: Reg, count: int) -> None:
         """Asks for a later batch, so that the memory is not idle while a few warps compute."""
@@ -174,7 +174,8 @@ class WarpSweep(SweepWriter):
                 self.touch(state.checkpoint, start, 1)
 
     def touch(self, ref: Ref | None, start: Reg, count: int) -> None:
-        """Each thread takes one sector of one step, so an instruction covers several steps."""
+        """Prefetches `count` steps of a place. Each thread takes one sector of one step, so an
+        instruction covers several steps."""
         assert ref
         k, tile, size = self.k, self.tile, BYTES[ref.dtype]
         axes = tuple(axis for axis, _ in ref.layout)
@@ -195,13 +196,15 @@ class WarpSweep(SweepWriter):
 
     @contextmanager
     def own_tapes(self) -> Iterator[None]:
-        """Tapes that no rolled loop indexes, for one that did could not be kept in registers."""
+        """Gives an unrolled interval its own tapes. A rolled loop indexes the usual ones, so those
+        cannot be kept in registers."""
         shared = self.tapes
         self.tapes = {past: self.tile.array(past.axes, self.interval) for past in shared}
         yield
         self.tapes = shared
 
     def affordable(self, values: list[Value], copies: int) -> Iterator[Value]:
+        """Those of the values for which the registers can hold so many copies."""
         left = LOAD_REGISTERS * (2 if self.unrolls else 1)
         for value in values:
             if (cost := self.registers(value.axes) * copies) <= left:

@@ -37,19 +37,21 @@ class Invocation(NamedTuple):
 
     steps: int
     batch: int
-    given: bool  # whether there is a state before it, or else zeros
+    given: bool  # whether there is an initial state, or else it is zero
     alarms: Tensor  # of int64, set to 1 for each row with a result that is not finite
 
 
 class Batched:
     def __init__(self, work: Work) -> None:
         self.work, program = work, work.program
-        moving, computed = work.moving(), [v for v in program.values if v not in work.loads]
-        looped = moving & work.feeding()
+        moving, computed = work.fed_by_state(), [v for v in program.values if v not in work.loads]
+        looped = moving & work.feeding_state()
+        # What is computed before the state's loop, on it, and after it.
         self.before = [value for value in computed if value not in moving]
         self.looped = [value for value in computed if value in looped]
         self.after = [value for value in computed if value in moving and value not in looped]
         read = [*(arg for value in self.after for arg in value.args), *program.outputs.values()]
+        # The loop collects the `stacked` values, and takes one chunk at a time of the `sliced`.
         self.stacked = [value for value in dict.fromkeys(read) if value in looped]
         self.sliced = {arg for value in self.looped for arg in value.args} - looped
         made = (value for value in program.values if value.op not in ("view", "spread", "slice"))
@@ -70,12 +72,11 @@ class Batched:
             for value in self.after:
                 known[value] = _compute(value, known)
         for value, n in work.stores:
-            self._store(
-                n, places[n], call, known[value].expand(len(steps), call.batch, *_shape(value.axes))
-            )
+            result = known[value].expand(len(steps), call.batch, *_shape(value.axes))
+            self._store(n, places[n], call, result)
 
     def _loop(self, known: dict[Value, Tensor], chunks: int) -> Tensor:
-        """Returns the final state."""
+        """Takes the state through the chunks, and returns its final value."""
         ((past, new),), order = self.work.program.states.items(), -1 if self.work.backwards else 1
         state, found = known[past], []
         for chunk in range(chunks)[::order]:
@@ -108,10 +109,10 @@ class Batched:
     def _view(self, stream: ChunkStream, place: Located, call: Invocation) -> Tensor:
         """(ticks, batch, *axes), in the order in which the ticks lie in memory."""
         ref, memory = stream.ref, place.memory.view(DTYPES[stream.ref.dtype])
-        ticks = {"step": call.steps, "chunk": -(-call.steps // self.work.now.size), "call": 1}
+        ticks = self.work.ticks(stream, call.steps)
         start = int(memory.storage_offset()) + place.start // memory.itemsize
-        start += min(place.tick, 0) * (ticks[stream.clock] - 1)
-        shape = ticks[stream.clock], call.batch, *_shape(ref.axes)
+        start += min(place.tick, 0) * (ticks - 1)
+        shape = ticks, call.batch, *_shape(ref.axes)
         return memory.as_strided(shape, (abs(place.tick), place.row, *ref.strides), start)
 
 
@@ -149,11 +150,9 @@ def _compute(value: Value, known: dict[Value, Tensor]) -> Tensor:
         )
     if value.over:
         numbers = {axis: number for number, axis in enumerate(union(value.args))}
-        terms = [
-            x
-            for a, t in zip(value.args, args, strict=True)
-            for x in (t, [..., *map(numbers.get, a.axes)])
-        ]
+        terms: list = []
+        for arg, tensor in zip(value.args, args, strict=True):
+            terms += tensor, [..., *map(numbers.get, arg.axes)]
         return torch.einsum(*terms, [..., *map(numbers.get, axes)])
     if op == INVERSE:
         rest = tuple(axis for axis in axes if axis not in value.along)
@@ -175,7 +174,7 @@ def _compute(value: Value, known: dict[Value, Tensor]) -> Tensor:
 
 
 def _decay(gate: Tensor, added: Tensor, dimension: int, back: bool) -> Tensor:
-    """Each round doubles the steps that an entry has gathered."""
+    """The scan of `decay`, in rounds that each double the steps which an entry has gathered."""
     size, reach = gate.shape[dimension], 1
 
     def earlier(x: Tensor, by: int) -> Tensor:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from stqla.step.halving import LEVEL
 from stqla.step.value import INDEXING, Axis, DType, Shape, Value
-from stqla.targets.triton.indexing import SCANS, Tiles, Wanted, is_cheap, parts
-from stqla.targets.triton.printer import TYPES, TilePrinter
+from stqla.targets.triton.indexing import SCANS, ChunkTiling, Wanted, is_cheap, parts
+from stqla.targets.triton.printer import TYPES, TilePrinter, where
 from stqla.targets.triton.work import INVERSE
 
 
@@ -26,28 +26,32 @@ class ChunkPrinter(TilePrinter):
     """The body of one kernel, in which `row`, `chunk` and `last`, that chunk's last step, are set.
     Only the state's pass has values that are `carried`."""
 
-    tiles: Tiles
+    tiles: ChunkTiling
 
     def __init__(
-        self, tiles: Tiles, now: Axis, sites: Mapping[Value, Storage], carried: Container[Value]
-    ):
-        super().__init__(half=False)
+        self,
+        tiles: ChunkTiling,
+        now: Axis,
+        sites: Mapping[Value, Storage],
+        carried: Container[Value],
+    ) -> None:
+        super().__init__()
         self.tiles, self.now, self.sites, self.carried = tiles, now, sites, carried
         # A state is held as one tile for each block of the key, so a sum over them has no loop.
         self.key_turns = range(tiles.turns(tiles.key)) if carried else None
         self.buffers: dict[str, None] = {}
-        self.nought: str | None = None  # in a lean kernel, a 0 that the compiler cannot see to be 0
+        self.hidden_zero: str | None = None  # in a lean kernel, a 0 that the compiler cannot see
         self._row, self._last = "row", "last"
 
     @contextmanager
     def loop_over(self, axis: Axis, depth: int) -> Iterator[None]:
         counter, turns = self.tiles.counter(axis, depth), self.tiles.turns(axis)
         outer = self._row, self._last
-        with self.loop(counter, f"{turns} + {self.nought}" if self.nought else turns):
-            if self.nought:  # The loop stays rolled, and shares no addresses with others.
-                self._last = self.let(f"last + {counter} * {self.nought}")
+        with self.loop(counter, f"{turns} + {self.hidden_zero}" if self.hidden_zero else turns):
+            if self.hidden_zero:  # The loop stays rolled, and shares no addresses with others.
+                self._last = self.let(f"last + {counter} * {self.hidden_zero}")
             if axis.name == LEVEL:
-                # It adds 0. Otherwise all loads move before the loop, and fill the registers.
+                # This adds 0, but keeps the compiler from hoisting all the loads into registers.
                 self._row = self.let(f"row + {counter} // {turns}")
             yield
         self._row, self._last = outer
@@ -55,10 +59,8 @@ class ChunkPrinter(TilePrinter):
     # Memory
 
     def load(self, site: Storage, wanted: Wanted, *conditions: str) -> str:
-        masks = [*self._masks(wanted), *conditions]
-        masking = f", mask={' & '.join(masks)}, other=0" if masks else ""
         address = self._address(site, wanted, f"tl.minimum({{}}, {self._last})")
-        return self.let(f"tl.load({address}{masking})")
+        return self.masked_load(address, [*self._masks(wanted), *conditions])
 
     def store(self, site: Storage, wanted: Wanted, tile: str, checks: bool) -> None:
         masks, tile = self._masks(wanted), f"tl.broadcast_to({tile}, {wanted.shape})"
@@ -68,10 +70,8 @@ class ChunkPrinter(TilePrinter):
         address = f"tl.broadcast_to({self._address(site, wanted, '{}')}, {wanted.shape})"
         self.say(f"tl.store({address}, {tile}.to(tl.{TYPES[site.dtype]}), mask={mask or None})")
         if checks:
-            tile += ".to(tl.float32)"
-            self.say(
-                f"raise_alarm(alarms + row, {f'tl.where({mask}, {tile}, 0.0)' if mask else tile})"
-            )
+            stored = where(masks, f"{tile}.to(tl.float32)", "0.0")
+            self.say(f"raise_alarm(alarms + row, {stored})")
 
     def _address(self, site: Storage, wanted: Wanted, clamped: str) -> str:
         name, at = site.buffer, wanted.at
@@ -102,8 +102,8 @@ class ChunkPrinter(TilePrinter):
         return self._inverse(wanted, *args) if op == INVERSE else self._scan(wanted, *args)
 
     def _loads_again(self, value: Value) -> bool:
-        """Then it costs less to load it the other way round than to transpose it. But the state's
-        pass holds each load in shared memory, where a factor serves either way."""
+        """Whether loading the value the other way round costs less than transposing it. In the
+        state's pass a bfloat16 factor lies in shared memory, where it serves either way round."""
         is_shared = self.key_turns and value.dtype == "bf16"
         return not is_shared and (value in self.sites or is_cheap(value))
 
@@ -130,8 +130,8 @@ class ChunkPrinter(TilePrinter):
         return tile
 
     def _scan(self, wanted: Wanted, gate: str, added: str) -> str:
-        """Triton's includes each step's own term. So cheap terms come from the step before, and
-        otherwise the results are moved."""
+        """A `decay` leaves out each step's own term, and Triton's scan includes it. So cheap terms
+        are taken from the step before, and otherwise the results are shifted by a step."""
         value, shape = wanted.value, wanted.shape
         (axis,), back = value.along, value.op != "decay"
         index, early = wanted.at[axis], is_cheap(*value.args)
@@ -151,10 +151,9 @@ class ChunkPrinter(TilePrinter):
     def _inverse(self, wanted: Wanted, matrix: str) -> str:
         value = wanted.value
         earlier, later = (wanted.at[axis].laid for axis in value.along)
-        lower = " & ".join([f"({earlier} < {later})", *self._masks(wanted, value.along)])
+        lower = where([f"({earlier} < {later})", *self._masks(wanted, value.along)], matrix, "0.0")
         levels = (value.along[0].size - 1).bit_length()
-        arguments = f"tl.where({lower}, {matrix}, 0.0), {earlier} ^ {later}, {levels}, PRECISION"
-        return self.let(f"unit_inverse({arguments})")
+        return self.let(f"unit_inverse({lower}, {earlier} ^ {later}, {levels}, PRECISION)")
 
     # Sums
 

@@ -16,11 +16,13 @@ COSTLY = (*REDUCTIONS, *SCANS, INVERSE)
 
 
 class Subscript(NamedTuple):
-    code: str  # an integer, or a vector of them
+    """The coordinates that a tile has on one axis."""
+
+    code: str  # an expression for an integer, or for a vector of them
     limit: int  # They are less than this, which may exceed the size of the axis.
     side: int | None = None  # of the tile, along which a vector lies
     length: int = 1
-    follows: frozenset[str] = frozenset()  # the counters that move it, if their axes are large
+    follows: frozenset[str] = frozenset()  # the counters of loops or of the grid that it depends on
 
     @classmethod
     def fixed(cls, position: int) -> "Subscript":
@@ -32,7 +34,7 @@ class Subscript(NamedTuple):
         return f"({self.code})" + {None: "", 0: "[:, None]", 1: "[None, :]"}[self.side]
 
     def changed(self, code: str, limit: int) -> "Subscript":
-        """`code` has a pair of braces where its own goes."""
+        """Another subscript, whose `code` has a pair of braces in place of this one's."""
         return self._replace(code=code.format(f"({self.code})"), limit=limit)
 
     def digit(self, stride: int, size: int) -> "Subscript":
@@ -45,6 +47,8 @@ At = Mapping[Axis, Subscript]
 
 
 class Wanted(NamedTuple):
+    """A tile of a value."""
+
     value: Value
     indices: tuple[Subscript, ...]
 
@@ -72,14 +76,14 @@ class Cut(NamedTuple):
 
     keys: int
     columns: int
-    sums: int  # that share a loop
-    apart: bool = False  # whether it gives only one of a kernel's values
+    sums: int  # that may share a loop
+    apart: bool = False  # whether each block computes only one of the kernel's values
     lean: bool = False  # whether its loops work out their addresses at each turn, and keep none
 
 
 class Tiling:
-    """The blocks of some axes, and the names of the variables that count them. A tile holds the
-    `steps` whole, and as many as `sums` may share a loop."""
+    """Cuts some axes into `blocks` of given sizes, and names the variables that count those. A tile
+    always holds the axes in `steps` whole. Up to `sums` sums may share a loop."""
 
     key: Axis | None = None  # of a linear memory
     column: Axis | None = None
@@ -95,7 +99,8 @@ class Tiling:
         return -(-axis.size // self.blocks.get(axis, 1))
 
     def spanned(self, axes: Iterable[Axis]) -> Shape:
-        """Those that take a loop or an axis of the grid, if they are large. Blocks come last."""
+        """The axes that a tile may not hold whole, and that a loop or the grid then has to cover.
+        The key and the columns come last."""
         found = (axis for axis in axes if axis not in self.steps)
         return tuple(
             sorted(found, key=lambda a: (a == self.column, a == self.key, self.numbers[a]))
@@ -112,7 +117,7 @@ class Tiling:
         return tuple(self.counter(axis, depth) for axis in self.spanned(axes) if axis.size > 1)
 
     def index(self, axis: Axis, side: int | None, turn: int | None, depth: int = 0) -> Subscript:
-        """The block at which the axis's counter stands, or else that one."""
+        """The subscript of block number `turn`, or else of the one at the axis's counter."""
         turns, block, counter = self.turns(axis), self.blocks.get(axis), self.counter(axis, depth)
         follows = frozenset(self.counters([axis], depth if turn is None else 0))
         if block is None:
@@ -132,13 +137,14 @@ class Tiling:
         return Wanted(value, tuple(self.index(a, sides.get(a), turns.get(a)) for a in value.axes))
 
     def is_product(self, value: Value) -> bool:
-        """Whether it is one of two matrices."""
+        """Whether it is a product of two matrices, for tensor cores."""
         return (
             value.op == "dot" and len(self.tiled(value.axes)) == 2 and bool(self.tiled(value.over))
         )
 
     def operands(self, wanted: Wanted, depth: int = 1, key_turn: int | None = None) -> list[Wanted]:
-        """Those of a product come left first. A join lists only the parts that it may take."""
+        """The tiles of its arguments that a tile needs. A product's left factor comes first, and a
+        join lists only the parts that it may take entries from."""
         value, at = wanted.value, wanted.at
         if value.op == "join":
             return [part for part, _ in parts(wanted)]
@@ -177,8 +183,8 @@ class Tiling:
         return [Wanted.of(left, at | summed([1])), Wanted.of(right, at | summed([0]))]
 
 
-class Tiles(Tiling):
-    """Those of a chunk program."""
+class ChunkTiling(Tiling):
+    """The tiling of a chunk program."""
 
     key: Axis
     column: Axis
@@ -217,7 +223,7 @@ def padded(size: int) -> int:
 
 
 def _viewed(view: Wanted) -> dict[Axis, Subscript]:
-    """Matches the shortest runs of axes that have the same number of entries."""
+    """The subscripts of a view's argument. Runs of axes with equally many entries are matched."""
     at, source = view.at, view.value.args[0].axes
     found = {axis: at.get(axis, Subscript.fixed(0)) for axis in source if axis.size == 1}
     new, old = ([axis for axis in axes if axis.size > 1] for axes in (view.value.axes, source))

@@ -5,14 +5,12 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from importlib import import_module
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 PRELUDE = Path(__file__).with_name("prelude.template").read_text(encoding="utf-8")
 REGISTERS = 255  # of a thread. Unless it is told so, the assembler may stop well short, and spill.
@@ -28,13 +26,38 @@ POINTERS = {
 
 
 class Formal(NamedTuple):
+    """A parameter of a kernel."""
+
     type: str  # in Triton's spelling
-    multiple: int = 1  # of which every argument is
+    multiple: int = 1  # The compiler may assume that every argument is a multiple of this.
 
 
 class Setting(NamedTuple):
     warps: int
     stages: int  # turns of a loop whose loads are in shared memory together
+
+
+class DeviceLimits(NamedTuple):
+    capability: int  # such as 90
+    shared_bytes: int  # for one block
+
+
+class PrintedKernel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def text(self) -> str: ...
+
+
+K = TypeVar("K", bound=PrintedKernel)
+
+
+@dataclass(frozen=True)
+class Fitted(Generic[K]):
+    kernel: K
+    compiled: Any
+    spilled: int  # bytes for each thread
 
 
 def is_installed() -> bool:
@@ -47,7 +70,7 @@ def is_installed() -> bool:
 
 @cache
 def functions(text: str) -> dict[str, Any]:
-    """Triton reads a function's source as a traceback would, so that is where the text is put."""
+    """Defines the functions of a text. Triton reads their source from `linecache`."""
     name = f"stqla_{sha256(text.encode()).hexdigest()[:16]}"
     linecache.cache[f"{name}.py"] = len(text), None, text.splitlines(keepends=True), f"{name}.py"
     found: dict[str, Any] = {"__name__": name}
@@ -63,19 +86,14 @@ def compile_for(
     setting: Setting,
     capability: int,
 ) -> Any:
-    """It needs no GPU, and Triton keeps the result on disk. The last argument is `precision`."""
+    """It needs no GPU, and Triton keeps the result on disk. The kernel's last parameter, which
+    is not among these, is the constant `precision`."""
     compiler, function = import_module("triton.compiler"), functions(f"{PRELUDE}\n\n{text}")[name]
     types = [*(parameter.type for parameter in parameters), "constexpr"]
-    source = compiler.ASTSource(
-        function,
-        dict(zip(function.arg_names, types, strict=True)),
-        {function.arg_names[-1]: precision},
-        {
-            (n,): [["tt.divisibility", p.multiple]]
-            for n, p in enumerate(parameters)
-            if p.multiple > 1
-        },
-    )
+    signature = dict(zip(function.arg_names, types, strict=True))
+    multiples = {n: p.multiple for n, p in enumerate(parameters) if p.multiple > 1}
+    hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in multiples.items()}
+    source = compiler.ASTSource(function, signature, {function.arg_names[-1]: precision}, hints)
     target = import_module("triton.backends.compiler").GPUTarget("cuda", capability, 32)
     options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": REGISTERS}
     # Triton warns unless it is told whether to fuse. Its functions must keep denormals, as C's do.
@@ -83,20 +101,24 @@ def compile_for(
     return compiler.compile(source, target, options | rounding)
 
 
-def fitted(tries: Iterable[tuple[T, Any]], shared_bytes: int) -> tuple[int, T, Any] | None:
-    """Of some kernels and what they compile to, the first that fits the device and spills nothing,
-    or else the one that spills least. The bytes that it spills come first."""
+def fitted(
+    candidates: Iterable[tuple[K, list[Formal], Setting]], precision: str, limits: DeviceLimits
+) -> Fitted[K] | None:
+    """Compiles the candidates in turn. Gives the first that fits the device and spills nothing, or
+    else the one that spills least."""
     found = []
-    for kernel, compiled in tries:
-        if compiled.metadata.shared <= shared_bytes:  # Triton would accept any.
-            found.append((spilled_bytes(compiled), kernel, compiled))
-            if not found[-1][0]:
+    for kernel, formals, setting in candidates:
+        options = precision, setting, limits.capability
+        compiled = compile_for(kernel.text, kernel.name, formals, *options)
+        if compiled.metadata.shared <= limits.shared_bytes:  # Triton's compiler does not check.
+            found.append(Fitted(kernel, compiled, spilled_bytes(compiled)))
+            if not found[-1].spilled:
                 break
-    return min(found, key=itemgetter(0), default=None)
+    return min(found, key=lambda each: each.spilled, default=None)
 
 
 def spilled_bytes(compiled: Any) -> int:
-    """For each thread. Triton's wheel has the tool that tells."""
+    """The size of each thread's stack, as the `cuobjdump` in Triton's wheel reports it."""
     with tempfile.TemporaryDirectory() as folder:
         image = Path(folder, "kernel.cubin")
         image.write_bytes(compiled.asm["cubin"])

@@ -9,12 +9,15 @@ from typing import NamedTuple
 from stqla.step.program import rebuild
 from stqla.step.value import Axis, DType, Shape, Value, count, m, strides_of
 from stqla.targets.triton.chunk_printer import ChunkPrinter, Storage
-from stqla.targets.triton.indexing import Cut, Tiles
+from stqla.targets.triton.indexing import ChunkTiling, Cut
 from stqla.targets.triton.stages import Stage, Staging
 from stqla.targets.triton.work import INVERSE, RENAMINGS, Work
 
 # From the fastest to the one that needs the fewest registers.
-WIDE, SQUARE, SLIM, LEAST = Cut(64, 64, 4), Cut(32, 32, 4), Cut(16, 32, 2), Cut(16, 16, 1, True)
+WIDE = Cut(keys=64, columns=64, sums=4)
+SQUARE = Cut(keys=32, columns=32, sums=4)
+SLIM = Cut(keys=16, columns=32, sums=2)
+LEAST = Cut(keys=16, columns=16, sums=1, apart=True)
 STATE_COLUMNS = 32  # at most, since only columns and heads spread the state's pass over the device
 ALIGNED = 64  # elements, at a multiple of which each value starts in the working memory
 
@@ -25,7 +28,7 @@ class TileKernel(NamedTuple):
 
     name: str
     text: str
-    buffers: tuple[int, ...]  # positions among the streams, which the working memories follow
+    buffers: tuple[int, ...]  # positions in a list of the streams and then the working memories
     blocks: int  # for each row and chunk, or for each row if it is sequential
     is_sequential: bool
 
@@ -50,8 +53,9 @@ def chunk_code(work: Work, half: bool, narrow: bool) -> ChunkCode:
 
 
 def _narrowed(work: Work) -> Work:
-    """Products with the inverse stay wider: when keys repeat, its entries nearly cancel."""
-    tiles = Tiles(work, WIDE)
+    """Rounds the factors of products to bfloat16, except in a product with the inverse, whose
+    entries nearly cancel when keys repeat."""
+    tiles = ChunkTiling(work, WIDE)
 
     def rounded(value: Value) -> Value:
         if value.op == "where" and value.args[2] == m.number(0, work.real):  # It is a mask.
@@ -74,23 +78,25 @@ def _narrowed(work: Work) -> Work:
 class _KernelWriter:
     def __init__(self, work: Work) -> None:
         self.work = work
-        self.tiles = Tiles(work, WIDE)
+        self.tiles = ChunkTiling(work, WIDE)
         self.stages = Staging(work, self.tiles)
         self.working: dict[DType, int] = {}
-        self.given = {value: self._outer(value, n) for value, n in work.loads.items()}
-        self.results = [(value, self._outer(value, n)) for value, n in work.stores]
+        self.given = {value: self._in_stream(value, n) for value, n in work.loads.items()}
+        self.results = [(value, self._in_stream(value, n)) for value, n in work.stores]
         # A result is loaded from its own stream, unless that rounds it.
         self.sites = {v: site for v, site in self.results if site.dtype == v.dtype}
-        self.inner = {v: self._inner(v) for v in self.stages.kept if v not in self.sites}
+        self.inner = {
+            v: self._in_working_memory(v) for v in self.stages.kept if v not in self.sites
+        }
         self.sites |= self.inner | {v: site for v, site in self.given.items() if v.op != "past"}
 
-    def _outer(self, value: Value, position: int) -> Storage:
+    def _in_stream(self, value: Value, position: int) -> Storage:
         ref, clock = self.work.streams[position]
         now = value.axes[0] if clock == "step" else None
         strides = {axis: ref.stride(axis) for axis in value.axes if axis != now}
         return Storage(f"b{position}", ref.dtype, strides, clock=clock, now=now)
 
-    def _inner(self, value: Value) -> Storage:
+    def _in_working_memory(self, value: Value) -> Storage:
         tiled = self.tiles.tiled(value.axes)
         axes = (*(axis for axis in value.axes if axis not in tiled), *tiled)
         offset = self.working.get(value.dtype, 0)
@@ -107,7 +113,8 @@ class _KernelWriter:
             halves, has_key = stage in self.stages.halving, self.work.key in stage.grid
             cuts = [WIDE] * (narrow and not halves)
             cuts += [SQUARE] * (not (halves and has_key)) + [SLIM, LEAST]
-            # Several warps hold copies of a square tile of the state, so its pass cannot be lean.
+            # A lean cut follows each plain one. The state's pass has only a slim one, since several
+            # warps would hold copies of a square tile of the state.
             for cut in [SLIM] if stage.is_sequential else [c for c in cuts if c != WIDE]:
                 cuts.insert(cuts.index(cut) + 1, cut._replace(lean=True))
             kernels.append([*dict.fromkeys(self._kernel(name, stage, cut) for cut in cuts)])
@@ -118,20 +125,23 @@ class _KernelWriter:
         roots = self.stages.roots[stage]
         p = write(stage, roots, cut)
         buffers = [f"{buffer}, {buffer}_step, {buffer}_row" for buffer in p.buffers]
-        arguments = ", ".join(["alarms, steps, given", *buffers, "PRECISION: tl.constexpr"])
-        text = "\n".join(["@triton.jit", f"def {name}({arguments}):", *p.lines, ""])
+        text = p.function(name, ["alarms, steps, given", *buffers])
         positions = tuple(int(buffer[1:]) for buffer in p.buffers)
         blocks = prod(map(p.tiles.turns, stage.grid))
         blocks *= len(roots) if cut.apart and not stage.is_sequential else 1
         return TileKernel(name, text, positions, blocks, stage.is_sequential)
 
     def _begin(self, stage: Stage, cut: Cut, computed: Iterable[Value]) -> ChunkPrinter:
-        """Neighbouring blocks take the same chunk, so they find its loads in the cache."""
-        tiles, own = Tiles(self.work, cut), {value for value in computed if value.op != "input"}
+        """Starts a kernel. Neighbouring blocks take the same chunk, so they share its loads in the
+        cache."""
+        tiles, own = (
+            ChunkTiling(self.work, cut),
+            {value for value in computed if value.op != "input"},
+        )
         sites = {value: site for value, site in self.sites.items() if value not in own}
         carried = self.stages.carried if stage.is_sequential else ()
         p, size = ChunkPrinter(tiles, self.work.now, sites, carried), self.work.now.size
-        p.nought = "(given >> 1)" if cut.lean else None
+        p.hidden_zero = "(given >> 1)" if cut.lean else None  # `given` is 0 or 1
         p.say("block = tl.program_id(0)")
         for axis in reversed(stage.grid):
             if (turns := tiles.turns(axis)) > 1:
@@ -166,8 +176,8 @@ class _KernelWriter:
         return p
 
     def _sequential(self, stage: Stage, roots: list[Value], cut: Cut) -> ChunkPrinter:
-        """Whatever it computes goes into the state, which never loses an infinity or a NaN. So
-        only the final state is checked."""
+        """The state's pass. All that it computes goes into the state, which never loses an infinity
+        or a NaN, so only the final state is checked for those."""
         cut = cut._replace(columns=min(cut.columns, STATE_COLUMNS))
         p = self._begin(stage, cut, [*roots, *self.stages.carried])
         work, tiles = self.work, p.tiles
@@ -184,14 +194,14 @@ class _KernelWriter:
             if reads[1:]:
                 p.sum_unrolled([tiles.whole(value) for value in reads])
             for value in roots:
-                with p.loops(_further(tiles, value, (*stage.grid, work.key))):
+                with p.loops(_other_loops(tiles, value, (*stage.grid, work.key))):
                     for turn in turns if work.key in value.axes else [None]:
                         self._store(p, value, turn, checks=False)
             new = [p.tile(tiles.whole(work.program.states[work.state], turn)) for turn in turns]
             for name, tile, past in zip(held, new, pasts, strict=True):
                 p.say(f"{name} = tl.broadcast_to({tile}, {past.shape})")
         for name, past in zip(held, pasts, strict=True):
-            p.store(self._outer(work.state, len(work.streams) - 1), past, name, checks=True)
+            p.store(self._in_stream(work.state, len(work.streams) - 1), past, name, checks=True)
         return p
 
     def _reads_state(self, value: Value, grid: Shape) -> bool:
@@ -200,5 +210,5 @@ class _KernelWriter:
         return plain and value in self.stages.carried and self.work.state in value.args
 
 
-def _further(tiles: Tiles, value: Value, known: tuple[Axis, ...]) -> Shape:
+def _other_loops(tiles: ChunkTiling, value: Value, known: tuple[Axis, ...]) -> Shape:
     return tuple(a for a in tiles.spanned(value.axes) if a not in known and tiles.turns(a) > 1)

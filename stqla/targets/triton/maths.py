@@ -6,6 +6,7 @@ from math import isfinite
 
 from stqla.codegen.kernel import COMPARISONS
 from stqla.primitives import PRIMITIVES, Arithmetic, Namespace
+from stqla.schedule.plan import Hardware
 
 # Any other function with no rule of its own is libdevice's, as it is in CUDA C.
 SPELLINGS = {
@@ -18,6 +19,7 @@ SPELLINGS = {
     "where": "tl.where({} != 0.0, {}, {})",
 }
 QUICK = {"sigmoid": "tl.sigmoid({})"}  # within about |x| + 4 ulps, which half precision cannot see
+EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # The usual ones are within 2 ulps.
 
 
 @dataclass
@@ -29,8 +31,12 @@ class TileName(Arithmetic):
 class TileMaths(Namespace):
     """The namespace `m` of the primitives' rules. `let` prints an expression, and names it."""
 
-    def __init__(self, let: Callable[[str], str], half: bool) -> None:
-        self.let, self.spellings = let, SPELLINGS | (QUICK if half else {})
+    def __init__(self, let: Callable[[str], str], hardware: Hardware | None) -> None:
+        self.let, self.spellings = let, dict(SPELLINGS)
+        if hardware and hardware.half:
+            self.spellings |= QUICK
+        if hardware and hardware.exact_division:
+            self.spellings |= EXACT
 
     def spell(self, op: str, names: list[str]) -> str:
         return self.apply(op, *(TileName(self, name) for name in names)).name

@@ -1,12 +1,13 @@
 """Prints the tiles of values as Triton. Its compiler lays them out, and owns the barriers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count, product
 from typing import Any
 
 from stqla.graphs import postorder
+from stqla.schedule.plan import Hardware
 from stqla.step.value import REDUCTIONS, Axis, Shape, Value
 from stqla.targets.triton.indexing import Tiling, Wanted
 from stqla.targets.triton.maths import TileMaths
@@ -22,12 +23,17 @@ class TilePrinter(ABC):
     tiles: Tiling
     sites: Mapping[Value, Any]  # each with the `dtype` of its memory
 
-    def __init__(self, half: bool) -> None:
+    def __init__(self, hardware: Hardware | None = None) -> None:
         self.lines: list[str] = []
         self.known: dict[Wanted, str] = {}
-        self.maths = TileMaths(self.let, half)
-        self._sums: list[Wanted] = []  # those with loops that the present scope will need
+        self.maths = TileMaths(self.let, hardware)
+        self._sums: list[Wanted] = []  # the sums with loops that the present scope will need
         self._names, self._indent = count(), 1
+
+    def function(self, name: str, parameters: Iterable[str]) -> str:
+        """The whole kernel. `jit.compile_for` supplies the last parameter, which this adds."""
+        listed = ", ".join([*parameters, "PRECISION: tl.constexpr"])
+        return "\n".join(["@triton.jit", f"def {name}({listed}):", *self.lines, ""])
 
     def say(self, line: str) -> None:
         self.lines.append("    " * self._indent + line)
@@ -71,7 +77,12 @@ class TilePrinter(ABC):
     @abstractmethod
     def load(self, site: Any, wanted: Wanted) -> str: ...
 
+    def masked_load(self, address: str, masks: list[str]) -> str:
+        masking = f", mask={' & '.join(masks)}, other=0" if masks else ""
+        return self.let(f"tl.load({address}{masking})")
+
     def _masks(self, wanted: Wanted, axes: Shape | None = None) -> list[str]:
+        """The conditions under which a tile's entries lie within these axes, or else all."""
         at = wanted.at
         padded = (axis for axis in (at if axes is None else axes) if at[axis].limit > axis.size)
         return [f"({at[axis].laid} < {axis.size})" for axis in padded]
@@ -105,7 +116,7 @@ class TilePrinter(ABC):
         if op == "cast":
             return self._cast(self.tile(operands[0]), value)
         args = [self.real(operand) for operand in operands]
-        if value.dtype == "bf16":  # Only a `where` is so narrow.
+        if value.dtype == "bf16":  # Only a `where` that masks a factor has that dtype.
             args[1:] = map(self.tile, operands[1:])
         return self.maths.spell(op, args)
 
@@ -115,10 +126,11 @@ class TilePrinter(ABC):
     # Sums
 
     def _looped(self, value: Value) -> Shape:
+        """The axes that a sum has to loop over."""
         return tuple(a for a in self.tiles.spanned(value.over) if self.tiles.turns(a) > 1)
 
     def sum_unrolled(self, group: list[Wanted]) -> None:
-        """Sums with no loop. Each block of the state serves all of them before the next does."""
+        """Computes sums with no loop. Each block of the state serves all of them in turn."""
         totals: dict[Wanted, str] = {}
         for turn, each in product(self._turns(group[0].value), group):
             totals[each] = self._term(each, self._indent, turn, totals.get(each))
@@ -155,8 +167,8 @@ class TilePrinter(ABC):
         factors = []
         for operand in operands:
             factor = self.tile(operand) if narrow else self.real(operand)
-            if masks := self._masks(operand, summed):  # Padding may hold anything.
-                factor = f"tl.where({' & '.join(masks)}, {factor}, {_neutral(value)})"
+            # Padding may hold anything.
+            factor = where(self._masks(operand, summed), factor, _neutral(value))
             factors.append(f"tl.broadcast_to({factor}, {operand.shape})")
         if tiles.is_product(value):
             precision = "" if narrow else ", input_precision=PRECISION"
@@ -167,6 +179,10 @@ class TilePrinter(ABC):
         for axis in summed:
             term = f"{reduce}({term}, {operands[0].at[axis].side}, keep_dims=True)"
         return self.let(join.format(total, term) if total else term)
+
+
+def where(masks: list[str], tile: str, otherwise: str) -> str:
+    return f"tl.where({' & '.join(masks)}, {tile}, {otherwise})" if masks else tile
 
 
 def _neutral(reduction: Value) -> str:

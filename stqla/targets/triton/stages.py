@@ -11,14 +11,17 @@ from typing import NamedTuple
 
 from stqla.step.halving import LEVEL
 from stqla.step.value import INDEXING, Shape, Value
-from stqla.targets.triton.indexing import COSTLY, INVERSE, SCANS, Tiles, Wanted
+from stqla.targets.triton.indexing import COSTLY, INVERSE, SCANS, ChunkTiling, Wanted
 from stqla.targets.triton.work import RENAMINGS, Work
 
-# Depth counts kernels from the last. Square ones have odd depths, so that they gather in few.
+# A stage runs before all stages of smaller depth. Square values get odd depths and the others even
+# ones, so that values of one kind gather in few kernels. The state's pass has this depth.
 STATE_DEPTH = 1000
 
 
 class Stage(NamedTuple):
+    """One kernel."""
+
     depth: int
     grid: Shape  # the axes that its blocks divide, besides rows and chunks
     inverts: bool = False  # An inverse takes all of a block's registers, so it has its own kernel.
@@ -29,6 +32,8 @@ class Stage(NamedTuple):
 
 
 class Use(NamedTuple):
+    """A tile that a stage needs."""
+
     stage: Stage
     wanted: Wanted
     loops: tuple[str, ...]  # the counters of the grid, and of the loops around it
@@ -43,19 +48,20 @@ class Use(NamedTuple):
 class Staging:
     """`roots` are what each stage computes, and `kept` those of them that later ones load."""
 
-    def __init__(self, work: Work, tiles: Tiles) -> None:
-        self.work, self.tiles, self.moving = work, tiles, work.moving()
-        # What is as large as the state takes less time to compute in its pass than to load there.
+    def __init__(self, work: Work, tiles: ChunkTiling) -> None:
+        self.work, self.tiles, self.fed_by_state = work, tiles, work.fed_by_state()
+        # A value as large as the state takes less time to compute in its pass than to load there.
         large = {v for v in work.program.values if v.args and {work.key, work.column} <= {*v.axes}}
-        self.carried = work.feeding() & (self.moving | large)
-        # A turn of that pass is short, and needs few registers, if it loads its factors ready.
+        # The state's pass computes the `carried` values.
+        self.carried = work.feeding_state() & (self.fed_by_state | large)
+        # A turn of that pass is short, and needs few registers, if its factors are stored for it.
         self.factors = {_renamed(a) for v in self.carried if tiles.is_product(v) for a in v.args}
         self.roots: dict[Stage, list[Value]] = defaultdict(list)
-        self.halving: set[Stage] = set()  # those that loop over its levels
+        self.halving: set[Stage] = set()  # the stages that loop over the levels of a halving
         self.kept: list[Value] = []
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
         program = work.program
-        self.costly: set[Value] = set()
+        self.costly: set[Value] = set()  # those that take more than coordinatewise work on loads
         for value in program.values:
             alike = (arg for arg in value.args if len(arg.axes) == len(value.axes))
             if value.op in COSTLY or value.op == "join" or any(a in self.costly for a in alike):
@@ -76,6 +82,7 @@ class Staging:
         self.uses[use.wanted.value][use] = None
 
     def _place(self, value: Value, is_result: bool) -> None:
+        """Decides which stages compute a value, once all its readers have theirs."""
         tiles, uses = self.tiles, list(self.uses.pop(value, ()))
         if value in self.carried or (is_result and _renamed(value) in self.carried):
             outside = [use for use in uses if not use.stage.is_sequential]
@@ -135,11 +142,12 @@ class Staging:
         return len(tiles) > 1
 
     def _stage(self, value: Value, uses: list[Use]) -> Stage:
-        """The last that is early enough. A stage can use its own roots, but only tile for tile."""
+        """The last stage that is early enough for all the uses. A stage can use one of its own
+        roots, but only the tile that the same block computes."""
         tiles = self.tiles
         grid, whole = tiles.spanned(value.axes), tiles.whole(value)
         # Forward gathers all that it can before the state's pass. Backward would then store more.
-        depth = 0 if self.work.backwards or value in self.moving else STATE_DEPTH + 2
+        depth = 0 if self.work.backwards or value in self.fed_by_state else STATE_DEPTH + 2
         for use in uses:
             own = use.stage.grid == grid and use.wanted in (whole, whole.transposed)
             own &= not (value.op == INVERSE or use.stage.inverts or use.repeats)

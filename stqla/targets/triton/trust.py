@@ -14,11 +14,11 @@ from stqla.targets.triton import jit
 
 LEAST_CAPABILITY = 80  # Earlier tensor cores have neither TF32 nor bfloat16.
 AGREEMENT = {"tf32x3": 1e-3, "tf32": 5e-2}  # as a share of a result's norm
-NOISE = 1e-6  # for each entry, since a result such as the mean of a norm is all rounding
+NOISE = 1e-6  # allowed in each entry, since a result that should be 0 is nothing but rounding
 SCALES = (1, 0.5, 0.1, 0.01)  # of the made-up data. A later one is for a cell that blows up.
 
-Route = Callable[[float], list[Tensor]]
-"""Gives its results on made-up data, which depend on nothing but their scale."""
+TrialRun = Callable[[float], list[Tensor]]
+"""Runs one route on made-up data of the given scale, and returns its results."""
 
 
 def can_run(capability: int) -> bool:
@@ -26,13 +26,14 @@ def can_run(capability: int) -> bool:
 
 
 def product_precision(half: bool) -> str:
-    """That of products in float32. Three TF32 products are about as exact as one in float32."""
+    """How Triton multiplies float32. Three TF32 products are about as exact as one in float32."""
     # This attribute answers for both of PyTorch's ways to allow TF32.
     return "tf32" if half or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
-def agrees(kernels: Route, slower: Route, precision: str, otherwise: str) -> bool:
-    """It waits for the device. If not, it warns that stqla does `otherwise`."""
+def agrees(kernels: TrialRun, slower: TrialRun, precision: str, fallback: str) -> bool:
+    """Whether the two routes give the same results. If they do not, it warns that stqla takes the
+    `fallback`. It waits for the device."""
     for scale in SCALES:
         expected = slower(scale)
         if all(result.norm().isfinite() for result in expected):
@@ -48,5 +49,5 @@ def agrees(kernels: Route, slower: Route, precision: str, otherwise: str) -> boo
         if all((a - b).norm() <= share * b.norm() + NOISE * b.numel() ** 0.5 for a, b in pairs):
             return True
         reason = "Triton's kernels gave other results than PyTorch's products"
-    warnings.warn(f"stqla {otherwise}. {reason}", stacklevel=1)
+    warnings.warn(f"stqla {fallback}. {reason}", stacklevel=1)
     return False

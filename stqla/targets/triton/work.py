@@ -22,9 +22,10 @@ RENAMINGS = ("view", "spread")
 
 
 class ChunkStream(NamedTuple):
-    """Memory outside the work, which has an entry for each row and each tick of its clock.
+    """A buffer that the chunk program reads or writes. It has an entry for each row of the batch
+    and each *tick* of its clock, which ticks once a step, once a chunk or once a call.
 
-    A fixed matrix has one entry for all, and the rows of a total take the sum of their chunks.
+    A fixed matrix has a single entry, and each row of a total takes the sum of its chunks.
     """
 
     ref: Ref
@@ -32,7 +33,7 @@ class ChunkStream(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Each value that is read or written has the position of its stream."""
+    """A chunk program, and for each value that it reads or writes, the position of a stream."""
 
     real: DType
     states: dict[Value, Value]  # at most one: the gradient of a query alone needs none
@@ -40,7 +41,7 @@ class Work(NamedTuple):
     key: Axis
     column: Axis
     backwards: bool
-    streams: list[ChunkStream]  # That of the state after the last chunk comes last.
+    streams: list[ChunkStream]  # the loads, the stores, and then the final state
     loads: dict[Value, int]  # of the inputs, and of the state before the first chunk
     stores: list[tuple[Value, int]]
 
@@ -57,7 +58,10 @@ class Work(NamedTuple):
         outputs = {str(n): value for value, n in self.stores}
         return Program(self.real, (), (), outputs, self.states)
 
-    def moving(self) -> set[Value]:
+    def ticks(self, stream: ChunkStream, steps: int) -> int:
+        return {"step": steps, "chunk": -(-steps // self.now.size), "call": 1}[stream.clock]
+
+    def fed_by_state(self) -> set[Value]:
         """The state, and all that is computed from it."""
         found = set(self.program.states)
         for value in self.program.values:
@@ -65,7 +69,7 @@ class Work(NamedTuple):
                 found.add(value)
         return found
 
-    def feeding(self) -> set[Value]:
+    def feeding_state(self) -> set[Value]:
         """The state, and all that its next value is computed from."""
         return reachable(self.program.states, self.program.sources)
 
@@ -113,7 +117,7 @@ def _by_name(refs: Sequence[Ref | None]) -> dict[str, ChunkStream]:
 
 
 def _adjoint(chunks: Chunks, loads: dict[Value, ChunkStream]) -> Program:
-    """Adds what it reads to `loads`."""
+    """The backward chunk program. The streams that it reads are added to `loads`."""
     chunked, state = chunks.chunked, chunks.chunked.state
     seeds, wanted = _by_name(chunks.seeds), _by_name(chunks.gradients)
     positions = [*map(int, seeds)], [*map(int, wanted)]
@@ -136,8 +140,8 @@ def _adjoint(chunks: Chunks, loads: dict[Value, ChunkStream]) -> Program:
 
 
 def _as_products(value: Value, args: tuple[Value, ...]) -> Value:
-    """A triangular system is solved by its inverse, which both directions share. And a `dot` sums
-    only along axes that both of its factors have."""
+    """Rewrites a value for tensor cores. A triangular system is solved by a product with its
+    inverse, which both directions share. A `dot` sums only along axes that both factors have."""
     if value.op.startswith("substitute"):
         along = value.along if value.op == "substitute" else value.along[::-1]
         inverse = Value(INVERSE, args[:1], args[0].axes, value.dtype, along=along)
@@ -152,7 +156,7 @@ def _as_products(value: Value, args: tuple[Value, ...]) -> Value:
 
 
 def walked_axes(program: Program) -> set[Axis]:
-    """Those along which it scans or solves. They count steps, or the rows of a system."""
+    """The axes along which it scans or solves. They count steps, or the rows of a system."""
     return {axis for value in program.values if value.op not in INDEXING for axis in value.along}
 
 

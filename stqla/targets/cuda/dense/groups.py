@@ -7,35 +7,35 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stqla.schedule.chunks import PER_STEP
 from stqla.schedule.plan import Loop
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis, count
 from stqla.targets.cuda.dense.jobs import BATCH_AXIS, TileJob
 
-TIMED = (Role.SEQUENCE, Role.SAVED, Role.SCRATCH)  # These have a place for each step.
 MOST_TURNS = 32  # of a job's loops, over the axes that neither the tiles nor the grid take
 
 
 class Access(NamedTuple):
-    """A place, as a step finds it that is `later` than the kernel's own."""
+    """A place, at the kernel's own step or `later` steps after it."""
 
     ref: Ref
     later: int = 0
 
     @property
     def buffer(self) -> tuple[Role, int, int]:
-        """Two accesses can meet only if they have the same."""
+        """Which buffer, and which step of it. Two accesses can meet only if these are equal."""
         ref = self.ref
         ticks = (self.later + ref.ahead) % 2 if ref.role is Role.RING else 0
-        return ref.role, ref.slot, self.later if ref.role in TIMED else ticks
+        return ref.role, ref.slot, self.later if ref.role in PER_STEP else ticks
 
     def meets(self, others: Iterable["Access"]) -> bool:
         return any(self.buffer == a.buffer and overlap(self.ref, a.ref) for a in others)
 
 
 def overlap(a: Ref, b: Ref) -> bool:
-    """Whether they share an entry, at whichever steps."""
+    """Whether two places have an entry in common, if their steps are ignored."""
     if (a.role, a.slot) != (b.role, b.slot):
         return False
     return a.offset == b.offset or bool(np.isin(_entries(a), _entries(b)).any())
@@ -43,7 +43,7 @@ def overlap(a: Ref, b: Ref) -> bool:
 
 @lru_cache(256)
 def _entries(ref: Ref) -> np.ndarray:
-    """The offset of each, in the shape of the place."""
+    """The offset of each entry of a place, in an array of the place's shape."""
     positions = np.indices([axis.size for axis in ref.axes], sparse=True)
     return np.asarray(ref.offset + sum(map(np.multiply, positions, ref.strides)))
 
@@ -52,7 +52,7 @@ class Group(NamedTuple):
     """The jobs of one launch. Its grid divides the batch, the heads, and perhaps the lanes."""
 
     jobs: list[TileJob]
-    heads: list[Axis | None]  # for each job
+    heads: list[Axis | None]  # for each job, the axis of which a block takes one coordinate
     divides_lanes: bool
 
     @property
@@ -69,7 +69,7 @@ class Group(NamedTuple):
 
     @property
     def is_safe(self) -> bool:
-        """Whether each entry that is written has a single owner."""
+        """Whether each entry that one block writes is touched by no other block."""
         uses = []
         for job, head in zip(self.jobs, self.heads, strict=True):
             divided = [head] * bool(head) + [job.lane] * self.divides_lanes
@@ -122,8 +122,8 @@ def stepwise(loop: Loop[TileJob]) -> Loop[Group] | None:
     first = next(n for n, job in enumerate(loop.body) if job.matrices)
     early, rest = loop.body[:first], loop.body[first:]
     found = _launches(loop.enter, loop.body, loop.leave)
-    turned = _launches(loop.enter + early, rest + [j._replace(later=1) for j in early], loop.leave)
-    return turned if found and turned and len(turned.body) < len(found.body) else found
+    rotated = _launches(loop.enter + early, rest + [j._replace(later=1) for j in early], loop.leave)
+    return rotated if found and rotated and len(rotated.body) < len(found.body) else found
 
 
 def _launches(*parts: list[TileJob]) -> Loop[Group] | None:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import chain
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from stqla.schedule.layouts import REPEATS
 from stqla.schedule.plan import Loop, Product, Products, Sweep, unlooped
 from stqla.schedule.ref import Ref
 from stqla.step.value import BLOCKS, COLUMNS, ROWS, Axis, DType, Label, Value, count, m, replaced
+from stqla.targets.cuda.passes import computed, map_loop, roots_of
 
 BATCH_AXIS = Axis("#batch", 0)  # Its size is known only at run time.
-SUMS_SO_FAR = ("cumsum", "cumsum_back")
-MOST_PIECES = 8  # into which an axis is cut
+CUMSUMS = ("cumsum", "cumsum_back")
+MOST_PIECES = 8  # into which a packed axis is cut
 
 
 class TileJob(NamedTuple):
@@ -53,7 +55,7 @@ class TileJob(NamedTuple):
 def can_print(sweep: Sweep) -> bool:
     """A tile can be scanned along its lanes, but it solves no system."""
     for value in _computed_by(sweep):
-        if value.op in SUMS_SO_FAR:
+        if value.op in CUMSUMS:
             if value.along != (_lane(sweep),):
                 return False
         elif value.along or value.op == "view":
@@ -78,12 +80,15 @@ def jobs_of(loop: Loop) -> Loop[TileJob]:
     """Packed gates are cut apart, so that each is a tile which the next job can take as it is."""
     refs = {ref for each in unlooped([loop]) for ref in refs_of(each)}
 
-    def jobs(each: Sweep | Products) -> list[TileJob]:
-        return _swept(each, refs) if isinstance(each, Sweep) else _multiplied(each.each, refs)
+    def jobs(passes: list[Sweep | Products]) -> list[TileJob]:
+        found = (
+            _swept(p, refs) if isinstance(p, Sweep) else _multiplied(p.each, refs) for p in passes
+        )
+        return [*chain.from_iterable(found)]
 
     while True:  # One cut may call for another.
-        parts, known = (loop.enter, loop.body, loop.leave), len(refs)
-        found = Loop(*([job for each in part for job in jobs(each)] for part in parts))
+        known = len(refs)
+        found = map_loop(jobs, loop)
         refs.update([ref for job in unlooped([found]) for ref in job.refs])
         if len(refs) == known:
             return found
@@ -97,6 +102,7 @@ def _loaded(ref: Ref, loads: dict[Value, Ref], dtype: DType = "f32") -> Value:
 
 
 def _swept(sweep: Sweep, refs: set[Ref]) -> list[TileJob]:
+    """One job, or one for each piece if the loop's `refs` use the sweep's lanes in pieces."""
     if not sweep.stores:
         return []
     job = _as_job(sweep, {}, lambda ref: ref)
@@ -109,15 +115,15 @@ def _swept(sweep: Sweep, refs: set[Ref]) -> list[TileJob]:
     piece = Axis(lane.name, size)
 
     def cut(start: int, ref: Ref) -> Ref:
-        return (
-            ref.sliced(lane, start, replaced(ref.axes, lane, (piece,))) if lane in ref.axes else ref
-        )
+        if lane not in ref.axes:
+            return ref
+        return ref.sliced(lane, start, replaced(ref.axes, lane, (piece,)))
 
     return [_as_job(sweep, {lane: piece}, partial(cut, n)) for n in range(0, lane.size, size)]
 
 
 def _as_job(sweep: Sweep, renamed: dict[Any, Axis], place: Callable[[Ref], Ref]) -> TileJob:
-    """As in any sweep, only a store rounds."""
+    """The sweep with some axes renamed and its places moved. Casts go, as only a store rounds."""
     loads: dict[Value, Ref] = {}
     new = {value: _loaded(place(ref), loads) for value, ref in sweep.loads.items()}
     for value in _computed_by(sweep):
@@ -136,9 +142,7 @@ def _as_job(sweep: Sweep, renamed: dict[Any, Axis], place: Callable[[Ref], Ref])
 
 
 def _computed_by(sweep: Sweep) -> list[Value]:
-    roots = [value for value, _ in sweep.stores]
-    cone = postorder(roots, lambda value: () if value in sweep.loads else value.args)
-    return [value for value in cone if value not in sweep.loads]
+    return computed(sweep, roots_of(sweep))
 
 
 def _multiplied(products: list[Product], refs: set[Ref]) -> list[TileJob]:
@@ -169,7 +173,7 @@ def _multiplied(products: list[Product], refs: set[Ref]) -> list[TileJob]:
 
 
 def _piece_size(ref: Ref, size: int, refs: Iterable[Ref]) -> int:
-    """That of the equal parts in which the loop uses each run of `size` entries of a place."""
+    """The size of the equal pieces in which the loop uses each run of `size` entries of a place."""
     found = size
     for other in refs:
         if (other.role, other.slot) == (ref.role, ref.slot) and not ref.is_fixed:
@@ -180,5 +184,6 @@ def _piece_size(ref: Ref, size: int, refs: Iterable[Ref]) -> int:
 
 
 def _piece(p: Product, ref: Ref, size: int, start: int, axis: Axis) -> Ref:
+    """The entries from `start` on in each block of a product's operand or result."""
     axes, strides = (Axis(REPEATS, p.repeats), Axis(BLOCKS, p.blocks), axis), ref.strides
     return replace(ref, axes=axes, strides=(strides[0], size, 1), offset=ref.offset + start)

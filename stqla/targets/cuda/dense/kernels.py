@@ -5,27 +5,30 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from stqla.codegen.frame import BATCH, Field
+from stqla.schedule.chunks import PER_STEP
 from stqla.schedule.plan import Loop, Plan, Products, Sweep, unlooped
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
-from stqla.targets.cuda.arrange import places_in
-from stqla.targets.cuda.dense.groups import TIMED, Access, Group, overlap, stepwise, whole
+from stqla.targets.cuda.dense.groups import Access, Group, overlap, stepwise, whole
 from stqla.targets.cuda.dense.jobs import TileJob, can_print, jobs_of, refs_of
 from stqla.targets.cuda.dense.printer import JobTiling, LoopPrinter, Tiled, TileSize, Traffic
 from stqla.targets.cuda.frame import BEGIN, END, START
+from stqla.targets.cuda.passes import places_in
 from stqla.targets.triton.indexing import LEAST_BLOCK, padded
 from stqla.targets.triton.jit import Formal, Setting
 
 T = TypeVar("T")
 
 MOST_ENTRIES = 1 << 31  # of a matrix, since offsets within a tile have 32 bits
-# A step of the whole-sequence kernel is bound by its latency, so a block takes the fewest rows that
-# fill a tensor core's tile. No multiprocessor holds more than `MOST_HELD` bytes of weights.
-FEWEST_ROWS, MOST_HELD, MOST_WARPS = 8, 227 << 10, 8
+# A step of the kernel for all steps is bound by its latency, so a block takes the fewest rows that
+# fill a tensor core's tile.
+FEWEST_ROWS, MOST_WARPS = 8, 8
+MOST_HELD = 227 << 10  # bytes of weights, which is the most shared memory that any block can have
 # For the kernels of single steps: small tiles spread a small batch over the device, and large ones
 # read less. A turn of a product's loop takes `COLUMN_BYTES` from each row of the matrix.
 STEP_TILES = {TileSize(16, 16): 4, TileSize(32, 32): 4, TileSize(64, 32): 8}  # and their warps
-COLUMN_BYTES, STAGES = 128, (4, 2, 1)
+COLUMN_BYTES = 128
+STAGES = (4, 2, 1)  # as in a `Setting`, from the fastest to the one that needs the least memory
 UNMULTIPLIED_LANES, UNMULTIPLIED_WARPS = 512, 4  # of a launch with no product, which takes one row
 
 
@@ -34,8 +37,8 @@ class LoopKernel(NamedTuple):
     text: str
     fields: tuple[Field, ...]  # its arguments
     formals: tuple[Formal, ...]
-    rows: int  # of the batch, for each block
-    blocks: int  # for those rows
+    rows: int  # of the batch, which each block takes
+    blocks: int  # that share those rows
     settings: tuple[Setting, ...]
 
     def blocks_for(self, batch: int) -> int:
@@ -51,7 +54,7 @@ class LoopCode(NamedTuple):
     held_bytes: int  # of those weights, for each block
     steps: list[Loop[Tries]]  # for each size of tile
     multiplications: int  # for each step and row
-    half: bool  # whether the matrices are
+    half: bool  # whether the matrices are in half precision
     reads: list[Ref]  # what the loop finds in memory
     writes: list[Ref]  # and what it leaves there
 
@@ -110,17 +113,18 @@ class _LoopWriter:
         later = places_in(plan.passes[plan.passes.index(loop) + 1 :])
         self.plan, self.read_later = plan, {ref for ref in later if ref.role is Role.SCRATCH}
         self.traffic = Traffic(set())
-        self.ready: dict[str, list[Tiled]] = {}  # for each kernel, from its first printing
+        self.ready: dict[str, list[Tiled]] = {}  # for each kernel, the tiles that it can load early
         self.lean = False  # If so, nothing is loaded early, and a step's tiles have half the rows.
 
     def outlasts(self, ref: Ref) -> bool:
+        """Whether anything after the loop reads what the loop stores there."""
         if ref.role is Role.SCRATCH:
             return any(overlap(ref, other) for other in self.read_later)
         return ref.role not in (Role.RING, Role.LINE)
 
     def _printed(self, write: Callable[[], T]) -> tuple[T, T]:
-        """The first printing shows what must be stored, and what can be loaded early. Gives the
-        kernels that do so, and the lean ones."""
+        """Calls `write` three times. The first printing only shows what must be stored and what
+        can be loaded early. The second gives the fast kernels, and the third the lean ones."""
         self.traffic, self.ready, found = Traffic({*self.read_later}), {}, []
         for self.lean in (False, False, True):
             self.traffic.stored.clear()
@@ -154,7 +158,7 @@ class _LoopWriter:
         states = [t for t, _ in p.held.values() if t.access.ref.role in (Role.RING, Role.TOTAL)]
         ready = self.ready.get("whole", [])
         weights = {tiled: p.read(tiled) for tiled in ready if tiled.access.ref.is_fixed}
-        streams = [tiled for tiled in ready if tiled.access.ref.role in TIMED and not self.lean]
+        streams = [tiled for tiled in ready if tiled.access.ref.role in PER_STEP and not self.lean]
         carried = {tiled: p.let(p.read(tiled)) for tiled in states + streams}
         p.barrier()
         with p.loop("turn", f"{end} - {begin}"):
@@ -209,7 +213,7 @@ class _LoopWriter:
         return _kernel(name, p, size, blocks, settings)
 
     def _begin(self, group: Group, size: TileSize) -> tuple[LoopPrinter, int]:
-        """Also gives the number of blocks that share some rows."""
+        """Starts a kernel. Gives its printer, and the number of blocks that share the same rows."""
         p, job, head = LoopPrinter(self.plan, self.traffic), group.jobs[0], group.heads[0]
         heads = head.size if head else 1
         parts = JobTiling(job, head, size).turns(job.lane) if job.lane else 1
@@ -232,7 +236,7 @@ def _ahead(tiled: Tiled) -> Tiled:
 
 def _kernel(name: str, p: LoopPrinter, size: TileSize, blocks: int, settings: tuple) -> LoopKernel:
     parameters = p.addresses.parameters
-    arguments = ", ".join([*parameters, "PRECISION: tl.constexpr"])
-    text = "\n".join(["@triton.jit", f"def {name}({arguments}):", *p.lines, ""])
     fields, formals = zip(*parameters.values(), strict=True)
-    return LoopKernel(name, text, fields, formals, size.rows, blocks, settings)
+    return LoopKernel(
+        name, p.function(name, parameters), fields, formals, size.rows, blocks, settings
+    )

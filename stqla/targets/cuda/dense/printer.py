@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 from stqla.codegen.frame import Field
 from stqla.graphs import postorder
+from stqla.schedule.chunks import PER_STEP
 from stqla.schedule.plan import Plan
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis, Shape, Value
-from stqla.targets.cuda.dense.groups import TIMED, Access, overlap
-from stqla.targets.cuda.dense.jobs import BATCH_AXIS, SUMS_SO_FAR, TileJob
-from stqla.targets.cuda.dense.memory import Addresses
+from stqla.targets.cuda.dense.addresses import Addresses
+from stqla.targets.cuda.dense.groups import Access, overlap
+from stqla.targets.cuda.dense.jobs import BATCH_AXIS, CUMSUMS, TileJob
 from stqla.targets.triton.indexing import Subscript, Tiling, Wanted, padded
-from stqla.targets.triton.printer import TYPES, TilePrinter
+from stqla.targets.triton.printer import TYPES, TilePrinter, where
 
 PASSING = (Role.RING, Role.SCRATCH, Role.TOTAL)  # What is stored there may never be read.
 SHARED_LOOP = 8  # products, at most, whose sums take one loop over their columns
@@ -99,14 +100,15 @@ class LoopPrinter(TilePrinter):
     tiles: JobTiling
 
     def __init__(self, plan: Plan, traffic: Traffic) -> None:
-        super().__init__(plan.hardware.half)
+        super().__init__(plan.hardware)
         self.traffic = traffic
         self.addresses, self.onward = Addresses(plan.signature), -1 if plan.backwards else 1
         self.held: dict[tuple, tuple[Tiled, str]] = {}
-        self.later = 0  # as the present job's
+        self.later = 0  # that of the job which is being printed
         self.stores: list[Access] = []  # of the step so far
-        self.unordered: dict[bool, list[Access]] = defaultdict(list)  # by whether they write
-        self.ready: dict[tuple, Tiled] = {}  # the loads that need not wait for any of the step
+        # The accesses since the last barrier, by whether they write.
+        self.unordered: dict[bool, list[Access]] = defaultdict(list)
+        self.ready: dict[tuple, Tiled] = {}  # the loads that no store of the step has to precede
 
     @contextmanager
     def scope(self, header: str) -> Iterator[None]:
@@ -131,7 +133,7 @@ class LoopPrinter(TilePrinter):
                     self.write(Tiled(Access(ref, job.later), wanted), self.tile(wanted))
 
     def _compute(self, roots: list[Value], looped: Shape) -> None:
-        """All that the roots need and that no further loop changes."""
+        """Computes all that the roots need and that is fixed once the `looped` axes are."""
         tiles = self.tiles
 
         def is_fixed(axis: Axis) -> bool:
@@ -145,12 +147,11 @@ class LoopPrinter(TilePrinter):
             self.tile(each)
 
     def _computed(self, wanted: Wanted) -> str:
-        if wanted.value.op not in SUMS_SO_FAR:
+        if wanted.value.op not in CUMSUMS:
             return super()._computed(wanted)
         (terms,), back = self.tiles.operands(wanted), wanted.value.op != "cumsum"
         tile, (lanes, rows) = f"tl.broadcast_to({self.real(terms)}, {terms.shape})", terms.shape
-        if masks := self._masks(terms):
-            tile = f"tl.where({' & '.join(masks)}, {tile}, 0.0)"
+        tile = where(self._masks(terms), tile, "0.0")
         if rows == 1:  # Triton cannot scan a matrix of one column in every layout.
             return self.let(f"tl.cumsum(tl.reshape({tile}, ({lanes},)), 0, {back})[:, None]")
         return self.let(f"tl.cumsum({tile}, 0, {back})")
@@ -171,7 +172,9 @@ class LoopPrinter(TilePrinter):
     def read(self, tiled: Tiled) -> str:
         if tiled.identity not in self.held:
             access, traffic = tiled.access, self.traffic
-            if access.ref.role not in TIMED or any(overlap(access.ref, r) for r in traffic.stored):
+            if access.ref.role not in PER_STEP or any(
+                overlap(access.ref, r) for r in traffic.stored
+            ):
                 traffic.needed.add(access.ref)
             if tiled.lasts and not access.meets(self.stores):
                 self.ready[tiled.identity] = tiled
@@ -200,8 +203,7 @@ class LoopPrinter(TilePrinter):
         ref, (address, masks) = tiled.access.ref, self._place(tiled, False)
         if ref.role is Role.STATE:
             masks.append(f"({self.addresses.field(Field('given', ref.slot))} != 0)")
-        masking = f", mask={' & '.join([*masks, *conditions])}, other=0" if masks else ""
-        return self.let(f"tl.load({address}{offset}{masking})")
+        return self.masked_load(address + offset, [*masks, *conditions])
 
     def _from_line(self, tiled: Tiled) -> str:
         """A line first gives up what its initial state holds, and then what the call put in."""
@@ -216,13 +218,14 @@ class LoopPrinter(TilePrinter):
         return self.let(f"tl.where({begins}, {old}, {new})")
 
     def _place(self, tiled: Tiled, writes: bool) -> tuple[str, list[str]]:
-        """The address and the masks of an access, which comes after those that it depends on."""
+        """The address and the masks of an access. If it depends on an access since the last
+        barrier, this first prints another."""
         access, ref = tiled.access, tiled.access.ref
         if access.meets(self.unordered[True] + self.unordered[False] * writes):
             self.barrier()
         self.unordered[writes].append(access)
         masks = self._masks(tiled.wanted) + ["real"] * (not ref.is_fixed)
-        masks += ["more"] * bool(access.later and (writes or ref.role in TIMED))
+        masks += ["more"] * bool(access.later and (writes or ref.role in PER_STEP))
         return self.addresses.of(ref, tiled.wanted.at, self._step(access.later)), masks
 
     def _step(self, later: int) -> str:

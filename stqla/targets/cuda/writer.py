@@ -1,21 +1,20 @@
-"""Writes the kernels of a plan. The products between them are left to a library."""
+"""Writes the kernels of a plan, and lists its jobs. Matrix products are left to PyTorch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
 
 from stqla.codegen.frame import BATCH, Window, port_fields
 from stqla.codegen.kernel import Reg
 from stqla.codegen.nests import Write, write_step
 from stqla.codegen.tiles import Place, copy, count_tasks
-from stqla.schedule.plan import Chunks, Loop, Plan, Sweep, unlooped
+from stqla.schedule.plan import Chunks, Plan, Sweep
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role
 from stqla.step.value import Axis, Shape, Value, count, m
 from stqla.targets.cuda.arrange import arrange
-from stqla.targets.cuda.dense.kernels import LoopCode, loop_code
+from stqla.targets.cuda.dense.kernels import loop_code
 from stqla.targets.cuda.frame import (
     ALARMS_AT,
     ALL_ROWS,
@@ -27,13 +26,14 @@ from stqla.targets.cuda.frame import (
     WarpFrame,
     WarpKernel,
 )
-from stqla.targets.cuda.groups import columns
+from stqla.targets.cuda.jobs import Job, LoopJob, MemoryJob, SweepJob
 from stqla.targets.cuda.matrix import writer_for
 from stqla.targets.cuda.merge import Block, Merged, MergedLoop, Merger
+from stqla.targets.cuda.passes import map_loop
 from stqla.targets.cuda.split import Round, Split, split
-from stqla.targets.cuda.twin import MatrixTwinSweep, TwinSweep
+from stqla.targets.cuda.twin import twin_writer
 from stqla.targets.cuda.warp import MAX_DEPTH, WarpSweep
-from stqla.targets.triton.kernels import ChunkCode, chunk_code
+from stqla.targets.triton.kernels import chunk_code
 from stqla.targets.triton.work import work_of
 
 Starts = dict[Value, Place | float]
@@ -41,63 +41,14 @@ PACKED_AT_ONCE = 8 * WARP  # columns whose loads are in flight together
 WALK_DEPTH = 4  # The step-by-step walk after an alarm is rare, so its code is kept short.
 
 
-class Launches(NamedTuple):
-    """The kernels of a sweep. With several segments, each round's two run before the main one."""
-
-    main: str
-    tasks: int  # for each row
-    lead: int | None = None  # as in `Split`; None if there can only be one segment
-    rounds: tuple[tuple[str, str], ...] = ()
-    totals: tuple[Ref, ...] = ()
-    steps: int = 0  # if they are not the call's
-    once: bool = False  # whether it has one row, whatever the batch
-    one_warp: bool = False  # whether each block must be a single warp
-    packs: bool = False  # whether it only copies weights into the packed memory
-
-    @property
-    def splitting(self) -> list[str]:
-        return [name for pair in self.rounds for name in pair]
-
-
-class Twinned(NamedTuple):
-    """A linear memory in chunks, and the sweeps that take the rows for which those will not do."""
-
-    chunks: ChunkCode
-    twin: list[Launches]
-
-
-class Dense(NamedTuple):
-    """A dense loop as Triton kernels, and plainly, as a library's products and sweeps in turn."""
-
-    code: LoopCode | None
-    before: list[Launches]  # what only the plain loop needs
-    plain: Loop[Launches | Merged]
-
-
-Job = Launches | Merged | Twinned | Dense
-
-
-def leaves_of(jobs: Iterable[Job]) -> Iterator[Launches | Merged]:
-    """All that does not need Triton."""
-    for job in jobs:
-        if isinstance(job, Dense):
-            yield from unlooped([*job.before, job.plain])
-        else:
-            yield from job.twin if isinstance(job, Twinned) else [job]
-
-
-def launches_of(jobs: Iterable[Job]) -> Iterator[Launches]:
-    return (job for job in leaves_of(jobs) if isinstance(job, Launches))
-
-
-class WarpDriver:
+class CudaWriter:
     def __init__(self, plan: Plan, name: str) -> None:
         self.plan = plan = arrange(plan)
         self.name = name
         self.slots = {field: i for i, field in enumerate([*HEADER, *port_fields(plan.signature)])}
         self.kernels: list[WarpKernel] = []
         self.paired: set[int] = set()  # the ports that are read or written two elements at a time
-        self.segment_bytes = 0  # in a row of that table. Sweeps take turns to use it.
+        self.segment_bytes = 0  # in a row of the segments' table, which the sweeps use in turn
         merger = Merger(plan)
         self.packed_bytes = merger.packed_bytes
         self.jobs: list[Job] = [
@@ -109,16 +60,16 @@ class WarpDriver:
         ]
         self.after = [self._one_step(sweep, once=True) for sweep in plan.after]
 
-    def _launch(self, label: str, lanes: int) -> WarpFrame:
+    def _kernel(self, label: str, lanes: int) -> WarpFrame:
         name = f"{self.name}_{label}{len(self.kernels)}"
         self.kernels.append(WarpKernel(name, self.plan.hardware, lanes, len(self.slots)))
         return WarpFrame(self.kernels[-1], self.plan, self.slots)
 
-    def _packing(self, label: str, blocks: list[Block], inwards: bool) -> list[Launches]:
-        """Copies matrices into the packed memory, or out. A task takes one row of one."""
+    def _packing(self, label: str, blocks: list[Block], inwards: bool) -> list[SweepJob]:
+        """Copies matrices into the packed memory, or out of it. A task copies one row."""
         if not blocks:
             return []
-        frame, dtype, first = self._launch(label, WARP), blocks[0].matrix.dtype, 0
+        frame, dtype, first = self._kernel(label, WARP), blocks[0].matrix.dtype, 0
         k = frame.k
         for block in blocks:
             row = frame.warp - first
@@ -133,65 +84,67 @@ class WarpDriver:
                     for c, part in zip(columns, parts, strict=True):
                         k.store(part, destination, j + c, dtype, 1, block.columns - c)
             first += block.rows
-        return [Launches(k.name, first, steps=1, once=True, packs=inwards)]
+        return [SweepJob(k.name, first, steps=1, once=True, packs=inwards)]
 
-    def _dense(self, loop: MergedLoop) -> Dense:
+    def _loop(self, loop: MergedLoop) -> LoopJob:
         before = [
             *self._packing("pack", loop.weights, inwards=True),
             *map(self._sweep, loop.cleared),
         ]
-        parts = loop.merged.enter, loop.merged.body, loop.merged.leave
-        plain = ([self._one_step(j) if isinstance(j, Sweep) else j for j in p] for p in parts)
-        return Dense(loop_code(self.plan, loop.given), before, Loop(*plain))
+        plain = map_loop(
+            lambda jobs: [self._one_step(j) if isinstance(j, Sweep) else j for j in jobs],
+            loop.merged,
+        )
+        return LoopJob(loop_code(self.plan, loop.given), before, plain)
 
-    def _one_step(self, sweep: Sweep, once: bool = False) -> Launches:
+    def _one_step(self, sweep: Sweep, once: bool = False) -> SweepJob:
         with self._task("once" if once else "step", sweep, once) as (frame, row, task):
             start = frame[START]
             WarpSweep(frame, sweep, Window(start, start + 1, start), row, task, 1).walk()
-        return Launches(frame.k.name, count_tasks(sweep), steps=int(once), once=once)
+        return SweepJob(frame.k.name, count_tasks(sweep), steps=int(once), once=once)
 
     def _job(self, job: Sweep | Merged | MergedLoop | Chunks) -> Job:
         if isinstance(job, Chunks):
-            return self._twinned(job)
+            return self._memory(job)
         if isinstance(job, MergedLoop):
-            return self._dense(job)
+            return self._loop(job)
         return job if isinstance(job, Merged) else self._sweep(job)
 
-    def _sweep(self, sweep: Sweep) -> Launches:
-        cut = self._split(sweep)
-        rounds = [self._round(sweep, cut, each) for each in cut.rounds] if cut else []
+    def _sweep(self, sweep: Sweep) -> SweepJob:
+        parts = self._split(sweep)
+        rounds = [self._round(sweep, parts, each) for each in parts.rounds] if parts else []
         with self._task("sweep", sweep) as (frame, row, task):
-            writer = self._segment(frame, sweep, cut, row, task, {})
+            writer = self._segment(frame, sweep, parts, row, task, {})
             window, k = writer.window, frame.k
-            ends = (
-                (window.start, frame[START]) if self.plan.backwards else (window.stop, frame[STOP])
-            )
-            with k.when(k.eq(*ends)):
+            if self.plan.backwards:
+                is_last_segment = k.eq(window.start, frame[START])
+            else:
+                is_last_segment = k.eq(window.stop, frame[STOP])
+            with k.when(is_last_segment):
                 writer.store_states()
             writer.store_totals()
-        lead, totals = cut.lead if cut else None, tuple(ref for _, ref in sweep.totals)
-        launches = Launches(k.name, count_tasks(sweep), lead, tuple(rounds), totals, sweep.drains)
-        return launches._replace(one_warp=bool(k.shared))
+        lead, totals = parts.lead if parts else None, tuple(ref for _, ref in sweep.totals)
+        job = SweepJob(k.name, count_tasks(sweep), lead, tuple(rounds), totals, sweep.drains)
+        return job._replace(one_warp=bool(k.shared))
 
-    def _twinned(self, chunks: Chunks) -> Twinned:
+    def _memory(self, chunks: Chunks) -> MemoryJob:
         plan, twin = self.plan, []
         for sweep in chunks.twin:
             with self._task("twin", sweep) as (frame, row, task):
                 k, window = frame.k, Window(frame[START], frame[STOP], frame[START])
                 with k.when(k.max(frame[ALL_ROWS], k.load(frame[ALARMS_AT], row, "i64"))):
-                    kind = MatrixTwinSweep if columns(sweep) else TwinSweep
-                    writer = kind(frame, sweep, window, row, task, WALK_DEPTH)
-                    writer.period = chunks.chunked.steps.now.size
+                    writer = twin_writer(frame, sweep, window, row, task, WALK_DEPTH, chunks)
                     writer.load_states({})
                     writer.walk()
                     writer.store_states()
                     writer.store_totals()
-            twin.append(Launches(k.name, count_tasks(sweep), one_warp=bool(k.shared)))
+            twin.append(SweepJob(k.name, count_tasks(sweep), one_warp=bool(k.shared)))
         narrow = plan.hardware.half and any(port.dtype == "bf16" for port in plan.signature.ports)
         work = work_of(chunks, plan.backwards)
-        return Twinned(chunk_code(work, plan.hardware.half, narrow), twin)
+        return MemoryJob(chunk_code(work, plan.hardware.half, narrow), twin)
 
     def _split(self, sweep: Sweep) -> Split | None:
+        """Splits the sweep in time, with its buffers side by side in the segments' table."""
         real, sizes = self.plan.hardware.real, []
 
         def buffer(axes: Shape, pitch: int = 0) -> Ref:
@@ -207,23 +160,30 @@ class WarpDriver:
         return split(sweep, lambda axes: buffer(axes, pitch))
 
     def _segment(
-        self, frame: WarpFrame, sweep: Sweep, cut: Split | None, row: Reg, task: Reg, begins: Starts
+        self,
+        frame: WarpFrame,
+        sweep: Sweep,
+        parts: Split | None,
+        row: Reg,
+        task: Reg,
+        begins: Starts,
     ) -> WarpSweep:
         """Finds the states at the start of the task's segment, and takes its steps."""
         assert frame.segment
         k, window = frame.k, frame.window(frame.segment)
         writer = writer_for(frame, sweep, window, row, task, MAX_DEPTH)
         starts = dict(begins)
-        if cut and cut.lead:
-            start, stop = k.max(window.start - cut.lead, frame[START]), window.start
+        if parts and parts.lead:
+            start, stop = k.max(window.start - parts.lead, frame[START]), window.start
             if self.plan.backwards:
-                start, stop = window.stop, k.min(window.stop + cut.lead, frame[STOP])
-            delays = writer_for(frame, cut.delays, Window(start, stop, start), row, task, 1)
+                start, stop = window.stop, k.min(window.stop + parts.lead, frame[STOP])
+            delays = writer_for(frame, parts.delays, Window(start, stop, start), row, task, 1)
             delays.load_states({})
             delays.walk()
             starts |= delays.states
+        # With a single segment no scan has run, so the states start from their initial values.
         alone = k.eq(frame[STOP] - frame[START], window.stop - window.start)
-        for past, ref in cut.starts.items() if cut else ():
+        for past, ref in parts.starts.items() if parts else ():
             if past in sweep.states and past not in begins:
                 initial = writer.place(sweep.states[past].initial, window.start)
                 starts[past] = initial.otherwise(alone, writer.place(ref, window.start))
@@ -231,9 +191,10 @@ class WarpDriver:
         writer.walk()
         return writer
 
-    def _round(self, sweep: Sweep, cut: Split, each: Round) -> tuple[str, str]:
+    def _round(self, sweep: Sweep, parts: Split, each: Round) -> tuple[str, str]:
+        """Writes the two kernels that find where each segment starts, and gives their names."""
         with self._task("summary", sweep) as (frame, row, task):
-            self._segment(frame, each.summary, cut, row, task, dict(each.begins)).store_states()
+            self._segment(frame, each.summary, parts, row, task, dict(each.begins)).store_states()
         with self._task("scan", sweep) as (frame, row, task):
             k, frame.segment = frame.k, None
             segments, zero = frame.segments(), k.integer(0)
@@ -265,8 +226,8 @@ class WarpDriver:
     def _task(
         self, label: str, sweep: Sweep, once: bool = False
     ) -> Iterator[tuple[WarpFrame, Reg, Reg]]:
-        """Starts a kernel. Gives the warp's row, and its task within the row."""
-        frame = self._launch(label, self._lanes(sweep))
+        """Starts a kernel. Gives its frame, the warp's row, and the warp's task within that row."""
+        frame = self._kernel(label, self._lanes(sweep))
         tasks = count_tasks(sweep)
         row = frame.warp // tasks
         with frame.k.when(frame.k.lt(row, 1 if once else frame[BATCH])):

@@ -3,14 +3,14 @@
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, DESCRIBED_BY, Role, Signature
-from stqla.targets.cuda.frame import BEGIN, DIRECTION, END, TABLE_AT
+from stqla.targets.cuda.frame import BEGIN, DIRECTION, END, TABLE_AT, TIMED
 from stqla.targets.triton.indexing import At
 from stqla.targets.triton.jit import POINTERS, VECTOR, Formal
 
 
 class Addresses:
-    """Spells them for the block's `rows`, at a step. The fields that it uses become the kernel's
-    `parameters`, each with the multiple that it is of in an aligned call."""
+    """Spells addresses for the block's `rows`. Each field that it uses becomes one of the kernel's
+    `parameters`, with the number that it is a multiple of when a call is aligned."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -22,20 +22,18 @@ class Addresses:
         return name
 
     def of(self, ref: Ref, at: At, step: str) -> str:
-        """That of each entry of a tile. Constants come last, so that neighbours share the rest."""
+        """Each entry's address in a tile. Constants come last, so that tiles share the rest."""
         is_given = ref.role in DESCRIBED_BY
         field = Field("at", ref.slot) if is_given else TABLE_AT[ref.role]
         pointer = f"{field.name}{ref.slot if is_given else ''}_{ref.dtype}"
-        self.parameters[pointer] = (
-            field,
-            Formal(POINTERS[ref.dtype], _vector(ref) if is_given else VECTOR),
-        )
+        alignment = _alignment(ref) if is_given else VECTOR
+        self.parameters[pointer] = field, Formal(POINTERS[ref.dtype], alignment)
         terms = [pointer, *(self._given(ref, step) if is_given else self._tabled(ref, step))]
         terms += (f"{at[axis].laid} * {ref.stride(axis)}" for axis in ref.axes)
         return f"{' + '.join(terms)} + {ref.offset if is_given else ref.start // BYTES[ref.dtype]}"
 
     def _given(self, ref: Ref, step: str) -> list[str]:
-        multiple = max(_vector(ref) // BYTES[ref.dtype], 1)
+        multiple = max(_alignment(ref) // BYTES[ref.dtype], 1)
         counters = {"step": step, "row": "rows"}
         names = (name for name in DESCRIBED_BY[ref.role] if name in counters)
         return [f"{counters[n]} * {self.field(Field(n, ref.slot), multiple)}" for n in names]
@@ -46,7 +44,7 @@ class Addresses:
         if ref.role is Role.RING:
             ticks = [f"(({step} + {int(ref.ahead)}) & 1)"]
         else:
-            ticks = [f"{step} * {self.field(DIRECTION)}"] * (ref.role in (Role.SAVED, Role.SCRATCH))
+            ticks = [f"{step} * {self.field(DIRECTION)}"] * (ref.role in TIMED)
         return [*(f"{t} * {self.field(BATCH)} * {ref.pitch}" for t in ticks), f"rows * {ref.pitch}"]
 
     def live_steps(self) -> list[str]:
@@ -71,6 +69,6 @@ class Addresses:
         return f"clamp({taken}, 0, stop - first)"
 
 
-def _vector(ref: Ref) -> int:
+def _alignment(ref: Ref) -> int:
     """Only a tensor of the caller's whose rows are whole vectors gains from being aligned."""
     return VECTOR if ref.row_bytes % VECTOR == 0 else 1

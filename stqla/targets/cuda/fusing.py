@@ -1,19 +1,19 @@
-"""Saves products in the update of a matrix state, and fuses the rest with their sums.
+"""Fuses the multiplications and additions that update a matrix state, and drops needless ones.
 
-The compiler is forbidden to, since it would not treat every copy of a step alike. The choices here
-look only at the values, so a replay rounds as the forward run did.
+NVRTC is forbidden to fuse them, since it would not treat every copy of a step alike. The choices
+here look only at the values, so a replay rounds exactly as the forward run did.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
-from stqla.graphs import postorder
 from stqla.schedule.plan import Carried, Sweep
 from stqla.step.value import REDUCTIONS, Value
+from stqla.targets.cuda.passes import computed, cone, roots_of
 
 
-def contract(sweep: Sweep) -> Sweep:
+def fuse_updates(sweep: Sweep) -> Sweep:
     matrices = [past for past in (*sweep.states, *sweep.replays) if len(past.axes) > 1]
     if not matrices:
         return sweep
@@ -40,18 +40,18 @@ def _regrouped(sweep: Sweep) -> Sweep:
 
 
 def _fused(sweep: Sweep, matrices: list[Value]) -> Sweep:
-    """Only outer products and those that read a state are fused. Either direction might load any
-    other from memory, and could then not fuse it."""
-    shapes, moving = {frozenset(past.axes) for past in matrices}, set(matrices)
+    """Fuses only outer products, and products that read a state. Forward or backward might load
+    any other product from memory, and the two would then round differently."""
+    shapes, of_state = {frozenset(past.axes) for past in matrices}, set(matrices)
 
     def visit(value: Value, new: dict[Value, Value]) -> Value | None:
-        # Backward loads the sums that forward computed, so what lies behind one has no say.
-        if value.op not in REDUCTIONS and not moving.isdisjoint(value.args):
-            moving.add(value)
+        # Backward loads the sums that forward computed, so a sum does not count as reading a state.
+        if value.op not in REDUCTIONS and not of_state.isdisjoint(value.args):
+            of_state.add(value)
         if value.op != "add" or frozenset(value.axes) not in shapes:
             return None
         products = [arg for arg in value.args if arg.op == "mul" and arg not in sweep.loads]
-        for product in [*filter(_is_outer, products), *filter(moving.__contains__, products)]:
+        for product in [*filter(_is_outer, products), *filter(of_state.__contains__, products)]:
             other = value.args[value.args[0] == product]
             return replace(value, op="fma", args=(*new[product].args, new[other]))
         return None
@@ -61,17 +61,6 @@ def _fused(sweep: Sweep, matrices: list[Value]) -> Sweep:
 
 def _is_outer(product: Value) -> bool:
     return all(len(arg.axes) < len(product.axes) for arg in product.args)
-
-
-def roots_of(sweep: Sweep) -> list[Value]:
-    """What a step stores, adds up or carries."""
-    carried = (sweep.states | sweep.replays).values()
-    return [*(value for value, _ in sweep.stores + sweep.totals), *(each.next for each in carried)]
-
-
-def cone(sweep: Sweep, roots: Iterable[Value]) -> list[Value]:
-    """What one step of the sweep needs for the roots, in order."""
-    return postorder(roots, lambda value: () if value in sweep.loads else value.args)
 
 
 def _rewritten(sweep: Sweep, visit: Callable[[Value, dict[Value, Value]], Value | None]) -> Sweep:
@@ -87,10 +76,9 @@ def _rewritten(sweep: Sweep, visit: Callable[[Value, dict[Value, Value]], Value 
     def carried(states: dict[Value, Carried]) -> dict[Value, Carried]:
         return {past: replace(state, next=new[state.next]) for past, state in states.items()}
 
-    values = cone(sweep, (new[root] for root in roots_of(sweep)))
     return replace(
         sweep,
-        values=[value for value in values if value not in sweep.loads and value.op != "past"],
+        values=computed(sweep, (new[root] for root in roots_of(sweep))),
         stores=[(new[value], ref) for value, ref in sweep.stores],
         totals=[(new[value], ref) for value, ref in sweep.totals],
         states=carried(sweep.states),

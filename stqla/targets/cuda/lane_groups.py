@@ -14,15 +14,15 @@ from stqla.step.value import Axis, Shape, Value, count
 from stqla.step.walks import walked
 from stqla.targets.cuda.frame import WARP, WarpKernel
 
-# The entries that a thread holds, at most, where there is a choice: of a matrix state, and of all
+# Where there is a choice, a thread holds at most this many entries of one matrix state, and of all
 # the matrices that last from step to step. The rest of its registers are for a step's work.
 HELD, ALL_HELD = 32, 64
 MAX_GROUPS = 8  # With more, a group would use too little of each sector that it loads.
 
 
 def columns(sweep: Sweep) -> list[Shape]:
-    """For each matrix state, the axes that lie within a thread. There are none unless a task is
-    one vector wide and moves no delay line."""
+    """For each matrix state, the axes of the column that one thread holds. The list is empty if a
+    task is wider than one vector or moves a delay line, since `MatrixSweep` handles neither."""
     lane = sweep.lane
     if not lane or sweep.lines or sweep.blocks.get(lane, lane.size) > WARP:
         return []
