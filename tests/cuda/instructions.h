@@ -1,5 +1,6 @@
 // What each PTX instruction does. `add.rn.f32` is the function `ptx_add_rn_f32`, so an instruction
-// with any modifier that is not spelled out here is unknown. Approximate ones are exact here.
+// with any modifier that is not spelled out here is unknown. Approximate division and square roots
+// round twice, as a device's do. Other approximate instructions are exact here.
 #include <fenv.h>
 #include <setjmp.h>
 #include <string.h>
@@ -179,9 +180,16 @@ INLINE f32 flush(f32 x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; }
 #define APPROXIMATE(name, ...) OP(name##_approx, f32, __VA_ARGS__) \
   OP(name##_approx_ftz, f32, (a = flush(a), flush(__VA_ARGS__)))
 APPROXIMATE(ex2, __builtin_exp2f(a)) APPROXIMATE(lg2, __builtin_log2f(a))
-APPROXIMATE(rcp, 1 / a) APPROXIMATE(sqrt, __builtin_sqrtf(a))
+// The product of a with the reciprocal of b, which is rounded to 24 bits but cannot overflow.
+static f32 quotient(f32 a, f64 b) {
+  int exponent;
+  f32 reciprocal = 1 / __builtin_frexp(b, &exponent);
+  return __builtin_ldexp((f64)a * reciprocal, -exponent);
+}
+APPROXIMATE(rcp, 1 / a)
+APPROXIMATE(sqrt, a > 0 && a <= __FLT_MAX__ ? quotient(a, __builtin_sqrt(a)) : __builtin_sqrtf(a))
 OP(rsqrt_approx_ftz, f32, 1 / __builtin_sqrt(flush(a)))
-OP(div_full, f32, a / b) OP(div_approx, f32, a / b)
+OP(div_full, f32, quotient(a, b)) OP(div_approx, f32, quotient(a, b))
 // This one reads and writes only the upper halves.
 OP(rcp_approx_ftz, f64, as<f64>(bits(1 / as<f64>(bits(a) >> 32 << 32)) >> 32 << 32))
 

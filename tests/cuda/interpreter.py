@@ -121,6 +121,12 @@ def interpreting(memory=None, ordered=False):
     def create_dot(self, a, b, total, precision, _):
         return Handle(_product(a.data, b.data, precision.name) + total.data, tl.float32)
 
+    def create_fdiv(self, a, b):
+        """A device multiplies by the rounded reciprocal, unless it is asked to be exact."""
+        fraction, exponent = np.frexp(b.data)
+        quotient = np.ldexp(a.data.astype(np.float64) * (1 / fraction), -exponent)
+        return Handle(quotient.astype(np.float32), tl.float32)
+
     def generic_scan(self, tensors):
         """The interpreter's own combines one entry after another. A GPU builds a tree."""
         arrays, reach = [np.moveaxis(t.handle.data, self.axis, 0).copy() for t in tensors], 1
@@ -181,6 +187,7 @@ def interpreting(memory=None, ordered=False):
             (builder, "cast_impl", cast_impl),
             (builder, "create_barrier", lambda _: races[0].barrier()),
             (builder, "create_dot", create_dot),
+            (builder, "create_fdiv", create_fdiv),
             (builder, "create_masked_load", masked_load),
             (builder, "create_masked_store", masked_store),
             (interpreter, "_patch_lang_tensor", patch_tensor),

@@ -35,6 +35,15 @@ def test_a_bad_system_spoils_only_itself(device, size, dtype):
     functions.check_bad_systems(size, dtype, device)
 
 
+def test_a_whole_quotient_or_root_is_exact_where_a_jump_follows(device):
+    cell = stqla.parse("""cell C(n: H, g: H) -> y
+        y = g * (floor(3 * n / n) + floor(sqrt(n * n)) - n + (n / (2 * n) >= 0.5))""")
+    n = torch.arange(1.0, 257, device=device).view(1, 1, -1)
+    g = torch.ones_like(n, requires_grad=True)
+    y, _ = stqla.compile(cell, 256, 256)((n, g))
+    assert (y == 4).all() and (torch.autograd.grad(y.sum(), g)[0] == 4).all()
+
+
 @pytest.mark.slow
 def test_ordered_operations_on_a_loop(device):
     subject = Subject(stqla.parse(functions.LOOP), 4, 33, lengths=True, reset=True)

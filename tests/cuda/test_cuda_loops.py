@@ -126,6 +126,19 @@ def test_a_misaligned_tensor_gets_kernels_of_its_own(device, launched):
         agree(subject, ["whole"], device, arguments=given_tensors)
 
 
+@slow
+@pytest.mark.parametrize("way", WAYS)
+def test_a_whole_quotient_is_exact_where_a_jump_follows(device, launched, way):
+    cell = stqla.parse("""cell C(n: H) -> h
+        param U = identity
+        z = n + 0 * U @ h[t-1]
+        h = floor(z / n) + floor(sqrt(z * z)) - n""")
+    n = torch.arange(1.0, 129, device=device).view(2, 4, 16)
+    with forcing(loops=way), torch.no_grad():
+        h, _ = stqla.compile(cell, 16, 16, device=device)(n)
+    assert (h == 1).all() and (launched is None or launched)
+
+
 @pytest.mark.parametrize("fault", ["wrong", "raises", pytest.param(None, marks=slow)])
 def test_kernels_are_trusted_only_after_they_agree(driver, fault):
     driver.has_triton = driver.hurried = True

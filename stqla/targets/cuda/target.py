@@ -1,5 +1,7 @@
 """NVIDIA GPUs, as the compiler sees them."""
 
+from stqla.codegen.kernel import COMPARISONS
+from stqla.graphs import reachable
 from stqla.schedule.partition import lane_of, rank_axes
 from stqla.schedule.plan import Hardware, Plan, unlooped
 from stqla.schedule.signature import BYTES, Role
@@ -19,6 +21,8 @@ LONG_INTERVAL, SHORT_INTERVAL = 16, 8
 FEW_STREAMS = 5  # vectors that a step loads, carries or stores
 FEW_HELD = 32  # entries of a matrix state, along any axis that lies within a thread
 SCALAR_WORK = 8192  # operations that take one thread about as long as a step's few launches
+JUMPS = (*COMPARISONS, "sign", "floor", "ceil", "round", "remainder")
+APPROXIMATED = ("div", "sqrt", "rsqrt")  # In float32, a GPU's quick ones are up to 2 ulps off.
 
 
 def identity() -> str:
@@ -63,7 +67,19 @@ def hardware(program: Program) -> Hardware:
         chunker=chunker,
         chunk_checkpoints=Role.BOUNDARY,
         retile=spread,
+        exact_division=program.real == "f32" and _jumps_on_a_quotient(program),
     )
+
+
+def _jumps_on_a_quotient(program: Program) -> bool:
+    """Whether the last bit of a quotient or a root can matter much. A GPU's quick division gives
+    41 / 41 as just under 1, and its `floor` is then 0."""
+    tested = [arg for value in program.values if value.op in JUMPS for arg in value.args]
+    tested += (value.args[0] for value in program.values if value.op == "where")
+    sources = reachable(
+        tested, lambda value: () if value.op == "matmul" else program.sources(value)
+    )
+    return any(value.op in APPROXIMATED for value in sources)
 
 
 def generate(plan: Plan) -> CudaSource:
