@@ -22,34 +22,37 @@ CellLike = Cell | str | os.PathLike[str]
 
 def parse(text: str, name: str | None = None) -> Cell:
     """The cell that the text defines. Of several, it is `name`, or the one that no other calls."""
-    return _warn([_pick(_from_text(text, UNNAMED, Path()), name, stored=False)])[0]
+    return _warn([_pick(Library(_from_text(text, UNNAMED, Path())), name)])[0]
 
 
 def load(cell: CellLike, name: str | None = None) -> Cell:
     """The cell with a catalog name, or in a file. Of several, it picks one as `parse` does."""
     if not isinstance(cell, Cell):
-        return _warn([_pick(_open(cell), name, stored=False)])[0]
+        return _warn([_pick(Library(_open(cell)), name)])[0]
     return cell if name in (None, cell.name) else _warn([read(cell.text, name, cell.file)])[0]
 
 
 def load_all(cell: CellLike, stored: bool = False, called: bool = True) -> list[Cell]:
-    """A file's own cells, taken as `read` takes them if `stored`. One error has all the faults.
+    """All of a file's own cells, or one error with all their faults. `stored` is as in `read`.
 
-    A file of functions gives none. Without `called`, the cells that are parts of others are left
-    out, and there must be one.
+    A file of functions gives no cells. If `called` is false, the cells that others call are left
+    out, and it is an error to have no cell.
     """
     if isinstance(cell, Cell):
         return [cell]
-    library = _library(_open(cell))
+    library = Library(_open(cell), stored)
     trees = library.cells.values()
     if not trees and not (called and library.files.main.tree.functions):
         raise _no_cell(library, None)
-    return _warn(_build(library, trees if called else library.uncalled() or trees, stored))
+    return _warn(_build(library, trees if called else library.uncalled() or trees))
 
 
 def read(text: str, name: str | None = None, file: str = UNNAMED, stored: bool = True) -> Cell:
-    """A cell, with no warnings and no other file. Text is `stored` if a release has accepted it."""
-    return _pick(_from_text(text, file, None), name, stored)
+    """The cell in a text that holds every file that it uses. It gives no warnings.
+
+    `stored` text is what some release once accepted. It may have spellings that are now refused.
+    """
+    return _pick(Library(_from_text(text, file, None), stored), name)
 
 
 def _pickled(cell: Cell) -> tuple[Any, ...]:
@@ -62,38 +65,31 @@ def _pickled(cell: Cell) -> tuple[Any, ...]:
 copyreg.pickle(Cell, _pickled)
 
 
-def _pick(files: Files, name: str | None, stored: bool) -> Cell:
-    library = _library(files)
-    trees, uncalled = library.cells, library.uncalled()
+def _pick(library: Library, name: str | None) -> Cell:
+    trees, uncalled = library.cells.values(), library.uncalled()
     if name is None and len(uncalled) == 1:
         name = uncalled[0].name
-    # Bad syntax anywhere in the file is an error. So is recursion, if it leaves no cell uncalled.
-    wanted = (t for t in trees.values() if t.name == name or t.faults or not (name or uncalled))
-    cells = _build(library, wanted, stored)
+    # The cells with bad syntax are built too, to report it. If no cell is uncalled, some are
+    # recursive, and building them all reports that.
+    wanted = [tree for tree in trees if tree.name == name or tree.faults or not (name or uncalled)]
+    cells = _build(library, wanted)
     if len(cells) != 1:
         raise _no_cell(library, name)
     return cells[0]
 
 
-def _library(files: Files) -> Library:
-    try:
-        return Library(files)
-    except CellError as error:
-        raise CellError(*error.faults, text=files.text, file=files.name) from None
-
-
-def _build(library: Library, trees: Iterable[CellTree], stored: bool) -> list[Cell]:
-    files, cells = library.files, []
-    faults = library.faults()
-    for used in files.ordered[:-1]:
+def _build(library: Library, trees: Iterable[CellTree]) -> list[Cell]:
+    """The cells, or one error with their faults and with any bad syntax in the files used."""
+    cells, faults = [], library.faults()
+    for used in library.files.ordered[:-1]:
         faults += [found for tree in used.tree.cells.values() for found in tree.faults]
     for tree in trees:
         try:
-            cells.append(Written(library, tree, stored).cell)
+            cells.append(Written(library, tree).cell)
         except CellError as error:
             faults += error.faults
     if faults:
-        raise CellError(*faults, text=files.text, file=files.name)
+        raise library.files.error(*faults)
     return cells
 
 
@@ -101,14 +97,14 @@ def _no_cell(library: Library, name: str | None) -> CellError:
     trees, files = library.cells, library.files
     span = next((tree.span for tree in trees.values()), Span(1, 1, 1, 1))
     if not trees:
-        only = ", only functions" * bool(files.main.tree.functions)
+        only = ", only functions" if files.main.tree.functions else ""
         message, advice = f"there is no cell here{only}", HEADER_ADVICE
     elif name is None:
         listed = ", ".join(tree.name for tree in library.uncalled())
         message, advice = f"there are several cells here: {listed}", "pick one with name="
     else:
         message, advice = f"there is no cell `{name}` here, only {', '.join(trees)}", ""
-    return CellError(Diagnostic(message, span, advice), text=files.text, file=files.name)
+    return files.error(Diagnostic(message, span, advice))
 
 
 def locate(where: str | os.PathLike[str]) -> Path:
@@ -143,7 +139,7 @@ def _open(where: str | os.PathLike[str]) -> Files:
 
 
 def _warn(cells: list[Cell]) -> list[Cell]:
-    """The cells are of one file, and may share the warnings of those that they call."""
+    """Issues the warnings of some cells from one file, each once, and returns the cells."""
     for warning in distinct(warning for cell in cells for warning in cell.warnings):
         shown = warning.render(cells[0].text, cells[0].file, "warning")
         warnings.warn(shown, CellWarning, stacklevel=3)

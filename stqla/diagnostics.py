@@ -3,18 +3,21 @@
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import takewhile
 from math import inf
 from os.path import dirname, join
 from typing import NamedTuple
 
 UNNAMED = "<cell>"  # stands for the file when the source is a string
 MOST_SHOWN = 20  # faults in one message
+MOST_OF_A_CYCLE = 10  # links of a cycle that a message shows
 WIDEST_LINE = 160  # characters of a source line in a message
-MOST_SLIPS, LETTERS_PER_SLIP = 2, 4  # in a name that gets a suggestion
-LONGEST_NAME = 100  # that gets one
+
+# A name gets a suggestion if it is this many slips from a known one: one for every four letters.
+MOST_SLIPS, LETTERS_PER_SLIP = 2, 4
+LONGEST_NAME = 100  # A longer name gets no suggestion.
+MOST_SUGGESTIONS = 50  # Each one compares every name, and only the first faults are shown anyway.
 
 # In a cell's text, each file that it uses follows a heading with the paths that it is known by.
 HEADING = re.compile(r'===((?: "[^"\n]*")+)')
@@ -31,7 +34,8 @@ _OTHER_FUNCTIONS = frozenset(
 class Span(NamedTuple):
     """A stretch of source. Lines and columns count from 1, and the end column is exclusive.
 
-    Each call makes a copy of a function or a cell, and the spans of two copies differ.
+    Each call writes out a new copy of a function or a cell. `copy` numbers those from 1, so that
+    one place in the source has a different span in each.
     """
 
     line: int
@@ -102,55 +106,70 @@ class CellWarning(UserWarning):
 
 
 def fault(message: str, span: Span | None = None, help: str = "", *labels: Label) -> CellError:
-    """An error from code that does not hold the source. Whoever does adds it to the `faults`."""
+    """An error without its source text. The caller that has the text raises it again with that."""
     return CellError(Diagnostic(message, span, help, labels))
 
 
 def distinct(faults: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
-    """The faults in order. Of those in several copies of one place, it keeps the first copy's."""
-    first: dict[Span | None, Span | None] = {}
-    ordered = sorted(dict.fromkeys(faults), key=lambda fault: fault.span or ())
-    return tuple(f for f in ordered if first.setdefault(f.span and f.span.place, f.span) == f.span)
+    """The faults in source order, with those in a function or a cell shown for one call only."""
+    first_copy: dict[Span, Span] = {}
+    return tuple(
+        found
+        for found in sorted(dict.fromkeys(faults), key=lambda found: found.span or ())
+        if not found.span or first_copy.setdefault(found.span.place, found.span) == found.span
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def spell_cycle(names: Sequence[str]) -> str:
+    """`a -> b -> a`, from those three names. The middle of a long cycle is left out."""
+    if len(names) > MOST_OF_A_CYCLE + 1:
+        names = [*names[:MOST_OF_A_CYCLE], "...", names[-1]]
+    return " -> ".join(names)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A question that offers the one spelling that the name is a slip for, or else nothing."""
+    """Advice if the name looks like a slip for exactly one known name. Otherwise it is empty."""
     typed = name.casefold()
     if len(name) > LONGEST_NAME or typed in _OTHER_FUNCTIONS:
         known = [other for other in known if other.casefold() == typed]
-    ranked = sorted({(_slips(typed, other.casefold()), other) for other in known if other != name})
-    best = [other for slips, other in ranked if slips == ranked[0][0] <= MOST_SLIPS]
-    best = [other for other in best if sorted(other.casefold()) == sorted(typed)] or best  # a swap
+    slips = {other: _slips(typed, other.casefold()) for other in known if other != name}
+    fewest = min(slips.values(), default=inf)
+    best = [other for other in slips if slips[other] == fewest < inf]
+    # Swapped letters are the likeliest slip.
+    best = [other for other in best if sorted(other.casefold()) == sorted(typed)] or best
     return f"did you mean `{best[0]}`?" if len(best) == 1 else ""
 
 
 def _slips(typed: str, meant: str) -> float:
-    """How many letters are added, lost, changed or swapped, if few enough to be an accident."""
-    if typed == meant:
-        return 0
-    # Short names, and those that differ in a number, are apart on purpose: `Wq` and `Wk`.
+    """The edits from one name to the other, or infinity if they cannot be an accident."""
+    # Names that differ in a digit, or are as short as `Wq` and `Wk`, differ on purpose.
     letters = max(len(word.rpartition(".")[2]) for word in (typed, meant))
     allowed = min(letters // LETTERS_PER_SLIP, MOST_SLIPS)
     if abs(len(typed) - len(meant)) > allowed or _DIGIT.findall(typed) != _DIGIT.findall(meant):
         return inf
-    pairs = {(typed, meant)}
-    for slips in range(1, max(allowed, 1) + 1):
-        pairs = {rest for pair in pairs for rest in _after_a_slip(*pair, swaps_only=not allowed)}
-        if any(a == b for a, b in pairs):
-            return slips
-    return inf
+    if not allowed and sorted(typed) == sorted(meant):  # Even a short name may have a swap.
+        allowed = 1
+    return _edits(typed, meant, allowed)
 
 
-def _after_a_slip(a: str, b: str, swaps_only: bool) -> list[tuple[str, str]]:
-    """What remains to compare, for each way of explaining the first difference."""
-    alike = sum(takewhile(bool, map(str.__eq__, a, b)))
-    a, b = a[alike:], b[alike:]
-    swapped = [(a[2:], b[2:])] if a[:2] == b[1::-1] else []
-    return swapped if swaps_only else [*swapped, (a[1:], b), (a, b[1:]), (a[1:], b[1:])]
+def _edits(a: str, b: str, most: int) -> float:
+    """How many letters are added, lost, changed or swapped. Past `most` it gives infinity."""
+    if a == b or not most:
+        return 0 if a == b else inf
+    while a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:])]
+    if a[:2] == b[1::-1]:
+        rests.append((a[2:], b[2:]))
+    return 1 + min(_edits(*rest, most - 1) for rest in rests)
 
 
 def file_and_line(text: str, file: str, span: Span) -> tuple[str, int]:
-    """Where a span is, given the main file's name and its text with those that it uses."""
+    """The file that a span is in, and its line there. `text` is a cell's, and `file` its own."""
     headings = _headings(text)
     if not (before := bisect_left(headings, (span.line,))):
         return file, span.line
@@ -170,8 +189,8 @@ def _headings(text: str) -> list[tuple[int, str]]:
 def annotate(text: str, labels: Iterable[Label], file: str = UNNAMED, shown_in: str = "") -> str:
     """The numbered source lines that the labels are on, with each span underlined and captioned.
 
-    Each file is named before its lines, unless it comes first and is the one that they are
-    `shown_in`, which is the main one by default.
+    The lines of the file `shown_in`, by default the main one, come first. Those of any other file
+    follow its name.
     """
     lines, current = text.split("\n"), shown_in or file
     rows: dict[int, list[Label]] = {}

@@ -28,8 +28,9 @@ def fuse(
 ) -> list[tuple[list[T], S]]:
     """The groups with their traits, each after those that it needs.
 
-    The given pairs are tried first and in order, and then other groups of one kind. Two groups
-    merge if `join` gives traits for both together, and no third group has to run between them.
+    Each node starts as a group of its own. Two groups merge if `join` of their traits is not None,
+    and no third group has to run between them. The given `pairs` are tried first, in order, and
+    then other groups whose traits are of one `kind`.
     """
     nodes = postorder(needs, needs.__getitem__)
     index = {node: position for position, node in enumerate(nodes)}
@@ -51,7 +52,8 @@ def fuse(
 class _Groups(Generic[S]):
     """Keeps the groups in an order that can run, so that a search stays between two of them.
 
-    This is Pearce and Kelly's dynamic topological sort. One of its members stands for a group.
+    This is Pearce and Kelly's dynamic topological sort. A group goes by the number of one of its
+    nodes, which is their `leader`.
     """
 
     def __init__(self, needs: list[set[int]], traits: list[S]) -> None:
@@ -74,7 +76,7 @@ class _Groups(Generic[S]):
         if (before := self._between(late, early, self.needs)) is None:
             return False
         # What the later group needs moves ahead of both, and what uses the earlier one behind.
-        after = self._between(early, late, self.users) or [] if before else []
+        after = (self._between(early, late, self.users) or []) if before else []
         free = sorted(position[group] for group in (*before, early, late, *after))
         del free[len(before) + 1]
         kept, gone = (a, b) if len(self.members[a]) >= len(self.members[b]) else (b, a)
@@ -94,7 +96,10 @@ class _Groups(Generic[S]):
         return True
 
     def _between(self, start: int, end: int, edges: list[set[int]]) -> list[int] | None:
-        """The groups between two that the edges lead to, in order. None if one leads to the end."""
+        """The groups that lie between `start` and `end`, and that the edges lead to from `start`.
+
+        It gives None if one of them leads on to `end`, since that one must run between the two.
+        """
         position = self.position
         low, high = sorted((position[start], position[end]))
         found, pending = set(), [start]

@@ -1,6 +1,7 @@
 """Graph algorithms. None recurses, because a long cell would overflow Python's stack."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -53,8 +54,23 @@ def shortest_path(start: T, end: T, edges: Callable[[T], Iterable[T]]) -> list[T
     return path[::-1]
 
 
+def cycle_in(component: list[T], edges: Callable[[T], Iterable[T]]) -> list[T]:
+    """A cycle of a strongly connected component, from its first node round to that node again.
+
+    It is empty if the component is one node with no edge to itself.
+    """
+    first, members = component[0], set(component)
+    for last in component:
+        if first in edges(last):
+            path = shortest_path(
+                first, last, lambda node: filter(members.__contains__, edges(node))
+            )
+            return [*path, first]
+    return []
+
+
 def leaders(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
-    """For each number below `count`, the least one that the pairs connect it with."""
+    """For each number below `count`, the least one that the pairs connect it with (union-find)."""
     leader = list(range(count))
     for a, b in pairs:
         while leader[a] != a:
@@ -100,4 +116,31 @@ def components(roots: Iterable[T], edges: Callable[[T], Iterable[T]]) -> list[li
                     low.update(dict.fromkeys(found[-1], float("inf")))
                 else:
                     low[path[-1][0]] = min(low[path[-1][0]], low[node])
+    return found
+
+
+def representatives(items: Iterable[T], pairs: Iterable[tuple[T, T]]) -> dict[T, T]:
+    """For each item, the first one that the pairs connect it with."""
+    number = {item: at for at, item in enumerate(dict.fromkeys(items))}
+    listed, first = list(number), leaders(len(number), ((number[a], number[b]) for a, b in pairs))
+    return {item: listed[first[at]] for item, at in number.items()}
+
+
+def inverted(nodes: Iterable[T], edges: Callable[[T], Iterable[T]]) -> dict[T, list[T]]:
+    """For any node, those of `nodes` that have an edge to it, in their order."""
+    found: dict[T, list[T]] = defaultdict(list)
+    for node in nodes:
+        for other in edges(node):
+            found[other].append(node)
+    return found
+
+
+def substituted(items: Iterable[T], parts: Mapping[T, Sequence[T]]) -> list[T]:
+    """The items, with each one that has `parts` replaced by those, again and again."""
+    found, pending = [], list(items)[::-1]
+    while pending:
+        if (item := pending.pop()) in parts:
+            pending += reversed(parts[item])
+        else:
+            found.append(item)
     return found

@@ -54,22 +54,26 @@ class Primitive:
     # (m, g, y, *args) -> each argument's gradient, or None, given the gradient g of the result y.
     # One that mixes coordinates also receives `over`, the axes that it mixes.
     grads: Rule | None = None
-    # (m, *args) -> the result from other primitives; the rest then follows. Likewise with `over`.
+    # (m, *args) -> the result, from other primitives. Its gradient and kernel then follow from
+    # theirs. It receives `over` as `grads` does.
     define: Rule | None = None
     # (m, *args) -> the result in a kernel. None when the back ends have it built in.
     kernel: Rule | None = None
     bounds: tuple[float, float] = (-inf, inf)  # of the result, whatever the arguments
     # Bounds on the derivative in the first argument. The second's, if any, is 1 minus that one.
     slope: tuple[float, float] | None = None
-    rising: Rule | None = None  # the function on plain numbers, if it falls in no argument
+    # The function on plain numbers, if it never decreases as any argument increases.
+    rising: Rule | None = None
     linear: tuple[tuple[int, ...], ...] = ((),)  # each set of arguments that it is linear in
-    mixes: Literal["", "reduces", "keeps"] = ""  # whether it mixes coordinates; their axes' fate
+    # If it mixes the coordinates along some axes: whether its result lacks those, or keeps them.
+    mixes: Literal["", "reduces", "keeps"] = ""
     symbol: str = ""  # an operator's spelling
     public: bool = True  # whether a cell may call it by name
     # The names of further arguments, made of numbers and constants. `define` has their defaults.
     optional: tuple[str, ...] = ()
     ordered: bool = False  # whether it walks the axes that it mixes one coordinate at a time
-    # What it gives for complex arguments, or "" if it takes none. "makes" is complex from real.
+    # Whether complex arguments give a "complex" or a "real" result, or "" if it refuses them.
+    # "makes" is for a complex result from real arguments.
     complex: Literal["", "complex", "real", "makes"] = ""
 
 
@@ -107,7 +111,8 @@ def _remainder(m: Any, a: Any, b: Any) -> Any:
 
 
 def _remainder_grads(m: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    # The floor of a rounded a / b may be 1 too large. The result is b only if a is lost beside it.
+    # floor(a / b) may be 1 too large after rounding, so the quotient is recovered from the result.
+    # That is b itself only where a tiny `a` of the other sign was rounded away.
     return g, -g * m.where(m.eq(y, b), -1, m.round((a - y) / b))
 
 
@@ -178,12 +183,17 @@ def _solve_grads(m: Any, g: Any, y: Any, matrix: Any, b: Any, over: Any) -> tupl
 
 
 def _transposed_grads(other: str, m: Any, g: Any, y: Any, a: Any, b: Any, over: Any) -> Any:
-    """For a walk that is linear in b, and whose transpose is the `other` walk, the other way."""
+    """The gradients of a walk that is linear in b, and whose transpose is the `other` walk."""
     back = m.apply(other, a, g, over=over[::-1])
     return back * y, back
 
 
-_CHUNKS: Any = [(("decay", "decay_back"), "keeps"), (("substitute", "substitute_back"), "reduces")]
+def _walks(name: str, mixes: Any) -> list[Primitive]:
+    """A walk along an axis, and the same walk backwards. Each is the other's transpose."""
+    walk = partial(Primitive, arity=2, typing="keep", mixes=mixes, ordered=True, public=False)
+    pairs = [(name, f"{name}_back"), (f"{name}_back", name)]
+    return [walk(own, grads=partial(_transposed_grads, other)) for own, other in pairs]
+
 
 # fmt: off
 _RECORDS = [
@@ -282,8 +292,7 @@ _RECORDS = [
     Primitive("outer", 2, "free", define=lambda m, a, b: a * b, linear=((0,), (1,)),
               complex="complex"),
     # Lowering turns this into a product with a random mask, or drops it outside training.
-    Primitive("dropout", 2, "keep", linear=((0,),),
-              complex="complex"),
+    Primitive("dropout", 2, "keep", linear=((0,),), complex="complex"),
     Primitive("locked_dropout", 2, "keep", linear=((0,),), complex="complex"),
 
     # Lowering takes complex values apart, so no step program holds these.
@@ -322,9 +331,7 @@ _RECORDS = [
               mixes="reduces", ordered=True),
     # What chunks are made of. decay(a, b) is y[t + 1] = a[t] * y[t] + b[t], from y[0] = 0, and
     # substitute(L, b) is y[t] = b[t] + Σ L[t, s] * y[s] over s < t, with axes as `solve` has them.
-    *(Primitive(name, 2, "keep", grads=partial(_transposed_grads, other), mixes=mixes, ordered=True,
-                public=False)
-      for pair, mixes in _CHUNKS for name, other in (pair, pair[::-1])),
+    *_walks("decay", mixes="keeps"), *_walks("substitute", mixes="reduces"),
     # The transpose of the inverse, under the argument's own axes.
     Primitive("inverse", 1, "free", mixes="keeps", ordered=True, public=False),
 ]

@@ -1,4 +1,4 @@
-"""Works out the numbers that expansion needs, such as the count of an `iterate`."""
+"""Works out the numbers that expansion needs: the count of an `iterate`, and a computed delay."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -6,41 +6,36 @@ from typing import NamedTuple
 
 from stqla.diagnostics import Label, Span, fault
 from stqla.expansion.instances import Placement
-from stqla.ir.binding import Binding
-from stqla.ir.calls import COMPLEX_PARTS, FUNCTIONS
+from stqla.ir.binding import Binding, show
+from stqla.ir.calls import BUILT_INS, FUNCTIONS, NUMBERS, OPERATORS
 from stqla.ir.numbers import Real, calculate, exact
-from stqla.ir.resolve import NUMBERS, OPERATORS
+from stqla.ir.scope import GIVEN_CONSTS
 from stqla.ir.sizes import Key
 from stqla.syntax.limits import MAX_DELAY, MAX_ITERATIONS
 from stqla.syntax.tree import Expression, is_hidden, terms
 from stqla.tasks import Task
 
-ASSUMED_COUNT = 2  # where there is no default: the least at which a function meets its own result
-_LONE_LAYER = {"layer": Fraction(0), "layers": Fraction(1)}
-_NOT_ARITHMETIC = ("dropout", "locked_dropout", "outer", *COMPLEX_PARTS)
+# For a count with no default. It is the least at which a function meets its own result.
+ASSUMED_COUNT = 2
+_LONE_LAYER = Binding({}, {"layer": Fraction(0), "layers": Fraction(1)})
 
 
 def is_arithmetic(term: Expression) -> bool:
     """Whether an operation gives a real number for real numbers."""
     if term.form == "call":
-        record = FUNCTIONS.get(term.text)
-        return record is not None and not record.mixes and record.name not in _NOT_ARITHMETIC
+        name = term.text
+        return name in FUNCTIONS and name != "outer" and "number" in BUILT_INS[name].places
     return term.form == "keyword" or (term.form == "operator" and term.text != "@")
 
 
-def bound(binding: Binding, key: Key) -> Real | None:
-    kind, name = key
-    if kind == "const":
-        return binding.consts.get(name)
-    return Fraction(binding.sizes[name]) if name in binding.sizes else None
-
-
 class Choice(NamedTuple):
-    """Which numbers an expansion is for. They are the defaults, unless there is a `binding`."""
+    """Which numbers an expansion is for: a layer's `binding`, or else the defaults."""
 
     binding: Binding | None = None
-    settled: Binding | None = None  # the defaults that only inference finds, such as a port's
-    nonzero: bool = False  # whether a count that is 0, and could be another, is ASSUMED_COUNT
+    # The defaults that are known only once spaces are inferred, such as the size of a port.
+    inferred: Binding = _LONE_LAYER
+    # Whether to use ASSUMED_COUNT for a count that is 0 here, but depends on a size or a constant.
+    nonzero: bool = False
 
 
 class Counts:
@@ -54,40 +49,57 @@ class Counts:
     ) -> None:
         self._placement, self._default, self._choice = placement, default, choice
         self._hidden: dict[Key, Real | None] = {}
-        self.read: dict[Key, Real | None] = {}  # the numbers that the counts depend on
+        self.read: dict[Key, Real | None] = {}  # the sizes and constants that the counts depend on
         self.found: list[int] = []  # the counts and delays, which decide what the expansion is
-        self.skips = False  # whether a count is 0 that could be another
+        self.skips = False  # whether some count is 0 that other numbers could change
+
+    def check(self, count: Expression, what: str, label: Label) -> None:
+        """Raises unless an expanded term is made of numbers, constants and sizes."""
+        kinds = self._placement.kinds
+        for term in terms(count):
+            name = term.text
+            if term.form == "name" and name not in kinds:
+                if name not in (*NUMBERS, *GIVEN_CONSTS):
+                    raise fault(f"`{name}` is not declared", term.span, "", label)
+            elif not (
+                term.form in ("number", "given")
+                or is_arithmetic(term)
+                or (term.form == "name" and kinds[name] in ("const", "size"))
+            ):
+                raise fault(f"{what} is made of numbers, constants and sizes", term.span, "", label)
 
     def rounds(self, term: Expression, span: Span, *labels: Label) -> Task[int]:
-        """The count of an `iterate`, given expanded. It is written at `span`."""
+        """The count of an `iterate`, from its expanded term. `span` is where it is written."""
         count = yield self._whole(term, "the count of `iterate`", MAX_ITERATIONS, span, *labels)
-        if count == 0 and _is_named(term):
+        if count == 0 and _has_names(term):
             self.skips = True
             return ASSUMED_COUNT if self._choice.nonzero else 0
         return count
 
     def delay(self, term: Expression, span: Span) -> Task[int]:
+        self.check(term, "a delay", (span, "in this delay"))
         return self._whole(term, "this delay", MAX_DELAY, span)
 
     def _whole(
         self, term: Expression, what: str, most: int, span: Span, *labels: Label
     ) -> Task[int]:
         value = yield self._evaluate(term)
-        if value is None and _is_named(term) and not self._choice.binding:
+        if value is None and _has_names(term) and not self._choice.binding:
             value = ASSUMED_COUNT
         if value is None or not (0 <= value <= most and value == int(value)):
-            shown = "undefined" if value is None else f"{float(value):.12g}"
+            message = f"{what} is {'undefined' if value is None else show(value)}"
             advice = f"it must be a whole number from 0 to {most:,}"
-            labels += ((term.span, ""), *self._declarations(term))
-            raise fault(f"{what} is {shown}", span, advice, *labels)
+            raise fault(message, span, advice, *labels, (term.span, ""), *self._declarations(term))
         self.found.append(int(value))
         return int(value)
 
     def _declarations(self, term: Expression) -> list[Label]:
         names = {each.text for each in terms(term) if each.form == "name"}
-        placed = (statement for statement, _ in self._placement.placed)
-        numbers = (each for each in placed if each.kind in ("const", "size"))
-        return [(each.span, "declared here") for each in numbers if each.name in names]
+        return [
+            (statement.span, "declared here")
+            for statement, _ in self._placement.placed
+            if statement.kind in ("const", "size") and statement.name in names
+        ]
 
     def _evaluate(self, term: Expression) -> Task[Real | None]:
         """None stands for a value that is not known, or not defined."""
@@ -102,8 +114,7 @@ class Counts:
             return args[0]
         if not is_arithmetic(term) or None in args:
             return None
-        is_call = term.form == "call"
-        op = FUNCTIONS[term.text].name if is_call else OPERATORS[term.text, len(args)]
+        op = FUNCTIONS[term.text].name if term.form == "call" else OPERATORS[term.text, len(args)]
         try:
             return calculate(op, *args)
         except (ArithmeticError, ValueError, TypeError):
@@ -114,23 +125,24 @@ class Counts:
         kind = placement.kinds.get(name) if term.form == "name" else None
         if not kind and name in NUMBERS:
             return exact(NUMBERS[name])
-        key = (kind or ("size" if name in placement.spaces else "const"), name)
+        is_space = name in placement.spaces and name not in GIVEN_CONSTS
+        key = (kind or ("size" if is_space else "const"), name)
         table = self._hidden if is_hidden(name) else self.read
         if key in table:
             return table[key]
-        table[key] = None  # A default that depends on itself is a fault for the resolver.
-        binding, settled, _ = self._choice
+        table[key] = None  # This stops a default that depends on itself. The resolver reports it.
+        binding, inferred, _ = self._choice
         if binding and not is_hidden(name):
-            table[key] = bound(binding, key)
+            table[key] = binding.get(key)
             if table[key] is None:
                 advice = "pass hidden_size" if name == "H" else f'pass sizes={{"{name}": ...}}'
                 raise fault(f"the size of {name} is not given", term.span, advice)
         elif name not in placement.from_arguments and (default := (yield self._default(key))):
             table[key] = yield self._evaluate(default)
         else:
-            table[key] = bound(settled, key) if settled else _LONE_LAYER.get(name)
+            table[key] = inferred.get(key)
         return table[key]
 
 
-def _is_named(term: Expression) -> bool:
+def _has_names(term: Expression) -> bool:
     return any(each.form in ("name", "given") for each in terms(term))

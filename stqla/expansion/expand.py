@@ -1,21 +1,23 @@
-"""From a cell as written to a flat tree, in which each equation defines one name from built-ins."""
+"""From a cell as written to a flat tree, in which each equation defines one name from built-ins.
+
+`Placement` copies in the statements of the cells that are called. `Inliner` then writes out the
+functions and each `iterate` in their values, and asks `Counts` for the numbers that it needs.
+"""
 
 from fractions import Fraction
 
-from stqla.diagnostics import CellError, fault
+from stqla.diagnostics import CellError, counted, fault
 from stqla.expansion.counts import Choice, Counts
-from stqla.expansion.frames import CallFrame
-from stqla.expansion.functions import Inliner
+from stqla.expansion.functions import Frame, Inliner
 from stqla.expansion.instances import Placement, Site, TooLargeError
-from stqla.expansion.library import Library, counted
-from stqla.ir.calls import FORMS
+from stqla.expansion.library import Library
+from stqla.ir.calls import BUILT_INS
 from stqla.ir.sizes import Key
-from stqla.syntax.builder import is_current, mirror
-from stqla.syntax.tree import CellTree, Expression, Statement
+from stqla.syntax.tree import CellTree, Expression, Statement, is_current, mirror
 from stqla.tasks import Task, finish
 
-# Of two names that are compared, an assumption is about the one that comes later here.
-_SUBJECTS = {"const": 1, "param": 2, "buffer": 2, "input": 2, "equation": 2}
+# An assumption that compares two names is about the one that ranks higher here.
+_RANKS = {"const": 1, "param": 2, "buffer": 2, "input": 2, "equation": 2}
 
 
 class Expansion:
@@ -23,8 +25,8 @@ class Expansion:
 
     def __init__(self, library: Library, cell: CellTree, choice: Choice) -> None:
         self._placement = placement = Placement(library, cell)
-        self._inliner = Inliner(placement, library.labels(cell))
-        self.counts = self._inliner.counts = Counts(placement, self._default, choice)
+        self.counts = Counts(placement, self._default, choice)
+        self._inliner = Inliner(placement, self.counts, library.unique_names(cell))
         self.spaces = placement.spaces  # those that are declared, or that ports name
         self._done: dict[int, list[Statement]] = {}
         self._begun: set[int] = set()
@@ -46,12 +48,15 @@ class Expansion:
         self.tree = CellTree(
             cell.name, cell.span, flat, faults, placement.unclear, placement.instances
         )
-        # Whether the flat tree is what was written.
-        self.is_plain = not (next(placement.copies) > 1 or self._inliner.made or self.counts.found)
-        self.is_plain &= not any(each.parts or each.kind == "def" for each in cell.statements)
+        expanded = placement.copies or self._inliner.hidden_names or self.counts.found
+        packed = any(each.parts or each.kind == "def" for each in cell.statements)
+        self.is_plain = not (expanded or packed)  # whether the flat tree is what was written
 
     def _statement(self, at: int) -> Task[list[Statement]]:
-        """A statement, after the hidden ones that it needs. A count may need a default early."""
+        """A statement written out, after the hidden ones that it needs.
+
+        The results are kept, because a count may need a default before its turn.
+        """
         statement, site = self._placement.placed[at]
         if statement.value is None:
             return [statement]
@@ -59,34 +64,35 @@ class Expansion:
             if at in self._begun:
                 raise fault(f"`{statement.name}` is defined by itself", statement.span)
             self._begun.add(at)
-            if statement.parts:  # Each piece lists all the others.
+            if statement.parts:  # Each piece of a split lists all the others.
                 call = site if site.copy else Site(copy=1, call=statement.value.span)
                 self._inliner.charge(len(statement.kept) * len(statement.parts), call)
-            frame, is_equation = CallFrame(site, statement.name, []), statement.kind == "equation"
-            value = yield self._inliner.expand(statement.value, frame, not is_equation)
+            frame, is_equation = Frame(site, statement.name, []), statement.kind == "equation"
+            value = yield self._inliner.expand(statement.value, frame, inline=not is_equation)
             statement = statement._replace(value=value.term)
-            own = _pieces(statement) if is_equation else [self._turned(statement)]
+            own = _pieces(statement) if is_equation else [self._subject_first(statement)]
             self._done[at] = [*frame.hidden, *own]
         return self._done[at]
 
     def _default(self, key: Key) -> Task[Expression | None]:
+        """The default of a size or a constant, written out."""
         if key not in self._defaults:
             return self._inliner.constants.get(key[1])
         return (yield self._statement(self._defaults[key]))[-1].value
 
-    def _turned(self, statement: Statement) -> Statement:
-        """`assume low <= g` is about `g`, which the parser cannot know."""
+    def _subject_first(self, statement: Statement) -> Statement:
+        """Turns `assume low <= g` round. The parser cannot tell that it is about `g`."""
         if statement.kind != "assume" or not statement.value:
             return statement
         left, right = statement.value.args
-        ranks = [_SUBJECTS.get(self._placement.kinds.get(t.text, ""), 0) for t in (left, right)]
+        ranks = [_RANKS.get(self._placement.kinds.get(side.text, ""), 0) for side in (left, right)]
         if not is_current(right) or ranks[1] <= ranks[0]:
             return statement
         return Statement("assume", right.text, right.span, None, mirror(statement.value))
 
 
 def _pieces(equation: Statement) -> list[Statement]:
-    """An equation for each target."""
+    """An equation for each target of a `split`. Any other equation stays as it is."""
     value, targets = equation.value, equation.targets
     assert value
     if (value.form, value.text) != ("call", "split"):
@@ -94,13 +100,13 @@ def _pieces(equation: Statement) -> list[Statement]:
             advice = "only `split` and a cell with several outputs give several"
             raise fault(f"there are {len(targets)} names for this one value", value.span, advice)
         return [equation]
-    pieces = len(value.args[1:])
-    if pieces != len(targets):
-        message = (
-            f"`split` gives {counted(pieces, 'piece')} here, for {counted(len(targets), 'name')}"
+    if (pieces := len(value.args[1:])) != len(targets):
+        raise fault(
+            f"`split` gives {counted(pieces, 'piece')} here, for {counted(len(targets), 'name')}",
+            value.span,
+            f"{BUILT_INS['split'].advice}, with `_` for a piece that is not needed",
+            (targets[0].span.to(targets[-1].span), ""),
         )
-        advice = f"write, for example, `{FORMS['split']}`, with `_` for a piece that is not needed"
-        raise fault(message, value.span, advice, (targets[0].span.to(targets[-1].span), ""))
     return [
         target._replace(value=Expression("piece", value.span, "", value.args, Fraction(place)))
         for place, target in enumerate(targets)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stqla.diagnostics import CellError, Diagnostic, distinct
 from stqla.expansion import written
-from stqla.expansion.counts import Choice, bound
+from stqla.expansion.counts import Choice
 from stqla.expansion.expand import Expansion
 from stqla.expansion.library import Library
 from stqla.ir.binding import Binding, bind, check_defaults
@@ -15,9 +15,8 @@ from stqla.ir.cell import Cell
 from stqla.ir.elaborate import elaborate
 from stqla.ir.numbers import Real
 from stqla.ir.printer import shape, source
-from stqla.ir.scope import WEIGHTS
 from stqla.ir.sizes import Key
-from stqla.syntax.tree import CellTree
+from stqla.syntax.tree import WEIGHTS, CellTree
 
 MOST_KEPT = 64  # unrollings of one cell
 
@@ -29,15 +28,18 @@ class _Unrolling(NamedTuple):
 
 
 class Written:
-    """A cell of a library, which `cell` holds at its default counts."""
+    """A cell as it was written. `cell` is its unrolling at the default counts of `iterate`.
 
-    def __init__(self, library: Library, tree: CellTree, stored: bool) -> None:
-        self._library, self._tree, self._stored = library, tree, stored
+    This is the `origin` of that cell and of the other unrollings, unless nothing was written out.
+    """
+
+    def __init__(self, library: Library, tree: CellTree) -> None:
+        self._library, self._tree = library, tree
         self._text = library.files.text
         expansion = Expansion(library, tree, choice := Choice())
         cell = self._elaborate(expansion)
-        if settled := _settled(cell, expansion.counts.read):
-            expansion = Expansion(library, tree, choice := Choice(settled=settled))
+        if inferred := _inferred_defaults(cell, expansion.counts.read):
+            expansion = Expansion(library, tree, choice := Choice(inferred=inferred))
             cell = self._elaborate(expansion)
         check_defaults(cell.core)
         if expansion.counts.skips:
@@ -46,7 +48,7 @@ class Written:
             cell = replace(_widened(cell, whole), warnings=whole.warnings)
         warnings = distinct([*cell.warnings, *self._warnings_of_callees(expansion.tree, cell)])
         self.cell = cell if warnings == cell.warnings else replace(cell, warnings=warnings)
-        self._made = [space for space in cell.sizes if space not in expansion.spaces]
+        self._made = [space for space in cell.sizes if space not in expansion.spaces]  # for joins
         self._first = _Unrolling(expansion.counts.read, expansion.counts.found, self.cell)
         self._others = deque[_Unrolling](maxlen=MOST_KEPT)
         # Only the written form can leave the space of a join unnamed, as it was.
@@ -54,7 +56,7 @@ class Written:
             self.cell.origin = self
 
     def source(self, cell: Cell) -> str:
-        """Another unrolling is printed written out, so that it equals no other."""
+        """The cell as source. Any unrolling but the default is written out, so each is distinct."""
         if cell is not self.cell:
             return source(cell)
         return written.source(self._library, self._tree, cell, self._made)
@@ -68,7 +70,7 @@ class Written:
     def _unrolling(self, binding: Binding) -> _Unrolling:
         known = [self._first, *self._others]
         for each in known:
-            if all(bound(binding, key) == value is not None for key, value in each.read.items()):
+            if all(n is not None and n == binding.get(key) for key, n in each.read.items()):
                 return each
         try:
             expansion = Expansion(self._library, self._tree, Choice(binding))
@@ -78,7 +80,7 @@ class Written:
             same = (each.cell for each in known if each.counts == counts.found)
             cell = next(same, None) or self._unroll(expansion)
         except CellError as error:
-            raise CellError(*error.faults, text=self._text, file=self.cell.file) from None
+            raise self._library.files.error(*error.faults) from None
         if cell is not self.cell:
             cell.origin, cell.unrolled_for = self, binding
         self._others.append(found := _Unrolling(counts.read, counts.found, cell))
@@ -93,14 +95,16 @@ class Written:
         return _widened(cell, self.cell)
 
     def _elaborate(self, expansion: Expansion) -> Cell:
-        file = self._library.files.name
-        return elaborate(expansion.tree, self._text, file, self._stored)
+        return elaborate(expansion.tree, self._text, self._library.files.name, self._library.stored)
 
     def _warnings_of_callees(self, flat: CellTree, cell: Cell) -> list[Diagnostic]:
-        """A caller may leave any part of an instance unused. The callee alone says what is idle."""
+        """The warnings that each callee gives on its own, if any part of it has been dropped.
+
+        To be dropped from this cell is no fault, since a caller may leave an output unused.
+        """
         kept = {*cell.equations, *cell.params}
-        tables = {"init": set(cell.inits)} | dict.fromkeys(("equation", *WEIGHTS), kept)
-        dropped = (s.name for s in flat.statements if s.name not in tables.get(s.kind, {s.name}))
+        dropped = [s.name for s in flat.of_kind("equation", *WEIGHTS) if s.name not in kept]
+        dropped += [s.name for s in flat.of_kind("init") if s.name not in cell.inits]
         holders = (flat.instances.get(name.rpartition(".")[0]) for name in dropped)
         suspects = {instance.definition for instance in holders if instance}
         warnings: list[Diagnostic] = []
@@ -112,12 +116,12 @@ class Written:
         return warnings
 
 
-def _settled(cell: Cell, read: dict[Key, Real | None]) -> Binding | None:
-    """The cell's defaults, if they give a number that a count has had to do without."""
+def _inferred_defaults(cell: Cell, read: dict[Key, Real | None]) -> Binding | None:
+    """The cell's defaults, if inference has found a size that some count needed and lacked."""
     if unknown := [key for key, value in read.items() if value is None]:
         with suppress(CellError):  # The cell may be valid only in a stack.
             defaults = bind(cell, None, None, {}, {}, layer=0, layers=1, check=False)
-            if any(bound(defaults, key) is not None for key in unknown):
+            if any(defaults.get(key) is not None for key in unknown):
                 return defaults
     return None
 

@@ -6,21 +6,22 @@ from itertools import groupby, takewhile
 from stqla.diagnostics import Span
 from stqla.expansion.library import Library
 from stqla.ir import nodes, printer
+from stqla.ir.calls import OPERATORS
 from stqla.ir.nodes import ATOM, FACTOR, Printed, bracketed, spell
-from stqla.ir.resolve import OPERATORS
-from stqla.ir.scope import WEIGHTS
 from stqla.ir.sizes import defaults_of
 from stqla.ir.typed import TypedCell
-from stqla.syntax.tree import Annotation, CellTree, Expression, Statement, terms
+from stqla.syntax.tree import PORTS, WEIGHTS, Annotation, CellTree, Expression, Statement, terms
 
 
 def source(library: Library, tree: CellTree, cell: TypedCell, made: list[str]) -> str:
-    """The cell's own parameters are given the shapes that were inferred, which may be in the
-    spaces that were `made` for joins and splits."""
-    trees = _TreePrinter(library, library.labels(tree))
+    """The source of a tree, with the shapes that its parameters have in the typed `cell`.
+
+    Those shapes may be in the spaces that inference has `made` for joins and splits.
+    """
+    trees = _TreePrinter(library, library.unique_names(tree))
     needed = [each for each in library.needed(tree)[:-1] if each.span not in library.inner]
-    # By name, since the order in which calls are met is no part of a cell.
-    needed.sort(key=lambda each: trees.labels[each.span])
+    # Cells are equal if they print alike, so the order in which calls are met must not show.
+    needed.sort(key=lambda each: trees.names[each.span])
     functions = [trees.statement(each) for each in needed if isinstance(each, Statement)]
     blocks = ["\n".join(functions)] if functions else []
     blocks += [trees.cell(each, {}, []) for each in needed if isinstance(each, CellTree)]
@@ -30,8 +31,11 @@ def source(library: Library, tree: CellTree, cell: TypedCell, made: list[str]) -
 
 
 def _made_spaces(cell: TypedCell, tree: CellTree, made: list[str]) -> tuple[list[str], set[str]]:
-    """A `size` for those spaces of joins that can be declared to no effect, and the others."""
-    own = {each.name for each in tree.statements if each.kind in WEIGHTS}
+    """A `size` statement for each made space that can have one, and the names of the others.
+
+    Only the first few can, or the order of the spaces would change.
+    """
+    own = {each.name for each in tree.of_kind(*WEIGHTS)}
     shown = {space for name in own & set(cell.params) for space in cell.params[name].spaces}
     left, defaults = dict.fromkeys(made), defaults_of(cell)
 
@@ -47,21 +51,21 @@ def _made_spaces(cell: TypedCell, tree: CellTree, made: list[str]) -> tuple[list
 
 
 class _TreePrinter:
-    def __init__(self, library: Library, labels: dict[Span, str]) -> None:
-        self.library, self.labels = library, labels
+    def __init__(self, library: Library, names: dict[Span, str]) -> None:
+        self.library, self.names = library, names
 
     def cell(self, tree: CellTree, shapes: dict[str, str], sizes: list[str]) -> str:
         """The statements keep their order, which is that of the parameters and of the spaces."""
         inputs, outputs = (
-            ", ".join(_port(each, space) for each in tree.statements if each.kind == kind)
-            for kind, space in (("input", "X"), ("output", "H"))
+            ", ".join(f"{port.name}: {_shape(port.port_shape)}" for port in tree.of_kind(kind))
+            for kind in PORTS
         )
-        body = [each for each in tree.statements if each.kind not in ("input", "output")]
+        body = [each for each in tree.statements if each.kind not in PORTS]
         # The made spaces come after all others, which include those of the instances.
         spaced = (at for at, each in enumerate(body, 1) if self._adds_spaces(each))
         cut = max(spaced, default=0)
         lines = [*self._lines(body[:cut], shapes), *sizes, *self._lines(body[cut:], shapes)]
-        return "\n  ".join([f"cell {self.labels[tree.span]}({inputs}) -> {outputs}", *lines])
+        return "\n  ".join([f"cell {self.names[tree.span]}({inputs}) -> {outputs}", *lines])
 
     def _lines(self, body: list[Statement], shapes: dict[str, str]) -> list[str]:
         def declaration(statement: Statement) -> tuple[str, str]:
@@ -92,7 +96,7 @@ class _TreePrinter:
             return f"assume {value}"
         if kind == "def":
             formals = ", ".join(each.name for each in statement.parts)
-            return f"def {self.labels[statement.span]}({formals}) = {value}"
+            return f"def {self.names[statement.span]}({formals}) = {value}"
         if kind == "equation":
             targets = (t.name + f": {_shape(t.shape)}" * bool(t.shape) for t in statement.targets)
             return f"{', '.join(targets)} = {value}"
@@ -108,7 +112,7 @@ class _TreePrinter:
     def _term(self, term: Expression, args: list[Printed]) -> Printed:
         texts = [text for text, _ in args]
         callee = self.library.meanings.get(term.span)
-        name = self.labels[callee.span] if callee and callee.span else term.text
+        name = self.names[callee.span] if callee and callee.span else term.text
         match term.form:
             case "number":
                 return str(nodes.literal(term.number)), ATOM
@@ -119,7 +123,7 @@ class _TreePrinter:
             case "timed" if args:
                 return f"{name}[t-{bracketed(nodes.PRODUCT, args[0])}]", ATOM
             case "transposed":
-                return f"{texts[0] if args[0][1] == ATOM else f'({texts[0]})'}.T", ATOM
+                return f"{bracketed(ATOM, args[0])}.T", ATOM
             case "call" | "tuple":
                 return f"{name}({', '.join(texts)})", ATOM
             case "join":
@@ -129,10 +133,6 @@ class _TreePrinter:
             case "keyword":
                 return f"{name}={texts[0]}", ATOM
         return name, ATOM
-
-
-def _port(port: Statement, space: str) -> str:
-    return f"{port.name}: {_shape(port.shape) or space}"
 
 
 def _shape(shape: Annotation | None) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import fabs, inf, isnan, nan, prod
+from math import inf, isfinite, isnan, nan, prod
 from numbers import Integral
 from numbers import Real as AnyReal
 from typing import Any
@@ -12,6 +12,7 @@ from stqla.diagnostics import CellError, Label, suggest
 from stqla.graphs import components
 from stqla.ir import nodes
 from stqla.ir.calls import COMPLEX_PARTS
+from stqla.ir.code import DROPOUTS
 from stqla.ir.nodes import spell
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS
@@ -23,6 +24,7 @@ from stqla.syntax.tree import is_hidden
 
 MAX_SIZE = 2**31 - 1
 MAX_SYSTEM = 64  # equations in a `solve` or a `logdet`
+_ARITHMETIC = {op for op, record in PRIMITIVES.items() if not record.mixes} - set(COMPLEX_PARTS)
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,14 @@ class Binding:
     sizes: dict[str, int]
     consts: dict[str, Real]
 
+    def get(self, key: Key) -> Real | None:
+        kind, name = key
+        if kind == "const":
+            return self.consts.get(name)
+        return Fraction(self.sizes[name]) if name in self.sizes else None
+
     def lag(self, steps: nodes.Steps) -> int:
-        """The steps of a delay. A window of one entry still keeps a step, so its key stays."""
+        """The steps of a delay. A window of length 1 holds a step too, so the state has its key."""
         if isinstance(steps, nodes.Reach):
             return max(self.lag(steps.steps) + self.sizes[steps.axis] - 1, 1)
         return int(self.consts[steps]) if isinstance(steps, str) else steps
@@ -61,7 +69,7 @@ def bind(
     layers: int,
     check: bool = True,
 ) -> Binding:
-    """Without `check`, it gives what numbers it can, whether or not the equations fit them."""
+    """One layer's numbers. Without `check`, some may be missing or not fit the equations."""
     known = _given(cell, layer, layers)
     known |= {("const", name): _const(cell, name, value) for name, value in consts.items()}
     chosen = _choose_sizes(cell, input_size, hidden_size, sizes)
@@ -80,7 +88,7 @@ def bind(
 
 
 def check_defaults(cell: TypedCell, given: Mapping[Key, Real] | None = None) -> dict[str, Real]:
-    """The constants that no choice of the caller's is needed for. Raises for a fault in them."""
+    """Checks the numbers that need no choice of the caller's, and returns those constants."""
     known = dict(given or {})
     _apply_defaults(cell, known)
     _check_uses(cell, known)
@@ -123,12 +131,11 @@ def _const(cell: TypedCell, name: str, value: Any) -> Real:
 def _choose_sizes(
     cell: TypedCell, input_size: Any, hidden_size: Any, sizes: Mapping[str, Any]
 ) -> dict[str, int]:
+    """The sizes that the caller has chosen, which must not contradict one another."""
     for name in sizes:
         if name not in cell.sizes:
-            advice = (
-                "pass it in `consts`" if name in cell.consts else suggest(str(name), cell.sizes)
-            )
-            advice = advice or f"its spaces are: {', '.join(cell.sizes)}"
+            advice = suggest(str(name), cell.sizes) or f"its spaces are: {', '.join(cell.sizes)}"
+            advice = "pass it in `consts`" if name in cell.consts else advice
             raise cell.error(f"{cell.name} has no space `{name}`", help=advice)
     first, axes = next(iter(cell.inputs.items()))
     choices = [("input_size", axes[0] if len(axes) == 1 else "", input_size)]
@@ -138,17 +145,13 @@ def _choose_sizes(
     for option, space, size in choices:
         if size is None:
             continue
-        if (
-            isinstance(size, bool)
-            or not isinstance(size, Integral)
-            or not 0 < int(size) <= MAX_SIZE
-        ):
+        is_integer = isinstance(size, Integral) and not isinstance(size, bool)
+        if not (is_integer and 0 < size <= MAX_SIZE):
             raise cell.error(f"{option} must be a positive integer below 2**31, not {size!r}")
         earlier, other = chosen.setdefault(space, (option, int(size)))
         if other != size:
-            message = (
-                f"{earlier} is {other} and {option} is {size}, but both give the size of {space}"
-            )
+            both = f"{earlier} is {other} and {option} is {size}"
+            message = f"{both}, but both give the size of {space}"
             if earlier == "input_size":
                 raise cell.error(message, cell.spans[first], f"the input `{first}` is in {space}")
             raise cell.error(message)
@@ -165,12 +168,10 @@ def _apply_defaults(
     for key, *_ in components(defaults, lambda key: [k for k in reads[key] if k in defaults]):
         if all(other in known for other in reads[key]):
             value = known[key] = _evaluate(cell, defaults[key], known)
-            if key[0] == "size" and not (1 <= value <= MAX_SIZE and value == int(value)):
-                message = f"the size `{key[1]}` comes to {_show(value)}"
-                inputs = ", ".join(
-                    f"{k[1]} is {_show(known[k])}" for k in dict.fromkeys(reads[key])
-                )
-                message += f", where {inputs}" if inputs else ""
+            if key[0] == "size" and not _is_whole(value, 1, MAX_SIZE):
+                message = f"the size `{key[1]}` comes to {show(value)}"
+                if inputs := [f"{k[1]} is {show(known[k])}" for k in dict.fromkeys(reads[key])]:
+                    message += f", where {', '.join(inputs)}"
                 advice = "a size is a positive integer below 2**31"
                 labels = _declarations(cell, [name for _, name in reads[key]], known)
                 raise cell.error(message, defaults[key].span, advice, *labels)
@@ -181,14 +182,14 @@ def _evaluate(cell: TypedCell, default: nodes.Typed, known: dict[Key, Real]) -> 
         if not args:
             return node.value if isinstance(node, nodes.Number) else known[node.op, node.name]
         if isnan(value := _calculate(cell, node, args)):
-            raise cell.error(f"this is undefined for {' and '.join(map(_show, args))}", node.span)
+            raise cell.error(f"this is undefined for {' and '.join(map(show, args))}", node.span)
         return value
 
     return nodes.fold(default, visit)
 
 
 def _calculate(cell: TypedCell, node: nodes.Typed, args: Sequence[Real]) -> Real:
-    """NaN where it is undefined. PyTorch gives that or an infinity, and neither is a valid rate."""
+    """One operation on numbers. It gives NaN for what is undefined, even `1 / 0`."""
     try:
         return calculate(node.op, *args)
     except OverflowError:
@@ -228,7 +229,8 @@ def _check_complete(cell: TypedCell, known: dict[Key, Real]) -> None:
         used += numbers_in(param.initial) if param.initial is not None else []
     defaults = defaults_of(cell)
     for key in used:
-        seen = set()  # Sizes that must agree may each be the other's default.
+        # Blame the size that the missing default is waiting for. Two may wait for each other.
+        seen = set()
         while key not in known and key in defaults and key not in seen:
             seen.add(key)
             key = next(other for other in numbers_in(defaults[key]) if other not in known)
@@ -251,29 +253,25 @@ def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
                 values[node] = known[node.op, node.name]
         elif node.op == "delay":
             steps = known.get(("const", str(node.steps)), 1)
-            if not (1 <= steps <= MAX_DELAY and steps == int(steps)):
-                message = f"the delay `{node.steps}` is {_show(steps)}"
-                raise cell.error(
-                    message, node.span, f"a delay is a whole number from 1 to {MAX_DELAY:,}"
-                )
+            if not _is_whole(steps, 1, MAX_DELAY):
+                advice = f"a delay is a whole number from 1 to {MAX_DELAY:,}"
+                raise cell.error(f"the delay `{node.steps}` is {show(steps)}", node.span, advice)
         elif node.op == "at":
-            index, size = values.get(node.index, 0), known.get(("size", node.name), inf)
-            if not (0 <= index < size and index == int(index)):
-                message = f"there is no entry {_show(index)} along {node.name}"
+            index = values.get(node.index, 0)
+            if not _is_whole(index, 0, known.get(("size", node.name), inf) - 1):
+                message = f"there is no entry {show(index)} along {node.name}"
                 advice = f"an index is a whole number from 0 to {node.name} - 1"
                 labels = _declarations(cell, [node.name], known)
                 raise cell.error(message, node.index.span, advice, *labels)
         elif node.op == "pow" and node.operands[0].complex:
-            if not (fabs(power := values.get(node.operands[1], 0)) < inf and power == int(power)):
-                message = f"the power of a complex value is a whole number, not {_show(power)}"
+            if not _is_whole(power := values.get(node.operands[1], 0), -inf, inf):
+                message = f"the power of a complex value is a whole number, not {show(power)}"
                 raise cell.error(message, node.span)
-        elif node.op in ("dropout", "locked_dropout"):
+        elif node.op in DROPOUTS:
             rate = values.get(node.operands[1], 0)
             if not 0 <= rate <= 1:
-                raise cell.error(f"a dropout rate is from 0 to 1, not {_show(rate)}", node.span)
-        elif node.op in PRIMITIVES and all(arg in values for arg in node.operands):
-            if PRIMITIVES[node.op].mixes or node.op in COMPLEX_PARTS:
-                continue
+                raise cell.error(f"a dropout rate is from 0 to 1, not {show(rate)}", node.span)
+        elif node.op in _ARITHMETIC and all(arg in values for arg in node.operands):
             values[node] = _calculate(cell, node, [values[arg] for arg in node.operands])
 
 
@@ -305,8 +303,12 @@ def _check_sizes(cell: TypedCell, known: dict[Key, Real]) -> None:
 def _declarations(cell: TypedCell, names: list[str], known: dict[Key, Real]) -> list[Label]:
     """Where each of some sizes is declared, and what it comes to."""
     sizes = (name for name in dict.fromkeys(names) if ("size", name) in known)
-    return [(cell.spans[name], f"{name} is {_show(known['size', name])}") for name in sizes]
+    return [(cell.spans[name], f"{name} is {show(known['size', name])}") for name in sizes]
 
 
-def _show(value: Real) -> str:
+def _is_whole(value: Real, least: Real, most: Real) -> bool:
+    return isfinite(value) and least <= value <= most and value == int(value)
+
+
+def show(value: Real) -> str:
     return f"{float(value):.12g}"

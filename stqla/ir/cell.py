@@ -24,7 +24,7 @@ class Origin(Protocol):
 class Cell(TypedCell):
     """A recurrent cell. Two are equal if they print alike, whatever their comments and layout."""
 
-    # These are no fields, so a copy that `dataclasses.replace` has changed does not claim them.
+    # These are not dataclass fields, so that a changed copy from `replace` does not inherit them.
     origin: Origin | None = None
     unrolled_for: Binding | None = None  # if it is not at its default counts
 
@@ -42,7 +42,8 @@ class Cell(TypedCell):
         choices = (input_size, hidden_size, sizes or {}, consts or {}, layer, layers)
         if self.origin is None:
             return binding.bind(self, *choices)
-        # The numbers decide the unrolling, and an `iterate` in a default decides a number in turn.
+        # The numbers decide the unrolling. But an `iterate` in a default changes a number in turn,
+        # so this goes on until the two agree.
         cell, own = self, binding.bind(self, *choices, check=False)
         found = own
         while (unrolled := self.unrolled(found)) is not cell:

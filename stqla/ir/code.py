@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from stqla.diagnostics import Span
 from stqla.ir import nodes
-from stqla.ir.scope import WEIGHTS
-from stqla.syntax.tree import Expression
+from stqla.syntax.tree import WEIGHTS
 
 T = TypeVar("T")
 
-LEAVES = {
+DROPOUTS = ("dropout", "locked_dropout")
+LEAVES = {  # the node that reads each kind of name
     "input": nodes.Input,
     "equation": nodes.Variable,
     "param": nodes.Parameter,
@@ -23,21 +23,36 @@ NAMED = (nodes.Input, nodes.Variable, nodes.Parameter, nodes.Delay, nodes.Weight
 """The operations that read a declared value."""
 
 
+class Crossing(NamedTuple):
+    """The detail of a Reshape that takes a value into an instance, or out of it."""
+
+    instance: str
+    equation: str  # that the Reshape defines
+    inwards: bool
+
+
 @dataclass(eq=False)
 class Op:
-    """A node to be. The Reshape at a port of an instance is named "enter" or "leave"."""
+    """An operation, which the typer will make into a node of its `kind`."""
 
     kind: type[nodes.Typed]
     name: str
     span: Span
+    detail: Any = None  # as that kind of node has it, without what depends on axes
+    attached: "Code | None" = None  # the matrix of a MatMul, or the index of an At
     arity: int = 0
-    detail: Any = None  # as in `nodes.Typed`, as far as it is known
-    attached: "Code | None" = None  # its matrix, or its index
 
     @property
     def is_random(self) -> bool:
-        dropout = self.kind is nodes.Apply and self.name in ("dropout", "locked_dropout")
-        return dropout or self.kind is nodes.Noise
+        return self.kind is nodes.Noise or (self.kind is nodes.Apply and self.name in DROPOUTS)
+
+    @property
+    def crosses(self) -> bool:
+        return isinstance(self.detail, Crossing)
+
+    @property
+    def matrices(self) -> list["Op"]:
+        return [op for op in self.attached or () if op.kind is nodes.Weights]
 
 
 Code = list[Op]
@@ -45,7 +60,7 @@ Code = list[Op]
 
 
 def run(code: Code, visit: Callable[[Op, list[T]], T]) -> T:
-    """`visit(op, its operands' results)` for the last operation."""
+    """Calls `visit(op, its operands' results)` for each operation, and gives the last result."""
     stack: list[T] = []
     for op in code:
         first = len(stack) - op.arity
@@ -60,23 +75,26 @@ def every_op(code: Code) -> Iterator[Op]:
 
 
 class Place(NamedTuple):
-    """Somewhere that an expression can stand, and the kinds of name that it can read there."""
+    """Somewhere that an expression can stand."""
 
-    rule: str
-    reads: tuple[str, ...]
+    name: str
+    reads: tuple[str, ...]  # the kinds of name that it can read there
+    rule: str = ""  # the same in words, for a message
 
 
-_NUMBERS = ("const", "size")
-STEP = Place("", tuple(LEAVES))
-START = Place("an `init` is made of numbers, constants, parameters and static inputs", STEP.reads)
-INITIAL = Place("an initial value is made of numbers, constants and parameters", WEIGHTS + _NUMBERS)
-MATRIX = Place("what stands left of `@` is made of parameters and constants", INITIAL.reads)
+STEP = Place("step", tuple(LEAVES))
+START = Place(
+    "start", STEP.reads, "an `init` is made of numbers, constants, parameters and static inputs"
+)
+INITIAL = Place(
+    "initial",
+    (*WEIGHTS, "const", "size"),
+    "an initial value is made of numbers, constants and parameters",
+)
+MATRIX = Place(
+    "matrix", INITIAL.reads, "what stands left of `@` is made of parameters and constants"
+)
 
 
 def numeric(what: str) -> Place:
-    return Place(f"{what} is made of numbers, constants and sizes", _NUMBERS)
-
-
-Pending = tuple[Expression, Place] | Op
-Resolved = tuple[Op, list[Pending]]
-"""An operation and its operands, which are yet to be looked up."""
+    return Place("number", ("const", "size"), f"{what} is made of numbers, constants and sizes")

@@ -5,14 +5,14 @@ from collections import defaultdict
 from stqla.ir import nodes
 from stqla.ir.code import Code, Op, run
 from stqla.ir.nodes import Axes
-from stqla.ir.resolve import Resolver
+from stqla.ir.resolve import Resolved
 from stqla.ir.spaces import Spaces
 from stqla.syntax.tree import is_hidden
 
-_OPEN = (nodes.Noise, nodes.Identity)
+_FROM_CONTEXT = (nodes.Noise, nodes.Identity)
 
 
-def fill_from_context(resolved: Resolver, spaces: Spaces) -> None:
+def fill_from_context(resolved: Resolved, spaces: Spaces) -> None:
     """A draw takes the axes of its nearest partner, or else those of its equation. An identity
     takes the last two of the widest value that it is part of.
 
@@ -20,17 +20,22 @@ def fill_from_context(resolved: Resolver, spaces: Spaces) -> None:
     it is a scalar that holds one of these, it takes the axes of the places where it is read.
     """
     values, unsettled = resolved.values, set[str]()
+
+    def needs_context(code: Code) -> bool:
+        return any(op.kind in _FROM_CONTEXT or op.name in unsettled for op in code)
+
     for name in resolved.order:
-        ops = (op for op in values[name] if op.kind in _OPEN or op.name in unsettled)
-        if is_hidden(name) and not spaces.axes.get(name) and any(ops):
+        # An instance's own `_e` is `u._e`, which only looks hidden.
+        is_argument = is_hidden(name.removeprefix(resolved.scope.instance_of(name)))
+        if is_argument and not spaces.axes.get(name) and needs_context(values[name]):
             unsettled.add(name)
     read_as: dict[str, Axes] = defaultdict(tuple)
     named = ((name, values[name]) for name in reversed(resolved.order))
     for name, code in (*resolved.inits.items(), *named):
-        if any(op.kind in _OPEN or op.name in unsettled for op in code):
+        if needs_context(code):
             whole = read_as[name] if name in unsettled else spaces.axes.get(name, ())
             for op, nearest, widest in _contexts(code, whole, spaces):
-                if op.kind in _OPEN:
+                if op.kind in _FROM_CONTEXT:
                     spaces.filled[op] = nearest if op.kind is nodes.Noise else widest[-2:]
                 elif op.kind is nodes.Variable and op.name in unsettled:
                     read_as[op.name] = max(read_as[op.name], nearest, key=len)
@@ -58,10 +63,10 @@ def _contexts(code: Code, whole: Axes, spaces: Spaces) -> list[tuple[Op, Axes, A
 
 
 def _wanted(op: Op, spaces: Spaces) -> list[Axes]:
-    """The axes that an operation takes from each operand, unless it is coordinatewise."""
+    """The axes that an operation takes from each operand. A coordinatewise one gives no list."""
     if op.kind is nodes.MatMul:
         return [spaces.ends(op)[0]]
-    if op.kind is nodes.Reshape and not op.name:
+    if op.kind is nodes.Reshape and not op.crosses:
         return [op.detail[0]]
     if op.kind is nodes.At:
         return [(op.name,)]

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial, reduce
+from itertools import count
 from operator import add
 from typing import Any, Generic, TypeVar
 
@@ -35,7 +36,7 @@ _COMPLEX_RULES: dict[str, Callable[..., tuple[Typed, ...]]] = {
 
 
 def write_out(cell: C) -> C | None:
-    """None if the cell has no `grad`."""
+    """The cell with each `grad` written out, or None if it has none."""
     return _Writer(cell).result() if any(node.op == "grad" for node in cell.reads) else None
 
 
@@ -46,8 +47,11 @@ def _spread(value: Typed, axes: Axes) -> Typed:
 
 
 class _Writer(Generic[C]):
-    """Derived nodes share their parts with one another and with the written ones, until `result`
-    gives a name to each part that is shared."""
+    """Replaces each Grad with an expression for it.
+
+    At first the derived nodes share their parts with one another and with the written ones. Then
+    `result` makes each shared part an equation with a hidden name, so that all are trees again.
+    """
 
     def __init__(self, cell: C) -> None:
         self.cell, self.budget = cell, MAX_DERIVED
@@ -59,7 +63,10 @@ class _Writer(Generic[C]):
             self.right[name] = nodes.fold(cell.equations[name].expr, self._rewrite)
 
     def _rewrite(self, node: Typed, operands: Sequence[Typed]) -> Typed:
-        """A draw is parted from its operands, since their gradients read the same draw."""
+        """Derives a `grad`, and writes a draw as arithmetic on a standard one.
+
+        A gradient can then read the same mask or noise that its loss did.
+        """
         node, axes = node.func(*operands), node.axes
         if node.op == "grad":
             derived = _Backpropagation(self, *operands).gradient()
@@ -102,10 +109,11 @@ class _Writer(Generic[C]):
             leaf = isinstance(node, nodes.Number | nodes.Const | nodes.Size)
             if leaf or (isinstance(node, nodes.Apply) and numeric.issuperset(node.operands)):
                 numeric.add(node)
-        shared = {node for node, count in uses.items() if count > 1 and node.operands} - numeric
+        shared = {node for node, times in uses.items() if times > 1 and node.operands} - numeric
         shared.update(node for each in self.kept.values() for node in each if not node.stored)
         equations, values, spans = dict(cell.equations), dict(cell.values), dict(cell.spans)
-        order, new, numbers = list[str](), dict[Typed, Typed](), Counter[str]()
+        order, new = list[str](), dict[Typed, Typed]()
+        numbers = defaultdict[str, Iterator[int]](lambda: count(1))
         waiting = iter(cell.order)
         name: str | None = next(waiting)
         for node in everything:
@@ -113,11 +121,12 @@ class _Writer(Generic[C]):
             if isinstance(node, nodes.Spread) and node.like is not None:
                 new[node] = new[node].but(detail=new[node.like])
             if node in shared:
-                numbers[node.owner] += 1
-                hidden = f"{node.owner}._d{numbers[node.owner]}"
+                names = (f"{node.owner}._d{number}" for number in numbers[node.owner])
+                hidden = next(each for each in names if each not in spans)
                 equations[hidden], spans[hidden] = Definition(new[node], node.axes, True), node.span
-                variable = nodes.Variable(hidden, node.axes, (), None, node.span, hidden)
-                new[node] = values[hidden] = variable.but(complex=node.complex)
+                new[node] = values[hidden] = nodes.Variable(
+                    hidden, node.axes, span=node.span, owner=hidden, complex=node.complex
+                )
                 order.append(hidden)
             while name and self.right[name] in new:
                 equations[name] = equations[name]._replace(expr=new[self.right[name]])
@@ -162,14 +171,14 @@ class _Backpropagation:
         return reduce(add, found or [literal(0)])
 
     def _holds_variable(self, node: Typed) -> bool:
-        """The older entries of a window may include a delayed variable."""
+        """Whether a node is the variable, or the older entries of a window that may include it."""
         v = self.variable
         if node.op == v.op == "delay" and node.name == v.name:
             return node.steps == v.steps or isinstance(node.steps, nodes.Reach)
         return node is v
 
     def _reads(self, node: Typed) -> tuple[Typed, ...]:
-        """An equation that comes before the variable cannot depend on it."""
+        """The nodes that a gradient passes on to. It stops at equations before the variable."""
         v, rank = self.variable, self.writer.rank
         if isinstance(node, nodes.Variable):
             first = rank[v.name] + 1 if isinstance(v, nodes.Variable) else 0
@@ -188,7 +197,7 @@ class _Backpropagation:
             yield nodes.Join("", source, operands, parts, complex=any(g.complex for g in operands))
 
     def _send(self, g: Typed | None, to: Typed, covered: Axes = ()) -> None:
-        """Sums a gradient over those of the `covered` axes that its operand lacks."""
+        """Adds to an operand's gradient, summing over the `covered` axes that the operand lacks."""
         if g is None or to not in self.active:
             return
         extra = [axis for axis in dict.fromkeys(covered + g.axes) if axis not in to.axes]
@@ -221,9 +230,8 @@ class _Backpropagation:
                 self._from_window(node, whole)
             case nodes.Apply() if node not in self.definitions:
                 ordered = PRIMITIVES[node.op].ordered
-                for operand, grad in zip(
-                    reads, self._rule(node, whole if ordered else g), strict=True
-                ):
+                grads = self._rule(node, whole if ordered else g)
+                for operand, grad in zip(reads, grads, strict=True):
                     self._send(grad, operand, () if ordered else node.axes + node.over)
             case nodes.Variable() | nodes.Spread() | nodes.Apply():
                 self._send(g, reads[0], node.axes)
@@ -266,7 +274,7 @@ def _transposed(node: Typed, operands: Sequence[Typed]) -> Typed:
 
 
 def _simplified(node: Typed) -> Typed:
-    """Drops what the rules leave for operands that turn out to be numbers, as in `x ** 2`."""
+    """Folds the numbers that a general rule leaves, as the rule for `a ** b` does in `x ** 2`."""
     if not isinstance(node, nodes.Apply) or node.complex or PRIMITIVES[node.op].mixes:
         return node
     op, args = node.op, node.operands

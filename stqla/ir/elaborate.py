@@ -1,30 +1,33 @@
 """From a flat tree to a `Cell`: resolve names, infer spaces, build the IR, drop the unused."""
 
+from contextlib import suppress
+
 from stqla.diagnostics import CellError, Diagnostic
 from stqla.graphs import reachable
 from stqla.ir import nodes
-from stqla.ir.cell import Cell, Definition, Param
+from stqla.ir.calls import OPERATORS
+from stqla.ir.cell import Cell
 from stqla.ir.code import NAMED, every_op
+from stqla.ir.context import fill_from_context
 from stqla.ir.recovery import sound_part, without_echoes
-from stqla.ir.resolve import OPERATORS, Resolver
-from stqla.ir.scope import WEIGHTS, Scope
+from stqla.ir.resolve import Resolved
+from stqla.ir.scope import Scope
 from stqla.ir.sizes import Balance, balances, settle
-from stqla.ir.typed import Assumption
+from stqla.ir.spaces import Spaces
+from stqla.ir.typed import Assumption, Definition, Param
 from stqla.ir.typer import Typer
-from stqla.syntax.tree import CellTree, Statement, is_hidden
+from stqla.syntax.tree import WEIGHTS, CellTree, Statement, is_hidden
 
 
 def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
     """Text that was `stored` keeps its meaning, even where the language now refuses a spelling."""
     scope = Scope(tree)
-    resolved = Resolver(scope)
+    resolved = Resolved(scope)
     if tree.faults or scope.faults:
         faults = [*tree.faults, *without_echoes(tree, scope.faults)]
-        raise CellError(*faults, *_space_faults(sound_part(tree, scope.faults)))
-    typer = Typer(resolved, stored)
-    sizes = {} if scope.faults else _sizes(typer)
-    if scope.faults:
-        raise CellError(*scope.faults)
+        raise CellError(*faults, *_space_faults(sound_part(tree, scope.faults), stored))
+    typer = _typed(resolved, stored)
+    sizes = _sizes(typer)
     spaces, values = typer.spaces, typer.values
 
     live, states = _find_live(resolved)
@@ -37,11 +40,7 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
         text=text,
         inputs=inputs,
         outputs={name: spaces.axes[name] for name in scope.outputs},
-        params={
-            name: _param(weight, typer)
-            for name, weight in scope.of_kind(*WEIGHTS).items()
-            if name in live
-        },
+        params={name: _param(each, typer) for name, each in scope.weights.items() if name in live},
         values={name: typer.named[name] for name in (*inputs, *equations)},
         equations=equations,
         order=tuple(name for name in resolved.order if name in equations),
@@ -61,12 +60,23 @@ def elaborate(tree: CellTree, text: str, file: str, stored: bool) -> Cell:
     )
 
 
-def _space_faults(tree: CellTree) -> list[Diagnostic]:
-    """The faults of axes in a tree whose names are sound."""
-    resolved = Resolver(Scope(tree))
+def _typed(resolved: Resolved, stored: bool) -> Typer:
+    spaces = Spaces(resolved)
+    resolved.scope.raise_faults()  # After a fault some axes are guesses, so others would mislead.
+    fill_from_context(resolved, spaces)
+    typer = Typer(resolved, spaces, stored)
+    resolved.scope.raise_faults()
+    return typer
+
+
+def _space_faults(tree: CellTree, stored: bool) -> list[Diagnostic]:
+    """The faults of axes in a tree, if its names are sound."""
+    resolved = Resolved(Scope(tree))
     if resolved.scope.faults:
         return []
-    return Typer(resolved, stored=False).scope.faults
+    with suppress(CellError):
+        _typed(resolved, stored)
+    return resolved.scope.faults
 
 
 def _param(weight: Statement, typer: Typer) -> Param:
@@ -87,7 +97,7 @@ def _sizes(typer: Typer) -> dict[str, Definition | None]:
         for name in (*scope.spaces, *spaces.made)
     }
     sizes |= {name: Definition(size, (), False) for name, size in typer.sizes.items()}
-    given = next((spaces.axes[name] for name in scope.of_kind("input")), ())
+    given = next(spaces.axes[name] for name in scope.of_kind("input"))  # by `input_size`
     for name, instance in scope.instances.items():
         for own, callers in spaces.ports.matched(name).items():
             if len(own) == 1 and own[0] not in instance.chosen:
@@ -99,10 +109,11 @@ def _sizes(typer: Typer) -> dict[str, Definition | None]:
     for name, span in spaces.made.items():
         if not sizes[name]:
             scope.report("these sizes cannot add up, as the whole is one of its own parts", span)
+    scope.raise_faults()
     return sizes
 
 
-def _find_live(resolved: Resolver) -> tuple[set[str], set[str]]:
+def _find_live(resolved: Resolved) -> tuple[set[str], set[str]]:
     """The names that reach an output, and those of them that are read with a delay."""
     states = set()
 
@@ -117,7 +128,7 @@ def _find_live(resolved: Resolver) -> tuple[set[str], set[str]]:
 
 
 def _unused(scope: Scope, live: set[str], states: set[str]) -> list[Diagnostic]:
-    """A caller may leave any part of a function or of another cell unused."""
+    """Warnings for what is dropped, except within functions and instances."""
 
     def is_own(name: str) -> bool:
         return not (is_hidden(name) or scope.instance_of(name))

@@ -31,6 +31,7 @@ def aligned(rows: Iterable[str], environment: str = "align*") -> str:
 
 
 def _at(level: int, printed: Printed) -> str:
+    """The text, in brackets unless it binds at least as tightly as `level`."""
     return printed[0] if printed[1] >= level else rf"\left({printed[0]}\right)"
 
 
@@ -41,7 +42,7 @@ def _print(node: nodes.Typed, operands: Sequence[Printed]) -> Printed:
         text = r"\pi" if name == "pi" else latex(decimals(value))
         return text, FACTOR if "^" in text else ATOM
     if isinstance(node, nodes.Delay):
-        return tex_delayed(name, str(node.steps)), ATOM
+        return tex_name(name, f"t-{_steps(node.steps)}"), ATOM
     if isinstance(node, nodes.MatMul):
         return rf"{_at(ATOM, nodes.fold(node.weights, _print))}\,{_at(ATOM, operands[0])}", FACTOR
     if not operands:
@@ -126,7 +127,9 @@ def decimals(expr: Expr) -> Expr:
 
 def tex_name(name: str, index: str = "") -> str:
     """A name as a paper has it: `Wz` is W with a subscript z, and `index` joins the subscript.
-    What holds it, as the instance `u` holds `u.W`, goes above."""
+
+    The instance in `u.W` becomes a superscript.
+    """
     name = unicodedata.normalize("NFKC", name)
     transposed, name = name.endswith(".T"), name.removesuffix(".T")
     holder, _, name = name.replace("._", ".").rpartition(".")
@@ -139,8 +142,8 @@ def tex_name(name: str, index: str = "") -> str:
     return letters + f"_{{{below}}}" * bool(below) + f"^{{{above}}}" * bool(above)
 
 
-def tex_delayed(name: str, steps: str) -> str:
-    return tex_name(name, f"t-{steps if steps.isdigit() else tex_name(steps)}")
+def _steps(steps: nodes.Steps) -> str:
+    return str(steps) if isinstance(steps, int) else tex_name(str(steps))
 
 
 def _letters(text: str) -> str:

@@ -1,6 +1,6 @@
 """The typed SymPy IR: inert expressions that keep what was written, and know their axes.
 
-SymPy's own operators simplify as they are built, which erases what typing needs: `x - x` is 0.
+SymPy's own operators simplify as they are built, which erases what typing needs: `x - x` becomes 0.
 These nodes simplify nothing. Each knows where it was written, so an expression that is written
 twice is two nodes. An input, a parameter and an equation are one node each, wherever they are read.
 
@@ -40,20 +40,21 @@ Printed = tuple[str, int]
 UNWRITTEN = Span(0, 0, 0, 0)  # the span of a node that the compiler derived
 _LEVELS = {"add": SUM, "sub": SUM, "mul": PRODUCT, "div": PRODUCT, "remainder": PRODUCT}
 _PLAIN_EXPONENTS = range(-4, 16)  # of the numbers that are printed with no `e`, as in Python
-_DETAIL: Any = property(attrgetter("detail"))
+_DETAIL: Any = property(attrgetter("detail"))  # With this, a class gives its `detail` a name.
 _FIELD_NAMES = ("name", "axes", "operands", "detail", "span", "owner", "complex")
 _FIELDS = attrgetter(*_FIELD_NAMES)
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Typed"] = WeakValueDictionary()
 
 
 class Reach(NamedTuple):
-    """How far back a window's oldest entry lies: `steps` more than the axis's size less one."""
+    """The delay of a window's oldest entry, which is `steps + size of axis - 1`."""
 
     axis: str
-    steps: int | str  # of the newest entry, which may be 0
+    steps: int | str  # the delay of its newest entry, which may be 0
 
     def __str__(self) -> str:
-        return f"{self.axis}+1" + f"-{self.steps}" * bool(self.steps)
+        """What follows the `t-` in `v[t-L+1]`."""
+        return f"{self.axis}+1-{self.steps}" if self.steps else f"{self.axis}+1"
 
 
 Steps = int | str | Reach
@@ -61,6 +62,7 @@ Steps = int | str | Reach
 
 
 def _field(position: int) -> Any:
+    """A property for one item of a `detail` that is a tuple."""
     return property(lambda node: node.detail[position])
 
 
@@ -100,7 +102,7 @@ class Typed(Arithmetic, Expr):
     name: str
     axes: Axes
     operands: tuple["Typed", ...]
-    detail: Any  # each class that has one gives it a name
+    detail: Any  # whatever else a kind of node needs, such as the steps of a delay
     span: Span
     owner: str  # the name whose statement holds this node
     complex: bool
@@ -277,7 +279,7 @@ class Spread(Typed):
     """The operand, broadcast to `axes`."""
 
     op = "spread"
-    like = _DETAIL  # where it is a Grad written out, the value whose type it has; otherwise None
+    like = _DETAIL  # None, or the value whose type it has: a gradient has that of its variable
 
 
 class Index(Typed):
@@ -357,7 +359,9 @@ def _with_axes(node: Typed, arguments: list[str]) -> list[str]:
 
 def spell(axes: Axes) -> str:
     """Axes as an annotation has them."""
-    return f"({', '.join(axes)})" if len(axes) > 1 else axes[0] if axes else "scalar"
+    if len(axes) > 1:
+        return f"({', '.join(axes)})"
+    return axes[0] if axes else "scalar"
 
 
 def infix(op: str, operands: Sequence[Printed]) -> Printed:
@@ -386,7 +390,7 @@ def postorder(root: Typed) -> list[Typed]:
 
 
 def fold(root: Typed, visit: Callable[[Any, Sequence[T]], T]) -> T:
-    """`visit(node, its operands' results)` for the root. It does not recurse: any depth works."""
+    """Calls `visit(node, its operands' results)` bottom up, at any depth, and gives the root's."""
     stack: list[T] = []
     for node in postorder(root):
         first = len(stack) - len(node.operands)

@@ -7,14 +7,14 @@ reshaped back to the caller's on its way out.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stqla.ir import nodes
 from stqla.ir.code import Code, Op
 from stqla.ir.nodes import Axes
 from stqla.ir.scope import Scope
 
 
 def argument_of(port: str) -> str:
-    return f"{port} argument"  # No name in a cell has a space.
+    """The name under which the argument for an instance's input is inferred."""
+    return f"{port} argument"  # No name in a cell has a blank in it.
 
 
 class Ports:
@@ -23,32 +23,32 @@ class Ports:
     def __init__(self, scope: Scope, axes: dict[str, Axes], values: dict[str, Code]) -> None:
         self.scope, self.axes = scope, axes
         self.arguments: dict[str, Code] = {}
-        self.entries: dict[str, list[Op]] = defaultdict(list)  # of each instance, in order
-        self._outputs: dict[Op, str] = {}
-        for name, code in values.items():
-            if code and code[-1].kind is nodes.Reshape and code[-1].name == "enter":
-                self.arguments[argument_of(name)] = code[:-1]
-                self.entries[code[-1].detail[0]].append(code[-1])
-            elif code and code[-1].kind is nodes.Reshape and code[-1].name == "leave":
-                self._outputs[code[-1]] = code[0].name
+        self._inputs: dict[str, dict[str, Op]] = defaultdict(dict)  # of each instance
+        self._outputs: dict[Op, str] = {}  # the output that each outward crossing reads
+        for name, (*operand, last) in values.items():
+            if last.crosses and last.detail.inwards:
+                self.arguments[argument_of(name)] = operand
+                self._inputs[last.detail.instance][name] = last
+            elif last.crosses:
+                self._outputs[last] = operand[0].name
 
     def read_by(self, op: Op) -> list[str]:
         """The names whose axes decide those of an operation."""
-        if op not in self._outputs:
-            return [op.name]
-        return [argument_of(entry.detail[1]) for entry in self.entries[op.detail[0]]]
+        if op in self._outputs:
+            return [argument_of(port) for port in self._inputs[op.detail.instance]]
+        return [op.name]
 
-    def given(self, instance: str) -> dict[Axes, Axes]:
+    def _given(self, instance: str) -> dict[Axes, Axes]:
         """The axes of each input, and those of the first argument that is given for them."""
         found: dict[Axes, Axes] = {}
-        for entry in self.entries[instance]:
-            found.setdefault(self.axes[entry.detail[1]], self.axes[argument_of(entry.detail[1])])
+        for port in self._inputs[instance]:
+            found.setdefault(self.axes[port], self.axes[argument_of(port)])
         return found
 
     def matched(self, instance: str) -> dict[Axes, Axes]:
         """The caller's axes that stand for the instance's: one for one, if they are as many."""
         found: dict[Axes, Axes] = {}
-        for port, argument in self.given(instance).items():
+        for port, argument in self._given(instance).items():
             if len(port) == len(argument):
                 for own, callers in zip(port, argument, strict=True):
                     found.setdefault((own,), (callers,))
@@ -57,37 +57,37 @@ class Ports:
         return found
 
     def alike(self) -> Iterator[tuple[Axes, Axes, Op]]:
-        """Pairs of arguments for inputs in one space."""
-        for instance, entries in self.entries.items():
-            given = self.given(instance)
-            for entry in entries:
-                port = entry.detail[1]
-                yield given[self.axes[port]], self.axes[argument_of(port)], entry
+        """For each argument: the axes of the first one in its port's space, and then its own."""
+        for instance, inputs in self._inputs.items():
+            given = self._given(instance)
+            for port, op in inputs.items():
+                yield given[self.axes[port]], self.axes[argument_of(port)], op
 
     def source(self, op: Op, operand: Axes) -> Axes:
-        """Arguments for inputs in one space are flattened in one order."""
-        if op.name == "leave":
-            return operand
-        first = self.given(op.detail[0])[self.axes[op.detail[1]]]
+        """The axes that a crossing takes. Arguments for one space are flattened in one order."""
+        instance, port, inwards = op.detail
+        first = self._given(instance)[self.axes[port]] if inwards else operand
         return first if set(first) == set(operand) else operand
 
     def target(self, op: Op) -> Axes:
-        instance, name = op.detail
-        if op.name == "enter":
-            return self.axes[name]
+        """The axes that a crossing gives."""
+        instance, equation, inwards = op.detail
+        if inwards:
+            return self.axes[equation]
         restored = self._restored(instance, self.axes[self._outputs[op]])
-        stated = self.scope.stated.get(name, restored)
+        stated = self.scope.stated.get(equation, restored)
         return restored if set(stated) == set(restored) else stated
 
     def _restored(self, instance: str, axes: Axes) -> Axes:
-        """The caller's axes in place of the instance's, where no axis then comes twice."""
+        """The caller's axes in place of the instance's, unless an axis would then come twice."""
         aliases = self.scope.instances[instance].aliases
         outside = self.matched(instance)
-        outside |= {(own,): (callers,) for own, callers in aliases.items() if (own,) not in outside}
+        for own_space, callers_space in aliases.items():
+            outside.setdefault((own_space,), (callers_space,))
         found: Axes = ()
         while axes:
             own = next((own for own in outside if axes[: len(own)] == own), axes[:1])
-            new = outside.get(own, own)
-            found += own if set(new) & set(found) else new
+            callers = outside.get(own, own)
+            found += own if set(callers) & set(found) else callers
             axes = axes[len(own) :]
         return found

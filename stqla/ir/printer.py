@@ -9,8 +9,8 @@ from stqla.ir.typed import Param, TypedCell
 def source(cell: TypedCell) -> str:
     declarations = []
     ports = {axis for axes in (*cell.inputs.values(), *cell.outputs.values()) for axis in axes}
-    # A space that the header names needs no statement, unless one that has a statement precedes it:
-    # the order of the spaces is that of inferred axes.
+    # A space that the header names needs no statement. But such spaces come first, so one that
+    # follows a declared space is declared too, or inferred axes would change their order.
     implied = True
     for name, size in cell.sizes.items():
         if size:
@@ -24,7 +24,7 @@ def source(cell: TypedCell) -> str:
     declarations += [f"init {name} = {init.expr}" for name, init in cell.inits.items()]
     declarations += [f"assume {assumption}" for assumption in cell.assumptions]
     equations = [_equation(cell, name) for name in cell.equations]
-    body = [*declarations, *[""] * bool(declarations), *equations]
+    body = [*declarations, "", *equations] if declarations else equations
     return "\n".join([header(cell), *(f"  {line}".rstrip() for line in body)]) + "\n"
 
 
@@ -49,7 +49,7 @@ def _ports(ports: dict[str, Axes], statics: tuple[str, ...] = ()) -> str:
 
 
 def _equation(cell: TypedCell, name: str) -> str:
-    expr, axes, stated = cell.equations[name][:3]
+    expr, axes, stated = cell.equations[name]
     left = name
     if stated and name not in cell.outputs:
         left += f": {'complex ' * cell.values[name].complex}{spell(axes)}"

@@ -51,6 +51,7 @@ def sound_part(tree: CellTree, faults: list[Diagnostic]) -> CellTree:
 
 
 def _parts(statement: Statement) -> Iterator[Expression]:
-    for axes in (statement.shape or ())[:3]:
-        yield from axes or ()
+    """The terms of its annotation, and of its value."""
+    if shape := statement.shape:
+        yield from (*shape.axes, *(shape.source or ()), *shape.per)
     yield from terms(statement.value)

@@ -4,13 +4,12 @@ import keyword
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from stqla.diagnostics import Diagnostic, Span, suggest
+from stqla.diagnostics import MOST_SUGGESTIONS, CellError, Diagnostic, Label, Span, fault, suggest
 from stqla.ir.nodes import Axes, spell
-from stqla.syntax.tree import CellTree, Expression, Statement
+from stqla.syntax.tree import PORTS, SHAPES, WEIGHTS, CellTree, Expression, Statement
 
 GIVEN_CONSTS = ("layer", "layers")
-WEIGHTS = ("param", "buffer")
-_MOST_SUGGESTIONS = 50  # Each one compares every name, and only the first faults are shown.
+TIMED = ("input", "equation")  # the kinds of name that have a past
 
 # Parameters become attributes of a torch.nn.Module, which already has these.
 MODULE_ATTRIBUTES = frozenset(
@@ -36,7 +35,7 @@ _KINDS = {
 
 
 class MatrixShape(NamedTuple):
-    """A matrix's stated shape."""
+    """`source -> target per blocks`, as a matrix's annotation has it."""
 
     source: Axes
     target: Axes
@@ -51,28 +50,36 @@ class Scope:
         self.declared: dict[str, Statement] = {}
         self.outputs: dict[str, Statement] = {}
         self.inits: dict[str, Statement] = {}
-        self.assumptions = [each for each in tree.statements if each.kind == "assume"]
-        # The spaces of an instance that share their names with its parameters or equations.
-        self.shadowed = {each.name: each for each in tree.statements if each.kind == "space"}
-        self.instances = tree.instances
-        self.statics: list[str] = []
-        self.complex: set[str] = set()  # the names that are stated to be
-        self.stated: dict[str, Axes] = {}  # the annotated values, and vector or scalar parameters
-        self.signatures: dict[str, MatrixShape] = {}
-        self.symmetric: set[str] = set()
-        self.matrices: set[str] = set()  # The resolver adds each name that stands left of `@`.
         for statement in tree.statements:
             if statement.kind not in ("assume", "space"):
                 self._declare(statement)
+        self.rank = {name: place for place, name in enumerate(self.declared)}
+        self.weights = self.of_kind(*WEIGHTS)
+        self.assumptions = tree.of_kind("assume")
+        self.instances = tree.instances
         # Each space and where it first appears, in the order that inferred axes take.
-        self.spaces = self._find_spaces(tree)
+        self.spaces = {name: size.span for name, size in tree.spaces().items()}
+        # The spaces of an instance that share their names with its parameters or equations.
+        self.shadowed = {each.name: each for each in tree.of_kind("space")}
+
+        # What the annotations say.
+        self.statics: list[str] = []
+        self.complex: set[str] = set()
+        self.stated: dict[str, Axes] = {}  # the axes of all but matrices
+        self.signatures: dict[str, MatrixShape] = {}
+        self.symmetric: set[str] = set()
+        self.matrices: set[str] = set()  # `Lookup` adds each name that stands left of `@`.
         for statement in (*self.outputs.values(), *self.declared.values()):
             self._annotate(statement)
         self._check_targets()
         self._check_assumptions()
 
-    def report(self, message: str, span: Span, help: str = "", *labels: tuple[Span, str]) -> None:
+    def report(self, message: str, span: Span, help: str = "", *labels: Label) -> None:
         self.faults.append(Diagnostic(message, span, help, labels))
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            raise CellError(*self.faults)
 
     def of_kind(self, *kinds: str) -> dict[str, Statement]:
         return {name: found for name, found in self.declared.items() if found.kind in kinds}
@@ -84,26 +91,28 @@ class Scope:
         return "size" if name in self.spaces else "const" if name in GIVEN_CONSTS else ""
 
     def describe(self, name: str) -> str:
-        return (
-            f"`{name}` is {'a static input' if name in self.statics else _KINDS[self.kind(name)]}"
-        )
+        kind = "a static input" if name in self.statics else _KINDS[self.kind(name)]
+        return f"`{name}` is {kind}"
 
     def instance_of(self, name: str) -> str:
         """The prefix of the innermost instance that holds a name, such as `u.`, or else nothing."""
         return next((f"{each}." for each in _prefixes(name) if each in self.instances), "")
 
     def suggest(self, name: str, known: Iterable[str]) -> str:
-        return suggest(name, known) if len(self.faults) < _MOST_SUGGESTIONS else ""
+        return suggest(name, known) if len(self.faults) < MOST_SUGGESTIONS else ""
 
     def axes(self, names: tuple[Expression, ...]) -> Axes:
-        if _is_scalar(names):
+        """The spaces that some terms name. It reports any that is faulty, and leaves it out."""
+        if _is_only(names, "scalar"):
             return ()
         found: list[str] = []
         for name in names:
-            if name.form != "name":
-                self.report("expected the name of a space", name.span, advice_for_axis(name))
+            if name.form not in ("name", "given"):
+                self.faults += _not_an_axis(name).faults
             elif name.text not in self.spaces:
-                advice = self.suggest(name.text, [*self.spaces, "scalar", "symmetric"])
+                advice = self.suggest(name.text, [*self.spaces, *SHAPES])
+                if name.text in SHAPES:
+                    advice = "it is a whole shape, as in `param s: scalar` or `param V: symmetric`"
                 advice = advice or f"declare it, as in `size {name.text} = 16`"
                 self.report(f"`{name.text}` is not a space", name.span, advice)
             elif name.text in found:
@@ -115,13 +124,12 @@ class Scope:
 
     def _declare(self, statement: Statement) -> None:
         kind, name, span = statement[:3]
-        table = (
-            self.outputs if kind == "output" else self.inits if kind == "init" else self.declared
-        )
+        table, twice = {
+            "output": (self.outputs, "is an output twice"),
+            "init": (self.inits, "has two `init` statements"),
+        }.get(kind, (self.declared, "is defined twice"))
         if name in table:
-            what = {"output": "is an output twice", "init": "has two `init` statements"}
-            message = f"`{name}` {what.get(kind) or 'is defined twice'}"
-            self.report(message, span, "", (table[name].span, "first here"))
+            self.report(f"`{name}` {twice}", span, "", (table[name].span, "first here"))
             return
         table[name] = statement
         if table is not self.declared:
@@ -132,38 +140,26 @@ class Scope:
                 owner = "Python" if keyword.iskeyword(part) else "torch.nn.Module"
                 message = f"PyTorch cannot register the name `{part}`, which {owner} reserves"
                 self.report(message, span, "choose another name")
-        if kind == "size" and name in ("scalar", "symmetric"):
+        if kind == "size" and name in SHAPES:
             self.report(f"`{name}` is a shape, so it cannot name a space", span)
 
-    def _find_spaces(self, tree: CellTree) -> dict[str, Span]:
-        """X and H are always there, and the header brings in any others that it names."""
-        sizes = {each.name: each.span for each in tree.statements if each.kind in ("size", "space")}
-        spaces = {"X": tree.span, "H": tree.span}
-        for port in (*self.of_kind("input").values(), *self.outputs.values()):
-            for axis in port.shape.axes if port.shape else ():
-                if axis.text not in sizes and axis.text not in ("scalar", "symmetric"):
-                    spaces.setdefault(axis.text, axis.span)
-        return spaces | sizes
-
     def _annotate(self, statement: Statement) -> None:
-        kind, name, span, shape = statement[:4]
-        if shape and shape.static:
+        kind, name, span = statement[:3]
+        if not (shape := statement.port_shape if kind in PORTS else statement.shape):
+            return
+        if shape.static:
             self._make_static(statement)
-        # On its own, `complex` is a space if there is one of that name.
-        lone = shape and not shape.source and [axis.text for axis in shape.axes] == ["complex"]
-        if shape and (shape.complex or (lone and "complex" not in self.spaces)):
+        if shape.complex:
             self.complex.add(name)
-            shape = shape if shape.complex else None
-        if shape is None or not shape.axes:
-            if kind in ("input", "output"):
-                self.stated[name] = ("X",) if kind == "input" else ("H",)
-        elif shape.source is not None:
-            ends = (() if _is_scalar(end) else end for end in (shape.source, shape.axes))
+        if not shape.source and _is_only(shape.axes, "complex") and "complex" not in self.spaces:
+            self.complex.add(name)  # `param a: complex` leaves the axes to inference.
+        elif shape.source:
+            ends = (() if _is_only(end, "scalar") else end for end in (shape.source, shape.axes))
             source, target = (self.axes(shape.per + end) for end in ends)
             blocks = len(shape.per)
             self.signatures[name] = MatrixShape(source[blocks:], target[blocks:], target[:blocks])
             self.matrices.add(name)
-        elif kind in WEIGHTS and [axis.text for axis in shape.axes] == ["symmetric"]:
+        elif kind in WEIGHTS and _is_only(shape.axes, "symmetric"):
             self.symmetric.add(name)
             self.matrices.add(name)
         else:
@@ -175,13 +171,9 @@ class Scope:
             self.stated[name] = axes
 
     def _make_static(self, port: Statement) -> None:
-        if port.kind != "input":
-            self.report("only an input can be static", port.span)
-        elif port.name == next(iter(self.declared)):
-            advice = "put an input that changes with time before it"
-            self.report(
-                "the first input cannot be static, as it gives the length", port.span, advice
-            )
+        if self.rank[port.name] == 0:
+            message = "the first input cannot be static, as it gives the length"
+            self.report(message, port.span, "put an input that changes with time before it")
         else:
             self.statics.append(port.name)
 
@@ -191,7 +183,7 @@ class Scope:
                 self.report(f"`{name}` is not declared", span, self.suggest(name, self.declared))
                 continue
             value = self.declared[name].value if name in self.declared else None
-            is_port = value is not None and value.form == "enter"
+            is_port = value and value.form == "enter"  # An instance's input is an equation.
             if self.kind(name) in ("equation", "size") and not is_port:
                 message = "`assume` is for an input, a parameter or a constant"
                 self.report(f"{message}, but {self.describe(name)}", span)
@@ -200,8 +192,8 @@ class Scope:
 
     def _check_targets(self) -> None:
         """Each output needs an equation, and each `init` something that can have a past."""
-        for name, weight in self.of_kind(*WEIGHTS).items():
-            for holder in (each for each in _prefixes(name) if self.kind(each) in WEIGHTS):
+        for name, weight in self.weights.items():
+            for holder in (each for each in _prefixes(name) if each in self.weights):
                 message = f"`{name}` cannot lie within `{holder}`, since {self.describe(holder)}"
                 self.report(message, weight.span, "choose another name")
         for name, output in self.outputs.items():
@@ -213,18 +205,24 @@ class Scope:
                 self.report(message, output.span, f"give it another name, and write `y = {name}`")
         for name, init in self.inits.items():
             if name not in self.declared:
-                advice = self.suggest(name, self.of_kind("input", "equation"))
+                advice = self.suggest(name, self.of_kind(*TIMED))
                 self.report(f"`{name}` is not declared", init.span, advice)
-            elif self.kind(name) not in ("input", "equation") or name in self.statics:
+            elif self.kind(name) not in TIMED or name in self.statics:
                 message = f"`init` is for an input or an equation, but {self.describe(name)}"
                 self.report(message, init.span)
 
 
-def advice_for_axis(term: Expression) -> str:
-    """For something that stands where the name of a space must."""
-    if term.form == "number" and term.number.denominator == 1 and term.number > 1:
-        return f"for an axis of this size, declare `size N = {term.number}` and write `N`"
-    return ""
+def check_axis(term: Expression) -> Expression:
+    """Raises unless the term can be the name of one space."""
+    if term.form not in ("name", "given") or term.text == "scalar":
+        raise _not_an_axis(term)
+    return term
+
+
+def _not_an_axis(term: Expression) -> CellError:
+    is_size = term.form == "number" and term.number.denominator == 1 and term.number > 1
+    advice = f"for an axis of this size, declare `size N = {term.number}` and write `N`"
+    return fault("expected the name of a space", term.span, advice if is_size else "")
 
 
 def _prefixes(name: str) -> Iterator[str]:
@@ -233,5 +231,5 @@ def _prefixes(name: str) -> Iterator[str]:
         yield name
 
 
-def _is_scalar(names: tuple[Expression, ...]) -> bool:
-    return [name.text for name in names] == ["scalar"]
+def _is_only(names: tuple[Expression, ...], word: str) -> bool:
+    return [name.text for name in names] == [word]

@@ -27,7 +27,7 @@ class Balance(NamedTuple):
 
 
 def balances(among: Iterable[Typed]) -> list[Balance]:
-    """The side that the other is likelier to settle comes first."""
+    """What these nodes require of sizes. The side that is likelier to be unknown is the left."""
     found = []
     for node in among:
         if isinstance(node, nodes.Reshape):
@@ -42,7 +42,9 @@ def balances(among: Iterable[Typed]) -> list[Balance]:
 
 
 def spell_total(total: Total) -> str:
-    return " + ".join(" * ".join(axes) or "1" for axes in total) if total[1:] else spell(total[0])
+    if len(total) == 1:
+        return spell(total[0])
+    return " + ".join(" * ".join(axes) or "1" for axes in total)
 
 
 def settle(sizes: dict[str, Definition | None], balance: Balance, given: Iterable[str]) -> None:
@@ -71,8 +73,10 @@ def numbers_in(expr: Typed) -> list[Key]:
 
 
 def implied_sizes(cell: TypedCell, given: Iterable[Key]) -> dict[Key, Typed]:
-    """Formulas for the sizes that neither the given numbers nor the defaults reach, but a balance
-    does. A default says that H is K + K, and a caller may give H and not K."""
+    """Formulas for the sizes that only a balance determines, once these numbers are given.
+
+    In `h = [a, b]`, H has the default K + K. A caller who gives H instead has implied K.
+    """
     pending, known = balances(cell.reads), set(given)
     defaults = defaults_of(cell) if pending else {}
     reads = {key: numbers_in(default) for key, default in defaults.items()}
@@ -95,8 +99,8 @@ def implied_sizes(cell: TypedCell, given: Iterable[Key]) -> dict[Key, Typed]:
 
 
 def _solved(balance: Balance, space: str) -> Typed | None:
-    """The size of a space that stands on one side alone."""
-    for side, other in (balance[:2], balance[1::-1]):
+    """The size of a space in terms of the others, or None if it stands on both sides."""
+    for side, other in ((balance.left, balance.right), (balance.right, balance.left)):
         if not any(space in axes for axes in other):
             size = _count(other)
             if rest := tuple(axes for axes in side if space not in axes):

@@ -5,50 +5,49 @@ removes them. A parameter with no stated shape has one unknown axis (a matrix ha
 which takes the name of whatever it must equal. So has a join. What stays unknown is H, unless it is
 joined or split: then it becomes a new space of the total size.
 
-This module only solves. Elaboration then checks each operation, with every axis known.
+Solving alternates two passes. `_propagate` finds how many axes each value has, and `_learn` then
+equates the axes that meet. Nothing is checked here: the typer does that, with every axis known.
 """
 
 from collections import deque
-from itertools import count
 
 from stqla.diagnostics import Span
 from stqla.ir import nodes
 from stqla.ir.code import Code, Op, run
 from stqla.ir.nodes import Axes
 from stqla.ir.ports import Ports, argument_of
-from stqla.ir.resolve import Resolver
-from stqla.ir.scope import WEIGHTS, MatrixShape
+from stqla.ir.resolve import Resolved
+from stqla.ir.scope import MatrixShape
 from stqla.primitives import PRIMITIVES
+from stqla.syntax.tree import FreshNames
 
-_PORT_ROUNDS = 8  # Each settles one more instance whose argument comes round a loop from the last.
+# On a loop, an instance's argument may depend on another's result. Each round settles one more.
+_PORT_ROUNDS = 8
 
 
 def _is_unknown(axis: str) -> bool:
     return axis[0] == "?"  # No name in a cell starts with "?".
 
 
-def _matrices(product: Op) -> list[Op]:
-    return [op for op in product.attached or () if op.kind is nodes.Weights]
-
-
 class Spaces:
     """Gives `axes` for each value and each vector or scalar parameter, and `signatures`."""
 
-    def __init__(self, resolved: Resolver) -> None:
+    def __init__(self, resolved: Resolved) -> None:
         self.scope = scope = resolved.scope
         self.axes, self.signatures = dict(scope.stated), dict(scope.signatures)
+        self.made: dict[str, Span] = {}  # the new spaces of joins and splits, and where those are
+        self.filled: dict[Op, Axes] = {}  # the axes that draws and identities get from context
+        self.shapeless: set[str] = set()  # the matrices that could act along any of several axes
+
         self._rank = {space: rank for rank, space in enumerate(scope.spaces)}
         self._equals: dict[str, str] = {}  # a union-find forest; a known axis is always a root
         self._learning = False  # whether `flow` also equates the axes that meet
         self._several = False  # whether any value that met another has several axes
-        self._ambiguous: dict[str, Op] = {}  # unknown axes that met a partner with several
+        self._ambiguous: dict[str, Op] = {}  # the unknown axes that met a partner with several
         self._own: dict[tuple[Op, int], str] = {}  # the unknown axes that operations bring in
         self._homes: dict[str, str] = {}  # the name whose statement brought each of those in
-        self._totals: dict[str, Span] = {}  # unknown axes that are joined or split, and where
-        self.made: dict[str, Span] = {}  # the new spaces that those have become
-        self.filled: dict[Op, Axes] = {}  # draws and identities whose context gives their axes
-        self.shapeless: set[str] = set()  # matrices that met several axes, and none for certain
-        for name in scope.of_kind(*WEIGHTS):
+        self._totals: dict[str, Span] = {}  # the unknown axes that are joined or split, and where
+        for name in scope.weights:
             if name not in scope.matrices:
                 self.axes.setdefault(name, (f"?{name}",))
             elif name not in self.signatures:
@@ -72,7 +71,7 @@ class Spaces:
 
     def ends(self, product: Op) -> tuple[Axes, Axes]:
         """The axes of a product's operand and of its result."""
-        return self.ends_of(_matrices(product)[0])
+        return self.ends_of(product.matrices[0])
 
     def ends_of(self, matrix: Op) -> tuple[Axes, Axes]:
         source, target, per = self.signatures[matrix.name]
@@ -88,6 +87,7 @@ class Spaces:
                 break
         self._report_ambiguous()
         self._name_totals()
+        # Whatever is still unknown becomes H.
         for axis in self._own.values():
             self._settle((axis,))
         self.axes.update({name: self._settle(axes) for name, axes in self.axes.items()})
@@ -100,12 +100,12 @@ class Spaces:
         self.find_arguments()
 
     def find_arguments(self) -> None:
-        """An argument's axes keep their order, in which it is flattened."""
+        """Finds the axes of each instance's arguments, in the order in which they are flattened."""
         for name, code in self.ports.arguments.items():
             self.axes[name] = self._settle(run(code, self.flow))
 
     def _propagate(self) -> None:
-        """What an instance gives depends on its arguments, which on a loop may be known late."""
+        """Widens the equations, and does so again if that has changed an instance's arguments."""
         for _ in range(_PORT_ROUNDS):
             arguments = [self.axes[name] for name in self.ports.arguments]
             self._widen()
@@ -167,10 +167,11 @@ class Spaces:
                 return (op.name,)
             case nodes.MatMul:
                 return self._product(op, operands[0])
-            case nodes.Reshape if op.name:
+            case nodes.Reshape if op.crosses:
                 return self._current(self.ports.target(op))
             case nodes.Reshape:
-                return self._current(self._without(operands[0], op.detail[0], op) + op.detail[1])
+                source, target = op.detail
+                return self._current(self._without(operands[0], source, op) + target)
             case nodes.At:
                 return self._without(operands[0], (op.name,), op)
             case nodes.SlidingWindow:
@@ -181,7 +182,8 @@ class Spaces:
             case nodes.Piece:
                 if self._learning and len(operands[0]) == 1:
                     self._totals.setdefault(operands[0][0], op.span)
-                return op.detail[0][op.detail[1]]
+                parts, place = op.detail
+                return parts[place]
             case nodes.Grad:
                 return operands[1]
         return self.filled.get(op) or (self._function(op, operands) if operands else ())
@@ -206,7 +208,7 @@ class Spaces:
 
     def _product(self, op: Op, operand: Axes) -> Axes:
         source, target = map(self._current, self.ends(op))
-        for other in _matrices(op)[1:] if self._learning else ():
+        for other in op.matrices[1:] if self._learning else ():
             for ours, theirs in zip((source, target), self.ends_of(other), strict=True):
                 self._include(self._current(theirs), ours, op)
         further = self._without(operand, source, op)
@@ -222,12 +224,13 @@ class Spaces:
             return tuple(kept)
         if any(map(_is_unknown, missing)):
             return ()
-        # Some unknown axes are the ones removed. Those that remain are not known to be any of them.
+        # The removed axes are among the unknown ones. As we cannot say which, the rest are new.
         unknown = [axis for axis in kept if _is_unknown(axis)]
         fresh = [self._unknown(op, at) for at in range(len(unknown) - len(missing))]
         return self._current((*(axis for axis in kept if axis not in unknown), *fresh))
 
     def _unknown(self, op: Op, at: int = 0) -> str:
+        """An operation's own unknown axis, which is the same in every pass."""
         axis = self._own.setdefault((op, at), f"?{len(self._own)}")
         self._homes.setdefault(axis, self._owner)
         return axis
@@ -260,12 +263,13 @@ class Spaces:
         return axis
 
     def _current(self, axes: Axes) -> Axes:
+        """The axes as far as they are known by now, each once."""
         if len(axes) == 1:
             return (self._find(axes[0]),)
         return tuple(dict.fromkeys(map(self._find, axes)))
 
     def _settle(self, axes: Axes) -> Axes:
-        """Within an instance, H is the instance's own."""
+        """Makes any unknown axis H. Within an instance, that is the instance's own."""
         for axis in filter(_is_unknown, self._current(axes)):
             self._equals[axis] = self._prefix(axis) + "H"
         return self._current(axes)
@@ -274,12 +278,11 @@ class Spaces:
         return self.scope.instance_of(self._homes.get(unknown, unknown[1:]))
 
     def _name_totals(self) -> None:
-        numbers: dict[str, count[int]] = {}
+        """Gives a new space to each unknown axis that is joined or split."""
+        fresh = FreshNames([*self.scope.declared, *self.scope.spaces])
         for axis, span in self._totals.items():
             if _is_unknown(axis := self._find(axis)):
-                stem = self._prefix(axis) + "Z"
-                names = (f"{stem}{n if n > 1 else ''}" for n in numbers.setdefault(stem, count(1)))
-                name = self._equals[axis] = next(n for n in names if not self.scope.kind(n))
+                name = self._equals[axis] = fresh(self._prefix(axis) + "Z")
                 self.made[name], self._rank[name] = span, len(self._rank)
 
     def _report_ambiguous(self) -> None:
@@ -289,7 +292,7 @@ class Spaces:
         for name, signature in self.signatures.items():
             if any(_is_unknown(a) and a in met for end in signature for a in self._current(end)):
                 self.shapeless.add(name)
-        for name, weight in self.scope.of_kind(*WEIGHTS).items():
+        for name, weight in self.scope.weights.items():
             axis = self._find(f"?{name}")
             if _is_unknown(axis) and axis in met and axis not in ends:
                 self.scope.report(

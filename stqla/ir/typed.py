@@ -1,16 +1,16 @@
 """A cell after elaboration: every name resolved, and every space and shape known."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+from stqla import graphs
 from stqla.diagnostics import CellError, Diagnostic, Label, Span
 from stqla.ir.nodes import Axes, Delay, Steps, Typed, Variable, postorder
 from stqla.primitives import PRIMITIVES
-from stqla.syntax.tree import is_hidden
+from stqla.syntax.tree import FreshNames, is_hidden
 
 
 class Definition(NamedTuple):
@@ -54,7 +54,7 @@ class Param:
 
     @property
     def grid(self) -> Axes:
-        """The `spaces` as distinct axes. A name on both sides of a matrix means its output."""
+        """The `spaces` as distinct axes: a matrix from H to H has H as its output, and then H'."""
         return tuple(name + "'" * (name in self.spaces[:at]) for at, name in enumerate(self.spaces))
 
     @property
@@ -101,25 +101,23 @@ class TypedCell:
     def reads(self) -> dict[Typed, tuple[Typed, ...]]:
         """Every node of the equations and `init`s, and what it reads, looking through names.
 
-        An equation reads its right side, and a delay the name that it delays. But for a delay,
-        each node comes after all that it reads.
+        An equation reads its right side, and a delay the name that it delays. Each node other than
+        a delay comes after all that it reads.
         """
-        found = [self.values[name] for name in self.inputs]
-        for name in self.order:
-            found += [*postorder(self.equations[name].expr), self.values[name]]
-        for init in self.inits.values():
-            found += postorder(init.expr)
 
         def reads(node: Typed) -> tuple[Typed, ...]:
             if isinstance(node, Variable):
                 return (self.equations[node.name].expr,)
             return (self.values[node.name],) if isinstance(node, Delay) else node.operands
 
+        roots = [self.values[name] for name in (*self.inputs, *self.order)]
+        roots += [init.expr for init in self.inits.values()]
+        found = graphs.postorder(roots, lambda node: () if isinstance(node, Delay) else reads(node))
         return {node: reads(node) for node in found}
 
     @cached_property
     def nodes(self) -> list[Typed]:
-        """Those of `reads`, after those of the matrices and indices that are attached to them."""
+        """Every node: first those inside matrices and indices, and then those of `reads`."""
         attached = (each for node in self.reads for each in node.attached)
         return [*(node for each in attached for node in postorder(each)), *self.reads]
 
@@ -131,16 +129,10 @@ class TypedCell:
     @cached_property
     def locked(self) -> dict[Typed, str]:
         """Each `locked_dropout`, and the name under which the state holds its mask."""
-        found: dict[Typed, str] = {}
-        seen: Counter[str] = Counter()
+        fresh = FreshNames(self.values)
         nodes = (node for each in self.equations.values() for node in postorder(each.expr))
-        for node in nodes:
-            if node.op == "locked_dropout":
-                seen[node.owner] += 1
-                found[node] = (
-                    f"{node.owner}._mask{seen[node.owner] if seen[node.owner] > 1 else ''}"
-                )
-        return found
+        masks = dict.fromkeys(node for node in nodes if node.op == "locked_dropout")
+        return {node: fresh(f"{node.owner}._mask") for node in masks}
 
     @cached_property
     def lines(self) -> list[str]:
@@ -167,7 +159,7 @@ class TypedCell:
         return {node: [read for read in self.reads[node] if read in among] for node in among}
 
     def stored_axes(self, node: Typed) -> Axes:
-        """A node's axes in the order of its owner, or else of an equation that held it alone."""
+        """A node's axes in its owner's order if they are the same, or else in inferred order."""
         owner = node if node.stored else self.values.get(node.owner)
         if owner is not None and set(owner.axes) == set(node.axes):
             return owner.axes

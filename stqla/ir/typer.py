@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from stqla.diagnostics import Diagnostic, Span
 from stqla.ir import nodes
 from stqla.ir.code import LEAVES, NAMED, Code, Op, run
-from stqla.ir.context import fill_from_context
 from stqla.ir.nodes import Axes, spell
-from stqla.ir.resolve import Resolver
-from stqla.ir.scope import WEIGHTS
+from stqla.ir.resolve import Resolved
 from stqla.ir.spaces import Spaces
 from stqla.ir.typed import Definition
 from stqla.primitives import PRIMITIVES
-from stqla.syntax.tree import Statement
+from stqla.syntax.tree import WEIGHTS, Statement
+
+_TAKE_A_PART = "take a part of it with `real`, `imag` or `abs`"
 
 
 class Operand(NamedTuple):
@@ -24,43 +24,39 @@ class Operand(NamedTuple):
 
 
 class Typer:
-    """Gives the `values` and `inits` as definitions, and the `bounds` of the assumptions."""
+    """Makes nodes of all that is resolved. It adds any faults to the scope's."""
 
-    def __init__(self, resolved: Resolver, stored: bool) -> None:
+    def __init__(self, resolved: Resolved, spaces: Spaces, stored: bool) -> None:
         self.scope = scope = resolved.scope
-        self.stored, self.report, self.owner = stored, scope.report, ""
-        self.spaces = Spaces(resolved)
+        self.spaces, self.stored, self.report = spaces, stored, scope.report
         self.warnings: list[Diagnostic] = []
-        if scope.faults:  # Some axes are guesses, so further faults would mislead.
-            return
-        fill_from_context(resolved, self.spaces)
         self.complex = _complex_names(resolved)
         self.named: dict[str, nodes.Typed] = {}  # the one node of each input, equation and vector
         for name, (kind, _, span, *_) in scope.declared.items():
-            if name in self.spaces.axes:
-                owner, axes = name * (kind == "equation"), self.spaces.axes[name]
+            if name in spaces.axes:
+                owner = name if kind == "equation" else ""
                 self.named[name] = LEAVES[kind](
-                    name, axes, (), None, span, owner, name in self.complex
+                    name, spaces.axes[name], span=span, owner=owner, complex=name in self.complex
                 )
+        self.owner = self.kind = ""  # of the statement at hand
         self.values = {n: self._define(scope.declared[n], c) for n, c in resolved.values.items()}
         self.inits = {n: self._define(scope.inits[n], c) for n, c in resolved.inits.items()}
         self.kind = "const"  # The rest is made of numbers.
         self.sizes = {n: run(c, self._build).node for n, c in resolved.sizes.items()}
         self.bounds = [run(code, self._build).node for code in resolved.bounds]
 
-    @property
-    def is_initial(self) -> bool:
-        """Whether the statement at hand gives a parameter's initial value."""
-        return self.kind in WEIGHTS
-
     def _define(self, statement: Statement, code: Code) -> Definition:
         name, spaces, scope = statement.name, self.spaces, self.scope
-        self.owner, faults = name, len(scope.faults)
-        self.kind = statement.kind
+        self.owner, self.kind, faults = name, statement.kind, len(scope.faults)
         expr, found, span = run(code, self._build)
         if name in spaces.signatures:
             axes = tuple(dict.fromkeys(axis for side in spaces.signatures[name] for axis in side))
-            self._check_shapes([op for op in code if op.kind is nodes.Weights], name)
+            for op in code:
+                if (
+                    op.kind is nodes.Weights
+                    and spaces.signatures[op.name] != spaces.signatures[name]
+                ):
+                    self.report(f"`{op.name}` and `{name}` differ in shape", op.span)
         else:
             axes = spaces.axes.get(name, ())
         what = {"init": "`init`", "equation": "value"}.get(statement.kind, "initial value")
@@ -71,8 +67,7 @@ class Typer:
             self.report(message, span, _advice(found, axes), *labels)
         if expr.complex and (name in scope.outputs or name not in self.complex):
             role = "an output" if name in scope.outputs else f"`{name}`"
-            advice = "take a part of it with `real`, `imag` or `abs`"
-            self.report(f"{role} is real, but this {what} is complex", span, advice)
+            self.report(f"{role} is real, but this {what} is complex", span, _TAKE_A_PART)
         # An equation may owe its axes to an `init` that is dropped, so they count as stated.
         stated = name in scope.stated if statement.shape else name in scope.inits and found != axes
         return Definition(expr, axes, stated)
@@ -81,23 +76,24 @@ class Typer:
         if op.kind in (nodes.Input, nodes.Variable, nodes.Parameter):
             return Operand(self.named[op.name], self.named[op.name].axes, op.span)
         axes = self.spaces.flow(op, [operand.axes for operand in operands])
-        if operands and self.is_initial:  # Its parts are broadcast over the parameter's axes.
+        if operands and self.kind in WEIGHTS:  # An initial value's parts may have any axes.
             axes = tuple(dict.fromkeys(axis for operand in operands for axis in operand.axes))
         check = getattr(self, f"_{getattr(op.kind, 'op', 'apply')}", None)
         detail = check(op, *operands) if check else op.detail
         inner = tuple([operand.node for operand in operands])
         complex = _is_complex(self.complex, op, [node.complex for node in inner])
         shown = self.spaces.ordered(axes) if op.kind in (nodes.Apply, nodes.Draw) else axes
-        name = "" if op.kind is nodes.Reshape else op.name
-        node = op.kind(name, shown, inner, detail, op.span, self.owner, complex)
+        node = op.kind(op.name, shown, inner, detail, op.span, self.owner, complex)
         return Operand(node, axes, op.span)
 
-    # Each of these checks one kind of node, and returns its detail.
+    # `_build` finds each of these by the `op` of a kind of node. It returns the node's detail.
 
     def _apply(self, op: Op, *operands: Operand) -> Axes:
         record = PRIMITIVES[op.name]
-        takes_complex = record.complex in ("complex", "real")
-        self._check_real(op, operands[: op.name == "where"] if takes_complex else operands)
+        if record.complex not in ("complex", "real"):
+            self._check_real(op, operands)
+        elif op.name == "where":
+            self._check_real(op, operands[:1])
         if op.name == "pow" and operands[0].node.complex and not _is_number(operands[1].node):
             self.report("the power of a complex value is a whole number", operands[1].span)
         if op.name == "solve":
@@ -131,7 +127,7 @@ class Typer:
             self.report(f"`identity` needs two axes, but here it is {spell(axes)}", op.span, advice)
 
     def _reshape(self, op: Op, operand: Operand) -> tuple[Axes, Axes]:
-        if op.name:
+        if op.crosses:
             return self.spaces.ports.source(op, operand.axes), self.spaces.ports.target(op)
         source, target = op.detail
         if self._check_has(op, operand, source):
@@ -153,9 +149,8 @@ class Typer:
         return operand.axes, *op.detail
 
     def _matmul(self, op: Op, operand: Operand) -> nodes.Typed:
-        matrices = [each for each in op.attached or () if each.kind is nodes.Weights]
-        (source, target), axes, first = self.spaces.ends(op), operand.axes, matrices[0]
-        for other in matrices:
+        (source, target), axes, first = self.spaces.ends(op), operand.axes, op.matrices[0]
+        for other in op.matrices:
             if self.spaces.ends_of(other) != (source, target):
                 shapes = [" -> ".join(map(spell, self.spaces.ends_of(m))) for m in (first, other)]
                 labels = zip((first.span, other.span), shapes, strict=True)
@@ -165,6 +160,8 @@ class Typer:
         else:
             self._check_new(op, tuple(axis for axis in axes if axis not in source), target)
         return run(op.attached or [], self._build).node
+
+    # The checks that those share.
 
     def _refuse_operand(self, matrix: Op, operand: Operand) -> None:
         _, axes, span = operand
@@ -185,18 +182,11 @@ class Typer:
             advice = "a matrix has one shape wherever it is used"
         self.report(message, span, advice, *labels)
 
-    def _check_shapes(self, matrices: list[Op], owner: str) -> None:
-        for op in matrices:
-            if self.spaces.signatures[op.name] != self.spaces.signatures[owner]:
-                self.report(f"`{op.name}` and `{owner}` differ in shape", op.span)
-
     def _check_real(self, op: Op, operands: tuple[Operand, ...]) -> None:
         for node, _, span in operands:
             if node.complex:
-                advice = "take a part of it with `real`, `imag` or `abs`"
-                self.report(
-                    f"`{_spelling(op)}` needs a real value, but this is complex", span, advice
-                )
+                message = f"`{_spelling(op)}` needs a real value, but this is complex"
+                self.report(message, span, _TAKE_A_PART)
 
     def _check_has(self, op: Op, operand: Operand, axes: Axes) -> bool:
         if not (has := set(axes) <= set(operand.axes)):
@@ -213,7 +203,7 @@ class Typer:
     def _check_broadcast(self, op: Op, operands: tuple[Operand, ...]) -> None:
         _, widest, there = max(operands, key=lambda operand: len(operand.axes))
         for _, axes, here in operands:
-            if axes != widest and not (set(axes) <= set(widest) or self.is_initial):
+            if not (set(axes) <= set(widest) or self.kind in WEIGHTS):
                 labels = sorted([(there, spell(widest)), (here, spell(axes))])
                 message = f"`{_spelling(op)}` cannot combine {labels[0][1]} with {labels[1][1]}"
                 advice = "`@` or `reshape` takes a vector to another space, and `outer` joins axes"
@@ -223,11 +213,11 @@ class Typer:
         """`max(x, X)` reads as a reduction, like `mean(x, X)`, but would compare with a size."""
         for (size, _, span), (_, axes, _) in (operands, operands[::-1]):
             if isinstance(size, nodes.Size) and (axis := size.name) in axes:
-                message = f"`{op.name}` compares two values, and does not reduce over {axis}"
-                advice = (
-                    f"write `a{op.name}(..., {axis})`, or `1 * {axis}` to compare with its size"
+                self.report(
+                    f"`{op.name}` compares two values, and does not reduce over {axis}",
+                    span,
+                    f"write `a{op.name}(..., {axis})`, or `1 * {axis}` to compare with its size",
                 )
-                self.report(message, span, advice)
 
     def _check_outer(self, op: Op, left: Axes, right: Axes) -> None:
         if left and set(left) == set(right):
@@ -266,7 +256,7 @@ def _is_complex(names: set[str], op: Op, operands: list[bool]) -> bool:
     return any(operands) and op.kind not in (nodes.Grad, nodes.Noise, nodes.Draw)
 
 
-def _complex_names(resolved: Resolver) -> set[str]:
+def _complex_names(resolved: Resolved) -> set[str]:
     """Those that are stated to be, and the equations that a complex value reaches."""
     scope = resolved.scope
     found, readers = set(scope.complex), defaultdict(list)

@@ -3,7 +3,6 @@
 import unicodedata
 from decimal import Decimal
 from fractions import Fraction
-from itertools import takewhile
 from math import isinf
 from typing import Any
 
@@ -11,13 +10,20 @@ from lark import Token, Transformer, v_args
 
 from stqla.diagnostics import CellError, Span, fault
 from stqla.syntax.limits import MAX_DIGITS
-from stqla.syntax.tree import Annotation, CellTree, Expression, Statement
+from stqla.syntax.tree import (
+    MIRRORED,
+    Annotation,
+    CellTree,
+    Expression,
+    Statement,
+    is_current,
+    mirror,
+)
 
 _SPELLINGS = {"−": "-", "⊙": "*", "∘": "*", "≤": "<=", "≥": ">=", "≠": "!="}
-MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹"
-_MEANT = {
-    **dict.fromkeys("^" + _SUPERSCRIPTS, "write a power with `**`"),
+# Characters that the language lacks, and what to write for each.
+_ADVICE = {
+    **dict.fromkeys("^⁰¹²³⁴⁵⁶⁷⁸⁹", "write a power with `**`"),
     **dict.fromkeys("·×⋅∗•", "write `*` for a coordinatewise product, and `@` to apply a matrix"),
     **dict.fromkeys("–—‐‑", "write `-` to subtract"),
     **dict.fromkeys("'′’", "write `h[t-1]` for the previous step, and `W.T` for a transpose"),
@@ -39,50 +45,32 @@ def stray(character: str, line: int, column: int) -> CellError:
     if not character.isascii():
         shown += f" ({unicodedata.name(character, 'unnamed').lower()})"
     span = Span(line, column, line, column + 1)
-    return fault(f"unexpected character {shown}", span, _MEANT.get(character, ""))
+    return fault(f"unexpected character {shown}", span, _ADVICE.get(character, ""))
 
 
 def identifier(token: Any) -> str:
+    """A name in NFKC. The lexer lets any character outside ASCII into one, so this checks them."""
     if token.isascii():
         return token.value
     for at, character in enumerate(token):
+        start = "_" if at > 0 and token[at - 1] != "." else ""  # A digit cannot start a word.
+        fits = character == "." or (start + unicodedata.normalize("NFKC", character)).isidentifier()
         # NFKC would turn `x²` into the name `x2`, and Python lets `a·b` be one name.
-        letter = unicodedata.normalize("NFKC", character)
-        inside = at > 0 and token[at - 1] != "."
-        if character != "." and (character in _MEANT or not ("_" * inside + letter).isidentifier()):
+        if not fits or character in _ADVICE:
             raise stray(character, token.line, token.column + at)
     return unicodedata.normalize("NFKC", token)
 
 
-def _word(token: Token, what: str) -> str:
-    """A name that is not one of an instance's."""
+def _undotted(token: Token, what: str) -> str:
     if "." in token:
         raise fault(f"the name of {what} cannot have a dot", span_of(token))
     return identifier(token)
 
 
-def _is_now(term: Expression) -> bool:
-    return term.form == "name" and term.text == "t"
-
-
-def is_current(term: Expression) -> bool:
-    """Whether it is `v` or `v[t]`."""
-    return term.form in ("name", "timed") and not term.args
-
-
-def mirror(comparison: Expression) -> Expression:
-    """The same bound, read from its other side."""
-    return comparison._replace(text=MIRRORED[comparison.text], args=comparison.args[::-1])
-
-
-def _inner_terms(children: tuple[Any, ...]) -> tuple[Expression, ...]:
-    return tuple(child for child in children if isinstance(child, Expression))
-
-
-def _about(
-    kind: str, name: Token, shape: Annotation | None, value: Expression | None
-) -> list[Statement]:
-    return [Statement(kind, identifier(name), span_of(name), shape, value)]
+def _bracketed(form: str, children: tuple[Any, ...], text: str = "") -> Expression:
+    """An expression that starts and ends with a token, and whose `args` lie between them."""
+    args = tuple(child for child in children if isinstance(child, Expression))
+    return Expression(form, span_of(children[0]).to(span_of(children[-1])), text, args)
 
 
 @v_args(inline=True)
@@ -92,7 +80,7 @@ class TreeBuilder(Transformer):
             if port.shape and port.shape.static:
                 raise fault("only an input can be static", port.span)
         outputs = [port._replace(kind="output") for port in outputs]
-        return CellTree(_word(name, "a cell"), span_of(name), inputs + outputs, [], set())
+        return CellTree(_undotted(name, "a cell"), span_of(name), inputs + outputs, [], set())
 
     def ports(self, first: list[Statement], more: tuple[Statement, ...] = ()) -> list[Statement]:
         first.extend(more)
@@ -103,7 +91,7 @@ class TreeBuilder(Transformer):
             advice = "pass the two parts, and join them with `complex(re, im)`"
             raise fault("inputs and outputs are real", span_of(complex), advice)
         shape = Annotation(axes, static=bool(static)) if axes else None
-        return [Statement("input", _word(name, "an input or output"), span_of(name), shape)]
+        return [Statement("input", _undotted(name, "an input or output"), span_of(name), shape)]
 
     def weights(
         self,
@@ -122,7 +110,7 @@ class TreeBuilder(Transformer):
         return [Statement(kind, name.text, name.span, shape, value) for name in names]
 
     def names(self, *names: Token) -> tuple[Expression, ...]:
-        return tuple(map(self.whole, names))
+        return tuple(map(self.plain_name, names))
 
     axes = names
 
@@ -130,16 +118,11 @@ class TreeBuilder(Transformer):
         shape = Annotation(target, first, per or ()) if target else Annotation(first)
         return shape._replace(complex=bool(complex))
 
-    def const(self, name: Token, value: Expression) -> list[Statement]:
-        return _about("const", name, None, value)
-
-    def size(self, name: Token, value: Expression | None) -> list[Statement]:
-        return _about("size", name, None, value)
-
-    def init(self, name: Token, value: Expression) -> list[Statement]:
-        return _about("init", name, None, value)
+    def declaration(self, keyword: Token, name: Token, value: Expression | None) -> list[Statement]:
+        return [Statement(keyword.strip(), identifier(name), span_of(name), value=value)]
 
     def assume(self, *chain: Any) -> list[Statement]:
+        """`0 <= x < 2` gives the two statements `x >= 0` and `x < 2`."""
         terms, symbols = chain[::2], chain[1::2]
         links = list(map(self.binary, terms, symbols, terms[1:]))
         advice = "write, for example, `assume g <= 0` or `assume 0 <= beta <= 2`"
@@ -178,10 +161,10 @@ class TreeBuilder(Transformer):
         *tokens, body = children
         formals: dict[str, Statement] = {}
         for token in tokens:
-            formal = Statement("argument", _word(token, "an argument"), span_of(token))
+            formal = Statement("argument", _undotted(token, "an argument"), span_of(token))
             if formals.setdefault(formal.name, formal) is not formal:
                 raise fault(f"two arguments are named `{formal.name}`", formal.span)
-        named = Statement("def", _word(name, "a function"), span_of(name))
+        named = Statement("def", _undotted(name, "a function"), span_of(name))
         return [named._replace(value=body, parts=tuple(formals.values()))]
 
     def use(self, what: Token) -> list[Statement]:
@@ -200,17 +183,18 @@ class TreeBuilder(Transformer):
             return operand._replace(span=span)
         return Expression("operator", span, "-", (operand,))
 
-    def whole(self, name: Token) -> Expression:
+    def plain_name(self, name: Token) -> Expression:
         return Expression("name", span_of(name), identifier(name))
 
     def name(self, name: Token) -> Expression:
-        first, *rest = identifier(name).split(".")
-        turns = len(list(takewhile("T".__eq__, reversed(rest))))
-        span = span_of(name)
-        span = span._replace(end_column=span.end_column - len(".T") * turns)
-        term = Expression("name", span, ".".join([first, *rest[: len(rest) - turns]]))
-        for _ in range(turns):
-            span = span._replace(end_column=span.end_column + len(".T"))
+        """The lexer reads `W.T` as one name, like `u.c`."""
+        text, span = identifier(name), span_of(name)
+        spans = []
+        while text.endswith(".T"):
+            spans.append(span)
+            text, span = text[:-2], span._replace(end_column=span.end_column - 2)
+        term = Expression("name", span, text)
+        for span in reversed(spans):
             term = Expression("transposed", span, "", (term,))
         return term
 
@@ -226,16 +210,23 @@ class TreeBuilder(Transformer):
 
     def timed(self, token: Token, _: Token, step: Expression, close: Token) -> Expression:
         name, span = identifier(token), span_of(token).to(span_of(close))
-        if _is_now(step):
+        now, shifts = step, []  # `t - i - 1` has been parsed as `(t - i) - 1`.
+        while now.form == "operator" and now.text in ("+", "-") and len(now.args) == 2:
+            shifts.append(now)
+            now = now.args[0]
+        if (now.form, now.text) != ("name", "t"):
+            advice = "k is a whole number or a constant; `at(v, K, i)` takes one coordinate"
+            raise fault("a step is written `[t]` or `[t-k]`", step.span, advice)
+        if not shifts:
             return Expression("timed", span, name)
-        if step.form == "operator" and len(step.args) == 2 and _is_now(step.args[0]):
-            if step.text == "-":
-                return Expression("timed", span, name, step.args[1:])
-            if step.text == "+":
-                advice = f"a cell reads `{name}[t]` and earlier steps, such as `{name}[t-1]`"
-                raise fault(f"`{name}` is read at a future step", step.span, advice)
-        advice = "k is a whole number or a constant; `at(v, K, i)` takes one coordinate"
-        raise fault("a step is written `[t]` or `[t-k]`", step.span, advice)
+        if shifts[-1].text == "+":
+            advice = f"a cell reads `{name}[t]` and earlier steps, such as `{name}[t-1]`"
+            raise fault(f"`{name}` is read at a future step", step.span, advice)
+        back = shifts.pop().args[1]
+        for shift in reversed(shifts):
+            symbol, more = "+" if shift.text == "-" else "-", shift.args[1]
+            back = Expression("operator", back.span.to(more.span), symbol, (back, more))
+        return Expression("timed", span, name, (back,))
 
     def transposed(self, matrix: Expression, _: Token, last: Token) -> Expression:
         return Expression("transposed", matrix.span.to(span_of(last)), "", (matrix,))
@@ -245,9 +236,9 @@ class TreeBuilder(Transformer):
             last = name.rpartition(".")[2]
             span = span_of(name)._replace(column=span_of(name).end_column - len(last))
             raise fault("functions have no prefix", span, f"write `{last}(...)`")
-        span, args = span_of(name).to(span_of(rest[-1])), _inner_terms(rest)
+        call = _bracketed("call", (name, *rest), identifier(name))
         keywords: set[str] = set()
-        for arg in args:
+        for arg in call.args:
             if arg.form != "keyword":
                 if keywords:
                     raise fault("arguments with a keyword come last", arg.span)
@@ -255,7 +246,7 @@ class TreeBuilder(Transformer):
                 raise fault(f"`{arg.text}` is given twice", arg.span)
             else:
                 keywords.add(arg.text)
-        return Expression("call", span, identifier(name), args)
+        return call
 
     def arrow(self, source: Expression, target: Expression) -> Expression:
         return Expression("arrow", source.span.to(target.span), "", (source, target))
@@ -264,13 +255,8 @@ class TreeBuilder(Transformer):
         return Expression("keyword", span_of(name).to(value.span), identifier(name), (value,))
 
     def join(self, *children: Any) -> Expression:
-        span = span_of(children[0]).to(span_of(children[-1]))
-        return Expression("join", span, "", _inner_terms(children))
+        return _bracketed("join", children)
 
     def group(self, *children: Any) -> Expression:
-        span, items = span_of(children[0]).to(span_of(children[-1])), _inner_terms(children)
-        return (
-            items[0]._replace(span=span)
-            if len(items) == 1
-            else Expression("tuple", span, "", items)
-        )
+        group = _bracketed("tuple", children)
+        return group if len(group.args) > 1 else group.args[0]._replace(span=group.span)

@@ -11,14 +11,22 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from stqla.diagnostics import HEADING, IN_CATALOG, CellError, Diagnostic, Span, fault, suggest
-from stqla.graphs import components, shortest_path
+from stqla.diagnostics import (
+    HEADING,
+    IN_CATALOG,
+    MOST_OF_A_CYCLE,
+    CellError,
+    Diagnostic,
+    Span,
+    fault,
+    suggest,
+)
+from stqla.graphs import components, cycle_in
 from stqla.storage import data_folder
 from stqla.syntax.limits import MAX_CHARACTERS
 from stqla.syntax.parser import clean, parse_file
 from stqla.syntax.tree import FileTree, Statement
 
-_MOST_SHOWN = 10  # files of a cycle
 _SECTION = re.compile(rf"\n{HEADING.pattern}\n")
 
 
@@ -44,11 +52,11 @@ def encoding_fault(text: str, lines_before: int = 0) -> Diagnostic | None:
 
 @dataclass(eq=False)
 class File:
-    paths: list[str]  # the main file's is empty
+    paths: list[str]  # from the main file's folder; the main file's own is ""
     text: str
-    lines_before: int
+    lines_before: int  # in the gathered text, whose lines all spans count
     tree: FileTree = field(init=False)
-    used: dict["File", Statement] = field(default_factory=dict)
+    used: dict["File", Statement] = field(default_factory=dict)  # each with the `use` that names it
 
     @property
     def in_catalog(self) -> bool:
@@ -56,7 +64,11 @@ class File:
 
 
 class Files:
-    """The `main` file and those that it uses. With no `folder`, the text must hold them all."""
+    """The `main` file and those that it uses. In `ordered`, each follows those that it uses.
+
+    `name` is what messages call the main file, and `path` is where it lies, if anywhere. Other
+    files are found from `folder`. With no folder, the text must hold them all.
+    """
 
     def __init__(
         self, text: str, name: str, folder: Path | None = None, path: Path | None = None
@@ -69,14 +81,17 @@ class Files:
             self.main = self._add("", text)
             self._check_length(len(text), Span(1, 1, 1, 1))
             self._on_disk = {os.path.realpath(path): self.main} if path else {}
-            # Each comes after those that it uses.
             groups = components([self.main], self._follow)
             for group in groups:
                 self._check_cycle(group)
             self.ordered = [file for [file] in groups]
             self._check_length(len(self.text), Span(1, 1, 1, 1))
         except CellError as error:
-            raise CellError(*error.faults, text=self.text, file=name) from None
+            raise self.error(*error.faults) from None
+
+    def error(self, *faults: Diagnostic) -> CellError:
+        """An error that can show the lines that the faults are on."""
+        return CellError(*faults, text=self.text, file=self.name)
 
     @property
     def text(self) -> str:
@@ -86,7 +101,7 @@ class Files:
         return "\n".join(parts)
 
     def _add(self, path: str, text: str) -> File:
-        """The text may already hold the files that it uses."""
+        """Adds a file, and any others that its text already holds under headings."""
         own, *rest = _SECTION.split(text)
         sections = [([path], own)]
         for heading, section in zip(rest[::2], rest[1::2], strict=True):
@@ -103,7 +118,8 @@ class Files:
         file.tree = parse_file(file.text, file.lines_before)
         for use in file.tree.uses:
             is_path = use.name.startswith('"')
-            path = _beside(file.paths[0], use.name[1:-1] if is_path else _entry(use.name))
+            named = use.name[1:-1] if is_path else f"{IN_CATALOG}{use.name}.cell"
+            path = _beside(file.paths[0], named)
             file.used.setdefault(self._by_path.get(path) or self._load(path, use), use)
         return list(file.used)
 
@@ -137,7 +153,7 @@ class Files:
         if where.exists():
             what = "a folder, not a file" if where.is_dir() else "not a plain file"
             return fault(f"`{where}` is {what}", use.span)
-        advice = f"for the catalog, write `use {where.stem}`" * (where.stem in entries())
+        advice = f"for the catalog, write `use {where.stem}`" if where.stem in entries() else ""
         if os.path.isfile(f"{where}.cell"):
             advice = f'write `use "{name}.cell"`'
         return fault(f"there is no file `{where}`", use.span, advice)
@@ -148,22 +164,16 @@ class Files:
             raise fault(f"{what} may have at most {MAX_CHARACTERS:,} characters", span)
 
     def _check_cycle(self, group: list[File]) -> None:
-        first = group[0]
-        if last := next((file for file in group if first in file.used), None):
-            cycle = [*shortest_path(first, last, lambda file: file.used), first]
-            uses = [file.used[used] for file, used in pairwise(cycle)]
-            shown = dict.fromkeys([*(use.span for use in uses[:_MOST_SHOWN]), uses[-1].span])
-            message = f"this `use` is circular: {uses[-1].name} leads back to it"
+        if cycle := cycle_in(group, lambda file: file.used):
+            *uses, closing = (file.used[used] for file, used in pairwise(cycle))
+            labels = [(use.span, "") for use in (*uses[:MOST_OF_A_CYCLE], closing)]
+            message = f"this `use` is circular: {closing.name} leads back to it"
             advice = "move what the files share into one that uses none of them"
-            raise fault(message, uses[-1].span, advice, *((span, "") for span in shown))
-
-
-def _entry(name: str) -> str:
-    return f"{IN_CATALOG}{name}.cell"
+            raise fault(message, closing.span, advice, *labels)
 
 
 def _beside(file: str, path: str) -> str:
-    """A path that a file names, from the main file's folder. It is the same on every system."""
+    """A path that `file` names, as seen from the main file's folder and spelled with `/`."""
     path = path.replace("\\", "/")
     if path.startswith(IN_CATALOG) or PureWindowsPath(path).is_absolute():
         return path

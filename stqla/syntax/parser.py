@@ -21,7 +21,10 @@ MAX_FAULTS = 100  # past this, the file is probably not a cell at all
 
 _LIKE_A_HEADER = re.compile(r"\s*(cell\b|(?!(def|assume)\b)\w+\s+\w+\s*\()")
 HEADER_ADVICE = "a cell starts with a line such as `cell Name(x: X) -> h: H`"
+# Habits from other notations, and what to write for each. The first one that matches counts.
 _HABITS = {
+    r"^\s*use\s*['‘“„]": 'a path goes in straight double quotes, as in `use "blocks.cell"`',
+    r"^\s*cell\b.*->.*[\w)]:(\n|$)": "a header has no colon at its end",
     r"^\s*(import|from|include)\s+[\w\"]": 'write `use gru` or `use "blocks.cell"`',
     r"^\s*def\s[^=]*\)\s*(:|->)|^\s*return\b": "a function is one expression: `def f(a) = 2 * a`",
     r"//": "write `/` to divide, and `#` for a comment",
@@ -30,7 +33,14 @@ _HABITS = {
     r"\[[^\[\]]*;": "join vectors with commas, as in `[h[t-1], x]`",
     r"\w\[[^\[\]]*:": "`a, b = split(z, H, H)` cuts a vector, and `at(v, K, i)` takes one entry",
     r"(:|->)\s*\(?\d": "a shape names spaces: declare `size N = 64`, and write `N`",
+    r"^\s*(init\s+)?\w+\[-?\d+\]\s*=": "`init h = ...` gives the value before the first step",
+    r"^\s*\w+\[t\s*\+\s*1\]\s*=": "count from one step later, as in `h[t] = h[t-1] + ...`",
+    r"\bif\b.*\belse\b": "write `where(condition, a, b)`",
+    r"\s(and|or)\s|[&|]": "a comparison gives 0 or 1, so write `a * b` for and, `max(a, b)` for or",
+    r"\.(t|transpose)\(": "a transpose is written `W.T`",
+    r"^[^(\[]*=[^(\[]*\b\d+,\d": "a number has a decimal point, as in `0.5`",
 }
+# Lark's names for the tokens that a message may ask for.
 _EXPECTED = {
     "NAME": "a name",
     "EQUAL": "`=`",
@@ -53,7 +63,11 @@ def clean(text: str) -> str:
 
 
 def parse_file(text: str, lines_before: int = 0) -> FileTree:
-    """What clean text defines. Each cell has its own faults, and any others are raised."""
+    """The functions and cells in clean text.
+
+    A fault within a cell is kept in its `faults`, so that its other statements can still be
+    checked. A fault anywhere else is raised.
+    """
     cells: list[CellTree] = []
     uses: list[Statement] = []
     functions: list[Statement] = []
@@ -109,7 +123,7 @@ def _subjects(source: str, cell: CellTree) -> list[str]:
 
 @cache
 def _lark() -> Lark:
-    """The parser. To build its tables takes far longer than to parse a cell, so they are kept."""
+    """The parser. Its tables are cached on disk, as building them takes longer than parsing."""
 
     def build() -> bytes:
         grammar = (data_folder("grammar") / "cell.lark").read_text(encoding="utf-8")
@@ -120,6 +134,7 @@ def _lark() -> Lark:
 
 
 def _parse_statement(source: str, line: int) -> CellTree | list[Statement]:
+    """Feeds Lark one token at a time, to move each to its line of the file and count brackets."""
     parser = _lark().parse_interactive(source)
     seen: list[Token] = []
     brackets: list[Token] = []
@@ -186,7 +201,7 @@ def _unexpected(token: Token, before: list[Token], expected: set[str]) -> CellEr
 
 
 def _acceptable(before: list[Token]) -> list[str]:
-    """What could come next. LALR's own list also has what could follow in other contexts."""
+    """What could come next. The error's own list also has tokens that fit only other contexts."""
     parser = _lark().parse_interactive("")
     for token in before:
         parser.feed_token(token)

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 
 KEYWORDS = ("cell", "param", "buffer", "const", "size", "init", "assume", "def", "use")
-CONTINUES = tuple("+-−*⊙∘/%@<>≤≥≠=→,:")
+CONTINUES = tuple("+-−*⊙∘/%@<>≤≥≠=→,:")  # A line that ends with one of these is not finished.
 
-# A space may have a keyword's name, and stand before `per`.
+# In `size per G`, the word `size` is no keyword: it is a space, on the second line of a shape.
 _KEYWORD = re.compile(rf'\s*(({"|".join(KEYWORDS)})\s+(?!per\s+[\w(])\w|use\s*")')
 _PATH = re.compile(r'\s*use\s*"[^"]*"')
+# A `name =` that may be a keyword argument, any other lone `=`, or a bracket.
 _MARKS = re.compile(r"(?P<keyword>(?<=[(,])\s*[^\s()\[\],=<>!]+\s*=(?!=))|(?<![<>=!])=(?!=)|[][()]")
 
 
@@ -45,7 +46,7 @@ def without_comment(line: str) -> str:
 
 
 def _assignments(lines: list[str]) -> set[int]:
-    """The lines with an `=` that is not a keyword argument's, in brackets that are closed."""
+    """The lines that assign something. `eps=` is an argument only if its bracket is ever closed."""
     text = "\n".join(lines)
     found: set[int] = set()
     brackets: list[list[int]] = []  # for each that is open, the lines of its keywords

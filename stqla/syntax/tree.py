@@ -1,11 +1,17 @@
 """The syntax tree: what was written and where, with no name looked up yet."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from types import MappingProxyType
 from typing import NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span
+
+# Kinds of statement.
+PORTS = ("input", "output")
+WEIGHTS = ("param", "buffer")
+
+SHAPES = ("scalar", "symmetric")  # These stand where the name of a space does, but are not spaces.
 
 
 class Expression(NamedTuple):
@@ -25,7 +31,7 @@ class Expression(NamedTuple):
 
     Expansion adds four forms. All but the first are the whole right side of an equation.
 
-    given       a name          none; it has its built-in meaning, though the cell declares it
+    given       a name          none; it has its built-in meaning, whatever the cell declares
     piece                       a name, and the spaces that `split` cuts it into; `number` picks one
     enter       an instance     an argument, which becomes the input that this equation defines
     leave       an instance     the name of one of its outputs
@@ -54,9 +60,11 @@ class Statement(NamedTuple):
     The kinds are input, output, param, buffer, const, size, init, assume and equation. The value of
     an `assume` is one comparison, with the name on its left.
 
-    Expansion removes the rest: a `def`, whose `parts` are its arguments; a `use`, whose name is in
-    quotes if it is a path; and an equation with several targets, which are its `parts`. It adds
-    `space`, which is the `size` of an instance that also has a value of that name.
+    Three more exist only until expansion: a `def`, whose `parts` are its arguments; a `use`, whose
+    name is in quotes if it is a path; and an equation with several targets, which are its `parts`.
+
+    Expansion adds the kind `space`. That is a `size` of an instance which has a parameter or an
+    equation of the same name, as a cell with `param H` does.
     """
 
     kind: str
@@ -75,14 +83,19 @@ class Statement(NamedTuple):
         """The targets of an equation, without any `_` that stands among several."""
         return [each for each in self.parts if each.name != "_"] if self.parts else [self]
 
+    @property
+    def port_shape(self) -> Annotation:
+        """The shape of an input or an output, which are in X and H unless they say otherwise."""
+        default = Expression("name", self.span, "X" if self.kind == "input" else "H")
+        return self.shape or Annotation((default,))
+
 
 class Instance(NamedTuple):
     """A call of another cell, whose statements have been copied in under names such as `u.W`."""
 
-    cell: str
     call: Span
     definition: Span
-    chosen: frozenset[str]  # its spaces that keywords size, which no argument sizes again
+    chosen: frozenset[str]  # its spaces whose sizes the call's keywords give
     aliases: dict[str, str]  # its spaces that stand for one of the caller's, as `u.H` may for `H`
 
 
@@ -91,8 +104,26 @@ class CellTree(NamedTuple):
     span: Span  # of the name
     statements: list[Statement]  # the header's inputs and outputs come first
     faults: list[Diagnostic]  # of the statements that did not parse, which are left out
-    unclear: set[str]  # the names that those may have been about
+    unclear: set[str]  # the names that those statements may have been about
     instances: Mapping[str, Instance] = MappingProxyType({})
+
+    def of_kind(self, *kinds: str) -> list[Statement]:
+        return [each for each in self.statements if each.kind in kinds]
+
+    def spaces(self) -> dict[str, Statement]:
+        """A `size` statement for each space, in the order that inferred axes take.
+
+        X and H always exist, and the header brings in any others that it names.
+        """
+        stated: dict[str, Statement] = {}
+        for size in self.of_kind("size", "space"):
+            stated.setdefault(size.name, size)
+        implied = {name: Statement("size", name, self.span) for name in ("X", "H")}
+        for port in self.of_kind(*PORTS):
+            for axis in port.port_shape.axes:
+                if axis.text not in stated and axis.text not in SHAPES:
+                    implied.setdefault(axis.text, Statement("size", axis.text, axis.span))
+        return implied | stated
 
 
 class FileTree(NamedTuple):
@@ -109,6 +140,34 @@ def terms(root: Expression | None) -> Iterator[Expression]:
         pending += term.args
 
 
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+def mirror(comparison: Expression) -> Expression:
+    """The same bound, read from its other side."""
+    return comparison._replace(text=MIRRORED[comparison.text], args=comparison.args[::-1])
+
+
+def is_current(term: Expression) -> bool:
+    """Whether it is `v` or `v[t]`."""
+    return term.form in ("name", "timed") and not term.args
+
+
 def is_hidden(name: str) -> bool:
     """Whether the compiler made the name up, as it does for an argument: `q._unit.v`."""
     return "._" in name
+
+
+class FreshNames:
+    """Called with a stem, it gives the stem, then `stem2`, `stem3` and so on, but no taken name."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken, self._last = set(taken), dict[str, int]()
+
+    def __call__(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._last[stem] = self._last.get(stem, 1) + 1
+            name = f"{stem}{self._last[stem]}"
+        self._taken.add(name)
+        return name
