@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from stqla.diagnostics import CellError, counted, fault
 from stqla.expansion.counts import Choice, Counts
-from stqla.expansion.functions import Frame, Inliner
+from stqla.expansion.functions import CallFrame, Inliner
 from stqla.expansion.instances import Placement, Site, TooLargeError
 from stqla.expansion.library import Library
 from stqla.ir.calls import BUILT_INS
@@ -67,7 +67,7 @@ class Expansion:
             if statement.parts:  # Each piece of a split lists all the others.
                 call = site if site.copy else Site(copy=1, call=statement.value.span)
                 self._inliner.charge(len(statement.kept) * len(statement.parts), call)
-            frame, is_equation = Frame(site, statement.name, []), statement.kind == "equation"
+            frame, is_equation = CallFrame(site, statement.name, []), statement.kind == "equation"
             value = yield self._inliner.expand(statement.value, frame, inline=not is_equation)
             statement = statement._replace(value=value.term)
             own = _pieces(statement) if is_equation else [self._subject_first(statement)]

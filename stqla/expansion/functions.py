@@ -32,7 +32,7 @@ class Expanded(NamedTuple):
 
 
 @dataclass
-class Frame:
+class CallFrame:
     """Where an expression is read: in a statement, or in one call of a function within it."""
 
     site: Site
@@ -48,7 +48,7 @@ class Argument:
     """What a call has passed: a term to read in the caller's `frame`, or an expanded value."""
 
     given: Expression | Expanded
-    frame: Frame
+    frame: CallFrame
     name: str = ""  # of its equation, if it gets one
     by_name: bool = False  # whether it needs an equation even if it is a number
     expanded: dict[bool, Expanded] = field(default_factory=dict)  # inline, and not
@@ -74,7 +74,7 @@ class Inliner:
         if self._terms > MAX_TERMS:
             raise site.too_large(f"written out, the calls come to more than {MAX_TERMS:,} terms")
 
-    def expand(self, term: Expression, frame: Frame, inline: bool) -> Task[Expanded]:
+    def expand(self, term: Expression, frame: CallFrame, inline: bool) -> Task[Expanded]:
         self.charge(1, frame.site)
         span = frame.site.stamp(term.span)
         match term.form:
@@ -104,7 +104,7 @@ class Inliner:
             parts[0] = self._hide(parts[0], f"{frame.owner}._{term.text}", frame)
         return _combined(term._replace(span=span), parts)
 
-    def _name(self, name: str, span: Span, frame: Frame) -> Expanded:
+    def _name(self, name: str, span: Span, frame: CallFrame) -> Expanded:
         """A name in full, or as `given` if a declaration that it cannot see would capture it."""
         full = frame.site.prefix + name
         if name in ("X", "H") and not frame.sees_cell:
@@ -122,7 +122,7 @@ class Inliner:
         fixed = self.kinds.get(full, "size") in ("const", "size")
         return Expanded(Expression("name", span, full), fixed=fixed)
 
-    def _name_ending_in_t(self, term: Expression, frame: Frame) -> str:
+    def _name_ending_in_t(self, term: Expression, frame: CallFrame) -> str:
         """`u.T` is no transpose if the instance `u` has a value named `T`."""
         suffix = ""
         while term.form == "transposed" and len(suffix) < MAX_NESTING:
@@ -131,7 +131,7 @@ class Inliner:
         name = term.text + suffix
         return name if is_name and frame.site.prefix + name in self.kinds else ""
 
-    def _delay(self, timed: Expression, value: Expanded, frame: Frame) -> Task[Expanded]:
+    def _delay(self, timed: Expression, value: Expanded, frame: CallFrame) -> Task[Expanded]:
         """In a function, a delay may be any expression of numbers, and may come to 0."""
         span = frame.site.stamp(timed.span)
         if value.term.form != "name":
@@ -163,7 +163,12 @@ class Inliner:
         return found
 
     def _call(
-        self, function: Statement, arguments: list[Argument], at: Span, caller: Frame, inline: bool
+        self,
+        function: Statement,
+        arguments: list[Argument],
+        at: Span,
+        caller: CallFrame,
+        inline: bool,
     ) -> Task[Expanded]:
         assert function.value
         site = self.placement.new_site(caller.site, at, function.span)
@@ -175,7 +180,7 @@ class Inliner:
         for name, argument in formals.items():
             argument.name, argument.by_name = f"{stem}.{name}", name in self._named_in(function)
         sees_cell = function.span in self.library.inner
-        frame = Frame(site, caller.owner, caller.hidden, formals, sees_cell, caller.depth + 1)
+        frame = CallFrame(site, caller.owner, caller.hidden, formals, sees_cell, caller.depth + 1)
         found = yield self.expand(function.value, frame, inline)
         for argument in arguments:
             if not argument.expanded and isinstance(argument.given, Expression):
@@ -193,7 +198,7 @@ class Inliner:
                     names.update(arg.text for arg in term.args[at : at + 1])
         return self._by_name[function.span]
 
-    def _check_unread(self, root: Expression, frame: Frame, site: Site) -> None:
+    def _check_unread(self, root: Expression, frame: CallFrame, site: Site) -> None:
         """The resolver never sees an argument that is not read, so this checks its names."""
         for term in terms(root):
             self.charge(1, site)
@@ -204,7 +209,7 @@ class Inliner:
             if not (known or self.library.callee(term)):
                 raise fault(f"`{full}` is not declared", frame.site.stamp(term.span))
 
-    def _iterate(self, call: Expression, frame: Frame, inline: bool) -> Task[Expanded]:
+    def _iterate(self, call: Expression, frame: CallFrame, inline: bool) -> Task[Expanded]:
         span = frame.site.stamp(call.span)
         if len(call.args) != 3 or call.args[-1].form == "keyword":
             message = "`iterate` takes a function, a start and a count, by position"
@@ -228,7 +233,7 @@ class Inliner:
             found = _combined(applied, [found, _whole_number(step, span)][:takes])
         return found
 
-    def _iterated(self, term: Expression, frame: Frame) -> tuple[Statement | str, int]:
+    def _iterated(self, term: Expression, frame: CallFrame) -> tuple[Statement | str, int]:
         """The `def` or the built-in that `iterate` is given, and how many arguments it takes."""
         use = frame.site.stamp(term.span)
         # The function may have been passed down through other functions' arguments.
@@ -255,7 +260,9 @@ class Inliner:
             raise fault(message, span, advice, *labels)
         return function, takes
 
-    def _hide(self, value: Expanded, stem: str, frame: Frame, kind: str = "equation") -> Expanded:
+    def _hide(
+        self, value: Expanded, stem: str, frame: CallFrame, kind: str = "equation"
+    ) -> Expanded:
         """Gives a value a hidden statement of its own, and returns the name."""
         self.hidden_names += 1
         name, span = self._fresh(stem), value.term.span

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.suites import filter_peers, language_peers, science_peers
+from benchmarks.peers import filters, language, science
 from stqla.measure import Shape, gradients, largest_error
 from tests.catalog.trials import SIZES, nudged_trial
 
@@ -14,11 +14,11 @@ pytestmark = pytest.mark.slow
 WIDTH = 6
 TOLERANCE = 1e-4  # Most of the packages compute in float32, whatever they are given.
 WITH_GRADIENTS = {
-    **language_peers.PEERS,
-    **science_peers.LIQUID,
-    **science_peers.HYDROLOGY,
-    **filter_peers.TRAINING,
-    "rwkv7": language_peers.PEERS["rwkv7"] | {"rwkv": language_peers.rwkv7_of_its_authors},
+    **language.PEERS,
+    **science.LIQUID,
+    **science.HYDROLOGY,
+    **filters.TRAINING,
+    "rwkv7": language.PEERS["rwkv7"] | {"rwkv": language.rwkv7_of_its_authors},
 }
 
 
@@ -52,9 +52,9 @@ def test_values_and_gradients(name, label):
 @pytest.mark.parametrize(
     "name, peer, output",
     [
-        ("biquad", filter_peers.sosfilt, 0),
-        ("kalman", filter_peers.kalman, 0),
-        ("kalman", partial(filter_peers.kalman, likelihood=True), 1),
+        ("biquad", filters.sosfilt, 0),
+        ("kalman", filters.kalman, 0),
+        ("kalman", partial(filters.kalman, likelihood=True), 1),
     ],
     ids=["SciPy", "filterpy's mean", "filterpy's likelihood"],
 )

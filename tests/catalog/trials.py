@@ -3,11 +3,12 @@
 import torch
 
 import stqla
-from benchmarks.suites import fields, language_peers
+from benchmarks.peers import AUTHORS
+from benchmarks.trials import make_realistic
 from stqla.measure import Trial
 
 # The cells that are laid out as their authors have them, and the block to put them in.
-PORTED = (*language_peers.PEERS, *fields.SHAPES, "residual")
+PORTED = (*AUTHORS, "kalman", "residual")
 # Several heads, and spaces of different sizes wherever the cell lets them differ.
 SIZES = {
     "slstm": {"G": 2},
@@ -34,4 +35,4 @@ def nudged_trial(name, shape, sizes=None, **options):
     with torch.no_grad():
         for weight in trial.rnn.parameters():
             weight += 0.1 * torch.randn_like(weight)
-    return fields.make_realistic(name, trial)
+    return make_realistic(name, trial)
