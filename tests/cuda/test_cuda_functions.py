@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stqla
+from stqla.targets.cuda import target
 from tests.cuda import cases
 from tests.kernels import functions
 from tests.kernels.harness import Subject
@@ -42,6 +43,21 @@ def test_a_whole_quotient_or_root_is_exact_where_a_jump_follows(device):
     g = torch.ones_like(n, requires_grad=True)
     y, _ = stqla.compile(cell, 256, 256)((n, g))
     assert (y == 4).all() and (torch.autograd.grad(y.sum(), g)[0] == 4).all()
+
+
+@pytest.mark.parametrize(
+    ("equation", "is_exact"),
+    [
+        ("h = where(h[t-1] - 1, x, x / 3)", True),
+        ("h = x / 3 + floor(x)", False),
+        ("h = floor(W @ (x / 3))", False),
+        ("h = normalize(x + h[t-1])", False),
+        ("h = surrogate(x + h[t-1] > 1, x / 3)", False),
+    ],
+)
+def test_division_stays_quick_where_no_jump_follows(equation, is_exact):
+    cell = stqla.parse(f"cell C(x: H) -> y\n param W\n {equation}\n y = h + W @ x")
+    assert target.hardware(Subject(cell, 4, 4).variant().program).exact_division == is_exact
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ FEW_HELD = 32  # entries of a matrix state, along any axis that lies within a th
 SCALAR_WORK = 8192  # operations that take one thread about as long as a step's few launches
 JUMPS = (*COMPARISONS, "sign", "floor", "ceil", "round", "remainder")
 APPROXIMATED = ("div", "sqrt", "rsqrt")  # In float32, a GPU's quick ones are up to 2 ulps off.
+TINY = 1e-6  # A comparison with a smaller number than this only keeps a divisor away from 0.
 
 
 def identity() -> str:
@@ -74,12 +75,20 @@ def hardware(program: Program) -> Hardware:
 def _jumps_on_a_quotient(program: Program) -> bool:
     """Whether the last bit of a quotient or a root can matter much. A GPU's quick division gives
     41 / 41 as just under 1, and its `floor` is then 0."""
-    tested = [arg for value in program.values if value.op in JUMPS for arg in value.args]
-    tested += (value.args[0] for value in program.values if value.op == "where")
-    sources = reachable(
-        tested, lambda value: () if value.op == "matmul" else program.sources(value)
-    )
-    return any(value.op in APPROXIMATED for value in sources)
+
+    def tested(value: Value) -> tuple[Value, ...]:
+        if value.op == "where":
+            return value.args[:1]
+        is_guard = value.op == "lt" and 0 < value.args[1].number < TINY
+        return value.args if value.op in JUMPS and not is_guard else ()
+
+    def sources(value: Value) -> tuple[Value, ...]:
+        if value.op == "matmul" or value.op in JUMPS:
+            return ()
+        return value.args[:1] if value.op == "surrogate" else program.sources(value)
+
+    read = reachable((arg for value in program.values for arg in tested(value)), sources)
+    return any(value.op in APPROXIMATED for value in read)
 
 
 def generate(plan: Plan) -> CudaSource:
