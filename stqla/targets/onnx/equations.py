@@ -9,7 +9,8 @@ from typing import Any
 
 Activation = Callable[[str], str]
 
-# Each one's spelling of its argument {0}, and the defaults of its alpha {1} and its beta {2}.
+# Each activation's spelling, in which {0} is its argument, {1} its alpha and {2} its beta. The
+# defaults of alpha and beta follow, with None where the standard gives none.
 _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
     "Relu": ("relu({0})",),
     "Tanh": ("tanh({0})",),
@@ -30,7 +31,7 @@ GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}  # in the order of ONNX's row
 def activations(
     kind: str, attributes: Mapping[str, Any], directions: int
 ) -> list[list[Activation]]:
-    """Those of each direction."""
+    """The activations of each direction, in the standard's order."""
     each = len(_DEFAULTS[kind])
     names = attributes.get("activations") or _DEFAULTS[kind] * directions
     # The standard's own default for an RNN lists two, whatever the direction.
@@ -52,7 +53,8 @@ def activations(
 def equations(
     kind: str, attributes: Mapping[str, Any], own: list[Activation], bias: bool, peepholes: bool
 ) -> list[str]:
-    """Those of one direction, in which {i} is gate i's input side and {hi} its hidden side."""
+    """The equations of one direction, whose activations are `own`. The caller fills in {i}, the
+    input's term of gate i, and {hi}, the hidden state's term."""
 
     def gate(name: str, activation: Activation, *terms: str) -> str:
         total = " + ".join(filter(None, [f"{{{name}}}", *terms]))

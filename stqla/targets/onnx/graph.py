@@ -17,8 +17,8 @@ OLDEST_OPSET = 11
 # ONNX's number for each dtype.
 TYPES: dict[DType, int] = {"f32": 1, "i64": 7, "bool": 9, "f16": 10, "f64": 11, "bf16": 16}
 _ARRAYS = {"f32": np.float32, "f64": np.float64, "i64": np.int64, "bool": np.bool_}
-# Before these opsets, an operator's second input was an attribute of this name.
-_ONCE_ATTRIBUTES = {
+# Before the given opset, each of these took its second input as an attribute of the given name.
+_FORMER_ATTRIBUTES = {
     "ReduceMax": (18, "axes"),
     "ReduceSum": (13, "axes"),
     "Split": (13, "split"),
@@ -28,7 +28,7 @@ _ONCE_ATTRIBUTES = {
 
 @dataclass(eq=False, repr=False)
 class Wire(Arithmetic):
-    """A tensor in a graph. Before a value's own axes it has (time, batch), (batch) or nothing."""
+    """A tensor in a graph. Before a value's own axes come (time, batch), (batch) or nothing."""
 
     m: Any  # the graph
     dtype: DType
@@ -54,13 +54,15 @@ class Body:
     outputs: list[Wire] = field(default_factory=list)
 
     def prune(self, needed: set[Wire]) -> None:
-        """Drops what no output needs, and adds all that is left to `needed`."""
+        """Drops the nodes that no output needs, and adds what the rest read to `needed`."""
         needed.update(self.outputs)
         kept = []
         for node in reversed(self.nodes):
             if needed.isdisjoint(node.outputs):
                 continue
             if body := node.body:
+                # A loop keeps all that it carries. Its inputs start with a count and a condition,
+                # and its body's outputs with a condition.
                 carried = len(node.inputs) - 2
                 stay = [i for i, wire in enumerate(node.outputs) if i < carried or wire in needed]
                 node.outputs = [node.outputs[i] for i in stay]
@@ -71,8 +73,9 @@ class Body:
         self.nodes = kept[::-1]
 
 
-Trip = Callable[[Wire, list[Wire]], tuple[list[Wire], list[Wire]]]
-"""From a loop's counter and what it carries: what it carries next, and what it collects."""
+Iteration = Callable[[Wire, list[Wire]], tuple[list[Wire], list[Wire]]]
+"""Writes a loop's body. It takes the counter and the carried wires, and returns the wires to carry
+next and the wires to collect."""
 
 
 class GraphWriter:
@@ -107,8 +110,9 @@ class GraphWriter:
         lead: int | None = None,
         **attributes: Any,
     ) -> list[Wire]:
-        """The outputs of an operator. An input that is not a wire is made of whole numbers."""
-        since, name = _ONCE_ATTRIBUTES.get(kind, (0, ""))
+        """Adds an operator that has `count` outputs. An input that is not a wire becomes a constant
+        of integers. By default the outputs have the first input's dtype, and the longest lead."""
+        since, name = _FORMER_ATTRIBUTES.get(kind, (0, ""))
         if self.opset < since:
             inputs, attributes[name] = inputs[:1], list(inputs[1])
         wires = [x if isinstance(x, Wire) else self.constant(x) for x in inputs]
@@ -124,22 +128,25 @@ class GraphWriter:
         return wire if wire.dtype == dtype else self.op("Cast", wire, to=TYPES[dtype], dtype=dtype)
 
     def shape(self, *sizes: Wire | int) -> Wire:
-        """Each wire among the sizes has one entry."""
+        """A vector of sizes. A size that is a wire must itself be a vector of one entry."""
         return self.op("Concat", *(n if isinstance(n, Wire) else [n] for n in sizes), axis=0)
 
     def scalar(self, size: Wire) -> Wire:
         return self.op("Gather", size, 0)
 
-    def loop(self, trips: Wire, starts: Sequence[Wire], trip: Trip) -> tuple[list[Wire], ...]:
-        """What is carried out of the last trip, and what all collect, on a new first axis."""
+    def loop(
+        self, iterations: Wire, starts: Sequence[Wire], iteration: Iteration
+    ) -> tuple[list[Wire], ...]:
+        """Returns what the last iteration carries out, and what they all collect, which is stacked
+        along a new first axis."""
         self._open.append(body := Body([]))
         counter, going = self.input("i64", 0), self.input("bool", 0)
-        carried, collected = trip(counter, [self.input(w.dtype, w.lead) for w in starts])
+        carried, collected = iteration(counter, [self.input(w.dtype, w.lead) for w in starts])
         self._close([going, *carried, *collected])
         depth = len(self._open) - 1
         finals = [Wire(self, wire.dtype, wire.lead, depth) for wire in starts]
         stacked = [Wire(self, wire.dtype, 2, depth) for wire in collected]
-        inputs = [self.scalar(trips), self.constant(True, "bool"), *starts]
+        inputs = [self.scalar(iterations), self.constant(True, "bool"), *starts]
         self._open[-1].nodes.append(Operator("Loop", inputs, finals + stacked, body=body))
         return finals, stacked
 
@@ -149,7 +156,7 @@ class GraphWriter:
         return body
 
     def _close(self, outputs: Sequence[Wire]) -> Body:
-        """Each output of a graph must be a tensor of its own, made in that graph."""
+        """Ends the innermost graph. Each output must be a tensor of its own, made in that graph."""
         body = self._open.pop()
         for wire in outputs:
             body.outputs.append(Wire(self, wire.dtype, wire.lead, len(self._open)))

@@ -16,7 +16,7 @@ from stqla.targets.onnx.speller import Speller, sizes_of
 from stqla.targets.onnx.steps import StepRange, stages
 
 _LEADS = {Role.SEQUENCE: 2, Role.WEIGHT: 0}  # The other tensors have only a batch.
-_BEFORE_THE_FIRST = -(2**63) + 1
+_BEFORE_THE_FIRST = -(2**63) + 1  # the end of a slice that runs backwards through step 0
 
 
 def layer_graph(
@@ -27,8 +27,9 @@ def layer_graph(
     one_step: bool,
     opset: int,
 ) -> Body:
-    """The program is whole, static inputs included. It ignores any lengths that the signature has:
-    with no gradient to guard, it is enough to stop the states and to clear the outputs."""
+    """The program includes the work on static inputs, and has no masks for padding. If the
+    signature has lengths, this stops each row's states and zeroes its outputs, which is enough
+    where there is no gradient to protect."""
     if one_step:
         loops = {value: 0 for value in program.values if value.varies}
     else:
@@ -92,6 +93,7 @@ def _taken_apart(m: Speller, entry: Wire, shape: Sequence[int], pasts: list[Valu
 
 
 def _put_together(m: Speller, held: list[Wire], shape: Sequence[int], pasts: list[Value]) -> Wire:
+    """Undoes `_taken_apart`."""
     if not any(past.label.part for past in pasts):
         if pasts[0].label.lag == 1:
             return m.op("Gather", held[0], 0, lead=1)

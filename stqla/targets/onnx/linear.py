@@ -11,7 +11,7 @@ from stqla.targets.onnx.speller import Speller, sizes_of
 
 
 def products(m: Speller, value: Value, known: Mapping[Value, Wire], total: Wire | None) -> Wire:
-    """A `matmul`, added to any `total`."""
+    """A `matmul`, added to `total` if there is one."""
     for term in value.terms:
         matrix, x = (m.cast(known[factor], m.real) for factor in term[:2])
         *blocks, rows, columns = term.matrix.axes
@@ -20,7 +20,8 @@ def products(m: Speller, value: Value, known: Mapping[Value, Wire], total: Wire 
         shared = count(term.operand.axes) // count((*blocks, source))
         outer = [shared] * (shared > 1) + ([blocks[0].size, 1] if blocks else [])
         x = m.reshaped(x, sizes_of(term.operand.axes), [*outer, source.size])
-        if total and x.lead == 1 and total.lead < 2 and not outer and len(value.axes) == 1:
+        are_matrices = x.lead == 1 and not outer and len(value.axes) == 1  # as `Gemm` needs
+        if total and total.lead < 2 and are_matrices:
             total = m.op("Gemm", x, matrix, m.cast(total, m.real))
         else:
             y = m.reshaped(m.op("MatMul", x, matrix), [*outer, target.size], sizes_of(value.axes))
@@ -36,7 +37,8 @@ def is_matrix_product(dot: Value) -> bool:
 
 
 def matrix_product(m: Speller, dot: Value, args: Sequence[Wire]) -> Wire:
-    """Such a `dot`, which then never holds all its terms. The larger side keeps its order."""
+    """Spells such a `dot` as a `MatMul`, so that its terms are never all in memory. The larger
+    factor goes on the side where it needs no transposing."""
     sides = zip(args, (arg.axes for arg in dot.args), strict=True)
     small, large = sorted(sides, key=lambda side: count(side[1]))
     (a, left), (b, right) = (large, small) if large[1][-1] in dot.over else (small, large)

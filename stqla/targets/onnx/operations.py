@@ -19,7 +19,7 @@ class ProgramSpeller(Speller):
     def __init__(self, program: Program, opset: int) -> None:
         super().__init__(program.real, opset)
         self.program = program
-        self._cuts: dict[tuple[Value, Shape], set[int]] = defaultdict(set)  # the ends of slices
+        self._cuts: dict[tuple[Value, Shape], set[int]] = defaultdict(set)  # where each is sliced
         for value in program.values:
             if value.op == "slice":
                 ((start, own),) = value.spans
@@ -67,8 +67,8 @@ class ProgramSpeller(Speller):
         raise AssertionError(f"{op} has no spelling in ONNX")
 
     def _coordinatewise(self, value: Value, known: Mapping[Value, Wire]) -> Wire:
-        """A constant gets at least one dimension. The default exporter takes one with none for 0
-        or 1 if it is merely close, and so would drop `+ 1e-9` and `* 0.999995`."""
+        """A constant gets at least one dimension. The default exporter treats a scalar that is
+        close to 0 or 1 as that number, and so would drop `+ 1e-9` and `* 0.999995`."""
         args = [self.aligned(known[arg], arg.axes, value.axes) for arg in value.args]
         if value.varies and not value.axes:
             args = [x if x.lead else self.op("Unsqueeze", x, [0]) for x in args]

@@ -1,5 +1,7 @@
-"""Leaves a loop with as few products as it can have, since each operator costs a runtime about as
-much as a small product does."""
+"""Merges the matrix products on each loop into as few as possible.
+
+A runtime takes about as long to dispatch an operator as to compute a small product.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,9 +19,9 @@ class ProductSum(NamedTuple):
     """A value that adds products on a loop to what is known before that loop."""
 
     value: Value
-    inner: list[Term]  # on the loop
-    outer: list[Term]  # before it
-    addends: list[Value]  # also before it
+    inner: list[Term]  # the products whose operands are on the loop
+    outer: list[Term]  # the other products
+    addends: list[Value]  # the other terms, none of which is on the loop
 
 
 def merge_products(program: Program, loops: Mapping[Value, int]) -> Program:
@@ -30,12 +32,12 @@ def merge_products(program: Program, loops: Mapping[Value, int]) -> Program:
     """
     alike = defaultdict(list)
     for each in _sums(program, loops):
-        alike[loops[each.value], _operands(each.inner, each.value)].append(each)
-    spelled = {value: new for sums in alike.values() for value, new in _merged(sums).items()}
+        alike[loops[each.value], _stacking_key(each.inner, each.value)].append(each)
+    merged = {value: new for sums in alike.values() for value, new in _merged(sums).items()}
 
     new: dict[Value, Value] = {}
-    for value in postorder(program.values, lambda value: spelled.get(value, value).args):
-        own = spelled.get(value, value)
+    for value in postorder(program.values, lambda value: merged.get(value, value).args):
+        own = merged.get(value, value)
         new[value] = rebuild(own, tuple(new[arg] for arg in own.args))
     return replace(
         program,
@@ -45,6 +47,7 @@ def merge_products(program: Program, loops: Mapping[Value, int]) -> Program:
 
 
 def _sums(program: Program, loops: Mapping[Value, int]) -> list[ProductSum]:
+    """Each product on a loop, extended by the additions that alone read it."""
     uses = Counter(source for value in program.values for source in program.sources(value))
     uses.update(program.outputs.values())
     sums: dict[Value, ProductSum] = {}
@@ -61,9 +64,9 @@ def _sums(program: Program, loops: Mapping[Value, int]) -> list[ProductSum]:
     return [each for each in sums.values() if each.inner]
 
 
-def _operands(terms: Sequence[Term], result: Value) -> tuple[Value, ...] | Value:
-    """What products have in common if their matrices can be stacked. Those of a result that has
-    blocks, or that shares a matrix over further axes, never can."""
+def _stacking_key(terms: Sequence[Term], result: Value) -> tuple[Value, ...] | Value:
+    """Sums with equal keys can stack their matrices. The key is their operands, unless a matrix has
+    blocks or is shared over further axes. Then it is the result, which no other sum has."""
     for matrix, operand, _ in terms:
         if len(matrix.axes) > 2 or count(matrix.axes) != count(operand.axes) * count(result.axes):
             return result
@@ -71,32 +74,34 @@ def _operands(terms: Sequence[Term], result: Value) -> tuple[Value, ...] | Value
 
 
 def _merged(sums: Sequence[ProductSum]) -> dict[Value, Value]:
-    """The sums as the pieces of one."""
+    """Rewrites each of the sums as a slice of one larger sum."""
     if len(sums) == 1:
-        return {sums[0].value: _added(sums[0].inner, _before(sums[0]), sums[0].value.axes)}
+        return {sums[0].value: _gemm(sums[0].inner, _known_part(sums[0]), sums[0].value.axes)}
     parts = [Axis(ROWS, count(each.value.axes)) for each in sums]
     rows, outer = Axis(ROWS, sum(part.size for part in parts)), []
-    if len({_operands(each.outer, each.value) for each in sums}) == 1:
+    if len({_stacking_key(each.outer, each.value) for each in sums}) == 1:
         outer = _stacked([each.outer for each in sums], parts, rows)
         sums = [each._replace(outer=[]) for each in sums]
-    start, starts = None, [*map(_before, sums)]
+    start, starts = None, [*map(_known_part, sums)]
     if any(starts):
         zero = m.number(0, sums[0].value.dtype)
         spread = (m.spread(x or zero, s.value.axes) for x, s in zip(starts, sums, strict=True))
         start = m.join([*map(m.view, spread, zip(parts))], (rows,), rows)
-    start = _added(outer, start, (rows,)) if outer else start
-    whole = _added(_stacked([each.inner for each in sums], parts, rows), start, (rows,))
+    start = _gemm(outer, start, (rows,)) if outer else start
+    whole = _gemm(_stacked([each.inner for each in sums], parts, rows), start, (rows,))
     offsets = accumulate((part.size for part in parts), initial=0)
     pairs = zip((each.value for each in sums), offsets, strict=False)
     return {value: m.slice(whole, rows, offset, value.axes) for value, offset in pairs}
 
 
-def _before(each: ProductSum) -> Value | None:
+def _known_part(each: ProductSum) -> Value | None:
+    """The part of a sum that can be computed before its loop, if there is any."""
     start = reduce(m.add, each.addends) if each.addends else None
-    return _added(each.outer, start, each.value.axes) if each.outer else start
+    return _gemm(each.outer, start, each.value.axes) if each.outer else start
 
 
 def _stacked(products: Sequence[Sequence[Term]], parts: Sequence[Axis], rows: Axis) -> list[Term]:
+    """For each operand, one term whose matrix is those of all the sums, one above another."""
     stacked = []
     for terms in zip(*products, strict=True):
         columns = Axis(COLUMNS, count(terms[0].operand.axes))
@@ -108,7 +113,7 @@ def _stacked(products: Sequence[Sequence[Term]], parts: Sequence[Axis], rows: Ax
     return stacked
 
 
-def _added(terms: Sequence[Term], start: Value | None, axes: Shape) -> Value:
+def _gemm(terms: Sequence[Term], start: Value | None, axes: Shape) -> Value:
     product = m.matmul(terms, axes, terms[0].matrix.dtype)
     if start is None:
         return product

@@ -16,11 +16,11 @@ from stqla.graphs import postorder
 KINDS = ("LSTM", "GRU", "RNN")
 _STANDARD = ("", "ai.onnx")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
-# Stands for any tensor of which only the shape is read.
+# This stands in for a tensor of which only the shape is read, so that every size comes out as 1.
 _ANY_SHAPE = np.zeros((1,) * 6, np.float32)
 
 Origins = dict[str, onnx.NodeProto | onnx.TensorProto | None]
-"""What gives each name that a graph can read. None for an input."""
+"""The node or initializer behind each name that a graph can read, or None for an input."""
 
 
 class FoundNode(NamedTuple):
@@ -46,13 +46,14 @@ class FoundNode(NamedTuple):
         return {a.name: plain(onnx.helper.get_attribute_value(a)) for a in self.proto.attribute}
 
     def input(self, position: int) -> str:
-        """Its name, which is empty if the node lacks it."""
+        """The name of an input, which is empty if the node lacks that input."""
         return self.proto.input[position] if position < len(self.proto.input) else ""
 
     def constant(self, position: int, batch_of_one: bool = False) -> np.ndarray | None:
         """An input's value, unless it is missing or comes from the model's inputs.
 
-        With `batch_of_one` it may come from their shapes, as a start that is spread over a batch.
+        With `batch_of_one` it may come from their shapes, which are then taken to be all ones. That
+        finds a constant initial state which the model repeats for each row of the batch.
         """
 
         def reads(name: str) -> list[str]:
@@ -76,7 +77,7 @@ class FoundNode(NamedTuple):
             return np.asarray(array)
         except Exception as error:  # The evaluator has no error of its own.
             if batch_of_one and any(node.op_type == "Shape" for node in nodes):
-                return None  # It needs more of a shape than the batch, so it is no mere start.
+                return None  # It reads more of a shape than the batch size, so it is not constant.
             raise ValueError(f"cannot compute {name!r}, which the {self} reads: {error}") from error
 
 

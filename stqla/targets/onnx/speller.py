@@ -9,7 +9,8 @@ from stqla.step.value import DType, Shape, count
 from stqla.targets.onnx.graph import GraphWriter, Wire
 
 _COMPARISONS = {"lt": "Less", "gt": "Greater", "eq": "Equal"}
-# These have an operator of the same name. The rest follow from their rules for kernels.
+# These have an operator of the same name. Any primitive that is not listed in this file is spelled
+# by its `kernel` rule.
 _NAMESAKES = """
     add sub mul div pow neg max min abs floor ceil round sqrt exp log sin cos tan atan erf
     sigmoid tanh relu
@@ -17,12 +18,12 @@ _NAMESAKES = """
 
 
 def _log1p(m: Any, x: Wire) -> Wire:
-    """Kahan's: the quotient undoes the rounding of 1 + x."""
+    """Kahan's formula, in which the quotient undoes the rounding of 1 + x."""
     u = x + 1
     return m.where(m.op("Or", m.eq(u, 1), m.eq(u, inf)), x, m.log(u) * (x / (u - 1)))
 
 
-# What kernels have built in, and not every opset has.
+# Kernels have these built in, but not every opset does.
 _RULES: dict[str, Callable[..., Wire]] = {
     "le": lambda m, a, b: m.op("Or", m.lt(a, b), m.eq(a, b)),
     "ge": lambda m, a, b: m.le(b, a),
@@ -38,27 +39,27 @@ def sizes_of(axes: Shape) -> list[int]:
 
 
 class Speller(GraphWriter, Namespace):
-    """It is also the namespace `m` of the primitives' rules. A comparison gives flags, which
-    become numbers only where they are read as such."""
+    """A graph writer that also serves as the namespace `m` of the primitives' rules. A comparison
+    gives booleans, which are cast to numbers only where something reads them as numbers."""
 
     def __init__(self, real: DType, opset: int) -> None:
         super().__init__(opset)
         self.real = real
 
     def apply(self, op: str, *operands: Any) -> Wire:
-        tests, operands = (operands[:1], operands[1:]) if op == "where" else ((), operands)
-        whole = any(isinstance(x, Wire) and x.dtype == "i64" for x in operands)
-        dtype: DType = "i64" if whole else self.real
+        conditions, operands = (operands[:1], operands[1:]) if op == "where" else ((), operands)
+        integers = any(isinstance(x, Wire) and x.dtype == "i64" for x in operands)
+        dtype: DType = "i64" if integers else self.real
         args = [
             self.cast(x, dtype) if isinstance(x, Wire) else self.constant(x, dtype)
             for x in operands
         ]
-        if tests:
-            return self.op("Where", self.cast(tests[0], "bool"), *args, dtype=dtype)
+        if conditions:
+            return self.op("Where", self.cast(conditions[0], "bool"), *args, dtype=dtype)
         if op in _COMPARISONS:
             return self.op(_COMPARISONS[op], *args, dtype="bool")
-        # Max and Min take whole numbers only from opset 12.
-        if op in _NAMESAKES and not (whole and op in ("max", "min") and self.opset < 12):
+        # Max and Min take integers only from opset 12.
+        if op in _NAMESAKES and not (integers and op in ("max", "min") and self.opset < 12):
             return self.op(op.title(), *args)
         rule = _RULES.get(op) or PRIMITIVES[op].kernel
         assert rule, f"{op} has no spelling in ONNX"
@@ -71,16 +72,17 @@ class Speller(GraphWriter, Namespace):
         """Changes the sizes that follow the time and the batch."""
         if [*old] == [*new]:
             return wire
-        if wire.lead < 2:  # A 0 would copy a size, but the tracing exporter fails on one.
+        if wire.lead < 2:  # A 0 in the shape would copy the batch, but the tracer fails on one.
             return self.op("Reshape", wire, [-1] * wire.lead + [*new])
         return self.op("Reshape", wire, self.shape(*self.extents(wire), *new))
 
     def extents(self, sequence: Wire) -> tuple[Wire, Wire]:
-        """Its time and its batch."""
+        """The length and the batch size of a sequence, each as a vector of one entry."""
         shape = self.op("Shape", sequence, dtype="i64", lead=0)
         return self.op("Gather", shape, [0]), self.op("Gather", shape, [1])
 
     def ordered(self, wire: Wire, axes: Shape, wanted: Shape) -> Wire:
+        """A tensor that ends in `axes`, with those in the order that they have in `wanted`."""
         order = [wire.lead + axes.index(axis) for axis in wanted if axis in axes]
         if order == sorted(order):
             return wire
@@ -93,12 +95,13 @@ class Speller(GraphWriter, Namespace):
         return self.op("Unsqueeze", wire, missing) if missing else wire
 
     def grouped(self, wire: Wire, axes: Shape, *groups: Shape) -> Wire:
-        """With a dimension for each group of axes, of size 1 if it has none of them."""
+        """Merges each group of axes into one dimension, of size 1 if `axes` has none of them."""
         own = [tuple(axis for axis in group if axis in axes) for group in groups]
         order = sum(own, ())
         return self.reshaped(self.ordered(wire, axes, order), sizes_of(order), [*map(count, own)])
 
     def ungrouped(self, wire: Wire, axes: Shape, *groups: Shape) -> Wire:
+        """Undoes `grouped`."""
         order = sum(groups, ())
         wire = self.reshaped(wire, [*map(count, groups)], sizes_of(order))
         return self.ordered(wire, order, axes)
@@ -110,7 +113,7 @@ class Speller(GraphWriter, Namespace):
         return self.op("Expand", wire, self.shape(*extents, *sizes), lead=len(extents))
 
     def joined(self, wires: Sequence[Wire], axis: int, rank: int, extents: Sequence[Wire]) -> Wire:
-        """End to end on one of their last `rank` dimensions. Some may lack time or batch."""
+        """Concatenates along `axis` of the last `rank` dimensions. Some may lack time or batch."""
         needed = extents[len(extents) - max(wire.lead for wire in wires) :]
         parts = [self.widened(wire, [1] * rank, needed) for wire in wires]
         return self.op("Concat", *parts, axis=len(needed) + axis)

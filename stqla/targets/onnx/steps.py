@@ -1,5 +1,7 @@
-"""Takes a step program through time: its learnware for all steps at once, and a `Loop` for each
-feedback loop."""
+"""Takes a step program through time.
+
+Its learnware is computed for all steps at once, and each feedback loop becomes a `Loop`.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,10 +14,11 @@ from stqla.targets.onnx.graph import Wire
 from stqla.targets.onnx.operations import ProgramSpeller
 from stqla.targets.onnx.speller import sizes_of
 
-# A value is too wide to be kept for every step if it has this many times the entries of the widest
-# input, output or product. A matrix state is.
+# A value is too wide to be kept for every step if it has more than this many times the entries of
+# the widest input, output or product, as a matrix state does.
 WIDE = 2
-# A loop's delay lines share a block size if the longest is within this factor of the shortest.
+# A loop's delay lines share one size of block if they are within this factor of the longest. Any
+# shorter ones get a loop of smaller blocks inside that one.
 LINE_RATIO = 16
 
 
@@ -45,7 +48,7 @@ def stages(program: Program, values: Sequence[Value]) -> list[tuple[list[Value],
 
 
 class Wires(dict[Value, Wire]):
-    """Those of a loop's body. It takes its own steps of any other sequence as it needs them."""
+    """The wires of a loop's body. For a sequence from outside, `take` picks the body's steps."""
 
     def __init__(self, outer: dict[Value, Wire], take: Callable[[Wire], Wire]) -> None:
         self.outer, self.take = outer, take
@@ -72,17 +75,22 @@ class StepRange:
 
     def run(self, values: Sequence[Value]) -> None:
         for group, looped in stages(self.m.program, [v for v in values if v not in self.known]):
-            if looped:
-                (self._blocks if any(value.is_line for value in group) else self._steps)(group)
-                continue
-            for value in group:
-                if value.op == "past":
-                    self.known[value] = self.shift(value)
-                else:
-                    self.known[value] = self.m.compute(value, self.known, (self.time, self.batch))
+            if not looped:
+                self._all_at_once(group)
+            elif any(value.is_line for value in group):
+                self._loop_over_blocks(group)
+            else:
+                self._loop_over_steps(group)
+
+    def _all_at_once(self, group: list[Value]) -> None:
+        for value in group:
+            if value.op == "past":
+                self.known[value] = self.shift(value)
+            else:
+                self.known[value] = self.m.compute(value, self.known, (self.time, self.batch))
 
     def run_one_step(self) -> None:
-        """For a call that never has more, and so needs no loop."""
+        """Computes all the values for a call that always has one step, and so needs no loop."""
         m = self.m
         values = [value for value in m.program.values if value not in self.known]
         now = Wires(self.known, lambda wire: m.op("Gather", wire, 0, lead=1))
@@ -116,10 +124,10 @@ class StepRange:
             if value not in pasts:
                 now[value] = self.m.compute(value, now, [self.batch])
 
-    def _steps(self, group: list[Value]) -> None:
+    def _loop_over_steps(self, group: list[Value]) -> None:
         m, pasts = self.m, [value for value in group if value.op == "past"]
 
-        def trip(t: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
+        def iteration(t: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
             now, nexts = Wires(self.known, lambda wire: m.op("Gather", wire, t, lead=1)), []
             self._step(group, now, dict(zip(pasts, carried, strict=True)))
             for past in pasts:
@@ -131,13 +139,13 @@ class StepRange:
             return nexts, [now[value] for value in group]
 
         starts = [m.op("Gather", self.held[past], 0, lead=1) for past in pasts]
-        finals, stacked = m.loop(self.time, starts, trip)
+        finals, stacked = m.loop(self.time, starts, iteration)
         for past, wire in zip(pasts, finals, strict=True):
             self.held[past] = m.op("Unsqueeze", wire, [0], lead=2)
         for value, wire in zip(group, stacked, strict=True):
-            self.known[value] = self._shaped(wire, self.time, value)
+            self.known[value] = self._with_known_shape(wire, self.time, value)
 
-    def _blocks(self, group: list[Value]) -> None:
+    def _loop_over_blocks(self, group: list[Value]) -> None:
         """Shifting a delay line at each step would cost as much as its length. So this takes blocks
         of steps, each so short that what comes out of the longest lines is known at its start."""
         m, pasts = self.m, [value for value in group if value.op == "past"]
@@ -147,7 +155,7 @@ class StepRange:
         ]
         size = min(line.label.length for line in lines)
 
-        def trip(block: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
+        def iteration(block: Wire, carried: list[Wire]) -> tuple[list[Wire], list[Wire]]:
             start = block * m.constant([size])
             time = m.min(self.time - start, size)
             lengths = m.clamp(self.lengths - start, 0, time) if self.lengths else None
@@ -158,18 +166,20 @@ class StepRange:
             steps.run(group)
             for line in lines:
                 steps.shift(line)
-            padded = m.min(m.op("Range", 0, size, 1), time - 1)  # Trips must collect equal shapes.
+            # Every iteration must collect the same shape, so the last one repeats its last step.
+            padded = m.min(m.op("Range", 0, size, 1), time - 1)
             return [*held.values()], [m.op("Gather", steps.sequence(v), padded) for v in group]
 
         blocks = (self.time + (size - 1)) / size
-        finals, stacked = m.loop(blocks, [self.held[past] for past in pasts], trip)
+        finals, stacked = m.loop(blocks, [self.held[past] for past in pasts], iteration)
         self.held.update(zip(pasts, finals, strict=True))
         for value, wire in zip(group, stacked, strict=True):
-            whole = self._shaped(wire, blocks * size, value)
+            whole = self._with_known_shape(wire, blocks * size, value)
             self.known[value] = m.op("Slice", whole, [0], self.time, [0])
 
-    def _shaped(self, collected: Wire, time: Wire, value: Value) -> Wire:
-        """A loop that makes no trip cannot know the shape of what it collects."""
+    def _with_known_shape(self, collected: Wire, time: Wire, value: Value) -> Wire:
+        """States the shape of what a loop collects, which is lost if it runs no iteration."""
         shape = self.m.shape(time, self.batch, *sizes_of(value.axes))
-        literal = {"allowzero": 1} if self.m.opset >= 14 else {}  # or a 0 means another size
+        # Without this attribute, a 0 in the shape means "as in the input".
+        literal = {"allowzero": 1} if self.m.opset >= 14 else {}
         return self.m.op("Reshape", collected, shape, **literal)

@@ -11,7 +11,7 @@ from stqla.targets.onnx.graph import Body, Wire
 
 
 def traced_outputs(g: Any, body: Body, inputs: Sequence[Any]) -> list[Any]:
-    """Adds the graph's nodes on these inputs to the exporter's context `g`."""
+    """Adds the graph's nodes to the exporter's context `g`, and returns the graph's outputs."""
     values = dict(zip(body.inputs, inputs, strict=True))
 
     def declare(wires: Sequence[Wire], made: Sequence[Any]) -> None:

@@ -16,6 +16,8 @@ from stqla.ir.nodes import ATOM, FACTOR, SUM, Axes, bracketed
 from stqla.primitives import Arithmetic
 
 LONGEST = 160  # characters in an operand; a longer one gets its own line, which bounds the nesting
+LARGEST_WHOLE = 2**24  # Any larger number is printed as a float, since PyTorch limits integers.
+LEAST_POSITIVE = 1e-30  # Products of smaller numbers could underflow to 0.
 
 # The generated file's own names, which no name from the cell may hide.
 GLOBALS = {*"torch nn math partial linear dropout SimpleNamespace".split(), *dir(builtins)}  # noqa: SIM905
@@ -35,7 +37,7 @@ HELPERS = {
 
 
 class Varies(IntEnum):
-    """What a value differs with. One that varies at all starts with the batch."""
+    """What a value varies with. If it varies at all, its tensor's first dimension is the batch."""
 
     NEVER = 0
     BY_ROW = 1  # It reads static inputs, and holds every row of the batch.
@@ -46,9 +48,9 @@ class Varies(IntEnum):
 class Code(Arithmetic):
     """An expression, whose tensor ends in `axes`."""
 
-    m: "Writer"
+    m: "LineWriter"
     text: str
-    level: int = ATOM
+    level: int = ATOM  # the precedence of its outermost operator
     axes: Axes = ()
     varies: Varies = Varies.NEVER
     plain: bool = False  # a Python number, not a tensor
@@ -57,12 +59,14 @@ class Code(Arithmetic):
     complex: bool = False
 
     def at(self, level: int) -> str:
+        """The text, in brackets if an operator of that precedence needs them."""
         return bracketed(level, (self.text, self.level))
 
     def becomes(self, text: str, level: int = ATOM, **changes: Any) -> "Code":
         return replace(self, text=text, level=level, test="", **changes)
 
     def then(self, suffix: str, **changes: Any) -> "Code":
+        """The code followed by a method call or a subscript."""
         return self.becomes(self.at(ATOM) + suffix, **changes)
 
 
@@ -82,7 +86,7 @@ class Identifiers:
         return name
 
 
-class Writer:
+class LineWriter:
     """Collects the lines of one layer. What does not vary by step is computed once a call."""
 
     def __init__(self) -> None:
@@ -117,11 +121,12 @@ class Writer:
         return code.becomes(name)
 
     def take(self) -> list[str]:
-        """The lines so far that run once."""
+        """Removes and returns the lines so far that run once."""
         lines, self.once = self.once, []
         return lines
 
     def short(self, code: Code) -> Code:
+        """The code, or a name for it if it is long."""
         return code if len(code.text) <= LONGEST else self.assign(self.fresh("part"), code)
 
     def in_step(self, code: Code) -> Code:
@@ -133,12 +138,14 @@ class Writer:
         return code.then("[rows]", varies=Varies.BY_STEP)
 
     def literal(self, value: Fraction | float) -> Code:
-        whole = -(2**24) < value < 2**24 and value == int(value)
+        whole = abs(value) < LARGEST_WHOLE and value == int(value)
         text = repr(int(value) if whole else float(value)).replace("inf", "math.inf")
-        return Code(self, text, ATOM if value >= 0 else FACTOR, plain=True, positive=value > 1e-30)
+        return Code(
+            self, text, ATOM if value >= 0 else FACTOR, plain=True, positive=value > LEAST_POSITIVE
+        )
 
     def tensor(self, code: Code, complex: bool = False) -> Code:
-        """Not a Python number, and complex if that is asked for."""
+        """The code as a tensor, not a Python number. It is made complex if that is asked for."""
         code = Code(self, f"number({code.text})", axes=code.axes) if code.plain else code
         if complex and not code.complex:
             return code.becomes(f"{code.at(SUM)} + 0j", SUM, complex=True)
@@ -149,6 +156,7 @@ class Writer:
         return code.text if code.plain else f"float({code.text})"
 
     def whole(self, code: Code) -> str:
+        """The same, as a Python integer."""
         return code.text if code.text.isdecimal() else f"round({self.scalar(code)})"
 
     def align(self, code: Code, wanted: Axes) -> Code:

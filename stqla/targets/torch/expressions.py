@@ -9,12 +9,12 @@ from stqla.ir.cell import Cell, Param
 from stqla.ir.nodes import ATOM, PRODUCT, Axes
 from stqla.primitives import PRIMITIVES
 from stqla.targets.torch.code import Code, Identifiers, Varies, others
-from stqla.targets.torch.functions import Functions
+from stqla.targets.torch.functions import FunctionPrinter
 
 _RANDOM = ("noise", "dropout", "locked_dropout")
 
 
-class Printer(Functions):
+class ExpressionPrinter(FunctionPrinter):
     """Prints the expressions of one layer's cell, in which each `grad` is written out."""
 
     def __init__(self, cell: Cell) -> None:
@@ -29,7 +29,7 @@ class Printer(Functions):
             varies = Varies.BY_ROW if name in cell.statics else Varies.BY_STEP
             self.values[name] = Code(self, self.name("value", name), ATOM, axes, varies)
         # Noise is drawn in the order written, as the compiled module draws it.
-        self._units: dict[nodes.Typed, str] = {}
+        self._units: dict[nodes.Typed, str] = {}  # the name of each node's standard noise
         written = (node for each in cell.equations.values() for node in nodes.postorder(each.expr))
         for node in dict.fromkeys(node for node in written if isinstance(node, nodes.Noise)):
             generate = "torch.randn" if node.name == "normal" else "torch.rand"
@@ -37,7 +37,7 @@ class Printer(Functions):
             self._units[node] = self.assign(self.fresh("noise"), Code(self, text)).text
 
     def expression(self, expr: nodes.Typed, filling: Param | None = None) -> Code:
-        """`filling` is the parameter whose initial value this is."""
+        """If the expression is a parameter's initial value, `filling` is that parameter."""
 
         def visit(node: nodes.Typed, args: Sequence[Code]) -> Code:
             args = [self.short(arg) for arg in args]
@@ -61,7 +61,8 @@ class Printer(Functions):
         return f"_from_pairs({text})" if self.cell.params[name].complex else text
 
     def _initial(self, param: Param, node: Any, args: Sequence[Code]) -> Code | None:
-        """The nodes that differ in an initial value, which has `shape`: every axis of `param`."""
+        """Prints a node that means something else in an initial value, and gives None for any
+        other. There, the variable `shape` holds the sizes of all the axes of `param`."""
         name, axes = node.name, param.grid
         match node:
             case nodes.Parameter():
@@ -200,10 +201,7 @@ class Printer(Functions):
 
     def _window(self, node: Any, newest: Code) -> Code:
         axes, lag = self.cell.values[node.name].axes, node.operands[1].steps.steps
-        arguments = [
-            self.align(newest, axes).text,
-            f'past["{node.name}"]',
-            self.count((node.axis,)),
-        ]
+        history, size = f'past["{node.name}"]', self.name("size", node.axis)
+        arguments = [self.align(newest, axes).text, history, size]
         text = self.helper("window", *arguments, *[self.steps(lag)] * bool(lag))
         return Code(self, text, ATOM, (*axes, node.axis), Varies.BY_STEP)

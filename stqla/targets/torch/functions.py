@@ -9,13 +9,13 @@ from dataclasses import replace
 from stqla.ir import nodes
 from stqla.ir.nodes import COMPARISON, SUM, Axes
 from stqla.primitives import PRIMITIVES, Namespace
-from stqla.targets.torch.code import HELPERS, Code, Writer, others
+from stqla.targets.torch.code import HELPERS, Code, LineWriter, others
 
-_LONE = ""  # the axis of size 1 along which a scalar mixes with itself
+_LONE = ""  # the name of an axis of size 1, which a scalar gains so that it can be summed over
 
 
-class Functions(Writer, Namespace):
-    """Also serves as the namespace `m` for the primitives that are defined from others."""
+class FunctionPrinter(LineWriter, Namespace):
+    """It also serves as the namespace `m` of the primitives that are defined from others."""
 
     def apply(self, op: str, *operands: Code | float) -> Code:
         """A coordinatewise primitive, on operands that broadcast as they are."""
@@ -43,7 +43,7 @@ class Functions(Writer, Namespace):
 
     def _operator(self, op: str, args: list[Code]) -> Code:
         a, b = args[0], args[-1]
-        if op == "pow" and a.complex:  # PyTorch multiplies only if the exponent is Python's.
+        if op == "pow" and a.complex:  # PyTorch takes a logarithm unless the exponent is an int.
             b = Code(self, self.whole(b), plain=True)
         # Python raises where PyTorch gives an infinity or NaN, and its comparisons give no tensor.
         safe = op in ("add", "sub", "mul", "neg") or (op in ("div", "remainder") and b.positive)

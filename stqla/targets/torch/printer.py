@@ -13,8 +13,8 @@ from stqla.ir.numbers import Real
 from stqla.ir.sizes import Key
 from stqla.ir.stack import bind_stack
 from stqla.targets.torch.code import GLOBALS, HELPERS, Identifiers, template
-from stqla.targets.torch.expressions import Printer
-from stqla.targets.torch.numbers import Given, define_numbers
+from stqla.targets.torch.expressions import ExpressionPrinter
+from stqla.targets.torch.numbers import LayerNumbers, define_numbers
 
 
 def print_module(
@@ -32,13 +32,19 @@ def print_module(
 ) -> str:
     """One Python file. The arguments are `stqla.compile`'s, and become its class's defaults."""
     bindings = bind_stack(cell, input_size, hidden_size, sizes, consts, num_layers, bidirectional)
-    layers: dict[tuple[tuple[Key, Real], ...], Given] = {}  # one for each unrolling
+    # Layers share a class unless their `iterate`s have different counts.
+    layers: dict[tuple[tuple[Key, Real], ...], LayerNumbers] = {}
     for binding in bindings:
-        given = Given(input_size, hidden_size, {*(sizes or ())}, binding, cell.counted(binding))
+        given = LayerNumbers(
+            input_size, hidden_size, {*(sizes or ())}, binding, cell.counted(binding)
+        )
         layers.setdefault(tuple((key, given.value(key)) for key in given.counted), given)
     classes, helpers = {}, dict[str, str]()
     for number, given in enumerate(layers.values(), 1):
-        m, name = Printer(cell.unrolled(given.binding).core), f"_Cell{number if number > 1 else ''}"
+        m, name = (
+            ExpressionPrinter(cell.unrolled(given.binding).core),
+            f"_Cell{number if number > 1 else ''}",
+        )
         classes[name] = _layer(m, name, given)
         helpers |= m.helpers
     build = "_Cell"
@@ -80,7 +86,7 @@ def _block(lines: Iterable[str], depth: int = 2) -> str:
     return ("\n" + "    " * depth).join(lines)
 
 
-def _layer(m: Printer, name: str, given: Given) -> str:
+def _layer(m: ExpressionPrinter, name: str, given: LayerNumbers) -> str:
     """The class that holds the parameters and equations."""
     cell = m.cell
     inputs = {name: m.values[name].text for name in cell.inputs}
@@ -90,6 +96,7 @@ def _layer(m: Printer, name: str, given: Given) -> str:
     initialise, declarations = _initialise(m), _declarations(m)
     numbers = define_numbers(m, given)
     names = _tuple([m.name(*key) for key in m.numbers])
+    # The module's dtype is read from a matrix if there is one, since vectors may stay in float32.
     params = sorted(cell.params.values(), key=lambda p: (p.source is None, not p.learned))
     return Template(template("layer")).substitute(
         name=name,
@@ -105,7 +112,8 @@ def _layer(m: Printer, name: str, given: Given) -> str:
     )
 
 
-def _weights(m: Printer) -> list[str]:
+def _weights(m: ExpressionPrinter) -> list[str]:
+    """Defines `w`, which holds the parameters as the equations read them."""
     lines = []
     for name, param in m.cell.params.items():
         text = m.stored(name, ".to(dtype)")
@@ -114,7 +122,7 @@ def _weights(m: Printer) -> list[str]:
     return ["w = SimpleNamespace(", *lines, ")"]
 
 
-def _equations(m: Printer) -> list[str]:
+def _equations(m: ExpressionPrinter) -> list[str]:
     """The body of the step. Equations that do not vary by step stay behind in `m.once`."""
     cell = m.cell
     for name in cell.order:
@@ -125,7 +133,8 @@ def _equations(m: Printer) -> list[str]:
     return [*m.each_step, f"return {_dict({n: m.in_step(m.values[n]).text for n in kept})}"]
 
 
-def _starts(m: Printer) -> str:
+def _starts(m: ExpressionPrinter) -> str:
+    """A dict of the value that each state has before the first step."""
     cell, starts = m.cell, dict.fromkeys(m.cell.locked.values(), "number(0)")
     for name in cell.delays:
         init, value = cell.inits.get(name), cell.values[name]
@@ -134,7 +143,8 @@ def _starts(m: Printer) -> str:
     return _dict(starts)
 
 
-def _initialise(m: Printer) -> list[str]:
+def _initialise(m: ExpressionPrinter) -> list[str]:
+    """The lines that give each parameter its initial value."""
     for name, param in m.cell.params.items():
         if param.initial is not None:
             m.once.append(f"shape = {_tuple(m.sizes(param.spaces))}")
@@ -150,7 +160,8 @@ def _initialise(m: Printer) -> list[str]:
     return m.take()
 
 
-def _declarations(m: Printer) -> list[str]:
+def _declarations(m: ExpressionPrinter) -> list[str]:
+    """The lines that record the shapes of ports and states, and register the parameters."""
     cell, states = m.cell, {}
     for name, delays in cell.delays.items():
         steps = [m.steps(each) for each in delays]
@@ -166,7 +177,7 @@ def _declarations(m: Printer) -> list[str]:
     ]
     for name, param in cell.params.items():
         arguments = [f'"{name}"', *map(m.count, param.dimensions), *["2"] * param.complex]
-        lines.append(
-            f"self._declare({', '.join(arguments + ['learned=False'] * (not param.learned))})"
-        )
+        if not param.learned:
+            arguments.append("learned=False")
+        lines.append(f"self._declare({', '.join(arguments)})")
     return lines
