@@ -26,6 +26,7 @@ from .suites import (
     layers,
     machines,
     memory,
+    paths,
     shipping,
     spellings,
     training,
@@ -316,6 +317,14 @@ ON_REQUEST = {
         [*reference_cases()],
         calls.reference,
         [speed_up(each=1, by="mode"), speed_up(each=1, by="option")],
+    ),
+    "paths": Suite(
+        "Speed-ups over the reference back end, for cells, sizes and options drawn at random. "
+        "Streams and C are against its plain call on one thread. Under `torch.compile` it stays "
+        "eager, as its unrolled loop takes minutes to compile.",
+        grid(seed=0),
+        paths.paths,
+        [at_least("worst", 1)],
     ),
     "scaling": Suite(
         "How time and peak memory grow with ten times the length or the batch, whichever is worse.",
