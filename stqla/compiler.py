@@ -4,6 +4,7 @@ text ─ catalog.parse → Cell ─ step_program → Program ─ plan → Plan �
 """
 
 import pickle
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from stqla.cache import cached
@@ -17,6 +18,7 @@ from stqla.step.passes import mask_padding, restart
 from stqla.step.ports import choose, enclose
 from stqla.step.program import Program
 from stqla.step.static import add_up_held, cut
+from stqla.step.value import m
 from stqla.step.verify import verify
 
 
@@ -48,6 +50,7 @@ class Task(NamedTuple):
     save: bool = False  # whether a forward run keeps what a backward one needs
     wanted: tuple[str, ...] = ()  # the inputs and parameters that need a gradient
     wanted_states: tuple[str, ...] = ()
+    one_step: bool = False  # whether a backward run is sure to have only one step
 
 
 class Executable(NamedTuple):
@@ -59,7 +62,7 @@ class LoopSchedule(NamedTuple):
     """How a state's loop runs."""
 
     chunk: int | None  # the steps in a chunk, or None if it takes one step at a time
-    reason: str = ""  # for that, which goes on from "The state"
+    reason: str = ""  # why it takes single steps, as the end of a sentence that starts "The state"
 
 
 def step_program(lowering: Lowering) -> Program:
@@ -91,12 +94,24 @@ def plan(program: Program, target: CodeGenerator, task: Task) -> Plan:
     if not (task.wanted or task.wanted_states):
         return plan_forward(program, loops, hardware, task.save)
     adjoint = differentiate(program, task.wanted, task.wanted_states)
-    adjoint = adjoint._replace(program=verify(add_up_held(adjoint.program)))
+    backward = adjoint.program
+    if task.one_step and not loops:
+        backward = _without_unwanted_states(backward, task.wanted_states)
+    adjoint = adjoint._replace(program=verify(add_up_held(backward)))
     return plan_backward(program, loops, adjoint, hardware)
 
 
+def _without_unwanted_states(adjoint: Program, wanted: tuple[str, ...]) -> Program:
+    """A state's gradient is needed only by an earlier step or by the caller. It may cost as much
+    as all the weights' gradients do."""
+    zero = m.number(0, adjoint.real)
+    carried = (past for past in adjoint.states if past not in adjoint.replayed)
+    zeros = {past: m.conform(zero, past) for past in carried if past.label.name not in wanted}
+    return replace(adjoint, states=adjoint.states | zeros)
+
+
 def schedules(program: Program, target: Target) -> dict[str, LoopSchedule]:
-    """That of each name on a loop. Chunks still leave short calls and last steps to single ones."""
+    """How the loop of each state runs. Even one with chunks takes single steps in short calls."""
     program = target.prepare(program)
     program, choices = choose(program, target.hardware(program).chunker)
     found: dict[str, LoopSchedule] = {}

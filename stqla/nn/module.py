@@ -113,19 +113,17 @@ class Recurrent(Stored):
             xs = listed(xs, cell)
         if state is not None and type(state) is not dict and not isinstance(state, Mapping):
             raise TypeError(f"expected the state to be a dict, but got {type(state).__name__}")
-        # The layers check the tensors, but take None for a missing one and cannot take nested ones.
         for key, entry in state.items() if state else ():
             if key not in self._keys:
                 raise ValueError(f"unknown state {key!r}: expected {sorted(self._keys)}")
-            if getattr(entry, "is_nested", True):
+            if entry is None:  # A layer would take it for a missing one.
                 expect_dense(entry, f"state {key!r}")
 
         packing = None
         axes = _FEATURES if flatten else next(iter(cell.inputs.values()))
         if isinstance(xs[0], Tensor):
-            for each in xs:
-                if getattr(each, "is_nested", False):
-                    expect_dense(each, "the input")
+            if xs[0].is_nested:  # It has no shape. The layers check all else about the tensors.
+                expect_dense(xs[0], "the input")
             layout = layout_of(xs[0], _mode == "step", self.batch_first, axes)
             if lengths is not None:
                 lengths = checked_lengths(lengths, xs[0], layout)

@@ -1,6 +1,7 @@
 """Rows of unequal length: `lengths` and `PackedSequence`."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ def checked_lengths(lengths: Lengths, x: Tensor, layout: Layout) -> Tensor:
         lengths = torch.tensor(lengths, dtype=None if batch else torch.int64, device="cpu")
     expect(lengths, "lengths", () if layout.batch is None else (batch,), _INTEGERS, lengths.device)
     if is_readable(lengths):
-        for length in lengths.reshape(-1).tolist():
+        listed: Any = [lengths.item()] if layout.batch is None else lengths.tolist()
+        for length in min(listed, default=0), max(listed, default=0):
             if not 0 <= length <= time:
                 raise ValueError(f"expected lengths from 0 to {time}, but got {length}")
     return _send(lengths.long(), x.device)
@@ -37,23 +39,27 @@ def reversed_resets(reset: Tensor, lengths: Tensor | None, layout: Layout) -> Te
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from memory that is not pinned would wait for the GPU."""
+    if tensor.device == device:
+        return tensor
     if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 class Packing:
-    """Where the steps of a `PackedSequence` lie in a padded tensor whose rows are unsorted."""
+    """Turns a `PackedSequence` into a padded tensor whose rows are not sorted, and back."""
 
     def __init__(self, packed: PackedSequence) -> None:
         self.like, device = packed, packed.data.device
         self.shape = (len(packed.batch_sizes), int(packed.batch_sizes[0]))
-        present = torch.arange(self.shape[1], device="cpu") < packed.batch_sizes[:, None]
+        present = torch.arange(self.shape[1], device="cpu") < packed.batch_sizes.unsqueeze(1)
         steps, rows = _send(present.nonzero(), device).unbind(1)
         self.lengths = _send(present.sum(0), device)
-        if packed.sorted_indices is not None:
-            rows, self.lengths = packed.sorted_indices[rows], self.lengths[packed.unsorted_indices]
-        self.where = steps, rows
+        if packed.sorted_indices is not None and packed.unsorted_indices is not None:
+            rows = packed.sorted_indices.index_select(0, rows)
+            self.lengths = self.lengths.index_select(0, packed.unsorted_indices)
+        # With one index for the step and the row, copies are about three times as quick.
+        self.where = rows.add(steps, alpha=self.shape[1])
 
     def pad(self, packed: object) -> Tensor:
         if not isinstance(packed, PackedSequence):
@@ -61,11 +67,12 @@ class Packing:
         packing = self if packed is self.like else Packing(packed)
         if packing is not self and not torch.equal(packing.lengths, self.lengths):
             raise ValueError("expected every PackedSequence to have the first one's lengths")
-        data = packed.data
-        return data.new_zeros(*self.shape, *data.shape[1:]).index_put(packing.where, data)
+        data, features = packed.data, packed.data.shape[1:]
+        padded = data.new_zeros(prod(self.shape), *features).index_copy(0, packing.where, data)
+        return padded.view(*self.shape, *features)
 
     def pack(self, padded: Tensor) -> PackedSequence:
-        return PackedSequence(padded[self.where], *self.like[1:])
+        return PackedSequence(padded.flatten(0, 1).index_select(0, self.where), *self.like[1:])
 
 
 class TracedPacking(Packing):

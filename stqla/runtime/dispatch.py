@@ -28,12 +28,14 @@ def run_layer(
     """The outputs and the final state, from the inputs, any resets and lengths, the parameters,
     and the state's entries. An entry that is None starts from the cell's `init`.
 
-    `mode` has the fields of a `Mode`, which is made only if the call is not like a recent one.
+    `mode` has the fields of a `Mode`. It may be a plain tuple, which is quicker to make.
     """
     if is_dynamo_compiling():
         return _record_layer(routine, tensors, Mode(*mode))
     if routine.has_extras and not extras_added:
-        return _run_with_extras(routine, tensors, Mode._make(mode))
+        mode = Mode._make(mode)
+        if extras.are_needed(routine, tensors, mode):
+            return _run_with_extras(routine, tensors, mode)
     key = mode, torch.is_grad_enabled()
     plain = not (modes_may_be_active() or has_tangents(tensors))
     if not (plain and (bound := routine.recent(key, tensors))):
@@ -63,6 +65,7 @@ def _exports_onnx() -> bool:
 
 
 def _run_with_extras(routine: Routine, tensors: list[Any], mode: Mode) -> list[Tensor]:
+    """Adds the starts, masks, noise and ages that the program reads, and runs it."""
     x, layout, cell = tensors[0], mode.layout, routine.cell
     inputs, given = len(cell.inputs), len(tensors) - len(routine.entries)
     rows = () if layout.batch is None else (x.shape[layout.batch],)

@@ -21,10 +21,17 @@ class Walk(NamedTuple):
     layout: Layout
     reverse: bool
     lengths: Tensor | None
-    resets: Tensor | None  # but for those in the padding, in the order in which steps are taken
+    resets: Tensor | None  # in the order in which steps are taken, and cleared in the padding
 
     def in_order(self, sequence: Tensor) -> Tensor:
         return sequence.flip(0) if self.reverse else sequence
+
+
+def are_needed(routine: Routine, tensors: Arguments, mode: Mode) -> bool:
+    """Whether the program reads more than these tensors, which end with the state's entries."""
+    if routine.draws[mode.training] or routine.locked or (mode.reset and routine.lines):
+        return True
+    return any(tensors[slot] is None for slot in routine.started_slots)
 
 
 def walk_of(flags: Arguments, mode: Mode) -> Walk:
@@ -58,9 +65,8 @@ def starts(
             tensor = expect(given[name], f"input {name}", flat, FLOATS, like.device)
             known[leaf] = tensor.to(real).reshape((*rows, *shape))
         else:
-            known[leaf] = expect(given[name], f"{layer}.{name}", shape, FLOATS, like.device).to(
-                real
-            )
+            tensor = expect(given[name], f"{layer}.{name}", shape, FLOATS, like.device)
+            known[leaf] = tensor.to(real)
     found = dict(zip(stated, evaluate([*stated.values()], known, like.device), strict=True))
     for name, value in stated.items():
         if value.varies and len(value.axes) < len(routine.entries[name]):  # It has several steps.

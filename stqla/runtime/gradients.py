@@ -48,9 +48,10 @@ def by_kernels(
     x, (_, program, signature, staged) = held[0], variant
     if staged:
         return _by_stages(routine, staged, mode, held, grads, wanted)
-    key = program, x.device, *wanted
+    one_step = mode.layout.time is None
+    key = program, x.device, one_step, *wanted
     if key not in routine.adjoints:
-        routine.adjoints[key] = _wiring(routine, variant, x.device, wanted)
+        routine.adjoints[key] = _wiring(routine, variant, x.device, wanted, one_step)
     if not (wiring := routine.adjoints[key]):
         return [None] * len(wanted)
     inputs = len(program.inputs)
@@ -74,7 +75,7 @@ class AdjointWiring(NamedTuple):
 
 
 def _wiring(
-    routine: Routine, variant: Variant, device: torch.device, wanted: Sequence[bool]
+    routine: Routine, variant: Variant, device: torch.device, wanted: Sequence[bool], one_step: bool
 ) -> AdjointWiring | None:
     """None if nothing that is wanted has a gradient."""
     program, reads = variant.program, variant.signature.reads
@@ -86,6 +87,8 @@ def _wiring(
     )
     if task == Task():
         return None
+    # If all states are wanted, a step's adjoint is the same as a sequence's.
+    task = task._replace(one_step=one_step and len(task.wanted_states) < len(states))
     adjoint = routine.code(variant, task, device).signature
     finals = {name: n for n, name in enumerate(states, len(program.outputs))}
     results = {_identity(port): n for n, port in enumerate(adjoint.writes)}
@@ -109,7 +112,8 @@ def _by_stages(
     grads: Arguments,
     wanted: Sequence[bool],
 ) -> Gradients:
-    """The prelude is one step, so it runs again and forward keeps nothing of it."""
+    """The same for a layer with static inputs. Forward saves nothing of the prelude, which is only
+    one step, so that runs again here."""
     (stages, prelude, main, _), (*tensors, kept), once = staged, held, one_step_of(mode)
     early, early_wanted = stages.for_prelude(tensors), stages.for_prelude(wanted)
     rows: list[Tensor] = []

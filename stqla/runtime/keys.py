@@ -29,10 +29,10 @@ def key_for(routine: Routine, mode: Mode) -> str:
 
 def read_key(key: str, reverse: bool) -> tuple[Routine, Mode]:
     try:
-        layer, mode = _parse(key)
+        layer, mode = _parse(key, reverse)
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise ValueError(f"this string does not name a compiled cell: {key[:80]!r}") from error
-    return described(layer) if isinstance(layer, str) else layer, mode._replace(reverse=reverse)
+    return described(layer) if isinstance(layer, str) else layer, mode
 
 
 def run_key(run: Run, key: str, tensors: Arguments, reverse: bool) -> list[Tensor]:
@@ -46,11 +46,11 @@ def run_key(run: Run, key: str, tensors: Arguments, reverse: bool) -> list[Tenso
 
 
 @lru_cache(maxsize=1024)
-def _parse(key: str) -> tuple[str | FirstFormat, Mode]:
+def _parse(key: str, reverse: bool) -> tuple[str | FirstFormat, Mode]:
     fields = json.loads(key)
     if (version := fields.get("format", 1)) > FORMAT:
         raise ValueError(f"this program has format {version}, so it needs a later stqla")
-    mode = Mode(**{name: fields["options"][name] for name in _OPTIONS})
+    mode = Mode(reverse=reverse, **{name: fields["options"][name] for name in _OPTIONS})
     if version == FORMAT:
         return fields["layer"], mode._replace(autocast=DTYPES.get(fields["autocast"]))
     cell = read(fields["text"], fields["name"])

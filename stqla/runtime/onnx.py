@@ -9,6 +9,7 @@ import torch
 from stqla import compiler
 from stqla.runtime.first_format import FirstFormat
 from stqla.runtime.keys import read_key
+from stqla.runtime.precision import NAMES
 from stqla.step.lower import Precision
 from stqla.step.value import DType
 from stqla.targets.binder import DTYPES, STANDARD
@@ -41,8 +42,7 @@ def register_for_tracing() -> None:
 
 def _symbolic(g: Any, tensors: Any, key: Any, reverse: Any, save: Any) -> Any:
     inputs = [*tensors.node().inputs()]
-    names = {dtype: name for name, dtype in DTYPES.items()}
-    dtypes = [names[each.type().dtype()] for each in inputs]
+    dtypes = [NAMES[each.type().dtype()] for each in inputs]
     body = graph_for(key.node().s("value"), bool(reverse.node().t("value")), dtypes, g.opset)
     nothing = g.op("Constant", value_t=torch.empty(0, dtype=torch.uint8))
     return g.op("prim::ListConstruct", *traced_outputs(g, body, inputs), nothing)

@@ -66,7 +66,7 @@ def _entered(variant: Variant, tensors: Arguments, mode: Mode) -> list[Tensor]:
     entered = mode.layout.enter_all(ports, tensors)
     x = entered[0]
     return [
-        x.new_zeros((), dtype=DTYPES[p.dtype]).expand(x.shape[1], *p.shape) if t is None else t
+        x.new_zeros(p.shape, dtype=DTYPES[p.dtype]).expand(x.shape[1], *p.shape) if t is None else t
         for p, t in zip(ports, entered, strict=True)
     ]
 
@@ -85,6 +85,7 @@ def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[T
 
 
 def _shapes(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
+    """Empty tensors like those that `_run` gives."""
     x, (_, program, signature, _) = tensors[0], routine.check(tensors, mode)
     if save:
         signature = compiler.build(program, DEVICES[x.device.type][0], Task(save)).signature
@@ -95,17 +96,18 @@ def _shapes(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> lis
     ]
 
 
+def _results(run: Any, tensors: list[Tensor], key: str, reverse: bool, save: bool) -> list[Tensor]:
+    results = run_key(partial(run, save), key, tensors, reverse)
+    return results if save else [*results, tensors[0].new_empty(0, dtype=torch.uint8)]
+
+
 @torch.library.custom_op("stqla::forward", mutates_args=())
 def forward(tensors: list[Tensor], key: str, reverse: bool, save: bool) -> list[Tensor]:
     """The outputs, the final states, and last the bytes for `backward`: none unless `save`."""
-    results = run_key(partial(_run, save), key, tensors, reverse)
-    return results if save else [*results, tensors[0].new_empty(0, dtype=torch.uint8)]
+    return _results(_run, tensors, key, reverse, save)
 
 
-@forward.register_fake
-def _forward_shapes(tensors: list[Tensor], key: str, reverse: bool, save: bool) -> list[Tensor]:
-    results = run_key(partial(_shapes, save), key, tensors, reverse)
-    return results if save else [*results, tensors[0].new_empty(0, dtype=torch.uint8)]
+forward.register_fake(partial(_results, _shapes))
 
 
 @torch.library.custom_op("stqla::backward", mutates_args=())
@@ -119,7 +121,7 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of those `tensors` that are `wanted`, from `grads` of outputs and finals."""
     routine, mode = read_key(key, reverse)
-    x, variant = tensors[0], routine.check(tensors, mode)
+    x, variant = tensors[0], routine.check_again(tensors, mode)
     signature = variant.signature
     if (len(grads), len(wanted)) != (len(signature.writes), len(tensors)):
         raise ValueError(f"expected {len(signature.writes)} gradients and {len(tensors)} flags")

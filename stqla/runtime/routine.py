@@ -23,7 +23,7 @@ from stqla.schedule.signature import Port, Role, Signature, signature_of
 from stqla.step.lower import CHAIN, Lowering, Options, Precision
 from stqla.step.program import Program
 from stqla.step.value import Value, count
-from stqla.targets.binder import DTYPES, FLOATS, STANDARD, Arguments, Call, Layout, check
+from stqla.targets.binder import DTYPES, FLOATS, STANDARD, Arguments, Call, Guarded, Layout, check
 from stqla.targets.cpu import target as cpu
 from stqla.targets.cpu.launcher import CpuCode
 from stqla.targets.cuda import target as cuda
@@ -84,18 +84,19 @@ class Bound(NamedTuple):
 
 
 class Routine:
-    """Its tensors are those of `Variant.signature`: the inputs, any masks, noise, ages, resets and
-    lengths, the parameters as declared, and the state's entries."""
+    """Runs one layer. A call's tensors are those of `Variant.signature`: the inputs, any masks,
+    noise, ages, resets and lengths, the parameters as declared, and the state's entries."""
 
     def __init__(self, cell: Cell, binding: Binding, chain: int = CHAIN) -> None:
         self.cell, self.binding, self.chain = cell, binding, chain
         self.description = describe(cell, binding, chain)
-        # Graphs carry it, as the size of the saved bytes may change with the source, which
-        # PyTorch's caches cannot know.
+        # Graphs carry this, so that PyTorch's caches do not outlast an upgrade of stqla, which may
+        # change the size of the saved bytes.
         self.build = source_digest()
         self._variants: dict[tuple, Variant] = {}
         self._code: dict[tuple, Any] = {}
         self._calls: dict[tuple, list[Bound]] = {}
+        self._checked: dict[Mode, tuple[Guarded, Variant]] = {}
         self.adjoints: dict[tuple, Any] = {}  # what `gradients.py` has worked out
         self._starts: dict[tuple, tuple[dict[str, Value], list[Value]]] = {}
 
@@ -118,6 +119,8 @@ class Routine:
         # The names that do not start at 0, and whether their starts read static inputs.
         starts = lowering.starts.items()
         self.started = {name: v.varies for name, v in starts if v.op != "number" or v.number != 0}
+        slots = enumerate(self.entries, -len(self.entries))  # from the end of a call's tensors
+        self.started_slots = [slot for slot, name in slots if name in self.started]
         self.has_extras = bool(self.started or self.draws[True] or self.lines)
 
     def __deepcopy__(self, memo: dict) -> "Routine":
@@ -151,6 +154,14 @@ class Routine:
         signature = self.variant(mode, Precision()).signature
         rules = mode.layout, mode.autocast, mode.layer
         return self.variant(mode, checked_precision(self.cell, signature, tensors, *rules))
+
+    def check_again(self, tensors: Arguments, mode: Mode) -> Variant:
+        """As `check`, for real tensors. It is quick if they are like the last ones in this mode."""
+        last = self._checked.get(mode)
+        if not (last and last[0].fits(tensors)):
+            variant = self.check(tensors, mode)
+            last = self._checked[mode] = Guarded(tensors), variant
+        return last[1]
 
     def code(self, variant: Variant, task: Task, device: torch.device) -> Any:
         key = variant.program, task, device
@@ -187,7 +198,7 @@ class Routine:
     def bind(
         self, key: tuple, variant: Variant, task: Task, tensors: Arguments, mode: Mode
     ) -> Bound:
-        """A call for checked tensors, which is then a recent one."""
+        """Makes a call for checked tensors, and remembers it for `recent`."""
         bound = Bound(self._call(variant, task, tensors, mode), variant, mode)
         if len(self._calls) >= RECENT_SHAPES:
             self._calls.clear()
@@ -200,7 +211,8 @@ class Routine:
         if not variant.staged:
             return self.code(variant, task, x.device).bind(tensors, layout, mode.reverse)
         stages, prelude, main, whole = variant.staged
-        # One step has nothing to share with others. But backward reads what the main program saves.
+        # A single step gains nothing from a prelude. In training it has one all the same, because
+        # backward reads what the main program saves.
         if layout.time is None and not task.save:
             return self._call(whole, task, tensors, mode)
         first = None

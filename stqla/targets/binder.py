@@ -73,17 +73,18 @@ class Layout(NamedTuple):
 
     def outer(self, role: Role) -> int:
         """How many of a port's dimensions come before its own."""
-        dims = {Role.SEQUENCE: self, Role.STATE: self[1:], Role.LENGTHS: self[1:]}
-        return sum(dim is not None for dim in dims.get(role, ()))
+        has_time = role is Role.SEQUENCE and self.time is not None
+        has_batch = role not in (Role.WEIGHT, Role.KEPT) and self.batch is not None
+        return has_time + has_batch
 
     def row_stride(self, tensor: Tensor, role: Role) -> int:
-        """That of a state, or of the lengths."""
+        """The elements from one row to the next, in a state or in the lengths."""
         return 0 if self.batch is None else tensor.stride(self.outer(role) - 1)
 
 
 class StackedLayout(Layout):
-    """One in which each state has a first dimension of size 1, as that of an `nn.LSTM` with one
-    layer has. Taking that off and putting it back would cost a short call a third of its time."""
+    """A layout in which each state has a first dimension of size 1, as in an `nn.LSTM` with one
+    layer. Taking that off and putting it back would cost a short call a third of its time."""
 
     __hash__ = Layout.__hash__
 
@@ -99,7 +100,8 @@ class StackedLayout(Layout):
 
     def leave(self, tensor: Tensor, role: Role = Role.SEQUENCE) -> Tensor:
         tensor = super().leave(tensor, role)
-        return torch.stack([tensor]) if role is Role.STATE else tensor  # No view has a `detach_`.
+        # This copies, because users call `detach_` on states and a view refuses that.
+        return torch.stack([tensor]) if role is Role.STATE else tensor
 
     def outer(self, role: Role) -> int:
         return super().outer(role) + (role is Role.STATE)
@@ -122,10 +124,10 @@ def check(
     for port, tensor in zip(signature.reads, tensors, strict=True):
         if tensor is not None or port.role is not Role.STATE:
             shape = layout.shape(port, signature, *extents)
-            expect(tensor, _spoken(port, layer), shape, accepted(port), device)
+            expect(tensor, _name_in_errors(port, layer), shape, accepted(port), device)
 
 
-def _spoken(port: Port, layer: str) -> str:
+def _name_in_errors(port: Port, layer: str) -> str:
     if port.role is Role.WEIGHT:
         return f"{layer}.{port.name}, given the input," if layer else "a weight"
     if port.role is Role.STATE:
@@ -184,31 +186,40 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 class Guarded:
-    """What is bound to the shapes, strides and dtypes of tensors that passed `check`.
+    """Remembers the shapes, strides and dtypes of tensors that passed `check`, but keeps no tensor.
 
-    Checking a dozen tensors takes longer than a small step does. So it serves again for all
-    tensors that it `fits`. It keeps none of them.
+    Checking a dozen tensors takes longer than a small step does. Later tensors that it `fits` need
+    no check.
     """
 
     def __init__(self, tensors: Arguments) -> None:
         self._count = len(tensors)
-        self._absent = [slot for slot, tensor in enumerate(tensors) if tensor is None]
-        self._guard = guard_for([tensor for tensor in tensors if tensor is not None])
+        # The guard takes no None, and no tensor twice, such as a tied weight. So each of those
+        # slots is noted here, with None or with the slot of the tensor's first appearance.
+        self._unguarded: list[tuple[int, int | None]] = []
+        firsts: dict[int, int] = {}
+        for slot, tensor in enumerate(tensors):
+            first = None if tensor is None else firsts.setdefault(id(tensor), slot)
+            if first != slot:
+                self._unguarded.append((slot, first))
+        self._guarded = [*firsts.values()]
+        self._guard = guard_for([tensors[slot] for slot in self._guarded])
 
     def fits(self, tensors: Arguments) -> bool:
         if len(tensors) != self._count:
             return False
-        if self._absent:
-            if [slot for slot, tensor in enumerate(tensors) if tensor is None] != self._absent:
-                return False
-            tensors = [tensor for tensor in tensors if tensor is not None]
+        if self._unguarded:
+            for slot, first in self._unguarded:
+                if tensors[slot] is not (None if first is None else tensors[first]):
+                    return False
+            tensors = [tensors[slot] for slot in self._guarded]
         try:
             for tensor in tensors:
                 if tensor.is_nested:
                     return False
         except AttributeError:  # It is no tensor.
             return False
-        return self._guard is not None and self._guard(*tensors)
+        return self._guard(*tensors)
 
 
 class Call(Guarded, ABC):
@@ -224,10 +235,10 @@ class Call(Guarded, ABC):
         self.saves = ports[-1].role is Role.KEPT
         self.results = [self.fresh(port) for port in self.signature.writes]
         given = [slot for slot, tensor in enumerate(tensors) if tensor is not None]
-        self._reversed = [i for i, p in enumerate(ports) if reverse and p.role is Role.SEQUENCE]
         self._unreadable = [slot for slot in given if not self.can_read(slot, tensors[slot])]
         # A missing state is never read, but needs an address: it takes that of its final state.
-        self.missing = {slot: self.signature.final_slot(ports[slot]) for slot in self._absent}
+        absent = (slot for slot, tensor in enumerate(tensors) if tensor is None)
+        self.missing = {slot: self.signature.final_slot(ports[slot]) for slot in absent}
 
     def __call__(self, tensors: Arguments) -> list[Tensor]:
         """A fresh tensor for each port that the program writes."""
@@ -266,8 +277,8 @@ class Call(Guarded, ABC):
     def starts(self, tensors: list[Tensor]) -> list[int]:
         """The address of each tensor's first element.
 
-        Without a storage that is only its offset, far below any memory. So the tensors need another
-        look only when one lies lower than all did before.
+        If a tensor's storage was freed, its address is only its offset, which is far below any real
+        memory. So storages are checked only when an address is lower than all earlier ones.
         """
         starts = [*map(Tensor.data_ptr, tensors)]
         if min(starts) < self._lowest:
@@ -277,16 +288,9 @@ class Call(Guarded, ABC):
             self._lowest = max(min(starts), furthest + 1)
         return starts
 
-    def addresses(self, tensors: list[Tensor]) -> list[int]:
-        """Where a kernel starts on each tensor."""
-        addresses = self.starts(tensors)
-        for slot in self._reversed:
-            addresses[slot] += self.first_byte(slot, tensors[slot])
-        return addresses
-
     def first_byte(self, slot: int, tensor: Tensor) -> int:
         """Kernels run in reverse by starting at the last step, with a negative stride."""
-        if slot not in self._reversed:
+        if not (self.reverse and self.signature.ports[slot].role is Role.SEQUENCE):
             return 0
         return (self.steps - 1) * self.strides(tensor)[0] * tensor.itemsize
 

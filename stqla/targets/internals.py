@@ -1,6 +1,6 @@
 """Private names of PyTorch's. Each has a stand-in, so that losing it costs only speed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -39,18 +39,21 @@ _is_included = _find("_dispatch_tls_is_dispatch_key_included", lambda key: True)
 
 
 def early_modes_may_be_active() -> bool:
-    """Modes that act before autograd are on no stack. A guard does see these."""
+    """Whether there is a mode that acts before autograd. `modes_may_be_active` misses those, but a
+    guard sees them."""
     return _is_included("PreDispatch")
 
 
-def guard_for(tensors: Sequence[Tensor]) -> Any:
-    """A quick test, or None, that as many other tensors have these types, shapes, strides, dtypes
-    and devices. It also fails under other transforms or tracers than there are now, but does not
-    see dispatch modes. A nested tensor must never reach it: that aborts the process."""
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have these types, shapes, strides, dtypes and devices.
+
+    It also fails if it gets a tensor twice, and under other transforms or tracers than there are
+    now. It does not see dispatch modes. It must never get a nested tensor, or the process aborts.
+    """
     try:
         return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except TypeError:
-        return None
+        return lambda *tensors: False
 
 
 def may_have_hooks(module: torch.nn.Module) -> bool:

@@ -185,8 +185,35 @@ def test_a_repeated_call_refuses_nested_tensors():
     key = next(iter(state))
     with pytest.raises(ValueError, match=f"state '{key}' to be a dense tensor"):
         rnn.step(xs, state | {key: torch.nested.nested_tensor([*state[key]])})
-    with pytest.raises(ValueError, match="input to be a dense tensor"):
-        rnn.step((*xs[:-1], torch.nested.nested_tensor([*xs[-1]])), state)
+    with pytest.raises(ValueError, match="the input to be a dense tensor"):
+        rnn.step((torch.nested.nested_tensor([*xs[0]]), xs[1]), state)
+    with pytest.raises(ValueError, match="input dt to be a dense tensor"):
+        rnn.step((xs[0], torch.nested.nested_tensor([*xs[1]])), state)
+
+
+def test_a_tensor_that_is_passed_twice_skips_the_checks_too(monkeypatch):
+    rnn, x, state = warmed()
+    rnn.l0.Wf = rnn.l0.Wz
+    rnn.step(x, state)
+    expected = as_sequence(rnn, x, state)
+    with monkeypatch.context() as patch:
+        patch.setattr(Routine, "check", None)
+        close(rnn.step(x, state), expected)
+    rnn.l0.Wf = nn.Parameter(rnn.l0.Wz[:-1].detach())
+    with pytest.raises(ValueError, match=r"l0\.Wf.* to have shape"):
+        rnn.step(x, state)
+
+
+@pytest.mark.parametrize("name", ["dense", "delays"])
+def test_a_step_whose_state_needs_only_some_gradients(name):
+    """Its backward pass leaves the others out, which that of a sequence cannot."""
+    rnn, x, state = warmed(name)
+    sources = [x.requires_grad_(), *[entry.requires_grad_() for entry in [*state.values()][1:]]]
+    found, expected = (
+        torch.autograd.grad(loss(results), [*sources, *rnn.parameters()], materialize_grads=True)
+        for results in (rnn.step(x, state), as_sequence(rnn, x, state))
+    )
+    close(found, expected)
 
 
 def test_a_converted_layer_gives_the_same_state_once_it_is_watched():

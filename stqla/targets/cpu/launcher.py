@@ -74,22 +74,33 @@ class CpuCall(Call):
         large = any(prod(shape) * dtype.itemsize >= HUGE_PAGE for shape, _, dtype in self.results)
         self._empty = _empty_on_huge_pages if large else empty_strided_cpu
         # The forward run notes how it laid out the kept bytes, where there is a choice.
-        chooses = self.batch > 1 or self.code.needs.work.tasks
-        self._notes = chooses and (self.saves or self.signature.backwards)
+        has_choice = self.batch > 1 or self.code.needs.work.tasks
+        self._has_note = has_choice and (self.saves or self.signature.backwards)
+        ports = enumerate(self.signature.ports) if self.reverse else ()
+        self._reversed = [slot for slot, port in ports if port.role is Role.SEQUENCE]
         self._arranged: dict[tuple[int, int], tuple[bytes, int, int]] = {}
 
     def allocate(self) -> list[Tensor]:
         return [*starmap(self._empty, self.results)]
 
+    def readable(self, slot: int, tensor: Tensor) -> Tensor:
+        """A copy is quicker if time and batch stay in the order that they have in memory."""
+        is_sequence = self.signature.reads[slot].role is Role.SEQUENCE
+        if is_sequence and tensor.dim() == 3 and tensor.stride(0) < tensor.stride(1):
+            return super().readable(slot, tensor.transpose(0, 1)).transpose(0, 1)
+        return super().readable(slot, tensor)
+
     def launch(self, tensors: list[Tensor]) -> None:
-        addresses, noted = self.addresses(tensors), 0
-        if self._notes:
+        addresses, noted = self.starts(tensors), 0
+        for slot in self._reversed:
+            addresses[slot] += self.first_byte(slot, tensors[slot])
+        if self._has_note:
             slot = self.signature.kept_slot
             note = ctypes.c_uint64.from_address(addresses[slot] + len(tensors[slot]) - NOTE_BYTES)
             noted = 0 if self.saves else note.value
         choice = torch.get_num_threads(), noted
         fields, size, noted = self._arranged.get(choice) or self._arrange(tensors, *choice)
-        if self._notes and self.saves:
+        if self._has_note and self.saves:
             note.value = noted
         _, work, held = memory = _retained.memory
         if size > held:
@@ -113,7 +124,7 @@ def _note(schedule: Schedule) -> int:
 
 
 def _settled(noted: int, batch: int) -> Settled | None:
-    """No note, however wrong, may lead outside the memory."""
+    """What a note says. It is clamped, so that a damaged one cannot lead outside the memory."""
     groups, turn_rows, stepwise = NOTE.unpack(noted.to_bytes(NOTE_BYTES, "little"))
     groups, turn_rows = (min(max(number, 1), batch) for number in (groups, turn_rows))
     return Settled(groups, turn_rows, stepwise) if noted else None
