@@ -10,10 +10,10 @@ from torch import Tensor
 
 from stqla.nn.ports import layout_of
 from stqla.runtime.stages import one_step
-from stqla.shipping.snapshot import Snapshot
 from stqla.targets.binder import Layout, expect, expect_dense
 from stqla.targets.cpu.frozen.launcher import RowsAt
 from stqla.targets.cpu.frozen.matrices import WORD
+from stqla.targets.snapshot import Snapshot
 
 NUMPY = np.ndarray, np.generic
 ARRAYS = *NUMPY, Tensor

@@ -3,16 +3,11 @@
 import os
 from pathlib import Path
 
-import numpy as np
-
 from stqla.nn.module import Recurrent
 from stqla.shipping.snapshot import snapshot
-from stqla.step.lower import Lowering, Options, Precision
 from stqla.storage import write_atomically
 from stqla.targets.c.files import SIGNATURE, CFiles, check_name
-from stqla.targets.c.model import StoredMatrix, TrainedModel
-from stqla.targets.c.naming import find_equations
-from stqla.targets.rounding import Format, bfloat16_bits, quantised
+from stqla.targets.rounding import Format
 
 
 def to_c(
@@ -24,7 +19,7 @@ def to_c(
     are stored: as "float32", "bfloat16" or "int8".
     """
     header, source = paths_of(path)
-    files = CFiles(_model(module, weights), header.stem)
+    files = CFiles(snapshot(module, weights), header.stem)
     old = header.read_bytes() if header.is_file() else None
     write_atomically(header, files.header.encode("ascii"))
     try:
@@ -49,32 +44,3 @@ def paths_of(path: str | os.PathLike[str]) -> tuple[Path, Path]:
 def is_generated(path: Path) -> bool:
     with open(path, "rb") as file:
         return file.readline().startswith(f"/* {SIGNATURE}".encode())
-
-
-def _model(module: Recurrent, format: Format) -> TrainedModel:
-    shot = snapshot(module, format)
-    cell, layers = shot.cell, len(module._layers())
-    options = Options(trace=True), Precision()
-    traced = {e._name: Lowering(cell, e._binding, *options).program for e in module._layers()}
-    return TrainedModel(
-        title=f"the cell {cell.name}" + f" in {layers} layers" * (layers > 1),
-        text=str(cell).strip(),
-        inputs=shot.inputs,
-        outputs=shot.outputs,
-        statics=tuple(cell.statics),
-        program=shot.program,
-        prelude=shot.prelude,
-        start=shot.start,
-        noise={name: draw.kind for name, draw in shot.noise.items()},
-        weights=shot.weights,
-        matrices={name: _stored(shot.weights[name], format) for name in shot.matrices},
-        format=format,
-        state=shot.state,
-        names=find_equations(shot.program, traced, next(iter(cell.outputs))),
-    )
-
-
-def _stored(matrix: np.ndarray, format: Format) -> StoredMatrix:
-    if format == "int8":
-        return StoredMatrix(*quantised(matrix))
-    return StoredMatrix(bfloat16_bits(matrix) if format == "bfloat16" else matrix)

@@ -1,6 +1,6 @@
 """A module as it is now, for inference: step programs, and float32 copies of what they read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from stqla.ir.cell import Cell
 from stqla.nn.convert import forward_hooks, hooks_of
 from stqla.nn.module import Recurrent
-from stqla.nn.ports import Shapes, shapes_of
+from stqla.nn.ports import shapes_of
 from stqla.runtime.reference import evaluate, shape_of
-from stqla.step.lower import Lowering, Options, Precision, Randomness
+from stqla.step.lower import Lowering, Options, Precision
 from stqla.step.optimise import optimise
 from stqla.step.program import Program
 from stqla.step.stacking import ConstantFolder, Stack
@@ -20,29 +20,7 @@ from stqla.step.value import Value
 from stqla.step.verify import verify
 from stqla.targets.binder import FLOATS, expect
 from stqla.targets.rounding import FORMATS, Format, rounded
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All layers make one `program`, with dropout off. It shares nothing with the module.
-
-    That program reads the inputs that are not static, then the `noise`, then the outputs of the
-    `prelude`, which runs once a call on the static inputs. `start` gives the states whose `init`
-    reads those: one step of each, which fills its whole entry in the first call after a reset.
-    """
-
-    cell: Cell
-    inputs: Shapes  # of one step, in the header's order
-    outputs: Shapes
-    program: Program
-    prelude: Program | None
-    start: Program | None
-    noise: dict[str, Randomness]  # for the input of each name, in the order of the module's draws
-    weights: dict[str, np.ndarray]  # for the parameter of each name, in any of the programs
-    matrices: frozenset[str]  # the weights that products read, which are rounded to the format
-    format: Format
-    state: dict[str, np.ndarray]  # one row before the first step, with zeros for those of `start`
-    masks: Shapes  # the state's other keys, which only `locked_dropout` uses
+from stqla.targets.snapshot import Snapshot
 
 
 def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
@@ -80,6 +58,7 @@ def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
     }
     return Snapshot(
         cell,
+        {e._name: e._binding for e in layers},
         shapes_of([*cell.inputs], cell, layers[0]._binding),
         shapes_of([*cell.outputs], cell, layers[-1]._binding),
         program,
@@ -87,7 +66,6 @@ def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
         start,
         {value.label.name: draw for value, draw in stack.draws.items()},
         weights,
-        frozenset(matrices),
         format,
         state,
         shapes,

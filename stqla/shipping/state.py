@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from stqla.schedule.signature import Role, Signature
-from stqla.shipping.snapshot import Snapshot
 from stqla.targets.binder import FLOATS, expect, expect_dense
 from stqla.targets.cpu.frozen.launcher import RowsAt, aligned_bytes
 from stqla.targets.cpu.frozen.lines import Opened, capacity
 from stqla.targets.cpu.frozen.matrices import WORD
+from stqla.targets.snapshot import Snapshot
 
 Entries = dict[str, np.ndarray]  # under the module's keys, each with some rows first
 

@@ -7,10 +7,10 @@ from stqla.codegen.maths import MATHS
 from stqla.codegen.nests import REDUCERS
 from stqla.codegen.tiles import Point
 from stqla.step.value import Axis, Shape, Value, count
-from stqla.targets.c.memory import CPlace
 from stqla.targets.c.placement import CPlacement
+from stqla.targets.c.places import CPlace
 from stqla.targets.c.printer import CKernel
-from stqla.targets.c.tasks import Assignment, Task, spanned
+from stqla.targets.c.tasks import Assignment, Task, nest_axes
 from stqla.targets.c.text import WIDEST
 from stqla.targets.c.tiles import CTile, TilePlace
 
@@ -23,12 +23,14 @@ class NestWriter:
     """Its tasks span the same axes, and each comes after those that it reads."""
 
     def __init__(self, k: CKernel, placement: CPlacement, tasks: Sequence[Task]) -> None:
-        self.k, self.placement, inside, axes = k, placement, set(tasks), spanned(tasks[0])
+        self.k, self.placement, inside, axes = k, placement, set(tasks), nest_axes(tasks[0]) or ()
         self.values = [task for task in tasks if isinstance(task, Value)]
         self.assignments = [task for task in tasks if isinstance(task, Assignment)]
-        read = dict.fromkeys(operand for task in tasks for operand in placement.operands(task))
+        read = dict.fromkeys(
+            operand for task in tasks for operand in placement.tasks.operands(task)
+        )
         loaded = [value for value in read if value not in inside and value.op != "number"]
-        kept = [v for v in self.values if not inside.issuperset(placement.readers(v))]
+        kept = [v for v in self.values if not inside.issuperset(placement.tasks.readers[v])]
 
         settled = [placement.place(value) for value in loaded if placement.is_settled(value)]
         settled += [CPlace.of("", value.axes) for value in kept if placement.is_settled(value)]
@@ -83,7 +85,7 @@ class NestWriter:
         def read(value: Value) -> Reg:
             if value.op == "number":
                 return self.k.cast(value.number, "real")
-            if value in self.placement.repeated and value not in regs:
+            if value in self.placement.tasks.recomputed and value not in regs:
                 regs[value] = self._compute(value, [*map(read, value.args)], at)
             return regs.get(value) or self.places[value].load(at)
 
@@ -97,7 +99,8 @@ class NestWriter:
                 regs[value] = self._compute(value, args, at)
         stores = [(self.places[v], regs[v]) for v in self.values if v in regs and v in self.places]
         for each in self.assignments:
-            stores.append((TilePlace(self.tile, each.place(self.order)), read(each.value)))
+            place = TilePlace(self.tile, self.placement.destination(each, self.order))
+            stores.append((place, read(each.value)))
         for place, result in stores:
             place.store(at, result)
 

@@ -4,44 +4,50 @@ Afterwards each product has one matrix, and whatever is read in row-major order 
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
-from stqla.step.program import Program, rebuild
+from stqla.step.program import Program, Visit, rebuild
 from stqla.step.value import Label, Shape, Term, Value, count, m
 from stqla.step.walks import FEW_LANES
 
-ALIASES = ("view", "slice")  # These are read from their argument's memory.
 FLAT_RATIO = 4  # A matrix with few rows and this many times more columns is summed along its rows.
 
 
 def root(value: Value) -> Value:
-    while value.op in ALIASES:
+    """The value in whose memory this one lies. Views and slices have none of their own."""
+    while value.op in ("view", "slice"):
         value = value.args[0]
     return value
 
 
-def groups_of(product: Value) -> int:
-    """How many vectors a product multiplies, over its blocks and its shared axes."""
+def vectors_in(product: Value) -> int:
+    """How many vectors a product multiplies in one step, over its blocks and its shared axes."""
     return count(product.axes) // product.args[0].axes[-2].size
 
 
+def loop_numbers(program: Program) -> dict[Value, int]:
+    """For each value on a feedback loop, which loop that is."""
+    return {value: n for n, loop in enumerate(program.separation.loops) for value in loop.nodes}
+
+
 class Rewriter:
-    """It adds the weights that it derives to `weights`, and the new values to `names`."""
+    """It adds the weights that it derives to `weights`, and the new values' names to `names`."""
 
     def __init__(self, weights: dict[str, np.ndarray], names: dict[Value, str]) -> None:
         self.weights, self.names = weights, names
 
     def prepare(self, program: Program) -> Program:
         program = self._rewritten(program, _without_gradients)
-        program = self._rewritten(self._part_sums(program), _in_order)
-        # A state or an output is written in place, so one that only copies another is read first.
-        outputs = {name: _copied(value, "input") for name, value in program.outputs.items()}
+        program = self._rewritten(self._split_sums(program), _with_contiguous_operand)
+        # An output may share an input's buffer, and states are updated in place. So one that only
+        # passes on an input or another state gets a copy, which is read before any is written.
+        outputs = {name: _copied_if("input", value) for name, value in program.outputs.items()}
         states = {
-            past: new if _is_older(past, new) else _copied(new, "past")
+            past: new if _is_shift(past, new) else _copied_if("past", new)
             for past, new in program.states.items()
         }
         for past, new in states.items():
@@ -49,67 +55,62 @@ class Rewriter:
             self.names.setdefault(new, past.label.name)
         return replace(program, outputs=outputs, states=states)
 
-    def _rewritten(
-        self, program: Program, visit: Callable[[Value, tuple[Value, ...]], Value]
-    ) -> Program:
-        def named(value: Value, args: tuple[Value, ...]) -> Value:
+    def _rewritten(self, program: Program, visit: Visit) -> Program:
+        def keeping_name(value: Value, args: tuple[Value, ...]) -> Value:
             new = visit(value, args)
             if value in self.names:
                 self.names.setdefault(new, self.names[value])
             return new
 
-        return program.rewritten(named)
+        return program.rewritten(keeping_name)
 
-    def _part_sums(self, program: Program) -> Program:
-        """Gives each term of a sum of products its own, and adds the biases up beforehand.
+    def _split_sums(self, program: Program) -> Program:
+        """Makes each term of a `matmul` a product of its own, and adds up biases beforehand.
 
-        What lies on the sum's own loop is added last, since each step waits for that.
+        A term that lies on the sum's own loop is *late*. It is added last, so that a step waits for
+        only one addition after it.
         """
         uses = Counter(source for value in program.values for source in program.sources(value))
         uses.update(program.outputs.values())
-        loops = enumerate(program.separation.loops)
-        loop_of = {value: number for number, loop in loops for value in loop.nodes}
-        sums: dict[Value, list[tuple[bool, Value]]] = {}  # each term, and whether it is late
+        loop_of = loop_numbers(program)
+        sums: dict[Value, list[tuple[bool, Value]]] = {}  # whether each term is late, and the term
 
         def visit(value: Value, args: tuple[Value, ...]) -> Value:
-            def waits(operand: Value) -> bool:
+            def is_late(operand: Value) -> bool:
                 return value in loop_of and loop_of.get(operand) == loop_of[value]
 
-            first = value.args[0] if value.args else value
             if value.op == "matmul":
-                pairs = zip(value.terms, replace(value, args=args).terms, strict=True)
-                terms = [(waits(old.operand), self._product(new, value.axes)) for old, new in pairs]
-            elif value.op == "add" and first in sums and uses[first] == 1:
-                terms = [*sums[first], (waits(value.args[1]), args[1])]
+                products = (self._product(t, value.axes) for t in replace(value, args=args).terms)
+                lateness = (is_late(term.operand) for term in value.terms)
+                sums[value] = [*zip(lateness, products, strict=True)]
+            elif value.op == "add" and value.args[0] in sums and uses[value.args[0]] == 1:
+                sums[value] = [*sums[value.args[0]], (is_late(value.args[1]), args[1])]
             else:
                 return rebuild(value, args)
-            sums[value] = terms
-            ordered = [term for _, term in sorted(terms, key=lambda pair: pair[0])]
-            biases = [term for term in ordered if term.op == "param" and term.axes == value.axes]
-            if biases[1:]:
-                bias = self._weight(biases, sum(map(self._array, biases)), value.axes)
-                ordered = [bias, *(term for term in ordered if term not in biases)]
-            return m.spread(reduce(m.add, ordered), value.axes)
+            terms = [term for _, term in sorted(sums[value], key=lambda pair: pair[0])]
+            biases = [term for term in terms if term.op == "param" and term.axes == value.axes]
+            if len(biases) > 1:
+                terms = [self._summed(biases, value.axes), *(t for t in terms if t not in biases)]
+            return m.spread(reduce(m.add, terms), value.axes)
 
         return self._rewritten(program, visit)
 
     def _product(self, term: Term, axes: Shape) -> Value:
         """A matrix that is too thin for tiles becomes coordinatewise work and sums."""
         product, (*_, rows, columns) = m.matmul([term], axes, "f32"), term.matrix.axes
-        if columns.size == 1 and groups_of(product) == 1:
-            column = self._weight([term.matrix], self._array(term.matrix), axes)
-            return column * m.view(term.operand, ())
-        is_flat = columns.size >= FLAT_RATIO * rows.size or groups_of(product) > 1
+        if columns.size == 1 and vectors_in(product) == 1:
+            return self._summed([term.matrix], axes) * m.view(term.operand, ())
+        is_flat = columns.size >= FLAT_RATIO * rows.size or vectors_in(product) > 1
         return m.summed_product(term, axes) if rows.size < FEW_LANES and is_flat else product
 
-    def _array(self, parameter: Value) -> np.ndarray:
-        return self.weights[parameter.label.name]
-
-    def _weight(self, sources: Sequence[Value], array: np.ndarray | int, axes: Shape) -> Value:
-        first, *rest = (source.label.name for source in sources)
-        name = " + ".join([first, *(other.partition(".")[2] for other in rest)])
-        name += f"\n{[source.digest for source in sources]} {axes}"  # Only its first line is shown.
-        self.weights[name] = np.reshape(array, [axis.size for axis in axes])
+    def _summed(self, parameters: Sequence[Value], axes: Shape) -> Value:
+        """A new parameter with these axes, which holds the sum of some others."""
+        first, *rest = (each.label.name for each in parameters)
+        title = " + ".join([first, *(name.partition(".")[2] for name in rest)])
+        # The second line of the name makes it unique, and is never shown.
+        name = f"{title}\n{[each.digest for each in parameters]} {axes}"
+        total = reduce(np.add, (self.weights[each.label.name] for each in parameters))
+        self.weights[name] = total.reshape([axis.size for axis in axes])
         return Value("param", (), axes, "f32", label=Label("named", name))
 
 
@@ -119,13 +120,14 @@ def _without_gradients(value: Value, args: tuple[Value, ...]) -> Value:
     return rebuild(value, args)
 
 
-def _in_order(value: Value, args: tuple[Value, ...]) -> Value:
+def _with_contiguous_operand(value: Value, args: tuple[Value, ...]) -> Value:
     if value.op in ("view", "matmul") and not _is_contiguous(args[-1]):
         args = (*args[:-1], m.copy(args[-1]))
     return replace(value, args=args)
 
 
 def _is_contiguous(value: Value) -> bool:
+    """A slice has gaps unless it cuts the outermost axis, and a number is not in memory at all."""
     while value.op == "slice":
         whole = value.args[0]
         if count(whole.axes[: whole.axes.index(value.along[0])]) > 1:
@@ -134,9 +136,10 @@ def _is_contiguous(value: Value) -> bool:
     return root(value).op != "number"
 
 
-def _is_older(past: Value, new: Value) -> bool:
+def _is_shift(past: Value, new: Value) -> bool:
+    """Whether a state takes over a more recent step of the same name. Shifts form no cycle."""
     return new.op == "past" and new.label.name == past.label.name and new.label.lag < past.label.lag
 
 
-def _copied(value: Value, leaf: str) -> Value:
+def _copied_if(leaf: str, value: Value) -> Value:
     return m.copy(value) if root(value).op == leaf else value

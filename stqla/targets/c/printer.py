@@ -8,6 +8,7 @@ the CPU's kernels spell out.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count
 from math import inf
 from typing import NamedTuple
 
@@ -35,22 +36,22 @@ class CKernel(Kernel):
     other_operations = Kernel.other_operations | {"text"}
 
     def __init__(self) -> None:
-        super().__init__("", "f32", 0, {op: partial(_call_helper, op) for op in RULES})
+        super().__init__("", "f32", lanes=0, maths={op: partial(_call_helper, op) for op in RULES})
         self.names: dict[Reg, str] = {}  # of the results that deserve a variable
-        self._orders: dict[Operand, list[object]] = {}  # what each comparison holds the larger
+        self._ranked: dict[Operand, list[object]] = {}  # each comparison's larger and smaller side
 
     def apply(self, op: str, *operands: Operand) -> Reg:
         if op == "eq" and operands[0] is operands[1]:  # Clang's -ffast-math would make it true.
             return self.le(operands[0], inf)
-        # A choice between the two vectors that it compares is one instruction.
         result = super().apply(op, *operands)
         if op in ("lt", "gt"):
-            self._orders[result] = [*map(_identity, operands if op == "gt" else operands[::-1])]
-        order = self._orders.get(operands[0]) if op == "where" and result.vector else None
-        choices = [*map(_identity, operands[1:])]
-        if order in (choices, choices[::-1]):
-            call = "larger({}, {})" if order == choices else "smaller({}, {})"
-            return self.expression(call, *map(self.splat, operands[1:]), vector=True)
+            self._ranked[result] = [*map(_identity, operands if op == "gt" else operands[::-1])]
+        elif op == "where" and result.vector:
+            # A choice between the two vectors that its condition compares is one instruction.
+            ranked, choices = self._ranked.get(operands[0]), [*map(_identity, operands[1:])]
+            if ranked in (choices, choices[::-1]):
+                call = "larger({}, {})" if ranked == choices else "smaller({}, {})"
+                return self.expression(call, *map(self.splat, operands[1:]), vector=True)
         return result
 
     def expression(self, text: str, *args: Reg, vector: bool = False) -> Reg:
@@ -60,6 +61,7 @@ class CKernel(Kernel):
         self.do("text", args, function=text)
 
     def write(self, *lines: str) -> None:
+        """Adds lines of C as they are."""
         for line in lines:
             self.statement(line.replace("{", "{{").replace("}", "}}"))
 
@@ -88,7 +90,7 @@ def helper(op: str, vector: bool) -> list[str]:
     k, type = CKernel(), "vec" if vector else "float"
     arity = PRIMITIVES[op].arity if op in PRIMITIVES else 2
     args = [Reg(k, name, "real", vector) for name in "xyz"[:arity]]
-    if op in MATHS and not vector:
+    if op in MATHS and not vector:  # These rules are written for vectors.
         result = k.expression("first({})", k.apply(op, *map(k.splat, args)))
     else:
         result = RULES[op](k, *args)
@@ -109,22 +111,25 @@ class CPrinter:
 
     def __init__(self, k: CKernel, exact: bool = False) -> None:
         self.k, self.exact = k, exact
-        self.arrays = {each.array for each in _instructions(k.body) if each.op == "get"}
-        self.uses, self.sums = Counter[Reg](), Counter[Reg]()
+        self.read_arrays = {each.array for each in _instructions(k.body) if each.op == "get"}
+        self.uses, self.uses_in_sums = Counter[Reg](), Counter[Reg]()
         self.nested: set[Reg] = set()  # results that are spelled where they are used
         self.spellings: dict[Reg, _Spelling] = {}
-        self.variables = 0
+        self.serials = count(1)  # for the variables that have no name of their own
 
     def lines(self) -> list[str]:
         declarations = [
             f"{'vec' if array.vector else 'float'} {array.name}{_subscript(array.size)};"
             for array in self.k.arrays
-            if array in self.arrays
+            if array in self.read_arrays
         ]
         return declarations + self._block(self._live(self.k.body))
 
     def _live(self, body: Sequence[Statement]) -> list[Statement]:
-        """Drops what nothing reads, of which C compilers would warn, and counts the uses."""
+        """Drops what nothing reads, of which C compilers would warn, and counts the uses.
+
+        A result with one use is nested in it, unless memory may change between the two.
+        """
         kept: list[Statement] = []
         near: set[Reg] = set()  # what is read before memory next changes
         for each in reversed(body):
@@ -135,23 +140,27 @@ class CPrinter:
             else:
                 assert isinstance(each, Instruction)
                 result, args = each.result, [*each.args]
-                if not self.uses[result] if result else each.array not in (None, *self.arrays):
+                if self._is_dead(each):
                     continue
                 if result and (result.type == "int" or (self.uses[result] == 1 and result in near)):
                     self.nested.add(result)
                 near = near.union(args) if result else set(args)
-                self.sums.update(args if each.op in ("add", "sub", "neg") else ())
+                self.uses_in_sums.update(args if each.op in ("add", "sub", "neg") else ())
             self.uses.update(args)
             kept.append(each)
         return kept[::-1]
+
+    def _is_dead(self, instruction: Instruction) -> bool:
+        if instruction.result:
+            return not self.uses[instruction.result]
+        return instruction.op == "set" and instruction.array not in self.read_arrays
 
     def _block(self, body: Sequence[Statement]) -> list[str]:
         lines = []
         for each in body:
             if isinstance(each, For):
-                i, start, stop, step = map(
-                    self._text, (each.index, each.start, each.stop, each.step)
-                )
+                i, step = self._text(each.index), self._text(each.step)
+                start, stop = self._text(each.start), self._text(each.stop)
                 advance = f"{i}++" if step == "1" else f"{i} += {step}"
                 head = f"for (int {i} = {start}; {i} < {stop}; {advance})"
                 lines += block(head, self._block(each.body))
@@ -164,17 +173,18 @@ class CPrinter:
         return lines
 
     def _define(self, instruction: Instruction, result: Reg) -> list[str]:
+        """The line that gives a result its variable, unless it is nested."""
         spelling, name = self._spell(instruction), self.k.names.get(result)
-        if self.exact and instruction.op == "mul" and self.sums[result] > 1:
+        if self.exact and instruction.op == "mul" and self.uses_in_sums[result] > 1:
             spelling = _Spelling(f"rounded({spelling.text})")
         is_short = len(spelling.text) <= LONGEST_OPERAND or result.type == "int"
         if result in self.nested and is_short and not name:
             self.spellings[result] = spelling
             return []
-        self.variables += not name
-        self.spellings[result] = _Spelling(name or f"v{self.variables}")
+        name = name or f"v{next(self.serials)}"
+        self.spellings[result] = _Spelling(name)
         types = ("int", "mask") if result.type == "bool" else ("float", "vec")
-        return [f"{types[result.vector]} {self.spellings[result].text} = {spelling.text};"]
+        return [f"{types[result.vector]} {name} = {spelling.text};"]
 
     def _text(self, reg: Reg, binding: int = CHOICE, vector: bool = False) -> str:
         """In parentheses unless it binds that tightly, and as a vector if one is needed."""

@@ -1,60 +1,71 @@
 """Cuts a step program at the products that are better done for a window of steps at once.
 
-Stages with even numbers are loops through the window, and those between them are such products.
-Where the weights stay in the nearest cache anyway, there is only stage 0: its steps are bound by
-latency, and so do the other products for nothing.
+Those products make the stages with odd numbers. Each stage with an even number is a loop through
+the window, and does all the work between them. Only learnware can be done for many steps at once,
+so the products are chosen among those that the analysis finds on no feedback loop.
 """
 
 from collections import defaultdict
+from itertools import groupby
 
-from stqla.graphs import components
 from stqla.step.program import Program
 from stqla.step.value import Value, count
 from stqla.step.walks import FEW_LANES
-from stqla.targets.c.passes import groups_of, root
+from stqla.targets.c.passes import loop_numbers, root, vectors_in
 
-FEW_WEIGHTS = 6144  # 24 KB of float32
+# So few stay in the nearest cache. The steps are then bound by latency, and have time to spare for
+# every product, so there is only stage 0.
+FEW_WEIGHTS = 6144
 
 
 def assign_stages(program: Program) -> dict[Value, int]:
-    """The stage of each state, and of each value that is computed. Outputs belong to the last."""
-
-    def sources(value: Value) -> list[Value]:
-        return [each for each in map(root, program.sources(value)) if is_staged(each)]
-
-    parts = components(filter(is_staged, program.values), sources)
-    matrices = {value.args[0] for value in program.values if value.op == "matmul"}
-    is_large = sum(count(matrix.axes) for matrix in matrices) > FEW_WEIGHTS
-    batched = {part[0] for part in parts if is_large and len(part) == 1 and _gains(part[0])}
+    """The stage of each state, and of each value that is computed."""
+    loop_of = loop_numbers(program)
+    batched = {value for value in _worth_batching(program) if value not in loop_of}
+    # A part is a feedback loop or a single value, and comes after the parts that it reads.
+    in_order = filter(is_staged, program.separation.levels)
+    parts = [[*part] for _, part in groupby(in_order, lambda value: loop_of.get(value, value))]
     stages: dict[Value, int] = {}
 
+    def sources(part: list[Value]) -> set[Value]:
+        read = (root(source) for value in part for source in program.sources(value))
+        return set(filter(is_staged, read)).difference(part)
+
     def earliest(part: list[Value]) -> int:
-        outside = {source for value in part for source in sources(value)}.difference(part)
-        stage = max((stages[source] for source in outside), default=0)
-        return stage + stage % 2 + (part[0] in batched)
+        ready = max((stages[source] for source in sources(part)), default=0)
+        return loop_from(ready) + (part[0] in batched)
 
     for part in parts:
         stages |= dict.fromkeys(part, earliest(part))
 
-    # Work waits until it is needed, since an outer product would be costly to keep.
-    last, needed = last_stage(stages), defaultdict[Value, list[int]](list)
+    # Other work waits for the last loop that is in time for its readers, since a window of such
+    # values as outer products would be costly to keep.
+    last, needed_in = last_stage(stages), defaultdict[Value, list[int]](list)
     for part in reversed(parts):
         if part[0] not in batched:
-            stage = min((reader for value in part for reader in needed[value]), default=last)
-            stages |= dict.fromkeys(part, stage - stage % 2)
-        for value in part:
-            for source in sources(value):
-                needed[source].append(stages[value])
+            needed = min((stage for value in part for stage in needed_in[value]), default=last)
+            stages |= dict.fromkeys(part, needed if is_loop(needed) else needed - 1)
+        for source in sources(part):
+            needed_in[source].append(stages[part[0]])
     # But it follows an operand at once if it is no larger, as the read of a matrix state is.
-    for value, *others in parts:
-        if not others and any(count(s.axes) >= count(value.axes) for s in sources(value)):
-            stages[value] = earliest([value])
+    for part in parts:
+        if len(part) == 1 and any(count(s.axes) >= count(part[0].axes) for s in sources(part)):
+            stages[part[0]] = earliest(part)
     return stages
 
 
+def is_loop(stage: int) -> bool:
+    return stage % 2 == 0
+
+
+def loop_from(stage: int) -> int:
+    """The stage itself if it is a loop, or else the next."""
+    return stage + stage % 2
+
+
 def last_stage(stages: dict[Value, int]) -> int:
-    last = max(stages.values(), default=0)
-    return last + last % 2
+    """The loop that writes the outputs."""
+    return loop_from(max(stages.values(), default=0))
 
 
 def is_staged(value: Value) -> bool:
@@ -63,7 +74,9 @@ def is_staged(value: Value) -> bool:
     return not is_given and value.op not in ("param", "number") and root(value) is value
 
 
-def _gains(value: Value) -> bool:
-    if value.op != "matmul" or groups_of(value) > 1:
-        return False
-    return value.args[1].varies and count(value.args[1].axes) >= FEW_LANES
+def _worth_batching(program: Program) -> list[Value]:
+    products = [value for value in program.values if value.op == "matmul"]
+    if sum(count(matrix.axes) for matrix in {p.args[0] for p in products}) <= FEW_WEIGHTS:
+        return []
+    single = (p for p in products if vectors_in(p) == 1)
+    return [p for p in single if p.args[1].varies and count(p.args[1].axes) >= FEW_LANES]

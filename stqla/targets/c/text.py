@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from stqla.step.value import Shape
+
 COLUMNS = 100
 LONGEST_NAME = 48  # C99 tells names apart by their first 63 characters.
 WIDEST = 16  # the most lanes that a build may have
-
-
-def identifier(text: str) -> str:
-    """Letters, digits and single underscores. It still needs a prefix to be safe as a name."""
-    return "_".join(re.findall("[A-Za-z0-9]+", _ascii(text)))[:LONGEST_NAME].rstrip("_")
+COMMENT_MARKS = len("/*  */")
+TABLE_MARGIN = 6  # columns, for the indentation and the braces
 
 
 def _ascii(text: str) -> str:
+    """Greek letters are spelled out, accents are dropped, and other characters become numbers."""
+
     def spelled(match: re.Match[str]) -> str:
         name = unicodedata.name(match[0], "")
         if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", name):
@@ -28,13 +29,17 @@ def _ascii(text: str) -> str:
 
 
 class CNames:
-    """Gives out each name once."""
+    """Gives out each name once, in letters, digits and single underscores.
+
+    What a user chose could be a keyword or a macro, so callers put a word of their own beside it.
+    """
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._counts = dict.fromkeys(taken, 1)
 
     def new(self, wanted: str) -> str:
-        name = stem = identifier(wanted)
+        words = re.findall("[A-Za-z0-9]+", _ascii(wanted))
+        name = stem = "_".join(words)[:LONGEST_NAME].rstrip("_")
         while name in self._counts:
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem]}"
@@ -44,7 +49,8 @@ class CNames:
 
 def comment(text: str) -> list[str]:
     lines = _harmless(text).split("\n")
-    first, *rest = (part for line in lines for part in textwrap.wrap(line, COLUMNS - 6) or [""])
+    width = COLUMNS - COMMENT_MARKS
+    first, *rest = (part for line in lines for part in textwrap.wrap(line, width) or [""])
     if not rest:
         return [remark(first)]
     return [f"/* {first}", *(f" * {line}".rstrip() for line in rest), " */"]
@@ -55,8 +61,14 @@ def remark(text: str) -> str:
     return f"/* {' '.join(_harmless(text).split())} */"
 
 
+def described(name: str, axes: Shape) -> str:
+    """A name and its axes, for a comment."""
+    sizes = ", ".join(str(a.size) if a.name[:1] == "#" else f"{a.name} = {a.size}" for a in axes)
+    return f"{name}: {sizes}" if axes else name
+
+
 def _harmless(text: str) -> str:
-    """Nothing in it can end a comment, start another, or join two lines."""
+    """Nothing in it can end a comment, start another, form a trigraph, or join two lines."""
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", _ascii(text).replace("\\", "|"))
 
 
@@ -85,8 +97,13 @@ def block(head: str, lines: Iterable[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *indented(lines), "}"]
 
 
+def times(size: int) -> str:
+    """What follows an expression to multiply it by the size."""
+    return f" * {size}" if size > 1 else ""
+
+
 def padded(size: int) -> str:
-    """The size, up to a whole number of the vectors of any build."""
+    """An expression for the size, rounded up to whole vectors of the build."""
     return f"PAD({size})" if size % WIDEST else str(size)
 
 
@@ -116,16 +133,13 @@ def table(declaration: str, array: np.ndarray) -> list[str]:
 
 
 def _entries(array: np.ndarray) -> Iterator[str]:
+    """The lines of an initialiser, with braces round each part of an outer dimension."""
     if array.ndim == 1:
-        yield from _rows(array)
+        words = _literals(array)
+        step = (COLUMNS - TABLE_MARGIN) // (max(map(len, words)) + len(", "))
+        yield from (", ".join(words[at : at + step]) + "," for at in range(0, len(words), step))
         return
     for part in array:
         first, *rest = _entries(part)
         lines = [f"{{{first}", *(f" {line}" for line in rest)]
         yield from (*lines[:-1], f"{lines[-1].rstrip(',')}}},")
-
-
-def _rows(array: np.ndarray) -> list[str]:
-    words = _literals(array)
-    step = (COLUMNS - 6) // (max(map(len, words)) + 2)
-    return [", ".join(words[at : at + step]) + "," for at in range(0, len(words), step)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.tiles import Point
 from stqla.step.value import Axis, Shape
-from stqla.targets.c.memory import CPlace
+from stqla.targets.c.places import CPlace
 from stqla.targets.c.printer import CKernel
 from stqla.targets.c.text import WIDEST, CNames, round_up
 
@@ -16,7 +16,8 @@ UNROLLED_AXIS = 64  # A loop over the vectors of so short an axis is spelled out
 
 
 class CTile:
-    """It also serves `codegen.ordered` as its `Tile`."""
+    """As `codegen.tiles.Tile`, for which it stands in, but with any number of lanes. So a position
+    on the lane axis counts entries, and not vectors."""
 
     def __init__(self, k: CKernel, lane: Axis | None) -> None:
         self.k, self.lane = k, lane
@@ -34,7 +35,8 @@ class CTile:
         bounds: tuple[Operand, ...] = 0, axis.size, 1
         if axis == self.lane:
             bounds = *(self._strip or (0, axis.size)), k.symbol("LANES")
-            k.write(*["UNROLL"] * bool(self._strip or axis.size <= UNROLLED_AXIS))
+            if self._strip or axis.size <= UNROLLED_AXIS:
+                k.write("UNROLL")
         with k.loop(*bounds) as index:  # type: ignore[arg-type]
             if index.known is None:
                 if axis not in self._indices:
@@ -55,9 +57,11 @@ class CTile:
         self._strip = None
 
     def order(self, axes: Iterable[Axis]) -> Shape:
+        """The axes from the outermost loop to the innermost, which is that of the lanes."""
         return tuple(sorted(axes, key=lambda axis: axis == self.lane))
 
     def lanes_left(self, at: Point) -> str:
+        """An expression for how many lanes lie within the axis."""
         assert self.lane
         size = self.lane.size
         return f"LEFT({at[self.lane].name}, {size})" if size % WIDEST else "LANES"
@@ -108,10 +112,12 @@ class TilePlace:
         return self.tile.lane.size, self.place.strides[self.tile.lane]
 
     def _lanes(self, at: Point) -> str:
+        """The stride and the count that `gather` and `scatter` take."""
         return f"{self._along_lanes()[1]}, {self.tile.lanes_left(at)}"
 
     def _reads_whole(self) -> bool:
-        """Lanes beyond the axis may read anything that lies within the region."""
+        """Whether whole vectors stay within the region, in any build. Their spare lanes may read
+        whatever lies there."""
         place, (size, stride) = self.place, self._along_lanes()
         end = place.offset + sum((axis.size - 1) * step for axis, step in place.strides.items()) + 1
         return stride == 1 and all(
@@ -120,6 +126,7 @@ class TilePlace:
         )
 
     def _writes_whole(self) -> bool:
+        """Whether spare lanes, if there are any, would write only to padding."""
         size, stride = self._along_lanes()
         owns_padding = self.place.is_padded and size == self.place.size
         return stride == 1 and (owns_padding or size % WIDEST == 0)
