@@ -18,7 +18,8 @@ typedef struct {
 
 int main(void) {
   FILE *in = fopen("inputs", "rb"), *out = fopen("outputs", "wb");
-  holder *own = (holder *)malloc(sizeof *own);
+  char *block = (char *)malloc(sizeof(holder));
+  holder *own = (holder *)(void *)block;
   memset(own, 0xff, sizeof *own);
   model_reset(&own->state);
   for (size_t call = 0; call < COUNT(calls); call++) {
@@ -37,12 +38,15 @@ int main(void) {
     for (size_t i = INPUTS; i < COUNT(ports); i++) fwrite(p[i], sizeof(float), sizes[i], out);
     for (size_t i = 0; i < COUNT(ports); i++) free(memory[i]);
 
-    /* A state may move between calls. */
-    holder *moved = (holder *)malloc(sizeof *moved);
+    /* A state may move between calls, to any part of a cache line. */
+    const size_t skipped = 24 * (call + 1);
+    char *next = (char *)malloc(skipped + sizeof(holder));
+    holder *moved = (holder *)(void *)(next + skipped);
     moved->state = own->state;
-    free(own);
+    free(block);
+    block = next;
     own = moved;
   }
-  free(own);
+  free(block);
   return fclose(in) || fclose(out);
 }

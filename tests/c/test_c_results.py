@@ -63,6 +63,22 @@ def test_a_cell_with_every_construct(tmp_path, build):
     check(tmp_path, stqla.compile(stqla.parse(EVERYTHING), 11, 21), build, in_place=True)
 
 
+def test_a_large_state_follows_its_struct_to_any_address(tmp_path):
+    text = """cell Large(x: X, s: S static) -> y: H
+        size S = 2
+        size K = 33
+        param W: X -> H
+        param Wk: X -> K
+        param Ws: S -> H
+        param first: (K, H) = uniform(-1, 1)
+        init given = Ws @ s
+        init learned = first
+        given: (K, H) = 0.9 * given[t-1] + outer(Wk @ x, W @ x)
+        learned = 0.9 * learned[t-1] + 0.1 * given
+        y = sum(learned, K)"""
+    check(tmp_path, stqla.compile(stqla.parse(text), 3, 35), builds.CHECKED)
+
+
 def rounded_copy(rnn, weights):
     """Each matrix as the manual defines the format."""
     twin = copy.deepcopy(rnn)

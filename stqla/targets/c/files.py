@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from stqla.step.value import Shape, Value, count
 from stqla.targets.c.helpers import definitions
-from stqla.targets.c.memory import CMemory
+from stqla.targets.c.memory import SPARE, CMemory
 from stqla.targets.c.places import CPlace
 from stqla.targets.c.run import CPort, RunWriter
 from stqla.targets.c.text import (
@@ -146,25 +146,26 @@ class CFiles:
     def _members(self) -> Iterator[str]:
         yield from (f"uint64_t {name};" for name in self.memory.generators)
         for past in self.shot.program.states:
-            label, (name, order, _, position) = past.label, self.memory.states[past]
-            note = remark(described(f"{label.name}[t-{label.lag}]", order))
-            yield f"float {name}[{label.length * count(order)}]; {note}"
-            if position:
-                yield f"int32_t {position}; /* the oldest of its {label.length} steps */"
+            label, member = past.label, self.memory.states[past]
+            size = label.length * count(member.order) + (SPARE if member.shift else 0)
+            note = remark(described(f"{label.name}[t-{label.lag}]", member.order))
+            yield f"float {member.name}[{size}]; {note}"
+            if member.position:
+                yield f"int32_t {member.position}; /* the oldest of its {label.length} steps */"
+            if member.shift:
+                yield f"int32_t {member.shift}; /* the spare floats before its first entry */"
         for name in self.memory.turns:
             yield f"int32_t {name}; /* affects only the speed */"
         if self.shot.start:
             yield "int32_t started; /* whether the static inputs have set the first state */"
         if work := self.run.allotment.work:
-            yield f"float work[{work}]; /* holds nothing between calls */"
+            yield f"float work[{work + SPARE}]; /* holds nothing between calls */"
 
     def _declarations(self) -> Iterator[str]:
-        yield from comment(
-            "Puts the state at the start of a sequence. Call it before the first run."
-        )
+        yield "/* Puts the state at the start of a sequence. Call it before the first run. */"
         yield f"{self._signature('reset')};\n"
         if self.memory.generators:
-            yield from comment("Chooses the noise. A reset goes back to the seed 0.")
+            yield "/* Chooses the noise. A reset goes back to the seed 0. */"
             yield f"{self._signature('seed')};\n"
         ports = [f"  {p.argument} {ROLES[p.role].format([*p.shape] or [1])}" for p in self.ports]
         overlap = "An output may be the same buffer as an input that is not static."

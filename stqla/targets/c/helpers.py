@@ -24,7 +24,7 @@ def definitions(code: str, format: Format) -> list[str]:
     products = products.replace("TILE", "int8_tile" if rounds_operands else "float_tile")
     common, functions = [], {}
     for paragraph in f"{_template('helpers')}\n\n{products}".split("\n\n"):
-        if found := re.search(r"^INLINE \w+ (\w+)\(", paragraph, re.M):
+        if found := re.search(r"^INLINE \w+ \*?(\w+)\(", paragraph, re.M):
             functions[found[1]] = paragraph
         else:
             common.append(paragraph)

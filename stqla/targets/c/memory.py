@@ -7,10 +7,12 @@ import numpy as np
 
 from stqla.step.value import Shape, Value, count
 from stqla.targets.c.places import STEP, CPlace
-from stqla.targets.c.text import CNames, comment, described, padded, round_up, table, times
+from stqla.targets.c.text import WIDEST, CNames, comment, described, padded, round_up, table, times
 
 # A call works on local copies of small states, up to a total. Both count floats.
 SMALL_STATE, MOST_COPIED = 256, 4096
+# A call keeps a large state at the start of a cache line, for which its member has spare floats.
+LARGE_STATE, SPARE = 1024, WIDEST - 1
 MOST_ENTRIES = 2**31 - 1  # in an array, whose indices are ints
 STACK_FLOATS = 32768  # 128 KB. Arrays beyond this go into the caller's struct.
 # The longest window whose arrays fit on the stack is taken. With fewer steps than the last, the
@@ -38,7 +40,7 @@ class LocalArray:
         return round_up(self.floats * (1 if self.last_stage is None else window))
 
     def declaration(self) -> str:
-        name, row, work = self.name, f"[{self.length}]", f"&state->work[{self.offset}]"
+        name, row, work = self.name, f"[{self.length}]", f"&work[{self.offset}]"
         if self.reuses:
             return f"float (*{name}){row} = {self.reuses.name};"
         if self.offset is None:
@@ -62,6 +64,7 @@ class StateMember(NamedTuple):
     order: Shape  # of the axes, within each of the steps that it holds
     is_copied: bool = False  # whether a local array of its name stands in for it during a call
     position: str = ""  # for a delay line, the member that says where it is read and then written
+    shift: str = ""  # for a large state, the member that says where it starts
 
 
 @dataclass
@@ -98,6 +101,10 @@ class CMemory:
             position = self.identifiers.new(f"{name} at")
             self.states[past] = StateMember(name, order, position=position)
             return CPlace.of(f"state->{name}", order, origin=f"state->{position}{times(size)}")
+        if size >= LARGE_STATE:
+            shift = self.identifiers.new(f"{name} shift")
+            self.states[past] = StateMember(name, order, shift=shift)
+            return CPlace.of(name, order)
         if size > SMALL_STATE or self.copied + round_up(size) > MOST_COPIED:
             self.states[past] = StateMember(name, order)
             return CPlace.of(f"state->{name}", order)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from stqla.codegen.kernel import Array, Reg
+from stqla.codegen.kernel import Reg
 from stqla.codegen.maths import MATHS
 from stqla.codegen.nests import REDUCERS
 from stqla.codegen.tiles import Point
@@ -23,12 +23,11 @@ class NestWriter:
     """Its tasks span the same axes, and each comes after those that it reads."""
 
     def __init__(self, k: CKernel, placement: CPlacement, tasks: Sequence[Task]) -> None:
-        self.k, self.placement, inside, axes = k, placement, set(tasks), nest_axes(tasks[0]) or ()
+        self.k, self.placement = k, placement
         self.values = [task for task in tasks if isinstance(task, Value)]
         self.assignments = [task for task in tasks if isinstance(task, Assignment)]
-        read = dict.fromkeys(
-            operand for task in tasks for operand in placement.tasks.operands(task)
-        )
+        inside, axes = set(tasks), nest_axes(tasks[0]) or ()
+        read = dict.fromkeys(value for task in tasks for value in placement.tasks.operands(task))
         loaded = [value for value in read if value not in inside and value.op != "number"]
         kept = [v for v in self.values if not inside.issuperset(placement.tasks.readers[v])]
 
@@ -42,35 +41,33 @@ class NestWriter:
             for value in (*loaded, *kept)
         }
         sums = [value for value in self.values if value.over]
-        # Each lane has its own running sum, until the loop over them ends.
-        self.running: dict[Value, Array] = {
-            v: k.array(1, vector=True) for v in sums if lane in v.over
-        }
-        self.totals = [v for v in sums if [axis for axis in axes if axis in v.over] != [lane]]
+        # A sum along the lanes runs in a vector. One along any other axis grows in its place.
+        self.lanewise = {value: k.array(1, vector=True) for value in sums if lane in value.over}
+        self.growing = [v for v in sums if [axis for axis in axes if axis in v.over] != [lane]]
 
     def write(self) -> None:
         k, tile, lane = self.k, self.tile, self.lane
-        for value in self.totals:
+        for value in self.growing:
             for at in tile.every(axis for axis in self.order if axis in value.axes):
                 self.places[value].store(at, REDUCERS[value.op][1])
         for outer in self._outer_loops():
-            for value, running in self.running.items():
+            for value, running in self.lanewise.items():
                 running[0] = REDUCERS[value.op][1]
             for at in tile.every([lane] if lane else [], outer):
                 self._body(at)
-            for value, running in self.running.items():
+            for value, running in self.lanewise.items():
                 op, place = REDUCERS[value.op][0], self.places[value]
                 total = k.reduce(op, running[0])
-                place.store(
-                    outer, k.apply(op, place.load(outer), total) if value in self.totals else total
-                )
+                if value in self.growing:
+                    total = k.apply(op, place.load(outer), total)
+                place.store(outer, total)
 
     def _outer_loops(self) -> Iterator[Point]:
         """Sums along other axes take a strip of the lanes at a time, and so stay in registers."""
         axes = [axis for axis in self.order if axis != self.lane]
-        summed = [axis for axis in axes if any(axis in value.over for value in self.totals)]
+        summed = [axis for axis in axes if any(axis in value.over for value in self.growing)]
         wide = [each for each in self.places.values() if len(each.place.strides) == len(self.order)]
-        if self.running or not summed or len(wide) > MOST_STRIDED:
+        if self.lanewise or not summed or len(wide) > MOST_STRIDED:
             yield from self.tile.every(axes)
             return
         first = axes.index(summed[0])
@@ -91,7 +88,7 @@ class NestWriter:
 
         for value in self.values:
             args = [*map(read, value.args)]
-            if running := self.running.get(value):
+            if running := self.lanewise.get(value):
                 running[0] = self._add(value, running[0], args, at)
             elif value.over:
                 regs[value] = self._add(value, self.places[value].load(at), args, at)
@@ -110,9 +107,9 @@ class NestWriter:
             return args[0]
         if value.op == "index":
             index = at.get(value.axes[0]) or k.integer(0)
-            return (
-                k.expression("ramp({})", index, vector=True) if self.lane else k.count_from(index)
-            )
+            if self.lane:
+                return k.expression("ramp({})", index, vector=True)
+            return k.count_from(index)
         result = k.apply(value.op, *args)
         if name and result not in k.names:
             k.names[result] = self.placement.memory.identifiers.new(name)
@@ -122,7 +119,7 @@ class NestWriter:
         """The total with one more term. Lanes beyond the end of their axis add nothing."""
         k, (op, neutral) = self.k, REDUCERS[value.op]
         term = args[0] * args[1] if value.op == "dot" else args[0]
-        if self.lane and self.lane.size % WIDEST and value in self.running:
+        if self.lane and self.lane.size % WIDEST and value in self.lanewise:
             text = f"only({self.tile.lanes_left(at)}, {{}}, {{}})"
             term = k.expression(text, k.splat(term), k.cast(neutral, "real"), vector=True)
         return k.apply(op, total, term)
@@ -136,10 +133,12 @@ def _choose_lane(axes: Shape, values: Sequence[Value], places: Sequence[CPlace])
         if lane is None:
             return count(axes) * (arithmetic + len(places))
         strides = [place.strides[lane] for place in places if lane in place.strides]
+        # A vector whose lanes lie apart in memory is moved one lane at a time.
         moves = sum(1 if stride == 1 else min(lane.size, TYPICAL_LANES) for stride in strides)
-        once = LANE_SUM_COST * sum(lane in value.over for value in values)
-        once += TAIL_COST * len(strides) * (len(axes) > 1 and lane.size % TYPICAL_LANES > 0)
-        vectors = -(-lane.size // TYPICAL_LANES)
-        return count(axes) / lane.size * (vectors * (arithmetic + moves) + once)
+        each_row = -(-lane.size // TYPICAL_LANES) * (arithmetic + moves)
+        each_row += LANE_SUM_COST * sum(lane in value.over for value in values)
+        if len(axes) > 1 and lane.size % TYPICAL_LANES:
+            each_row += TAIL_COST * len(strides)
+        return count(axes) / lane.size * each_row
 
     return min([*reversed(axes), None], key=cost)

@@ -45,7 +45,10 @@ class RunWriter:
         self.allotment = memory.allot(sum(stage.floats for stage in stages))
 
         private = {array for stage in stages for array in stage.arrays}
-        self.lines = [array.declaration() for array in memory.arrays if array not in private]
+        self.lines = []
+        if self.allotment.work:
+            self.lines += ["float *work = state->work + floats_to_line(state->work);"]
+        self.lines += [array.declaration() for array in memory.arrays if array not in private]
         self.lines += ["if (steps == 0) return;", *self._move_shared_inputs()]
         if start:
             first = [*start[0].body(), *self._fill_states(starts), "state->started = 1;"]
@@ -55,7 +58,7 @@ class RunWriter:
                 *comment("This reads only static inputs."),
                 *block("", prelude[0].body()),
             ]
-        self.lines += self._with_copied_states(_loops(steps))
+        self.lines += self._with_aligned_states(_loops(steps))
 
     def _once(self, program: Program | None) -> tuple[Ports, list[WrittenStage]]:
         """The places of the results, and the only stage, of a program of the static inputs."""
@@ -91,14 +94,19 @@ class RunWriter:
         placement = CPlacement(self.memory, self.rewriter.names, tasks, inputs, outputs)
         return [*StepWriter(self.shot, placement).stages()]
 
-    def _with_copied_states(self, loops: list[str]) -> list[str]:
-        """A local copy of a state is aligned and padded, and may stay in registers."""
+    def _with_aligned_states(self, loops: list[str]) -> list[str]:
+        """The caller's struct need not be aligned. So a small state gets a local copy, which may
+        also stay in registers, and a large one is moved within its member."""
         before, after = [], []
-        for name, order, is_copied, _ in self.memory.states.values():
-            if is_copied:
-                before += [f"ALIGNED float {name}[{padded_length(order)}] = {{0}};"]
+        for member in self.memory.states.values():
+            name = member.name
+            if member.is_copied:
+                before += [f"ALIGNED float {name}[{padded_length(member.order)}] = {{0}};"]
                 before += [f"memcpy({name}, state->{name}, sizeof state->{name});"]
                 after += [f"memcpy(state->{name}, {name}, sizeof state->{name});"]
+            elif member.shift:
+                arguments = f"state->{name}, &state->{member.shift}, {count(member.order)}"
+                before += [f"float *{name} = realigned({arguments});"]
         return [*before, *loops, *after]
 
     def _move_shared_inputs(self) -> Iterator[str]:
