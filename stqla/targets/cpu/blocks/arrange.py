@@ -6,7 +6,7 @@ Besides the operations of a step program, there are these.
                 Each b lies along the lanes, `along[0]`, and each a along the rows, `along[1]`.
     copy        its argument, with `along[0]` as its lane axis, or with none in row-major order
     alias       entries that lie in its argument's memory
-    held        its argument, which has no memory of its own
+    held        its argument, written to memory although that is inlined elsewhere
 """
 
 from collections import Counter
@@ -26,16 +26,18 @@ STAGGERED = 256  # Rows that lie a multiple of this many bytes apart share too f
 
 
 class Arrangement:
+    """`zero` and `one` fill the first two arguments of a product that starts from nothing."""
+
     def __init__(self, head: Head, lanes: int) -> None:
         self.steps, self.lanes, self.real = head.steps, lanes, head.program.real
-        self.wide = head.column, head.key
+        self.wide = head.column, head.key  # the axes of the state
         solved = [value.along[1] for value in head.program.values if value.op in SOLVERS]
         self.ranking = [*self.wide, *solved, head.steps.then, head.steps.now]
         self.zero, self.one = m.number(0, self.real), m.number(1, self.real)
         self.triangles: dict[Value, Axis] = {}  # with the `last_axis` of each
         self._aliases: dict[Value, Ref] = {}
         self._serials: dict[Ref, int] = {}
-        self._constants: set[Value] = set()
+        self._constants: set[Value] = set()  # that come from numbers and indices alone
 
     # Layouts
 
@@ -55,16 +57,18 @@ class Arrangement:
         pitch += CACHE_LINE // size if pitch * size % STAGGERED == 0 else 0
         rows = tuple(axis for axis in axes if axis != lane)
         strides, span = (*strides_of(rows, pitch), 1), count(rows) * pitch
-        return Ref(Role.SCRATCH, (*rows, lane), self.real, 0, 0, 0, strides, span).reordered(axes)
+        ref = Ref(Role.SCRATCH, (*rows, lane), self.real, 0, strides=strides, span=span)
+        return ref.reordered(axes)
 
     def is_inlined(self, value: Value) -> bool:
-        """Masks are worked out as the code is written. A vector for each pair of steps would not
-        stay in cache, so each nest that reads one computes it."""
-        if value.op in (*APART, "held") or value.over:
-            return False
-        return value in self._constants or self.is_paired(value.axes)
+        """Whether it has no memory, so that each nest that reads it computes it. That goes for
+        constants, such as masks, and for a vector for each pair of steps, which would not stay in
+        cache."""
+        is_cheaper = value in self._constants or self.is_paired(value.axes)
+        return is_cheaper and _is_coordinatewise(value)
 
     def is_paired(self, axes: Shape) -> bool:
+        """Whether a value with these axes is a vector for each pair of steps."""
         return set(self.steps) <= set(axes) and self.lane(axes) in self.wide
 
     # Rewriting
@@ -84,11 +88,12 @@ class Arrangement:
             new[value] = made = self._rewritten(made)
             if last := last_axis(value, self.steps, triangles):
                 triangles[value] = self.triangles[made] = self.triangles[self.held(made)] = last
-            if made.op not in (*APART, "held") and not made.over:
-                self._constants.update([made] if self._constants.issuperset(made.args) else [])
+            if _is_coordinatewise(made) and self._constants.issuperset(made.args):
+                self._constants.add(made)
         return {root: self.held(new[value]) for root, value in renamed.items()}
 
     def held(self, value: Value) -> Value:
+        """The value, in memory."""
         return Value("held", (value,), value.axes, self.real) if self.is_inlined(value) else value
 
     def _rewritten(self, value: Value) -> Value:
@@ -104,6 +109,7 @@ class Arrangement:
         return len(spread.axes) == len(spread.args[0].axes) and not self.is_inlined(spread.args[0])
 
     def _aliased(self, value: Value) -> Value:
+        """An alias, with a copy before or after it where strides alone cannot do the work."""
         source = self.held(value.args[0])
         if value.op == "spread":
             ref: Ref | None = self.layout(source).reordered(value.axes)
@@ -122,7 +128,8 @@ class Arrangement:
         return Value("copy", (self.held(value),), value.axes, self.real, along=lane)
 
     def _product(self, dot: Value) -> Value:
-        """Where the lanes of the result do not suit an operand, the smaller side is transposed."""
+        """A `product`, if the sum has the shape of one. Where the lanes of the result do not suit
+        an operand, either that or the result is transposed, whichever is smaller."""
         lane = self.lane(dot.axes)
         a, b = sorted(dot.args, key=lambda arg: lane in arg.axes)
         rows = [axis for axis in dot.axes if axis not in b.axes]
@@ -136,16 +143,16 @@ class Arrangement:
             if a.op == "copy":  # Its entries are loaded one by one, so any layout will do.
                 a, last = a.args[0], self.triangles.get(a)
                 self.triangles |= {a: last} if last else {}
-            return Value(
-                "product", (self.zero, self.one, a, b), dot.axes, self.real, along=(lane, row)
-            )
+            args = self.zero, self.one, a, b
+            return Value("product", args, dot.axes, self.real, along=(lane, row))
 
         if self.lane(b.axes) == lane or count(b.axes) <= count(a.axes) + count(dot.axes):
             return product(a, b, lane, row)
         return self._copy(product(b, a, row, lane), lane)
 
     def _gathered(self, add: Value, private: list[bool]) -> Value:
-        """A product that is only added to something starts from that, and saves a pass."""
+        """A product that is only added to something starts from that, and saves a pass.
+        `private` says of each argument whether nothing else reads it."""
         along: Shape = ()
         starts, terms = [], list[Value]()
         for arg, is_private in zip(add.args, private, strict=True):
@@ -159,7 +166,11 @@ class Arrangement:
             return add
         if len(starts) > 1:
             starts = [(m.mul(*starts[0]) + m.mul(*starts[1]), self.one)]
-        x, y = (
-            v if v.op == "number" else self.held(v) for v in (*starts, (self.zero, self.one))[0]
-        )
+        start = starts[0] if starts else (self.zero, self.one)
+        x, y = (value if value.op == "number" else self.held(value) for value in start)
         return Value("product", (x, y, *terms), add.axes, self.real, along=along)
+
+
+def _is_coordinatewise(value: Value) -> bool:
+    """Whether a nest can compute any one of its entries when it needs that."""
+    return value.op not in (*APART, "held") and not value.over

@@ -11,7 +11,7 @@ from math import prod
 from stqla.schedule.signature import BYTES
 from stqla.step.chunk import Chunked
 from stqla.step.program import Program
-from stqla.step.value import Axis, Shape, Value, count, replaced
+from stqla.step.value import Axis, Value, count, replaced
 
 # A task's share of the state, at most. Backward keeps several such in the outer caches.
 STATE_BYTES = 1 << 18
@@ -20,6 +20,8 @@ NARROWEST_BLOCK = 64  # Each block repeats the work on the keys, which fewer wou
 
 
 class Head:
+    """The state has the axes `heads`, `key` and `columns`, and a task's has `key` and `column`."""
+
     def __init__(self, chunked: Chunked) -> None:
         self.chunked, self.key, self.steps = chunked, chunked.key, chunked.steps
         whole, others = chunked.program, [a for a in chunked.state.axes if a != chunked.key]
@@ -47,17 +49,12 @@ class Head:
         return {a: n for a, n in self.tasks.items() if n > 1 and a not in value.axes}
 
     def _width(self, element_bytes: int) -> int:
+        """The widest block of columns that divides them, fits in cache and leaves enough tasks."""
         size = self.columns.size
         widths = [w for w in range(size, NARROWEST_BLOCK - 1, -1) if size % w == 0] or [size]
-        most = (
-            STATE_BYTES // (self.key.size * element_bytes),
-            size * count(self.heads) // FEWEST_TASKS,
-        )
-        return next((width for width in widths if width <= min(most)), widths[-1])
-
-    def _axes(self, axes: Shape) -> Shape:
-        own = tuple(axis for axis in axes if axis not in self.heads)
-        return replaced(own, self.columns, (self.column,))
+        fitting = STATE_BYTES // (self.key.size * element_bytes)
+        most = min(fitting, size * count(self.heads) // FEWEST_TASKS)
+        return next((width for width in widths if width <= most), widths[-1])
 
     def _narrowed_program(self, whole: Program) -> Program:
         new = whole.mapped(self._narrowed)
@@ -69,5 +66,6 @@ class Head:
     def _narrowed(self, value: Value, args: tuple[Value, ...]) -> Value:
         if value.op == "cast":
             return args[0]
-        dtype = self.chunked.program.real
-        return replace(value, args=args, axes=self._axes(value.axes), dtype=dtype)
+        own = tuple(axis for axis in value.axes if axis not in self.heads)
+        axes = replaced(own, self.columns, (self.column,))
+        return replace(value, args=args, axes=axes, dtype=self.chunked.program.real)

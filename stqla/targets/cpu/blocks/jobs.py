@@ -1,23 +1,24 @@
-"""Orders a chunk's work, fuses its nests, and finds each value a place in the task's memory."""
+"""Writes a chunk's work as *jobs*, each of which is a product, a copy, a solve or a nest."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import reduce
+from math import inf
 from typing import NamedTuple
 
+from stqla.codegen.grouping import NestItem, group_into_nests
 from stqla.codegen.kernel import Reg
-from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
-from stqla.schedule.memory import aligned
-from stqla.schedule.signature import BYTES
-from stqla.step.value import SOLVERS, Axis, Value, m
+from stqla.step.value import SOLVERS, Value, m
 from stqla.targets.cpu.blocks.arrange import APART, Arrangement
 from stqla.targets.cpu.blocks.head import Head
+from stqla.targets.cpu.blocks.memory import BlockMemory
 from stqla.targets.cpu.blocks.nest import SpelledNest
 from stqla.targets.cpu.blocks.prefetch import Prefetcher
 from stqla.targets.cpu.blocks.strided import BlockKernel, Strided, copy
 from stqla.targets.cpu.blocks.tiles import write_product, write_substitution
+
+Blocks = Mapping[Value, Strided]
 
 
 class Update(NamedTuple):
@@ -27,62 +28,48 @@ class Update(NamedTuple):
     block: Strided
 
 
-class _JobTraits(NamedTuple):
-    shape: frozenset[Axis] | None  # None for work that joins no other
-    sums: int = 0  # the reductions that it computes: a set of values, as bits
-    reads: int = 0
-
-
 class BlockWriter:
+    """It adds up all the values that it is asked to check, so that one number tells of them all."""
+
     def __init__(self, k: BlockKernel, head: Head) -> None:
         self.k, self.head, self.arrangement = k, head, Arrangement(head, k.lanes)
-        self._memory, self.prefetcher = k.array(1, vector=True), Prefetcher(k)
-        self._base, self._used = self._memory.address(), 0  # in elements
-        self._free: dict[int, list[int]] = defaultdict(list)  # offsets, by their sizes
-        self._checked = self.reserve(self.arrangement.zero)
-
-    def reserve(self, like: Value, along: Axis | None = None) -> Strided:
-        """New memory for a value, or for one at each position along an axis."""
-        ref, size = self.arrangement.layout(like), self._size(like)
-        block = Strided.of(self._base, replace(ref, offset=self._used))
-        self._used += size * (along.size if along else 1)
-        self._memory.size = self._used // self.k.lanes + 1  # A slice's last vector may overhang.
-        return replace(block, strides={**block.strides, along: size}) if along else block
+        self.memory, self.prefetcher = BlockMemory(k, self.arrangement), Prefetcher(k)
+        self._checksum = self.memory.reserve(self.arrangement.zero)
 
     def begin_check(self) -> None:
-        self._checked.store(0.0)
+        self._checksum.store(0.0)
 
     def found_trouble(self) -> Reg:
         """Whether anything that was checked is infinite or NaN."""
-        return self.k.ne(self._checked.load() * 0.0, 0.0)
+        return self.k.ne(self._checksum.load() * 0.0, 0.0)
 
     def write(
         self,
-        blocks: Mapping[Value, Strided],
+        blocks: Blocks,
         results: Iterable[tuple[Value, Strided]] = (),
         update: Update | None = None,
         checked: Iterable[Value] = (),
     ) -> None:
         """Computes values from the inputs and the states in `blocks`. Inputs and results may lie
-        anywhere, but states in memory that was reserved for them."""
-        results, sums = list(results), [*map(self._summed, checked)]
-        blocks = dict(blocks)
-        if sums:
+        anywhere, but states must lie in memory that was reserved for them."""
+        blocks, results = dict(blocks), list(results)
+        if sums := [*map(self._summed, checked)]:
             so_far = Value("past", (), (), self.head.program.real)
-            blocks[so_far] = self._checked
-            results.append((reduce(m.add, sums, so_far), self._checked))
-        new = self.arrangement.rewritten([pair[0] for pair in (*results, *filter(None, [update]))])
+            blocks[so_far] = self._checksum
+            results.append((reduce(m.add, sums, so_far), self._checksum))
+        wanted = [value for value, _ in results] + ([update.value] if update else [])
+        new = self.arrangement.rewritten(wanted)
         stores: dict[Value, list[Strided]] = defaultdict(list)
         for value, block in results:
             stores[new[value]].append(block)
-        places = {value: block for value, block in blocks.items() if value.op == "past"}
-        last = None
+        states = {value: block for value, block in blocks.items() if value.op == "past"}
+        next_state = None
         if update:
-            last = new[update.value]
-            while last.op == "alias":
-                last = last.args[0]
-            places[last] = update.block
-        self._run(self._ordered([*stores, *filter(None, [last])], last), blocks, places, stores)
+            next_state = new[update.value]
+            while next_state.op == "alias":
+                next_state = next_state.args[0]
+            states[next_state] = update.block
+        self._run(self._jobs([*stores], next_state), blocks, states, stores)
 
     def _summed(self, value: Value) -> Value:
         """In two stages, so that no sum is one long chain."""
@@ -95,68 +82,61 @@ class BlockWriter:
         cone = postorder(value.args, lambda arg: arg.args if inlined(arg) else ())
         return [arg for arg in cone if not inlined(arg)]
 
-    def _ordered(self, roots: list[Value], last: Value | None) -> list[list[Value]]:
-        """The jobs, each of which is one value or a nest of them."""
-        needs = {value: self._operands(value) for value in postorder(roots, self._operands)}
-        bits, traits = Bits[Value](), {}
-        for value, operands in needs.items():
-            shape = (
-                None if value.op in APART or value == last else frozenset(value.axes + value.over)
-            )
-            sums, reads = (
-                bits.of([value] if value.over else []),
-                bits.of(o for o in operands if o.over),
-            )
-            traits[value] = _JobTraits(shape, sums, reads)
-        pairs = [(need, value) for value in needs for need in needs[value]]
-        pairs.sort(key=lambda pair: -len(traits[pair[0]].shape or ()))
-        jobs = [job for job, _ in fuse(needs, pairs, traits, _join, lambda each: each.shape)]
-        return sorted(jobs, key=lambda job: job == [last])  # It may overwrite the old state.
+    def _jobs(self, results: list[Value], next_state: Value | None) -> list[list[Value]]:
+        """The values of each. The next state comes last, since it may overwrite the old one."""
+
+        def item(value: Value) -> NestItem[Value]:
+            is_apart = value.op in APART or value == next_state
+            axes = None if is_apart else frozenset(value.axes + value.over)
+            needs = self._operands(value)
+            return NestItem(needs, [need for need in needs if need.over], axes, len(axes or ()))
+
+        values = postorder(results + ([next_state] if next_state else []), self._operands)
+        jobs = group_into_nests({value: item(value) for value in values}, longest=inf)
+        return sorted(jobs, key=lambda job: job == [next_state])
 
     def _run(
         self,
         jobs: list[list[Value]],
-        blocks: Mapping[Value, Strided],
-        places: dict[Value, Strided],
+        inputs: Blocks,
+        states: Blocks,
         stores: Mapping[Value, list[Strided]],
     ) -> None:
+        """Gives each job's results their memory, and frees that after the last job to read it."""
         reads = [
             dict.fromkeys(o for value in job for o in self._operands(value) if o not in job)
             for job in jobs
         ]
-        readers, fixed = Counter(value for each in reads for value in each), set(places)
+        readers, places = Counter(value for each in reads for value in each), dict(states)
 
-        def release(value: Value) -> None:
-            readers[value] -= 1
-            if readers[value] > 0 or value in fixed:
+        def free_if_unread(value: Value) -> None:
+            if readers[value] > 0 or value in states:
                 return
-            if value.op == "alias":
-                release(value.args[0])
+            if value.op == "alias":  # It has held on to its argument.
+                readers[value.args[0]] -= 1
+                free_if_unread(value.args[0])
             else:
-                self._free[self._size(value)].append(places[value].offset)
+                self.memory.give_back(value, places[value])
 
         for job, read in zip(jobs, reads, strict=True):
-            kept, first = [v for v in job if readers[v] or v in stores or v in fixed], job[0]
+            first, kept = job[0], [v for v in job if readers[v] or v in stores or v in states]
             if first.op == "alias":
-                places[first] = self._alias(first, places)
+                places[first] = self.memory.alias(first, places[first.args[0]])
             elif first.op != "past":
-                places |= {value: self._take(value) for value in kept if value not in places}
-                given = (
-                    {first: blocks[first]} if first.op == "input" else {v: places[v] for v in read}
-                )
+                places |= {value: self.memory.take(value) for value in kept if value not in places}
+                given = {first: inputs[first]} if first.op == "input" else {}
+                given |= {value: places[value] for value in read}
                 self._job(first, given, {value: places[value] for value in kept})
                 for value in read:
-                    release(value)
+                    readers[value] -= 1
+                    free_if_unread(value)
             for value in kept:
                 for block in stores.get(value, ()):
                     copy(self.k, places[value], block)
                     self.prefetcher.expect(block)
-                readers[value] += 1
-                release(value)
+                free_if_unread(value)
 
-    def _job(
-        self, first: Value, given: dict[Value, Strided], results: dict[Value, Strided]
-    ) -> None:
+    def _job(self, first: Value, given: Blocks, results: Blocks) -> None:
         k, lane = self.k, self.arrangement.lane(axes := first.axes + first.over)
         if first.op not in APART:
             with k.piece():
@@ -166,39 +146,17 @@ class BlockWriter:
         if first.op == "join":
             for part, (offset, _) in zip(first.args, first.spans, strict=True):
                 ref = self.arrangement.layout(first).sliced(first.along[0], offset, part.axes)
-                copy(k, given[part], Strided.of(result.base, ref))
+                copy(k, given[part], Strided.of(result.base, ref, ref.offset))
         elif first.op == "product":
             with k.piece():
                 args = [given.get(value, value.number) for value in first.args]
                 write_product(k, first, args, result, self.arrangement.triangles, self.prefetcher)
         elif first.op in SOLVERS:
             assert lane
+            matrix, right = (given[arg] for arg in first.args)
             with k.piece():
-                write_substitution(
-                    k, first, lane, given[first.args[0]], given[first.args[1]], result
-                )
-        else:
+                write_substitution(k, first, lane, matrix, right, result)
+        else:  # an input or a copy
             (source,) = given.values()
             copy(k, source, result)
             self.prefetcher.expect(source)
-
-    def _alias(self, value: Value, places: Mapping[Value, Strided]) -> Strided:
-        source, ref = places[value.args[0]], self.arrangement.layout(value)
-        start = source.offset - self.arrangement.layout(value.args[0]).offset
-        return Strided.of(source.base, replace(ref, offset=start + ref.offset))
-
-    def _take(self, value: Value) -> Strided:
-        if not (free := self._free[self._size(value)]):
-            return self.reserve(value)
-        return Strided.of(self._base, replace(self.arrangement.layout(value), offset=free.pop()))
-
-    def _size(self, value: Value) -> int:
-        ref = self.arrangement.layout(value)
-        return aligned(ref.row_bytes) // BYTES[ref.dtype]
-
-
-def _join(a: _JobTraits, b: _JobTraits) -> _JobTraits | None:
-    """A sum is complete only when its nest ends, so nothing in that nest may read it."""
-    if a.shape is None or a.shape != b.shape or a.sums & b.reads or b.sums & a.reads:
-        return None
-    return _JobTraits(a.shape, a.sums | b.sums, a.reads | b.reads)

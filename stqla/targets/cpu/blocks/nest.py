@@ -45,7 +45,8 @@ class SpelledNest:
                 self._along_lanes({**at, **step})
 
     def _entries(self) -> Iterator[tuple[Value, int, list[int]]]:
-        """Each result at each of its steps, and the steps that go into it there."""
+        """Each result, each of its positions on `steps.now`, and the steps that go into it there.
+        One that lacks that axis comes last, and takes in all the steps."""
         for now in self.nows:
             for value in self.results:
                 if self.steps.now in value.axes:
@@ -146,9 +147,9 @@ class _Column:
             return value.number
         if op == "index":
             index = {**self.at, self.now: now}[axis := value.axes[0]]
-            return (
-                k.count_from(index, axis == self.lane) if isinstance(index, Reg) else float(index)
-            )
+            if isinstance(index, Reg):
+                return k.count_from(index, vector=axis == self.lane)
+            return float(index)
         if op in ("spread", "cast", "held"):
             return self.entry(args[0], now)
         if op in ("decay", "decay_back"):
@@ -172,12 +173,14 @@ class _Column:
         return value.op == "mul" and value not in self.given
 
     def _plus(self, total: Operand, value: Value, now: int) -> Operand:
+        """Adds a value's entry, by a multiply-add if it is a product."""
         if self._is_product(value):
             return self._fma(self.entry(value.args[0], now), self.entry(value.args[1], now), total)
         return self._fma(self.entry(value, now), 1.0, total)
 
     def _fma(self, a: Operand, b: Operand, c: Operand) -> Operand:
-        """A known 0 says that there is no such term, so it also cancels an infinity."""
+        """a * b + c, less any work on a known 0 or 1. A known 0 says that there is no such term, so
+        it also cancels an infinity."""
         if a == 0 or b == 0:
             return c
         if a == 1 or b == 1 or not (isinstance(a, Reg) or isinstance(b, Reg)):

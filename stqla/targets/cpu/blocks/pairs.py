@@ -11,8 +11,8 @@ from stqla.step.value import Axis, Shape, Value, m
 
 
 def last_axis(value: Value, steps: Steps, known: dict[Value, Axis]) -> Axis | None:
-    """For a triangular value, the axis whose step is never the earlier one where it is not 0.
-    `known` has those of its arguments."""
+    """If a value is triangular, the one of the two axes of steps on which its entries that are not
+    0 have the later step, or the same. `known` has the answers for its arguments."""
     if not set(steps) <= set(value.axes):
         return None
     op, args, found = value.op, value.args, [known.get(arg) for arg in value.args]
@@ -33,8 +33,12 @@ def last_axis(value: Value, steps: Steps, known: dict[Value, Axis]) -> Axis | No
 
 
 def renamed_early(roots: Iterable[Value], steps: Steps) -> dict[Value, Value]:
-    """An adjoint has products by the step that wrote, which it then renames to add them to others.
-    This renames their factors instead, so that all can accumulate in one tile."""
+    """What takes the place of each root, once views that exchange the two axes of steps have moved
+    from products to their factors.
+
+    An adjoint has products that lie along `steps.then`, and renames that to add them to others.
+    With the factors renamed instead, all of them can accumulate in one tile.
+    """
     roots = list(roots)
     values = postorder(roots, lambda value: value.args)
     readers = Counter([*roots, *(arg for value in values for arg in value.args)])

@@ -37,7 +37,7 @@ class Prefetcher:
             self._added[0] = added[0]
 
     def fetch(self, operations: int) -> None:
-        """As many runs as can arrive during that much arithmetic."""
+        """Asks for as many runs as can arrive during that many multiply-adds."""
         k, added = self.k, self._added[0]
         first = k.max(self._taken[0], added - CAPACITY)
         self._taken[0] = last = k.min(first + max(operations // OPERATIONS_PER_RUN, 1), added)

@@ -1,6 +1,6 @@
-"""A strided array in memory, and the copies between two of them."""
+"""A strided array in memory, loops over its axes, and the copies and sums between two arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -42,8 +42,9 @@ class Strided:
     ahead: Reg | None = None  # the bytes from it to a like block that will be needed next
 
     @classmethod
-    def of(cls, base: Reg, ref: Ref) -> "Strided":
-        return cls(base, dict(zip(ref.axes, ref.strides, strict=True)), ref.dtype, ref.offset)
+    def of(cls, base: Reg, like: Ref, offset: int = 0) -> "Strided":
+        """One with the strides and the dtype of a place, but its own start."""
+        return cls(base, dict(zip(like.axes, like.strides, strict=True)), like.dtype, offset)
 
     @property
     def unit(self) -> Axis | None:
@@ -61,6 +62,14 @@ class Strided:
             else:
                 offset += int(shift)
         return replace(self, base=base, offset=offset)
+
+    def without(self, axes: Container[Axis]) -> "Strided":
+        """Its first part along those axes."""
+        return replace(self, strides={a: s for a, s in self.strides.items() if a not in axes})
+
+    def repeated(self, axis: Axis, stride: Operand, ahead: Reg | None = None) -> "Strided":
+        """It and the like blocks that follow it, along a new outermost axis."""
+        return replace(self, strides={axis: stride, **self.strides}, ahead=ahead)
 
     def rebased(self) -> "Strided":
         """With no offset, so that code for it also serves other blocks of its shape."""
@@ -131,6 +140,7 @@ def _copy_rows(k: Kernel, source: Strided, destination: Strided, lane: Axis) -> 
 def _copy_squares(
     k: Kernel, source: Strided, destination: Strided, read: Axis, written: Axis
 ) -> None:
+    """Transposes squares of as many vectors as each has lanes."""
     for at in every(k, (axis for axis in destination.strides if axis not in (read, written))):
         for top, height in stretches(k, written.size, k.lanes):
             for left, width in stretches(k, read.size, k.lanes):
@@ -144,18 +154,16 @@ def _copy_squares(
 def add_up(k: Kernel, parts: Strided, total: Strided) -> None:
     """Sums over the axes that the total lacks, in a fixed order."""
     lane = total.unit if total.unit == parts.unit else None
+    along = lane or Axis("", 1)  # Without a common lane axis, each entry is a stretch of its own.
     with k.piece():
         for at in every(k, (axis for axis in total.strides if axis != lane)):
-            for start, length in stretches(k, lane.size if lane else 1, COPIED_VECTORS * k.lanes):
-                corner = {**at, lane: start} if lane else at
-                shifts = [
-                    ({lane: i} if lane else {}, length - i) for i in range(0, length, k.lanes)
-                ]
+            for start, length in stretches(k, along.size, COPIED_VECTORS * k.lanes):
+                corner, shifts = {**at, along: start}, range(0, length, k.lanes)
                 sums = k.array(len(shifts), vector=bool(lane))
-                for n in range(len(shifts)):
+                for n in range(sums.size):
                     sums[n] = 0.0
                 for which in every(k, (a for a in parts.strides if a not in total.strides)):
-                    for n, (shift, left) in enumerate(shifts):
-                        sums[n] += parts.at(corner).at(which).at(shift).load(lane, left)
-                for n, (shift, left) in enumerate(shifts):
-                    total.at(corner).at(shift).store(sums[n], lane, left)
+                    for n, i in enumerate(shifts):
+                        sums[n] += parts.at(corner).at(which).at({along: i}).load(lane, length - i)
+                for n, i in enumerate(shifts):
+                    total.at(corner).at({along: i}).store(sums[n], lane, length - i)

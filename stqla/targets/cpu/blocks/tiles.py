@@ -15,6 +15,8 @@ UNROLLED_DEPTH = 2
 
 
 class _Tile(NamedTuple):
+    """The part of a result that is in registers. Each of its *cells* is one vector."""
+
     k: BlockKernel
     lane: Axis
     rows: Axis
@@ -27,7 +29,8 @@ class _Tile(NamedTuple):
         return [{self.rows: i, self.lane: j} for i in range(self.height) for j in across]
 
     def depths(self, depth: Axis, last: Axis | None) -> Iterator[tuple[Reg, int]]:
-        """As `stretches`, less those where a triangular factor is 0 in all of the tile's rows."""
+        """As `stretches`, less those where a triangular factor is 0 in all of the tile's rows.
+        `last` is that factor's `last_axis`."""
         k, top = self.k, self.corner[self.rows]
         if not last or depth.size % UNROLLED_DEPTH or {depth, self.rows} != {*Steps.of(last.size)}:
             yield from stretches(k, depth.size, UNROLLED_DEPTH)
@@ -53,17 +56,17 @@ class _Tile(NamedTuple):
 
 class _Sums:
     def __init__(self, tile: _Tile, starts: Sequence[Operand]) -> None:
-        self.tile, self.sums = tile, tile.k.array(len(starts), vector=True)
+        self.tile, self.cells = tile, tile.k.array(len(starts), vector=True)
         for n, start in enumerate(starts):
-            self.sums[n] = start
+            self.cells[n] = start
 
     def add(self, a: Strided, b: Strided) -> None:
         for n, pair in enumerate(zip(self.tile.load(a), self.tile.load(b), strict=True)):
-            self.sums[n] = self.tile.k.fma(*pair, self.sums[n])
+            self.cells[n] = self.tile.k.fma(*pair, self.cells[n])
 
     def store(self, result: Strided) -> None:
         for n, cell in enumerate(self.tile.cells()):
-            result.at(self.tile.corner).at(cell).store(self.sums[n], self.tile.lane)
+            result.at(self.tile.corner).at(cell).store(self.cells[n], self.tile.lane)
 
 
 def write_product(
@@ -74,6 +77,7 @@ def write_product(
     triangles: Mapping[Value, Axis],
     prefetcher: Prefetcher,
 ) -> None:
+    """For a `product`, whose arguments are blocks or numbers."""
     (lane, rows), (x, y, *factors) = value.along, args
     depths = [_depth(value, a, b) for a, b in zip(value.args[2::2], value.args[3::2], strict=True)]
     lasts = [triangles.get(a) for a in value.args[2::2]]
@@ -97,6 +101,10 @@ def write_product(
 def write_substitution(
     k: BlockKernel, value: Value, lane: Axis, matrix: Strided, right: Strided, result: Strided
 ) -> None:
+    """Solves result = right + matrix @ result, where the matrix is strictly triangular.
+
+    A tile first takes in the rows that earlier tiles have solved, and then solves its own in turn.
+    """
     rows, columns = value.along
     if value.op == "substitute_back":
         matrix, right = matrix.mirrored(rows, columns), right.mirrored(rows)
@@ -109,10 +117,8 @@ def write_substitution(
         near = matrix.at(tile.corner).at({columns: top})
         for n, cell in enumerate(tile.cells()):
             for i in range(n // tile.width):
-                share = near.at(cell).at({columns: i}).load(lane)
-                sums.sums[n] = k.fma(
-                    share, sums.sums[i * tile.width + n % tile.width], sums.sums[n]
-                )
+                share, above = near.at(cell).at({columns: i}), i * tile.width + n % tile.width
+                sums.cells[n] = k.fma(share.load(lane), sums.cells[above], sums.cells[n])
         sums.store(solved)
 
 
@@ -122,17 +128,20 @@ def _depth(product: Value, a: Value, b: Value) -> Shape:
 
 
 def _tiles(k: BlockKernel, axes: Shape, lane: Axis, rows: Axis, by_rows: bool) -> Iterator[_Tile]:
+    """Drives a Python loop over a result's tiles. With `by_rows`, the outer loop is on the rows."""
     vectors = -(-lane.size // k.lanes)
+    # Besides its cells, a tile takes a register for each vector of one factor, and two more.
     widest = min(vectors, k.registers // (HEIGHT + 2))
     tallest = min((k.registers - widest - 2) // widest, TALLEST)
-    cuts = [(rows, rows.size, tallest, 1), (lane, vectors, widest, k.lanes)]
-    (outer, *first, outer_unit), (inner, *second, inner_unit) = cuts if by_rows else cuts[::-1]
-    for at in every(k, (axis for axis in axes if axis not in (lane, rows))):
-        for i, outer_size in _evenly(k, *first):
-            for j, inner_size in _evenly(k, *second):
-                sizes = {outer: outer_size, inner: inner_size}
-                corner = {**at, outer: i * outer_unit, inner: j * inner_unit}
-                yield _Tile(k, lane, rows, corner, sizes[rows], sizes[lane])
+    cuts = {rows: (rows.size, tallest), lane: (vectors, widest)}
+    outer, inner = (rows, lane) if by_rows else (lane, rows)
+    for at in every(k, (axis for axis in axes if axis not in cuts)):
+        for first in _evenly(k, *cuts[outer]):
+            for second in _evenly(k, *cuts[inner]):
+                (top, height), (left, width) = (first, second) if by_rows else (second, first)
+                starts = {rows: top, lane: left * k.lanes}
+                corner = {**at, outer: starts[outer], inner: starts[inner]}
+                yield _Tile(k, lane, rows, corner, height, width)
 
 
 def _evenly(k: BlockKernel, size: int, most: int) -> Iterator[tuple[Reg, int]]:
