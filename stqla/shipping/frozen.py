@@ -13,16 +13,16 @@ from stqla.codegen.frame import Field
 from stqla.nn.module import Recurrent
 from stqla.runtime import reference
 from stqla.schedule.signature import Role
-from stqla.shipping.blocks import BlockLayout
+from stqla.shipping.arrays import BlockLayout
 from stqla.shipping.locks import new_lock
 from stqla.shipping.snapshot import snapshot
 from stqla.shipping.state import Entries, StreamState
 from stqla.step.program import Program
 from stqla.step.value import count
 from stqla.targets.cpu.frozen.entry import Entry, address_of, make_entry
+from stqla.targets.cpu.frozen.fields import CLOCK
 from stqla.targets.cpu.frozen.launcher import FrozenCode, RowsAt, StreamScratch
 from stqla.targets.cpu.frozen.lines import open_lines
-from stqla.targets.cpu.frozen.products import CLOCK
 from stqla.targets.cpu.frozen.target import FrozenTarget
 from stqla.targets.rounding import Format
 
@@ -30,7 +30,8 @@ DRAWS = {"normal": torch.randn, "uniform": torch.rand}
 
 
 class FrozenModule:
-    """A snapshot, compiled and packed. Of its weights, `shot` keeps only those of the start."""
+    """A snapshot, compiled and packed. The code has the weights now, so `shot` keeps only those
+    that its `start` reads."""
 
     def __init__(self, module: Recurrent, batch: int, format: Format) -> None:
         shot = snapshot(module, format)
@@ -55,7 +56,7 @@ class FrozenModule:
         }
 
     def noise(self, block: BlockLayout) -> list[np.ndarray]:
-        """It is drawn as the module draws it, so the same seed gives the same numbers."""
+        """It is drawn just as the module draws it, so a seed gives the same numbers."""
         return [
             draw((*block.lead, width), dtype=torch.float32, device="cpu").numpy()
             for draw, width in self.draws.values()
@@ -85,6 +86,7 @@ class StreamMemory:
         self._frozen, self._work, self.lock = frozen, StreamScratch(), new_lock()
         self.state = StreamState(frozen.shot, frozen.opened, frozen.main.signature, frozen.batch)
         held = frozen.prelude.signature.writes if frozen.prelude else ()
+        # The prelude's results, which the main program reads at every step.
         self._held = {p.name: np.empty((frozen.batch, *p.shape), np.float32) for p in held}
         self._unread = array("q", [0])  # the field of a static input that only `init`s read
 
@@ -98,7 +100,7 @@ class StreamMemory:
         runs = [(code.address, self._fields(code, block, given)) for code in codes]
 
         def field(name: str, is_input: bool) -> int:
-            """The address of the field that takes an array's."""
+            """Where an entry must write the address of the array of this name."""
             for code, (_, fields) in zip(codes, runs, strict=True):
                 for slot, port in enumerate(code.signature.ports):
                     is_read = slot < len(code.signature.reads)
@@ -111,8 +113,8 @@ class StreamMemory:
             (field(name, False), block.lead + ((prod(own),) if frozen.flatten else own))
             for name, own in shot.outputs.items()
         ]
-        clock = self.state.clock, frozen.main.address_in(runs[-1][1], CLOCK), block.steps
-        return make_entry(runs, inputs, outputs, self.lock, clock)
+        clock = frozen.main.address_in(runs[-1][1], CLOCK)
+        return make_entry(runs, inputs, outputs, self.lock, self.state.status, clock, block.steps)
 
     def _fields(self, code: FrozenCode, block: BlockLayout, given: dict[str, np.ndarray]) -> array:
         frozen, places = self._frozen, {}
@@ -127,6 +129,6 @@ class StreamMemory:
                 is_static = port.name in frozen.shot.cell.statics
                 places[slot] = block.place(given[port.name].strides, is_static)
             else:
-                places[slot] = block.fresh(port.shape[0])
+                places[slot] = block.output_place(port.shape[0])
         steps = block.steps if code is frozen.main else 1
         return code.fields(steps, frozen.batch, places, self._work)

@@ -24,6 +24,7 @@ from stqla.targets.snapshot import Snapshot
 
 
 def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
+    """It refuses a module that cannot be shipped."""
     if format not in FORMATS:
         raise ValueError(f"expected weights to be one of {FORMATS}, but got {format!r}")
     _check_shippable(module)
@@ -31,44 +32,38 @@ def snapshot(module: Recurrent, format: Format = "float32") -> Snapshot:
     stack = Stack({e._name: Lowering(cell, e._binding, Options(), Precision()) for e in layers})
     known = _parameters(module, stack.program.parameters)
 
-    def computed(values: list[Value]) -> list[np.ndarray]:
+    def computed(values: dict[str, Value]) -> dict[str, np.ndarray]:
         with torch.autocast("cpu", enabled=False):
-            return [t.contiguous().numpy() for t in evaluate(values, known, torch.device("cpu"))]
+            tensors = evaluate([*values.values()], known, torch.device("cpu"))
+        return {name: t.contiguous().numpy() for name, t in zip(values, tensors, strict=True)}
 
     folder = ConstantFolder()
     program, prelude, start = (
         verify(folder.fold(each)) if each.outputs else None for each in _programs(stack, cell)
     )
     assert program
-    sources = [*folder.vectors.items(), *folder.matrices.items()]
-    names = [parameter.label.name for _, parameter in sources]
-    weights = dict(zip(names, computed([value for value, _ in sources]), strict=True))
-    matrices = names[len(folder.vectors) :]
-    for name in matrices:
+    folded = *folder.vectors.items(), *folder.matrices.items()
+    weights = computed({parameter.label.name: value for value, parameter in folded})
+    for name in (parameter.label.name for parameter in folder.matrices.values()):
         if format == "int8" and not np.isfinite(weights[name]).all():
             raise ValueError(f"cannot store {name.split()[0]} as int8, since it is not finite")
         weights[name] = rounded(weights[name], format)
 
-    fixed = {key: value for key, value in stack.starts.items() if not value.varies}
-    starts = dict(zip(fixed, computed([*fixed.values()]), strict=True))
+    starts = computed({key: value for key, value in stack.starts.items() if not value.varies})
     shapes = {f"{e._name}.{n}": shape for e in layers for n, shape in e._routine.entries.items()}
-    state = {
-        key: np.broadcast_to(starts.get(key, np.float32(0)), shapes.pop(key))
-        for key in stack.starts
-    }
     return Snapshot(
         cell,
-        {e._name: e._binding for e in layers},
-        shapes_of([*cell.inputs], cell, layers[0]._binding),
-        shapes_of([*cell.outputs], cell, layers[-1]._binding),
-        program,
-        prelude,
-        start,
-        {value.label.name: draw for value, draw in stack.draws.items()},
-        weights,
-        format,
-        state,
-        shapes,
+        layers={layer._name: layer._binding for layer in layers},
+        inputs=shapes_of([*cell.inputs], cell, layers[0]._binding),
+        outputs=shapes_of([*cell.outputs], cell, layers[-1]._binding),
+        program=program,
+        prelude=prelude,
+        start=start,
+        noise={value.label.name: draw for value, draw in stack.draws.items()},
+        weights=weights,
+        format=format,
+        state={k: np.broadcast_to(starts.get(k, np.float32(0)), shapes[k]) for k in stack.starts},
+        masks={key: shape for key, shape in shapes.items() if key not in stack.starts},
     )
 
 
@@ -85,9 +80,8 @@ def _check_shippable(module: Recurrent) -> None:
     """Refuses a module that may compute anything but its cell's steps, in order."""
     name = type(module).__name__
     if not isinstance(module, Recurrent):
-        advice = "; convert it with stqla.from_torch" * isinstance(
-            module, nn.RNNBase | nn.RNNCellBase
-        )
+        is_convertible = isinstance(module, nn.RNNBase | nn.RNNCellBase)
+        advice = "; convert it with stqla.from_torch" if is_convertible else ""
         raise TypeError(f"expected a module that stqla compiled, but got {name}{advice}")
     if module.bidirectional or any(layer._reverse for layer in module._layers()):
         raise ValueError(
@@ -115,7 +109,8 @@ def _check_shippable(module: Recurrent) -> None:
 
 @torch.no_grad()
 def _parameters(module: Recurrent, leaves: tuple[Value, ...]) -> dict[Value, Tensor]:
-    """Copies of the weights that a call in `eval()` would use, in which `spectral_norm` rests."""
+    """Copies of the weights that a call in `eval()` would use. Hooks such as pruning's compute
+    those, and in that mode `spectral_norm` does not iterate."""
     modes = {each: each.training for each in module.modules()}
     tensors: list[Tensor] = []
     try:

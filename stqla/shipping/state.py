@@ -1,6 +1,5 @@
 """The state of a stream: memory that its kernels update, and its form under the module's keys."""
 
-from array import array
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
@@ -9,24 +8,28 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from stqla.schedule.signature import Role, Signature
+from stqla.step.value import Value
 from stqla.targets.binder import FLOATS, expect, expect_dense
+from stqla.targets.cpu.frozen.entry import StreamStatus
+from stqla.targets.cpu.frozen.fields import WORD
 from stqla.targets.cpu.frozen.launcher import RowsAt, aligned_bytes
-from stqla.targets.cpu.frozen.lines import Opened, capacity
-from stqla.targets.cpu.frozen.matrices import WORD
+from stqla.targets.cpu.frozen.lines import OpenedProgram, capacity
 from stqla.targets.snapshot import Snapshot
 
 Entries = dict[str, np.ndarray]  # under the module's keys, each with some rows first
 
 
 class StreamState:
-    """`rows` are arrays of row numbers. The `clock` counts the steps that the stream has taken.
+    """Its methods take `rows` as an array of their numbers.
 
     An entry whose `init` reads a static input is *waiting* in a row from a reset to the next step.
     It reads as NaN until then.
     """
 
-    def __init__(self, shot: Snapshot, opened: Opened, signature: Signature, batch: int) -> None:
-        self._homes, self._lines, self.clock = opened.homes, opened.lines, array("q", [0])
+    def __init__(
+        self, shot: Snapshot, opened: OpenedProgram, signature: Signature, batch: int
+    ) -> None:
+        self._homes, self._lines, self.status = opened.homes, opened.lines, StreamStatus()
         self._shapes = {key: start.shape for key, start in shot.state.items()} | shot.masks
         late = shot.start.outputs if shot.start else {}
         self._waiting = {key: np.ones(batch, bool) for key in late}
@@ -60,15 +63,14 @@ class StreamState:
             memory[index] = part.reshape(*part.shape[: len(index)], *memory.shape[len(index) :])
         for key in self._waiting.keys() & entries.keys():
             self._waiting[key][rows] = np.isnan(entries[key]).all((*range(1, entries[key].ndim),))
-
-    def is_waiting(self) -> bool:
-        return any(map(np.any, self._waiting.values()))
+        self.status.is_waiting = any(map(np.any, self._waiting.values()))
 
     def start(self, entries: Entries) -> None:
-        """Takes from these, which have all rows, the rows that are waiting."""
+        """Fills in the rows that are waiting, from entries that have all the rows."""
         for key, waits in self._waiting.items():
             self.write(np.flatnonzero(waits), {key: entries[key][waits]})
             waits[:] = False  # A start may well be NaN.
+        self.status.is_waiting = False
 
     def checked(self, state: Mapping[str, Any], lead: tuple[int, ...]) -> Entries:
         """Every entry, from a state of the module's whose tensors start with these dimensions.
@@ -89,23 +91,26 @@ class StreamState:
         return entries
 
     def _parts(self, entries: Entries, rows: np.ndarray) -> Iterator[tuple[Any, Any, tuple]]:
-        """For each port, its part of the entries, its memory, and the rows' index in that."""
+        """For each port, its part of the entries, its memory, and the index of the rows in that."""
         for name, memory in self._memory.items():
             past = self._homes.get(name)
             if (entry := entries.get(past.label.name if past else name)) is None:
                 continue
-            if not past:
-                yield entry, memory, (rows,)
-                continue
-            shape, offset, strides = past.part
-            offset += (entry.shape[1] - past.label.lag) * prod(shape)
-            part = as_strided(
-                entry.reshape(-1)[offset:],
-                (len(rows), past.label.length, *(axis.size for axis in past.axes)),
-                [WORD * stride for stride in (prod(entry.shape[1:]), prod(shape), *strides)],
-            )
-            steps = (self.clock[0] + np.arange(past.label.length)) % len(memory)
-            yield part, memory, (steps, rows[:, None]) if name in self._lines else (rows,)
+            index: tuple = (rows,)
+            if length := self._lines.get(name):
+                index = (self.status.clock + np.arange(length)) % len(memory), rows[:, None]
+            yield _part_of(entry, past) if past else entry, memory, index
+
+
+def _part_of(entry: np.ndarray, past: Value) -> np.ndarray:
+    """A view of one state, as (rows, steps, its axes), in an entry with its oldest step first."""
+    shape, offset, strides = past.part
+    offset += (entry.shape[1] - past.label.lag) * prod(shape)
+    return as_strided(
+        entry.reshape(-1)[offset:],
+        (len(entry), past.label.length, *(axis.size for axis in past.axes)),
+        [WORD * stride for stride in (prod(entry.shape[1:]), prod(shape), *strides)],
+    )
 
 
 def _floats(shape: tuple[int, ...]) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stqla.nn.module import Recurrent
 from stqla.nn.ports import listed
-from stqla.shipping.blocks import (
+from stqla.shipping.arrays import (
     ARRAYS,
     NUMPY,
     BlockLayout,
@@ -53,8 +53,11 @@ class Stream:
     def __init__(self, frozen: FrozenModule) -> None:
         self._frozen, self._memory = frozen, StreamMemory(frozen)
         self._state, self._lock = self._memory.state, self._memory.lock
-        self._bound: dict[tuple, _BoundBlock] = {}
-        self._forget_shortcuts()
+        self._bound: dict[tuple, _BoundBlock] = {}  # by all that describes the inputs
+        # An entry checks its input itself, so it does no harm to try a likely one first: the last
+        # that ran, and then the last that ran for the same shape.
+        self._last: list[Entry] = [_unbound, _unbound]  # for a block, and for a step
+        self._by_shape: dict[tuple, Entry] = {}
         self.reset()
 
     def __call__(self, x: Any) -> Any:
@@ -98,8 +101,6 @@ class Stream:
         entries = self._state.checked({} if state is None else state, chosen.shape)
         with self._lock:
             self._state.write(chosen.reshape(-1), entries)
-            if self._state.is_waiting():
-                self._forget_shortcuts()
 
     def reset(self, rows: Rows = None) -> None:
         """Takes some rows, or all, back to the state before the first step."""
@@ -134,11 +135,6 @@ class Stream:
                 raise TypeError(f"expected rows to be numbers, a slice or a mask, but got {rows!r}")
         return np.asarray(np.arange(self.batch)[index])
 
-    def _forget_shortcuts(self) -> None:
-        """An entry checks its input itself, so it does no harm to try a likely one first."""
-        self._by_shape: dict[tuple, Entry] = {}  # by whether it is a step, and the first shape
-        self._last: list[Entry] = [_unbound, _unbound]  # for a block, and for a step
-
     def _run(self, x: Any, step: bool) -> Any:
         """Runs inputs that may be tensors, or given by name."""
         names = self._frozen.shot.inputs
@@ -148,8 +144,7 @@ class Stream:
         if not isinstance(given, (tuple, list)) or len(given) != len(names):
             given = listed(x, self._frozen.shot.cell)
         xs = [*map(as_array, given, names)]
-        shortcuts = self._last  # If another thread forgets them meanwhile, they stay forgotten.
-        shortcuts[step] = entry = self._by_shape.get((step, xs[0].shape), _unbound)
+        self._last[step] = entry = self._by_shape.get((step, xs[0].shape), _unbound)
         if (y := entry(_together(xs))) is None:
             y = self._checked(xs, step)
         if isinstance(given[0], NUMPY):
@@ -157,14 +152,14 @@ class Stream:
         return tuple(map(torch.from_numpy, y)) if type(y) is tuple else torch.from_numpy(y)
 
     def _checked(self, xs: list[np.ndarray], step: bool) -> Any:
-        """Runs arrays that are unlike the last ones, or that need more than an entry does."""
+        """Runs arrays that are unlike the last ones, or that need a copy, noise or a start."""
         frozen, state = self._frozen, self._state
         key = step, *[(x.shape, x.strides, x.dtype, x.flags.aligned) for x in xs]
         with self._lock:
             block, entry, copied = self._bound.get(key) or self._bind(key, xs, step)
-            if block.steps and state.is_waiting():
+            if block.steps and state.status.is_waiting:
                 state.start(frozen.starts(xs))
-            if not (frozen.draws or state.is_waiting()):
+            if not frozen.draws:  # An entry cannot draw its own noise.
                 self._last[step] = self._by_shape[step, xs[0].shape] = entry
             y = entry(_together(_readable(xs, copied) + frozen.noise(block)))
         if y is None:
@@ -178,7 +173,7 @@ class Stream:
         copied = [i for i, x in enumerate(xs) if not is_readable_array(x, ranks[i])]
         if len(self._bound) >= RECENT_BLOCKS:
             self._bound.clear()
-            self._forget_shortcuts()
+            self._by_shape.clear()
         entry = self._memory.bind(block, _readable(xs, copied))
         return self._bound.setdefault(key, _BoundBlock(block, entry, copied))
 

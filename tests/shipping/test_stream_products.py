@@ -10,7 +10,7 @@ import torch
 import stqla
 from stqla.codegen.kernel import Kernel
 from stqla.targets.cpu import processor
-from stqla.targets.cpu.frozen import narrow
+from stqla.targets.cpu.frozen import instructions
 from stqla.targets.cpu.frozen.matrices import Int8Matrix
 from stqla.targets.cpu.printer import print_modules
 from stqla.targets.rounding import FORMATS, rounded
@@ -76,9 +76,9 @@ def test_products_on_older_processors(format, older_processor):  # noqa: F811
 
 def plain_vnni(a, total, unsigned, signed):
     """What `vpdpbusd` does, a byte at a time."""
-    wide, total = f"<{4 * a.lanes} x i32>", narrow._as(a, total, "i32")
+    wide, total = f"<{4 * a.lanes} x i32>", instructions._as(a, total, "i32")
     x, y = (
-        a.put(wide, f"{op} {narrow._as(a, each, 'i8')} to {wide}")
+        a.put(wide, f"{op} {instructions._as(a, each, 'i8')} to {wide}")
         for op, each in (("zext", unsigned), ("sext", signed))
     )
     products = a.binary("mul", x, y)
@@ -86,14 +86,14 @@ def plain_vnni(a, total, unsigned, signed):
         order = ", ".join(f"i32 {4 * lane + byte}" for lane in range(a.lanes))
         picked = f"shufflevector {products}, {products}, <{a.lanes} x i32> <{order}>"
         total = a.binary("add", total, a.put(f"<{a.lanes} x i32>", picked))
-    return narrow._as(a, total, "float")
+    return instructions._as(a, total, "float")
 
 
 @pytest.mark.parametrize(
     "dot",
     [
-        narrow.ByteDot(narrow._portable, 4),
-        pytest.param(narrow.ByteDot(plain_vnni, 16, offset=128), marks=pytest.mark.slow),
+        instructions.ByteDot(instructions._portable, 4),
+        pytest.param(instructions.ByteDot(plain_vnni, 16, offset=128), marks=pytest.mark.slow),
     ],
     ids=["portable", "as with VNNI"],
 )

@@ -355,6 +355,29 @@ def test_threads_run_their_copies_and_take_turns_on_one_stream():
         assert np.array_equal(counts, np.arange(len(counts)) + 1)
 
 
+def test_a_call_that_waits_for_a_reset_starts_from_its_static_input():
+    text = "cell C(x: H, s: H static) -> y: H\n init y = s\n y = y[t-1] + x"
+    stream, begun, found = stqla.freeze(build(text, 2)), threading.Event(), []
+    given = np.ones((1, 2), "f"), np.full(2, 5, "f")
+    stream(given)
+
+    def run():
+        begun.set()
+        found.append(stream(given).tolist())
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # So the other thread gives way only once it waits for its turn.
+    try:
+        with stream._lock:
+            (thread := threading.Thread(target=run)).start()
+            begun.wait()
+            stream.reset()
+    finally:
+        sys.setswitchinterval(interval)
+    thread.join()
+    assert found == [[[6, 6]]]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_that_is_forked_during_a_call_gets_the_stream_as_that_call_leaves_it(simple):
     stream, x = copy.copy(simple[1]), np.random.default_rng(0).random((500_000, 2, 3), "f")

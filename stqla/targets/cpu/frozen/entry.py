@@ -1,8 +1,9 @@
 """Makes a Python built-in of a call to compiled code, since ctypes alone would take microseconds.
 
 The built-in takes an array, or a tuple of several. If they are laid out as its examples were, it
-allocates the outputs, runs the code without the GIL, and returns them. If not, it returns None. One
-native function serves them all: it follows a table, and uses only Python's stable ABI.
+allocates the outputs, runs the code without the GIL, and returns them. If not, or if the stream is
+not ready for a step, it returns None. One native function serves all such *entries*: it follows a
+table, and uses only Python's stable ABI.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +49,17 @@ define i64 @enter(i64 %self, i64 %given) {
 """
 
 
+class StreamStatus(ctypes.Structure):
+    """What an entry and Python both know of a stream. Each uses it only under the stream's lock."""
+
+    _fields_ = (
+        ("clock", ctypes.c_int64),  # the steps that it has taken
+        ("is_waiting", ctypes.c_int64),  # whether Python must fill in some state before a step
+    )
+
+
 class _TableHead(NamedTuple):
-    """The start of a table. Objects are given by their addresses."""
+    """The start of a table. It is made of integers, and gives objects by their addresses."""
 
     none: Any
     tuple: Any
@@ -56,8 +67,8 @@ class _TableHead(NamedTuple):
     empty: Any
     acquire: Any
     release: Any
-    clock: Any  # the address of the stream's clock
-    clock_field: Any  # and of the field that is told of it
+    status: Any
+    clock_field: Any  # the address of the field that is told of the clock
     steps: Any
     # The lengths and addresses of three lists. Their items begin with an address too.
     input_count: Any
@@ -73,17 +84,19 @@ def make_entry(
     inputs: Sequence[tuple[int, np.ndarray]],
     outputs: Sequence[tuple[int, tuple[int, ...]]],
     lock: Any,
-    clock: tuple[array, int, int],
+    status: StreamStatus,
+    clock_field: int,
+    steps: int,
 ) -> Entry:
     """Each run is a function's address and its fields. Each input or output has the address of its
-    field, and an example or a shape. The clock comes with its field and the steps of a call.
+    field, and an example or a shape.
 
-    It keeps the fields alive, but not what they point to.
+    The entry keeps the fields alive, but not what they point to.
     """
-    kept: list[Any] = [clock, runs]
+    kept: list[Any] = [status, runs]
 
-    def listed(words: Sequence[int]) -> int:
-        kept.append(array("q", words))
+    def listed(*items: Sequence[int]) -> int:
+        kept.append(array("q", chain(*items)))
         return address_of(kept[-1])
 
     def held(thing: object) -> int:
@@ -91,19 +104,18 @@ def make_entry(
         return id(thing)
 
     def described(field: int, view: memoryview) -> list[int]:
-        return [field, view.ndim, listed([*(view.shape or ()), *(view.strides or ())])]
+        return [field, view.ndim, listed(view.shape or (), view.strides or ())]
 
-    head = [
-        *map(held, (None, tuple, np.ndarray, np.empty, lock.acquire, lock.release)),
-        *(address_of(clock[0]), *clock[1:]),
-        len(inputs),
-        listed([word for field, x in inputs for word in described(field, x.data)]),
-        len(outputs),
-        listed([word for field, shape in outputs for word in (field, held((shape, FLOAT32)))]),
-        len(runs),
-        listed([word for function, fields in runs for word in (function, address_of(fields))]),
-    ]
-    return _maker()((listed(_TableHead._make(head)), kept))
+    head = _TableHead._make(
+        [
+            *map(held, (None, tuple, np.ndarray, np.empty, lock.acquire, lock.release)),
+            *(ctypes.addressof(status), clock_field, steps),
+            *(len(inputs), listed(*(described(field, x.data) for field, x in inputs))),
+            *(len(outputs), listed(*((field, held((shape, FLOAT32))) for field, shape in outputs))),
+            *(len(runs), listed(*((function, address_of(fields)) for function, fields in runs))),
+        ]
+    )
+    return _maker()((listed(head), kept))
 
 
 def address_of(words: array) -> int:
@@ -137,12 +149,12 @@ def _maker() -> Callable[[tuple], Entry]:
 
 
 class _EntryWriter:
-    """A kernel cannot return early. So each stage runs only if all before it went `well`."""
+    """A kernel cannot return early. So each part runs only if `ok` says that none has failed."""
 
     def __init__(self) -> None:
         self.k = k = Kernel("attempt", "f32", 1)
         own, given, result = k.declare("self", "given", "result")
-        self.view, self.well = k.array(VIEW_WORDS, "int"), k.array(1, "int")
+        self.view, self.ok = k.array(VIEW_WORDS, "int"), k.array(1, "int")
         table = self.python("PyLong_AsVoidPtr", self.python("PyTuple_GetItem", own, 0))
         self.head = head = _TableHead(*self.words(table, 0, len(_TableHead._fields)))
 
@@ -150,15 +162,16 @@ class _EntryWriter:
         taken = self.python("PyObject_CallNoArgs", head.acquire)
         with k.when(taken):
             self.python("Py_DecRef", taken)
-            self.well[0] = outputs = self.python("PyTuple_New", head.output_count)
+            self.ok[0] = outputs = self.python("PyTuple_New", head.output_count)
+            self.require(k.eq(head.steps * k.load(head.status, 1, "i64"), 0))  # It is not waiting.
             self.take_inputs(given)
             self.make_outputs(outputs)
-            with k.when(self.well[0]):
+            with k.when(self.ok[0]):
                 self.run()
                 self.store(outputs, result)
                 with k.when(k.eq(head.output_count, 1)):
                     self.store(self.python("PyTuple_GetItem", outputs, 0), result)
-            with k.when(k.eq(self.well[0], 0)):
+            with k.when(k.eq(self.ok[0], 0)):
                 self.python("PyErr_Clear")
                 self.store(head.none, result)
             self.python("Py_IncRef", k.load(result, 0, "i64"))
@@ -166,12 +179,13 @@ class _EntryWriter:
             self.python("Py_DecRef", self.python("PyObject_CallNoArgs", head.release))
 
     def take_inputs(self, given: Reg) -> None:
+        """Checks the arrays, and puts their addresses in their fields."""
         k, count, x = self.k, self.head.input_count, self.k.array(1, "int")
         with k.when(k.gt(count, 1)):
             self.require(k.eq(self.python("PyObject_IsInstance", given, self.head.tuple), 1))
-            with k.when(self.well[0]):
+            with k.when(self.ok[0]):
                 self.require(k.eq(self.python("PyTuple_Size", given), count))
-        with k.loop(0, count) as i, k.when(self.well[0]):
+        with k.loop(0, count) as i, k.when(self.ok[0]):
             x[0], (field, rank, layout) = given, self.words(self.head.inputs, i, 3)
             with k.when(k.gt(count, 1)):
                 x[0] = self.python("PyTuple_GetItem", given, i)
@@ -181,25 +195,26 @@ class _EntryWriter:
                 self.require(k.eq(letters, ord("f")))  # Another byte order would have a prefix.
                 self.require(k.eq(self.view[VIEW_ADDRESS] % FLOAT32.itemsize, 0))
                 self.require(k.eq(self.view[VIEW_RANK] // 2**32, rank))
-                with k.when(self.well[0]), k.loop(0, rank) as dim:
+                with k.when(self.ok[0]), k.loop(0, rank) as dim:
                     for word, at in (VIEW_SHAPE, dim), (VIEW_STRIDES, rank + dim):
                         found = k.load(self.view[word], dim, "i64")
                         self.require(k.eq(found, k.load(layout, at, "i64")))
 
     def make_outputs(self, outputs: Reg) -> None:
+        """Fills the tuple with new arrays, and puts their addresses in their fields."""
         k = self.k
-        with k.loop(0, self.head.output_count) as i, k.when(self.well[0]):
+        with k.loop(0, self.head.output_count) as i, k.when(self.ok[0]):
             field, arguments = self.words(self.head.outputs, i, 2)
-            self.well[0] = y = self.python("PyObject_CallObject", self.head.empty, arguments)
+            self.ok[0] = y = self.python("PyObject_CallObject", self.head.empty, arguments)
             with self.viewing(y, field):
                 pass
             self.python("PyTuple_SetItem", outputs, i, y)
 
     def run(self) -> None:
         k, head = self.k, self.head
-        clock = k.load(head.clock, 0, "i64")
+        clock = k.load(head.status, 0, "i64")
         self.store(clock, head.clock_field)
-        self.store(clock + head.steps, head.clock)
+        self.store(clock + head.steps, head.status)
         thread = self.python("PyEval_SaveThread")
         with k.loop(0, head.run_count) as i:
             self.spelled(_call_address, *self.words(head.runs, i, 2))
@@ -207,20 +222,21 @@ class _EntryWriter:
 
     @contextmanager
     def viewing(self, x: Reg, field: Reg) -> Iterator[None]:
-        """Puts an array's address in its field. The array itself is held until the call returns."""
+        """Puts an array's address in its field, and its buffer in `view` for a while. The address
+        stays good after that, since the array itself is held until the call returns."""
         k, view = self.k, self.view.address()
-        with k.when(self.well[0]):
+        with k.when(self.ok[0]):
             self.require(k.eq(self.python("PyObject_GetBuffer", x, view, PYBUF_RECORDS_RO), 0))
-            with k.when(self.well[0]):
+            with k.when(self.ok[0]):
                 self.store(self.view[VIEW_ADDRESS], field)
                 yield
                 self.python("PyBuffer_Release", view)
 
     def require(self, condition: Reg) -> None:
-        self.well[0] = self.k.where(condition, self.well[0], 0)
+        self.ok[0] = self.k.where(condition, self.ok[0], 0)
 
     def words(self, items: Reg, index: Operand, size: int) -> list[Reg]:
-        """An item of a list."""
+        """An item of a list in the table, each of whose items has that many words."""
         return [self.k.load(items, index * size + i, "i64") for i in range(size)]
 
     def store(self, word: Operand, address: Reg) -> None:

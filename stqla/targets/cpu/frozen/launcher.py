@@ -10,7 +10,7 @@ from stqla.codegen.frame import BATCH, Field
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import Role, Signature
 from stqla.targets.cpu.frozen.entry import address_of
-from stqla.targets.cpu.frozen.products import MATRICES_AT, stream_fields
+from stqla.targets.cpu.frozen.fields import MATRICES_AT, stream_slots
 from stqla.targets.cpu.frozen.target import StreamCode
 from stqla.targets.cpu.launcher import CpuCode
 from stqla.targets.cpu.share import HEADER, ONCE, PACKED, WORK_AT
@@ -43,7 +43,7 @@ class FrozenCode:
     def __init__(self, signature: Signature, code: StreamCode, weights: Mapping[str, np.ndarray]):
         self.signature, self._code = signature, CpuCode(signature, code.objects, entry=code.entry)
         self.address = self._code.address
-        self._slots = {field: i for i, field in enumerate(stream_fields(signature))}
+        self._slots = stream_slots(signature)
         ports = enumerate(signature.ports)
         self._weights = {slot: weights[p.name] for slot, p in ports if p.role is Role.WEIGHT}
         self._matrices = _packed(code, self._weights)
@@ -55,17 +55,18 @@ class FrozenCode:
         self._prepared = aligned_bytes(size)
         start = self._prepared.ctypes.data
         self._code.run(self._listed(header | {WORK_AT: start, BATCH: 0}).tobytes())
-        self._starts = {part: start + header[part] for part in (ONCE, PACKED)}
+        self._prepared_at = {part: start + header[part] for part in (ONCE, PACKED)}
         for slot in code.replaced:
             del self._weights[slot]
 
     def fields(
         self, steps: int, batch: int, places: Mapping[int, RowsAt], work: StreamScratch
     ) -> array:
-        """There is a place for the slot of each port but the weights."""
+        """Those of one call. `places` has the slot of every port but the weights."""
         fields, size = self._header(steps, batch, prepared=True)
         fields[WORK_AT] = start = work.address(size)
-        fields |= {part: address - start for part, address in self._starts.items()}
+        # These fields are offsets from the working memory, though here they lead out of it.
+        fields |= {part: address - start for part, address in self._prepared_at.items()}
         for slot, (step, row, address) in places.items():
             described = {"at": address, "step": step, "row": row, "given": 1}
             fields |= {Field(name, slot): value for name, value in described.items()}
@@ -75,6 +76,7 @@ class FrozenCode:
         return address_of(fields) + self._slots[field] * fields.itemsize
 
     def _header(self, steps: int, batch: int, prepared: bool) -> tuple[dict[Field, int], int]:
+        """The fields that describe no port, and the bytes of working memory."""
         schedule = choose_schedule(self._code.needs.work, max(steps, 1), batch, threads=1)
         values, size = self._code.header(schedule, steps, batch, prepared=prepared)
         return dict(zip(HEADER, values, strict=True)), size
@@ -85,6 +87,7 @@ class FrozenCode:
 
 
 def aligned_bytes(size: int) -> np.ndarray:
+    """Memory that starts a cache line."""
     block = np.empty(size + CACHE_LINE, np.uint8)
     return block[-block.ctypes.data % CACHE_LINE :][:size]
 

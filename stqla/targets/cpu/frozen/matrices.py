@@ -8,13 +8,14 @@ same order in any tile, so it does not depend on how many rows are taken at once
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from stqla.codegen.kernel import Array, Kernel, Reg
+from stqla.codegen.kernel import Array, Kernel, Operand, Reg
 from stqla.schedule.memory import CACHE_LINE
-from stqla.targets.cpu.frozen.narrow import (
+from stqla.targets.cpu.frozen.fields import WORD
+from stqla.targets.cpu.frozen.instructions import (
     ByteDot,
     bfloat16_pair,
     byte_dot,
@@ -25,7 +26,6 @@ from stqla.targets.cpu.frozen.narrow import (
 from stqla.targets.cpu.processor import Processor
 from stqla.targets.rounding import LEVELS, Format, bfloat16_bits, quantised
 
-WORD = 4  # bytes in a lane
 TALLEST = 6  # rows of operands in a tile
 GROUP = 64  # entries of an operand that share a scale in int8, at most
 # A float32 near this holds a whole number in its lowest bits, where integers can add to it.
@@ -34,11 +34,14 @@ TINY = 1e-30  # the least scale of a group, whose reciprocal must be finite
 
 
 @dataclass(frozen=True)
-class Float32Matrix:
-    """A panel is [column][vector][lane]."""
+class FrozenMatrix:
+    """The layout of one in float32, from which the other formats differ.
+
+    A panel is made of *lines*, each of which holds one column here.
+    """
 
     height: int
-    depth: int
+    depth: int  # its columns
     processor: Processor
     format: ClassVar[Format] = "float32"
 
@@ -53,10 +56,12 @@ class Float32Matrix:
 
     @property
     def tallest(self) -> int:
+        """The most operands that a tile takes at once."""
         return TALLEST
 
     @property
     def panel(self) -> int:
+        """The rows in a panel."""
         return self.vectors * self.lanes
 
     @property
@@ -83,10 +88,12 @@ class Float32Matrix:
     def _weights(self, k: Kernel, panels: Reg, column: Reg, vectors: int, rows: int) -> list[Reg]:
         return self._line(k, panels, column, vectors, self.vectors, rows)
 
-    def _line(self, k: Kernel, panels: Reg, line: Any, count: int, each: int, rows: int) -> list:
-        """Loads `count` vectors from a line of some panels, which have `each` in every line.
+    def _line(
+        self, k: Kernel, panels: Reg, line: Operand, count: int, each: int, rows: int
+    ) -> list[Reg]:
+        """Loads `count` vectors from one line of consecutive panels, which have `each` in a line.
 
-        A tile with the most `rows` has time to fetch the next panel meanwhile.
+        A tile that has the most `rows` of operands has time to fetch the next panel meanwhile.
         """
         start, loaded = panels + line * (each * self.lanes * WORD), []
         for panel, vector in (divmod(j, each) for j in range(count)):
@@ -103,7 +110,7 @@ class Float32Matrix:
         return padded.reshape(-1, self.panel, padded.shape[1])
 
 
-class Bfloat16Matrix(Float32Matrix):
+class Bfloat16Matrix(FrozenMatrix):
     """Two vectors share the lanes of one, so that each is widened by a single instruction."""
 
     format = "bfloat16"
@@ -121,11 +128,11 @@ class Bfloat16Matrix(Float32Matrix):
         return [half for pair in pairs for half in bfloat16_pair(k, pair)]
 
 
-class Int8Matrix(Float32Matrix):
+class Int8Matrix(FrozenMatrix):
     """A lane holds four columns of codes, and the last line of a panel has the rows' scales.
 
-    Its operands are quantised too, in groups. Each group has its codes, its scale, and the number
-    from which its sums start.
+    Its operands are quantised too, in groups of entries. Each group is stored as its codes, its
+    scale, and the number from which its sums start. That takes out the weights' offset.
     """
 
     format = "int8"
@@ -140,7 +147,7 @@ class Int8Matrix(Float32Matrix):
 
     @property
     def tallest(self) -> int:
-        """The products need registers of their own."""
+        """With few registers it is less, since the bytes' products need some of their own."""
         return TALLEST if self.vectors > 2 else 4
 
     @property
@@ -149,7 +156,7 @@ class Int8Matrix(Float32Matrix):
 
     @property
     def group_words(self) -> int:
-        """Of its codes. All groups have the same size, in whole vectors."""
+        """The words that a group's codes take. All groups are the same whole number of vectors."""
         return -(-self.depth // (self.groups * self.lanes)) * self.lanes // WORD
 
     @property
@@ -169,7 +176,8 @@ class Int8Matrix(Float32Matrix):
     def quantise(self, k: Kernel, source: Reg, operand: Reg) -> None:
         """Writes a row of float32 as an operand. A NaN or an infinity ends up in a scale.
 
-        Nothing saturates if the sum of each two neighbours is within the range of a code too.
+        Where products can saturate, the scale also keeps the sum of each two neighbouring codes
+        within the range of one, which prevents that.
         """
         size = self.group_words * WORD
         is_even = size * self.groups == self.depth
@@ -182,7 +190,7 @@ class Int8Matrix(Float32Matrix):
             at = operand + group * ((self.group_words + 2) * WORD)
             for i, each in enumerate(codes):
                 store_low_bytes(k, each, at + i * self.lanes)
-            start: Any = MAGIC
+            start: Operand = MAGIC
             if self.dot.offset:
                 total = k.reduce("add", reduce(k.add, [each - MAGIC for each in codes]))
                 start -= total * self.dot.offset
@@ -209,4 +217,4 @@ class Int8Matrix(Float32Matrix):
             sums[n] = sums[n] * scales[j]
 
 
-MATRICES = {kind.format: kind for kind in (Float32Matrix, Bfloat16Matrix, Int8Matrix)}
+MATRICES = {kind.format: kind for kind in (FrozenMatrix, Bfloat16Matrix, Int8Matrix)}

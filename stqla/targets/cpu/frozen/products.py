@@ -5,48 +5,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stqla.codegen.frame import Field
 from stqla.codegen.kernel import Array, Reg
 from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Plan, Product, Products
 from stqla.schedule.ref import Ref
-from stqla.schedule.signature import Role, Signature
-from stqla.targets.cpu.frozen.matrices import MATRICES, WORD, Float32Matrix, Int8Matrix
+from stqla.schedule.signature import Role
+from stqla.targets.cpu.frozen.fields import CLOCK, MATRICES_AT, WORD, stream_slots
+from stqla.targets.cpu.frozen.matrices import MATRICES, FrozenMatrix, Int8Matrix
 from stqla.targets.cpu.frozen.routines import FrozenRoutines
-from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
 from stqla.targets.cpu.processor import host
 from stqla.targets.cpu.products import ProductWriter
-from stqla.targets.cpu.share import Share, field_order
+from stqla.targets.cpu.share import Share
 from stqla.targets.rounding import Format
 
-MATRICES_AT = Field("matrices")  # the address of the packed matrices
-CLOCK = Field("clock")  # the steps that the stream has taken before the call
-ROW_BLOCK = 96  # rows of operands that meet each panel while it is in cache
 NEAR_ENTRIES = 1 << 12  # A matrix with no more stays in the nearest cache, and is held as float32.
 
 
 class PackedMatrix(NamedTuple):
     offset: int  # of its first block, in bytes
-    layout: Float32Matrix  # of each block
-
-
-def stream_fields(signature: Signature) -> list[Field]:
-    return [*field_order(signature), MATRICES_AT, CLOCK]
+    layout: FrozenMatrix  # of each block
 
 
 class FrozenProducts(ProductWriter):
-    """Its `routines` must be linked with the driver's code, and its `matrices` be packed."""
+    """Its `routines` must be linked with the driver's code, and its `matrices` packed."""
 
     def __init__(self, plan: Plan, tiles: MatmulTiles, format: Format) -> None:
         super().__init__(plan, tiles)
         self.format, self.routines = format, FrozenRoutines()
         self.matrices: dict[int, PackedMatrix] = {}  # by the slots of their weights
         self.matrix_bytes = 0
-        self.taken: set[Product] = set()  # Any other is part of a fused loop.
+        self.written: set[Product] = set()  # Any other is part of a fused loop.
 
     def products(self, share: Share, products: Products) -> None:
-        """Those with one operand go together, but no two that add to the same result."""
-        self.taken.update(products.each)
+        """Those with one operand make a group, which quantises it once and may run in any order.
+        So those that add to one result go in different groups, which take their turns."""
+        self.written.update(products.each)
         turns: Counter[Ref] = Counter()
         groups = defaultdict(list)
         for p in products.each:
@@ -71,8 +65,8 @@ class FrozenProducts(ProductWriter):
     def _group(self, share: Share, rows: "_RowBlock", group: list[Product]) -> None:
         """Every other step walks the matrices backwards. So it starts with those that are still in
         the cache, where walking the same way each time would find none of them."""
-        k, first, fields = share.k, group[0], stream_fields(share.plan.signature)
-        at, clock = (k.load(share.whose[0], fields.index(f), "i64") for f in (MATRICES_AT, CLOCK))
+        k, first, slots = share.k, group[0], stream_slots(share.plan.signature)
+        at, clock = (k.load(share.whose[0], slots[f], "i64") for f in (MATRICES_AT, CLOCK))
         backwards = (clock + share.window.start) % 2
 
         def multiply(products: list[Product], block: Reg) -> None:
@@ -103,7 +97,7 @@ class _RowBlock:
         self.share, self.k = share, share.k
         tables = (share.k.array(ROW_BLOCK, "int") for _ in range(5))
         self.steps, self.entries, self.repeats, self.operands, self.results = tables
-        self.copies = share.k.array(ROW_BLOCK * quantised_words or 1)
+        self.copies = share.k.array(max(ROW_BLOCK * quantised_words, 1))
 
     @contextmanager
     def walk(self, repeats: int) -> Iterator[None]:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from stqla.codegen.kernel import Kernel, Reg
 from stqla.schedule.signature import BYTES
-from stqla.targets.cpu.frozen.matrices import WORD, Float32Matrix, Int8Matrix
+from stqla.targets.cpu.frozen.fields import WORD
+from stqla.targets.cpu.frozen.matrices import FrozenMatrix, Int8Matrix
 
 SUMS = 8  # vectors that a tile adds to at once, at least, so that no addition waits for another
 
@@ -15,32 +16,37 @@ class FrozenRoutines:
     def __init__(self) -> None:
         self.kernels: dict[tuple, Kernel] = {}
 
-    def product(self, layout: Float32Matrix) -> str:
+    def product(self, layout: FrozenMatrix) -> str:
         return self._name("product", self._product, layout)
 
     def quantise(self, layout: Int8Matrix) -> str:
         return self._name("quantise", _quantise, layout)
 
-    def _name(self, label: str, write: Callable, layout: Float32Matrix, *sizes: int) -> str:
+    def _name(self, label: str, write: Callable, layout: FrozenMatrix, *sizes: int) -> str:
         if (key := (label, layout, *sizes)) not in self.kernels:
             self.kernels[key] = Kernel(f"frozen_{label}{len(self.kernels)}", "f32", layout.lanes)
             write(self.kernels[key], layout, *sizes)
         return self.kernels[key].name
 
-    def _product(self, k: Kernel, layout: Float32Matrix) -> None:
+    def _product(self, k: Kernel, layout: FrozenMatrix) -> None:
         """results[i] (+)= the matrix @ operands[i], where two tables give the rows' addresses.
 
-        A *band* is as many panels as a single row takes at once. All rows meet one band before the
-        next: most in tall tiles, and the rest in wider ones.
+        A *band* is as many panels as a single operand takes at once. All operands meet one band
+        before the next: most of them in tall tiles, and the rest in wider ones.
         """
         count, operands, results, panels, adds, backwards = k.declare(
             "count", "operands", "results", "panels", "adds", "backwards"
         )
         band, tall, even = SUMS * layout.lanes, count - count % layout.tallest, count - count % 2
-        tiles = (layout.tallest, layout.panel, 0, tall), (2, band // 2, tall, even)
+        # Each kind of tile: its operands, its results for each, and the range that it takes.
+        tiles = [
+            (layout.tallest, layout.panel, 0, tall),
+            (2, band // 2, tall, even),
+            (1, band, even, count),
+        ]
 
         def run(start: Reg, height: int) -> None:
-            for rows, width, first, last in (*tiles, (1, band, even, count)):
+            for rows, width, first, last in tiles:
                 for offset in range(0, height, width):
                     tile = self._name("tile", _tile, layout, rows, min(width, height - offset))
                     own = panels + (start + offset) // layout.panel * layout.panel_bytes
@@ -59,7 +65,7 @@ def _quantise(k: Kernel, layout: Int8Matrix) -> None:
     layout.quantise(k, *k.declare("source", "operand"))
 
 
-def _tile(k: Kernel, layout: Float32Matrix, rows: int, width: int) -> None:
+def _tile(k: Kernel, layout: FrozenMatrix, rows: int, width: int) -> None:
     """results[i][start : start + width] (+)= the panels @ operands[i], for that many rows."""
     operands, results, panels, start, adds = k.declare(
         "operands", "results", "panels", "start", "adds"

@@ -12,28 +12,28 @@ from stqla.targets.cpu.jit import compile_objects
 from stqla.targets.rounding import Format
 
 PIECES = "pieces"
-# A single row gains from a fused loop whose weights are up to this size.
-FUSED_BYTES = 1 << 17
+# A single row gains from a fused loop with this many bytes of weights, beyond the nearest cache.
+FAR_BYTES = 1 << 17
 
 
 class StreamCode(NamedTuple):
     objects: cpu.ObjectCode
-    entry: str
-    matrices: dict[int, PackedMatrix]
+    entry: str  # the name of the function to call
+    matrices: dict[int, PackedMatrix]  # by the slots of their weights
     matrix_bytes: int
     replaced: list[int]  # the slots of the weights that are read only as those matrices
 
 
 class FrozenTarget(NamedTuple):
     format: Format
-    lines: dict[str, int]  # as `Opened` has them
+    lines: dict[str, int]  # as `OpenedProgram` has them
     fused_bytes: int  # of the weights in a fused loop, at most
 
     @classmethod
     def suiting(cls, batch: int, format: Format, lines: dict[str, int]) -> "FrozenTarget":
-        """A fused loop takes one row at a time, and reads only float32."""
-        is_far = batch == 1 and format == "float32"
-        return cls(format, lines, FUSED_BYTES if is_far else NEAR_BYTES)
+        """A fused loop reads its weights again for each row, and only in float32. So a batch or a
+        narrow format gains from one only while they stay in the nearest cache."""
+        return cls(format, lines, FAR_BYTES if batch == 1 and format == "float32" else NEAR_BYTES)
 
     def identity(self) -> str:
         return f"{cpu.identity()} {self}"
@@ -50,9 +50,10 @@ class FrozenTarget(NamedTuple):
         kernels = [*products.routines.kernels.values()]
         if self.lines:
             kernels.append(in_pieces(PIECES, cpu.ENTRY, plan.signature, self.lines))
-        objects.files.extend(compile_objects(kernels) if kernels else [])
+        if kernels:
+            objects.files.extend(compile_objects(kernels))
         entry = PIECES if self.lines else cpu.ENTRY
         passes = (each for each in unlooped(in_steps(plan.passes)) if isinstance(each, Products))
-        fused = {p.matrix.slot for each in passes for p in each.each if p not in products.taken}
+        fused = {p.matrix.slot for own in passes for p in own.each if p not in products.written}
         replaced = [slot for slot in products.matrices if slot not in fused]
         return StreamCode(objects, entry, products.matrices, products.matrix_bytes, replaced)

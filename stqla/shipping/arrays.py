@@ -11,8 +11,8 @@ from torch import Tensor
 from stqla.nn.ports import layout_of
 from stqla.runtime.stages import one_step
 from stqla.targets.binder import Layout, expect, expect_dense
+from stqla.targets.cpu.frozen.fields import WORD
 from stqla.targets.cpu.frozen.launcher import RowsAt
-from stqla.targets.cpu.frozen.matrices import WORD
 from stqla.targets.snapshot import Snapshot
 
 NUMPY = np.ndarray, np.generic
@@ -30,13 +30,12 @@ class BlockLayout(NamedTuple):
         return 1 if self.layout.time is None else self.lead[self.layout.time]
 
     def place(self, strides: Sequence[int], static: bool = False) -> RowsAt:
-        """That of an array with these strides in bytes."""
+        """Where the rows lie in an array that has these strides in bytes."""
         layout = one_step(self.layout) if static else self.layout
         step, row = (0 if dim is None else strides[dim] // WORD for dim in layout)
         return RowsAt(step, row)
 
-    def fresh(self, width: int) -> RowsAt:
-        """The place of an output."""
+    def output_place(self, width: int) -> RowsAt:
         shape = *self.lead, width
         return self.place([WORD * prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
@@ -49,7 +48,7 @@ def as_array(x: Any, name: str) -> np.ndarray:
         kind = type(x).__name__
         raise TypeError(f"expected input {name} to be a NumPy array or a tensor, but got {kind}")
     if x.dtype is not torch.float32 or not x.is_cpu or x.is_nested or x.layout is not torch.strided:
-        what = f"input {name}"
+        what = f"input {name}"  # One of these raises the module's own error.
         expect(expect_dense(x, what), what, tuple(x.shape), [torch.float32], torch.device("cpu"))
     return x.numpy(force=x.requires_grad or x.is_neg())
 
@@ -57,6 +56,7 @@ def as_array(x: Any, name: str) -> np.ndarray:
 def checked_block(
     xs: Sequence[np.ndarray], shot: Snapshot, batch: int, step: bool, batch_first: bool, flat: bool
 ) -> BlockLayout:
+    """The layout of a call's inputs. It raises an error if they do not fit the stream."""
     axes = ("features",) if flat else next(iter(shot.cell.inputs.values()))
     layout = layout_of(torch.empty(xs[0].shape, device="meta"), step, batch_first, axes)
     lead = xs[0].shape[: xs[0].ndim - len(axes)]
@@ -76,6 +76,6 @@ def checked_block(
 
 
 def is_readable_array(x: np.ndarray, features: int) -> bool:
-    """Kernels take any strides but in those last dimensions, which must have no gaps."""
+    """Kernels take any strides, except that the last dimensions (`features`) have no gaps."""
     first = (slice(1),) * (x.ndim - features)
     return x.flags.aligned and x[first].flags.c_contiguous
