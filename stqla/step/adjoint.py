@@ -40,17 +40,20 @@ def differentiate(
     forward: Program, names: Collection[str], state_names: Collection[str], saves: bool = True
 ) -> Adjoint:
     """The adjoint for the inputs and parameters with these names, and for these initial states.
-    Unless forward `saves` anything, it computes everything again."""
+    With `saves` false, forward saves nothing and the adjoint computes everything again."""
     names, leaves = set(names), (*forward.inputs, *forward.parameters)
     wanted = {value for value in leaves if value.label.name in names}
     wanted.update(past for past in forward.states if past.label.name in state_names)
+
+    # Forward's values, as the adjoint knows them: read from what was saved, or computed from that.
     kept = saved_values(forward) if saves else {}
     saved = {form: stand_in("input", "saved", form) for form in kept.values()}
     given = {value: m.cast(saved[form], value.dtype) for value, form in kept.items()}
     given |= {value.args[0]: given[value] for value in kept if value.op == "outlet"}
     known = forward.mapped(lambda value, args: given.get(value) or rebuild(value, args))
-    flow = _GradientFlow(forward, wanted, known)
 
+    # Gradients flow back from the outputs and from the next states.
+    flow = _GradientFlow(forward, wanted, known)
     seeds = [
         Value("input", (), value.axes, value.dtype, label=Label("gradient", name))
         for name, value in forward.outputs.items()
@@ -74,6 +77,7 @@ def differentiate(
     )
     states = {state: gradient(past) for past, state in carried.items()}
 
+    # Only the states and saved values that the results need are replayed or read.
     replayable = {past: known[new] for past, new in forward.states.items() if past not in kept}
     nexts = replayable | states
     pinned = tuple(known[value] for value in forward.pinned)
@@ -103,20 +107,17 @@ class _GradientFlow:
 
     def __init__(self, forward: Program, wanted: Collection[Value], known: dict[Value, Value]):
         self.known, self.zero = known, m.number(0, forward.real)
-        readers = defaultdict(list)
-        for value in forward.values:
-            for source in forward.sources(value):
-                readers[source].append(value)
-        self.active = reachable(wanted, readers.__getitem__)
-        # The parts of a gradient. Products are kept apart, to accumulate in one buffer.
-        self.parts: dict[Value, list[Value]] = defaultdict(list)
-        self.terms: dict[Value, list[Term]] = defaultdict(list)
-        self.factors: dict[Value, list[Value]] = defaultdict(list)
+        self.active = reachable(wanted, forward.readers.__getitem__)  # the values that need one
+        # A value's gradient is a sum. Some kinds of its terms are kept apart, to be done together.
+        self.parts: dict[Value, list[Value]] = defaultdict(list)  # all but the kinds below
+        self.terms: dict[Value, list[Term]] = defaultdict(list)  # of one `matmul`
+        self.factors: dict[Value, list[Value]] = defaultdict(list)  # of one `outer_total`
         self.slices: dict[Value, dict[Value, Value]] = defaultdict(dict)  # and their gradients
         # What the steps send to a weight, by its axes. Those that are alike share one total.
         self.stepped: dict[Value, dict[frozenset[Axis], list[Value]]] = defaultdict(dict)
 
     def received(self, value: Value) -> Value:
+        """The sum of all that has been sent to a value."""
         products = []
         if terms := self.terms.get(value):
             products.append(m.matmul(terms, value.axes, value.dtype))
@@ -153,7 +154,9 @@ class _GradientFlow:
                 if operand in self.active:
                     self.terms[operand].append(Term(matrix, g, not transposed))
                 if matrix in self.active:
-                    self.factors[matrix] += [g, known[operand]][:: -1 if transposed else 1]
+                    self.factors[matrix] += (
+                        (known[operand], g) if transposed else (g, known[operand])
+                    )
         elif value.op == "view":
             if first in self.active:
                 self.parts[first].append(m.view(m.spread(g, value.axes), first.axes))
@@ -167,14 +170,12 @@ class _GradientFlow:
                 self.send(piece, m.copy(piece), part)  # Its reader has its axes, and no others.
         elif value.op in PORTS:
             other = "inlet" if value.op == "outlet" else "outlet"
-            self.send(
-                m.port(other, m.spread(g, value.axes), value.offset, value.dtype), value, first
-            )
+            passed = m.port(other, m.spread(g, value.axes), value.offset, value.dtype)
+            self.send(passed, value, first)
         elif value.op in ("spread", "cast"):
             self.send(g, value, first)
         elif rule := PRIMITIVES[value.op].grads:
-            if walked := [axis for axis in value.along if axis in value.axes]:
-                g = m.spread(g, tuple(dict.fromkeys([*g.axes, *walked])))
+            g = m.broadcast(g, (axis for axis in value.along if axis in value.axes))
             over = {"over": value.along or value.over} if PRIMITIVES[value.op].mixes else {}
             grads = rule(m, g, known[value], *(known[arg] for arg in value.args), **over)
             for arg, grad in zip(value.args, grads, strict=True):

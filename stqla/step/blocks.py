@@ -22,11 +22,11 @@ def split_products(program: Program) -> Program:
         if not any(term.operand.op == "join" for term in value.terms):
             return new
 
-        def waits(part: Value) -> bool:
+        def is_on_loop(part: Value) -> bool:
             return value in loop_of and loop_of.get(part) == loop_of[value]
 
         pairs = zip(value.terms, new.terms, strict=True)
-        terms = [block for old, term in pairs for block in _blocks(old.operand, term, waits)]
+        terms = [block for old, term in pairs for block in _blocks(old.operand, term, is_on_loop)]
         if len(terms) == len(new.terms):
             return new
         return reduce(m.add, (m.product(term, value.axes, value.dtype) for term in terms))
@@ -34,15 +34,17 @@ def split_products(program: Program) -> Program:
     return program.rewritten(visit)
 
 
-def _blocks(old: Value, term: Term, waits: Callable[[Value], bool]) -> Iterator[Term]:
-    """`old` is the term's operand as the loops know it."""
+def _blocks(old: Value, term: Term, is_on_loop: Callable[[Value], bool]) -> Iterator[Term]:
+    """A term for each run of like parts. `old` is the term's operand before this pass."""
     matrix, join, transposed = term
     source = matrix.axes[-2 if transposed else -1]
     if not old.op == join.op == "join":
         yield term
         return
     (axis,), spans = join.along, join.spans
-    if count(join.axes[join.axes.index(axis) :]) != source.size:  # A block is no run of columns.
+    if (
+        count(join.axes[join.axes.index(axis) :]) != source.size
+    ):  # A part's columns would lie apart.
         yield term
         return
     columns = source.size // axis.size
@@ -50,7 +52,7 @@ def _blocks(old: Value, term: Term, waits: Callable[[Value], bool]) -> Iterator[
     def kind(place: int) -> Hashable:
         """Narrow parts stay joined, since a product of a few columns is mostly overhead."""
         wide = count(spans[place][1]) * columns >= FEW_LANES
-        return place if wide else None, waits(old.args[place])
+        return place if wide else None, is_on_loop(old.args[place])
 
     for _, run in groupby(range(len(spans)), kind):
         places = list(run)

@@ -36,14 +36,14 @@ class Steps(NamedTuple):
         return cls(Axis(f"#now{name}", size), Axis(f"#then{name}", size))
 
     def earlier(self, value: Value) -> Value:
-        """The same entries, by the step that wrote."""
+        """The same entries, along `then` instead of `now`."""
         return m.view(value, replaced(value.axes, self.now, (self.then,)))
 
     def later(self, value: Value) -> Value:
         return m.view(value, replaced(value.axes, self.then, (self.now,)))
 
     def stepped(self, value: Value) -> Value:
-        """The value at each step, be it the same at all."""
+        """The value with `now` as its first axis, even if it is the same at all steps."""
         return m.spread(value, tuple(dict.fromkeys([self.now, *value.axes])))
 
     def decay(self, gate: Value, restarts: Value, op: str = "decay") -> Value:
@@ -114,7 +114,7 @@ def chunk(
             memory = survey(program).memory(state)
         except NotAMemory:
             return None
-        if memory.key[1:]:
+        if len(memory.key) > 1:
             return None
         memory = survey(program).fused(memory) if fused else memory
         derived[request] = _Chunker(memory, Steps.of(size), scores, ragged).result()
@@ -125,8 +125,10 @@ def adjoint_of(
     resumed: Program, seeded: Collection[int], wanted: Collection[int], carried: bool
 ) -> Program:
     """The adjoint of a chunk, given the positions of the outputs that have gradients and of the
-    inputs that need them. It computes all again from its inputs, which end with those gradients,
-    and the replayed state. That state's gradient is `carried`, or else only if an input needs it.
+    inputs that need them. The state's gradient is found if it is `carried`, or if those need it.
+
+    It saves nothing, but computes all again from the replayed state and from its inputs. Those end
+    with the gradients of the outputs.
     """
     seen = replace(resumed, outputs={str(at): resumed.outputs[str(at)] for at in seeded})
     states = [*resumed.entries] if carried else []
@@ -141,6 +143,8 @@ def adjoint_of(
 
 
 class _Chunker:
+    """Follows the formula above. Every value here holds all the steps of a chunk."""
+
     def __init__(self, memory: LinearMemory, steps: Steps, scores: Scores, ragged: bool) -> None:
         self.state, self.steps, self.channelwise = memory.state, steps, scores
         (self.key,), self.real = memory.key, memory.state.dtype
@@ -162,6 +166,7 @@ class _Chunker:
         self.first, self.last = m.eq(self.now, 0), m.eq(self.now, steps.now.size - 1)
 
     def _skip_unless(self, within: Value) -> None:
+        """Outside `within`, a step keeps the state and writes nothing."""
         self.inputs += (within,)
         self.gates = Gate(*(g if g == self.one else m.where(within, g, 1) for g in self.gates))
         self.writes = {
@@ -176,8 +181,8 @@ class _Chunker:
         offsets = [self._read(read, lambda column: column.get(None)) for read in looped]
         program = self._program(self._solved(offsets, lambda system: system), self.inputs)
 
-        # Where the reads are known, their gradient still passes through the system, but the
-        # system's own is that of the whole columns. This saves a product.
+        # Backward is given the looped reads. Their gradient still passes through the solver, but
+        # that of its matrix comes from the whole columns on the right side. This saves a product.
         saved = {
             read: Value("input", (), self._axes(read), self.real, label=Label("stand-in", f"#{at}"))
             for at, read in enumerate(looped)
@@ -229,7 +234,7 @@ class _Chunker:
             parts.append(m.sum(query * self.state, over=(self.key,)) * scale)
             for write, column in self.writes.items():
                 if value := value_of(column):
-                    written, over = steps.earlier(_bound(value, write)), _primed(write.over)
+                    written, over = steps.earlier(_summand(value, write)), _primed(write.over)
                     # The read's own term for that column takes the empty diagonal of the scores.
                     same = (w for w, c in own.items() if (c, w.over) == (column, write.over))
                     if diagonal := next(same, None):
@@ -239,15 +244,15 @@ class _Chunker:
         for write, column in own.items():
             if value := value_of(column):
                 score = self._own_score(write)
-                parts.append(_contracted(score, _bound(value, write), _primed(write.over)))
+                parts.append(_contracted(score, _summand(value, write), _primed(write.over)))
         return self._added(parts + [m.sum(q * z, over=(self.key,)) for z, q in queries.items()])
 
     def _scores(self, matrix: Matrix, write: Outer, own: Outer | None = None) -> Value:
-        """How much a read takes from the column that each earlier step wrote under a key, and by
-        its `own` term from that of its own step."""
+        """How much a read takes from the column that each earlier step wrote under a key. The
+        diagonal holds the read's `own` term for that column, if there is one."""
         assert matrix.gate
         (query, scale), (keyed, plain), steps = matrix.gate, self.gates, self.steps
-        key = steps.stepped(_broadcast(_bound(write.key, write), (self.key,)))
+        key = steps.stepped(m.broadcast(_summand(write.key, write), (self.key,)))
         same = m.eq(self.now, self.then)
         if self.key in keyed.axes:
             scores = self.channelwise(steps, self.key, keyed, query, key) * scale
@@ -260,22 +265,22 @@ class _Chunker:
         return m.where(same, self._own_score(own), scores) if own else scores
 
     def _decayed(self, scale: Value, products: Value | float = 1) -> Value:
-        """Under a gate that all keys share, from each step to a later one. It is 0 for the rest."""
+        """The products decayed from `then` to a later `now`, by a gate that all keys share."""
         if self.gate == self.one:
             return m.where(m.lt(self.then, self.now), products * scale, 0)
         return products * (scale * self.steps.between(self.gate, self.one))
 
     def _own_score(self, write: Outer) -> Value:
-        """The same for a term of the read's own step."""
-        return _contracted(_bound(write.key, write), write.outside or self.one, (self.key,))
+        """How much a read takes from a column that is written in its own step."""
+        return _contracted(_summand(write.key, write), write.outside or self.one, (self.key,))
 
     def _solved(self, known: list[Value], guard: Callable[[Value], Value]) -> dict[Value, Value]:
         """The looped reads. The `guard` is applied to the matrix of their system."""
         looped, steps = self.looped, self.steps
-        further = [self._further(read) for read in looped]
-        shares = [[self._share(read, other) for other in looped] for read in looped]
         if not looped:
             return {}
+        further = [self._further(read) for read in looped]
+        shares = [[self._share(read, other) for other in looped] for read in looped]
         if further == [()]:
             solved = m.substitute(guard(shares[0][0]), steps.stepped(known[0]), over=tuple(steps))
             return {looped[0]: steps.later(solved)}
@@ -307,16 +312,16 @@ class _Chunker:
 
         for write, column in matrix.writes.items():
             if other in column:
-                own = share(self._own_score(write), _bound(column[other], write), write)
+                own = share(self._own_score(write), _summand(column[other], write), write)
                 free = tuple(axis for axis in further if axis not in write.over)
                 for pair in (steps, *zip(free, _primed(free), strict=True)):
                     own = m.where(m.eq(*(m.index(axis, self.real) for axis in pair)), own, 0)
                 parts.append(own)
         for write, column in self.writes.items() if matrix.gate else ():
             if other in column:
-                coefficient = steps.earlier(_bound(column[other], write))
+                coefficient = steps.earlier(_summand(column[other], write))
                 parts.append(share(self._scores(matrix, write), coefficient, write))
-        return _broadcast(self._added(parts), tuple(steps))
+        return m.broadcast(self._added(parts), steps)
 
     def _added(self, parts: Iterable[Value]) -> Value:
         return reduce(m.add, [*parts] or [m.number(0, self.real)])
@@ -330,18 +335,14 @@ def _primed(axes: Shape) -> Shape:
     return tuple(Axis(f"#{name}'", size) for name, size in axes)
 
 
-def _bound(value: Value, write: Outer) -> Value:
-    """Renames the axes that a write sums along, since a read may have its own of those names."""
+def _summand(value: Value, write: Outer) -> Value:
+    """Primes the axes that a write sums along, since a read may have its own of those names."""
     names = dict(zip(write.over, _primed(write.over), strict=True))
     return m.view(value, tuple(names.get(axis, axis) for axis in value.axes))
 
 
-def _broadcast(value: Value, axes: Shape) -> Value:
-    return m.spread(value, tuple(dict.fromkeys(value.axes + axes)))
-
-
 def _contracted(a: Value, b: Value, over: Shape) -> Value:
-    """Summed over the axes, also over those along which both are constant."""
+    """The sum of a * b over the axes, even those that both lack."""
     product = a * b
     constant = [axis for axis in over if axis not in product.axes]
     return m.sum(product, over=over) * m.count(constant)

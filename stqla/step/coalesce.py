@@ -6,6 +6,7 @@ Every value keeps its entries in the same row-major order, and so every port kee
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from stqla.graphs import substituted
 from stqla.step import shapes
 from stqla.step.dimensions import Dimensions, expanded, parted, refitted
 from stqla.step.program import Program, rebuild
@@ -19,11 +20,10 @@ def coalesce(program: Program) -> Program:
         return program
     dimensions = Dimensions(program)
     merger = _Merger(dimensions)
-    looped = {value for loop in program.separation.loops for value in loop.nodes}
-    # Where not all can go, one on a loop costs the most.
-    for view in sorted(views, key=lambda view: view not in looped):
+    # Not all views can go. Those on a loop cost the most, so they are tried first.
+    for view in sorted(views, key=lambda view: view not in program.looped):
         left, right = ([dimensions.of[end][a] for a in end.axes] for end in (view.args[0], view))
-        merger.merge(left, right, urgent=view in looped)
+        merger.merge(left, right, urgent=view in program.looped)
     found = merger.shapes()
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
@@ -49,6 +49,7 @@ def coalesce(program: Program) -> Program:
 
 
 def _relabelled(value: Value, args: Sequence[Value], by: dict[Axis, Shape]) -> Value:
+    """The same instruction on new arguments, with each axis replaced `by` others."""
     axes = expanded(value.axes, by)
     match value.op:
         case "past":
@@ -82,13 +83,7 @@ class _Merger:
         self.replacements: dict[int, list[int]] = {}
 
     def current(self, dimensions: list[int]) -> list[int]:
-        found, pending = [], dimensions[::-1]
-        while pending:
-            if (dimension := pending.pop()) in self.replacements:
-                pending += self.replacements[dimension][::-1]
-            else:
-                found.append(dimension)
-        return found
+        return substituted(dimensions, self.replacements)
 
     def merge(self, left: list[int], right: list[int], urgent: bool) -> None:
         """Takes the two sides of a view. Only an `urgent` one is worth narrower vectors."""
@@ -115,6 +110,7 @@ class _Merger:
             yield sorted(runs, key=_coarser)
 
     def allows(self, few: list[int], many: list[int], urgent: bool) -> bool:
+        """Whether one dimension can be replaced with some others."""
         if few == many:
             return True
         if len(few) != 1 or few[0] in many or not self.beside[few[0]].isdisjoint(many):

@@ -26,8 +26,9 @@ class Complex(NamedTuple):
 
 def apply(op: str, *args: Value | Complex, over: Shape = ()) -> Value | Complex:
     """As `m.apply`. The exponent of a complex base must be a whole `number`."""
-    if op != "imag" and op != "complex" and all(isinstance(arg, Value) for arg in args):
-        return args[0] if op in ("real", "conj") else m.apply(op, *args, over=over)  # type: ignore
+    reals = [arg for arg in args if isinstance(arg, Value)]
+    if len(reals) == len(args) and op not in ("imag", "complex"):
+        return reals[0] if op in ("real", "conj") else m.apply(op, *reals, over=over)
     pairs = [arg if isinstance(arg, Complex) else Complex(arg) for arg in args]
     if PRIMITIVES[op].mixes:
         z = _mul(*pairs) if op == "dot" else pairs[0]
@@ -39,6 +40,9 @@ def apply(op: str, *args: Value | Complex, over: Shape = ()) -> Value | Complex:
 
     result = _RULES[op](*pairs)
     return result.map(widened) if isinstance(result, Complex) else widened(result)
+
+
+# Arithmetic on parts, in which None stands for 0.
 
 
 def _plus(a: Value | None, b: Value | None) -> Any:

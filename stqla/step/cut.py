@@ -46,11 +46,11 @@ def cut(program: Program) -> Program:
 
 def _choose(program: Program, dimensions: Dimensions) -> dict[int, Spans]:
     """The cuts that are worth making, of which no value has two."""
-    movers: dict[int, list[Value]] = defaultdict(list)
+    movers: dict[int, list[Value]] = defaultdict(list)  # the values that work along each dimension
     for value in dimensions.of:
         for dimension in dimensions.along(value):
             movers[dimension].append(value)
-    looped = {value for loop in program.separation.loops for value in loop.nodes}
+    looped = program.looped
     operands = (arg for v in program.values if v.op in ("matmul", "view") for arg in v.args)
     read_whole = {*program.outputs.values(), *program.states, *operands}
 
@@ -73,8 +73,8 @@ def _choose(program: Program, dimensions: Dimensions) -> dict[int, Spans]:
         if len(spans) > FEW_PIECES and len(spans) * len(values) > most:
             continue
         # If only some entries are taken of what is needed whole, they are read from its memory.
-        spoils = gaps and any(value in read_whole or axis in value.over for value in values)
-        if frees_loop or not (spoils or _loses_vectors(axis, spans, values)):
+        is_wasteful = gaps and any(value in read_whole or axis in value.over for value in values)
+        if frees_loop or not (is_wasteful or _loses_vectors(axis, spans, values)):
             cuts[dimension] = spans
     return cuts
 
@@ -111,6 +111,8 @@ def _loses_vectors(axis: Axis, spans: Spans, values: list[Value]) -> bool:
 
 
 class _Cutter:
+    """Gives each value as a whole, and notes its pieces. A whole that nothing reads drops out."""
+
     def __init__(self, dimensions: Dimensions, cuts: dict[int, Spans]) -> None:
         self.dimensions, self.cuts = dimensions, cuts
         self.pieces: dict[Value, list[Value]] = {}  # of the values that are computed in pieces
@@ -134,7 +136,7 @@ class _Cutter:
         if value.op == "slice" and (pieces := self.pieces.get(value.args[0])):
             (dimension,) = self.dimensions.along(value)
             if dimension in self.cuts:
-                return _run(value, self.cuts[dimension], pieces)
+                return _sliced(value, self.cuts[dimension], pieces)
         found = self.cut_of(value)
         if not found or value.op in ("input", "matmul", "view"):
             return rebuild(value, args)
@@ -158,6 +160,7 @@ class _Cutter:
 
 
 def _piece(value: Value, args: Sequence[Value], axis: Axis, own: Shape) -> Value:
+    """The same instruction on pieces of its arguments, which have `own` in place of the axis."""
     if value.op == "slice":
         return m.slice(args[0], value.along[0], *value.spans[0])
     if value.op == "join":
@@ -179,7 +182,7 @@ def _subdivided(join: Value, parts: Sequence[Value], spans: Spans) -> list[Value
     return pieces
 
 
-def _run(value: Value, spans: Spans, pieces: list[Value]) -> Value:
+def _sliced(value: Value, spans: Spans, pieces: list[Value]) -> Value:
     """A slice, from the pieces that lie within it."""
     ((start, own),), whole = value.spans, value.args[0]
     pairs = zip(spans, pieces, strict=True)

@@ -2,7 +2,8 @@
 
 A *dimension* is an axis of some varying values, which coordinatewise work and states tie together.
 A product or a view ends it, and so does a slice or a join along it. So it can be renamed, divided
-or cut with no change to the rest. What comes from parameters alone follows suit at no cost.
+or cut with no change to the rest. A value that comes from parameters alone can be
+reshaped to match at no cost.
 """
 
 from collections import defaultdict
@@ -15,14 +16,14 @@ from stqla.step.value import REDUCTIONS, Axis, Part, Shape, Value, m, strides_of
 
 
 class Dimensions:
-    """They are numbered in the order in which the program first reaches them."""
+    """The dimensions of a program, numbered in the order in which it first reaches them."""
 
     def __init__(self, program: Program) -> None:
         values = [value for value in (*program.inputs, *program.values) if value.varies]
         uses = dict.fromkeys((value, axis) for value in values for axis in _frame(value))
         number = {use: i for i, use in enumerate(uses)}
         ties = [(number[a], number[b]) for value in values for a, b in _ties(program, value)]
-        self.of: dict[Value, dict[Axis, int]] = {value: {} for value in values}
+        self.of: dict[Value, dict[Axis, int]] = {value: {} for value in values}  # each axis's
         self.axis: dict[int, Axis] = {}
         self.values: dict[int, list[Value]] = defaultdict(list)
         for (value, axis), dimension in zip(uses, leaders(len(uses), ties), strict=True):
@@ -46,6 +47,7 @@ def _frame(value: Value) -> Shape:
 
 
 def _ties(program: Program, value: Value) -> Iterator[tuple[tuple[Value, Axis], ...]]:
+    """The pairs of uses that are one dimension."""
     if value.op in ("matmul", "view"):
         return
     for source in program.sources(value):

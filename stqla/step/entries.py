@@ -8,7 +8,10 @@ from stqla.step.value import Value
 
 
 def places(pasts: Sequence[Value], arange: Callable[[int], Any]) -> list[Any]:
-    """For each state, the (length, *axes) of its places in a row, as arrays of any library."""
+    """For each state, where its elements lie in one flattened row of the entry.
+
+    Each is an array of indices with the shape (length, *axes), from the library of `arange`.
+    """
     found = []
     for past in pasts:
         shape, offset, strides = past.part

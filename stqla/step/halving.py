@@ -17,15 +17,15 @@ LEVEL = "#level"
 def halving_scores(steps: Steps, axis: Axis, gate: Value, query: Value, key: Value) -> Value:
     levels = Axis(LEVEL, max((steps.now.size - 1).bit_length(), 1))
     level, now, then = (m.index(each, gate.dtype) for each in (levels, *steps))
-    # At level n a part has 2ⁿ steps. Each device rounds powers in its own way, so they are listed.
-    share = reduce(m.add, [m.where(m.eq(level, n), 0.5**n, 0) for n in range(levels.size)])
+    # At level n a part has 2ⁿ steps, so step * 2⁻ⁿ counts parts. A device's `pow` may not be exact.
+    scale = reduce(m.add, [m.where(m.eq(level, n), 0.5**n, 0) for n in range(levels.size)])
 
     def is_whole(value: Value) -> Value:
         return m.eq(m.floor(value), value)
 
-    queries = query * steps.decay(gate, is_whole(now * share))
-    keys = key * steps.decay(gate, is_whole((now + 1) * share), "decay_back")
-    part = m.floor(then * share)
+    queries = query * steps.decay(gate, is_whole(now * scale))
+    keys = key * steps.decay(gate, is_whole((now + 1) * scale), "decay_back")
+    part = m.floor(then * scale)
     sibling = m.where(is_whole(part * 0.5), part + 1, -1)  # Only a first half has a later one.
     products = m.sum(queries * steps.earlier(keys), over=(axis,))
-    return m.sum(m.where(m.eq(m.floor(now * share), sibling), products, 0), over=(levels,))
+    return m.sum(m.where(m.eq(m.floor(now * scale), sibling), products, 0), over=(levels,))

@@ -26,6 +26,7 @@ class History:
         self._blocks: dict[range, Value] = {}
         reached = 0
         for lags in _layout(reads):
+            # The gap up to here is filled with a state for each step, or with one delay line.
             last = lags.start if len(lags) == 1 else lags.start - 1
             length = 1 if last - reached <= chain else last - reached
             for lag in range(reached + length, last + 1):

@@ -35,7 +35,8 @@ def _merge_keys(program: Program) -> Program:
     found, keys = survey(program), dict[Value, Shape]()
     for state in found.loops:
         with suppress(NotAMemory):
-            if found.key(state)[1:] and (memory := found.memory(state)):
+            if len(found.key(state)) > 1:
+                memory = found.memory(state)
                 members, key = memory.spelled().members - memory.opened, memory.key
                 if _merged_state(state, key) and all(_merged(v.axes, key) for v in members):
                     keys |= dict.fromkeys(members, key)
@@ -57,7 +58,7 @@ def _merge_keys(program: Program) -> Program:
 
 
 def _merged(axes: Shape, key: Shape) -> Shape | None:
-    """None if they have only some of the key's axes, or have them apart."""
+    """The axes with those of the key as one. None if they have only some, or have them apart."""
     if set(key).isdisjoint(axes):
         return axes
     at = min(axes.index(axis) for axis in key if axis in axes)

@@ -39,7 +39,7 @@ class Options(NamedTuple):
     reset: bool = False
     training: bool = False  # adds an input for the mask of each `dropout`, in the order written
     trace: bool = False  # outputs every equation that the user has named
-    chain: int = CHAIN
+    chain: int = CHAIN  # the longest delay that is held in registers
 
 
 class Precision(NamedTuple):
@@ -75,24 +75,14 @@ class Lowering:
         self._histories = {name: self._history(name) for name in cell.delays}
         self._drawn: dict[nodes.Typed, Value] = {}
         self._draws: dict[str, dict[Value, Randomness]] = defaultdict(dict)  # of each equation
-        self.made: list[Value] = []  # a value for each operation, in the order of evaluation
-
+        # A value for each operation, in the order of evaluation. Old stored programs count on it.
+        self.made: list[Value] = []
         for name in cell.order:
             value = self._promoted(name, self._expression(name, cell.equations[name].expr))
             self._named[name] = _each(partial(_widened, axes=self._axes(name)), value)
             self.made += _parts(self._named[name])
-        inits = {name: self._expression(name, init.expr) for name, init in cell.inits.items()}
-
-        # For each name with state, its value before the first step.
-        self.starts: dict[str, Value] = {}
-        states: dict[Value, Value] = {}
-        for name, histories in self._histories.items():
-            start = self._start(name, inits[name]) if name in inits else None
-            self.starts[name] = start or m.number(0, dtypes.real)
-            newest = self._settled(name, self._named[name], dtypes.real)
-            own = [pair for each in map(History.states, histories, newest) for pair in each.items()]
-            states |= dict(sorted(own, key=lambda pair: -pair[0].label.lag))
-            self.made += *newest, self.starts[name]
+        self.starts: dict[str, Value] = {}  # for each name with state, its value before any step
+        states = self._states()
         self.draws = self._ordered_draws()
         names = cell.traced if options.trace else cell.outputs
         outputs = {name: self._stored(name, self._named[name], dtypes.output) for name in names}
@@ -100,12 +90,24 @@ class Lowering:
         parameters = tuple(map(self._parameter, cell.params.values()))
         self.program = Program(dtypes.real, (*inputs, *self.draws), parameters, outputs, states)
 
+    def _states(self) -> dict[Value, Value]:
+        """Each state and its next value. It also fills `starts`."""
+        inits = {name: self._expression(name, init.expr) for name, init in self.cell.inits.items()}
+        real, states = self.dtypes.real, dict[Value, Value]()
+        for name, histories in self._histories.items():
+            start = self._start(name, inits[name]) if name in inits else m.number(0, real)
+            newest = self._settled(name, self._named[name], real)
+            own = [pair for each in map(History.states, histories, newest) for pair in each.items()]
+            states |= sorted(own, key=lambda pair: -pair[0].label.lag)
+            self.starts[name] = start
+            self.made += *newest, start
+        return states
+
     def _shape(self, names: Sequence[str]) -> Shape:
         return tuple([Axis(name, self.binding.sizes[name]) for name in names])
 
     def _axes(self, name: str) -> Shape:
-        cell = self.cell
-        return self._shape(cell.inputs[name] if name in cell.inputs else cell.equations[name].axes)
+        return self._shape(self.cell.values[name].axes)
 
     def _is_complex(self, name: str) -> bool:
         return self.cell.values[name].complex
@@ -119,6 +121,7 @@ class Lowering:
         return [m.cast(m.spread(part, self._axes(name)), dtype) for part in _parts(value)]
 
     def _stored(self, name: str, value: Lowered, dtype: DType) -> Value:
+        """As the caller holds it: a complex value has a last axis for its two parts."""
         parts = self._settled(name, value, dtype)
         return m.join(parts, (*parts[0].axes, PAIR), PAIR) if parts[1:] else parts[0]
 
@@ -139,9 +142,10 @@ class Lowering:
         return self._leaf("param", param.name, axes + (PAIR,) * param.complex)
 
     def _read(self, param: Param) -> Lowered:
-        value: Lowered = self._parameter(param)
-        if param.complex:
-            value = Complex(*(m.slice(self._parameter(param), PAIR, i, ()) for i in (0, 1)))
+        stored = self._parameter(param)
+        value = _whole(
+            [m.slice(stored, PAIR, i, ()) for i in (0, 1)] if param.complex else [stored]
+        )
         return _each(lambda w: (w + m.transpose(w)) / 2, value) if param.symmetric else value
 
     def _history(self, name: str) -> list[History]:
@@ -193,6 +197,7 @@ class Lowering:
             case nodes.Apply() if name in ("dropout", "locked_dropout"):
                 return self._dropout(owner, node, args[0])
             case nodes.Apply() if name == "pow" and node.operands[0].complex:
+                # A base whose imaginary part is known to be 0 must still count as complex.
                 exponent = m.number(self.binding.number(node.operands[1]), real)
                 return apply(name, _whole(_parts(args[0])), exponent)
             case nodes.Apply():
@@ -263,13 +268,12 @@ class Lowering:
         return apply("mul", value, self._draw(owner, node, draw))
 
     def _noise(self, owner: str, node: nodes.Typed, args: Sequence[Value]) -> Value:
-        noise = self._draw(
-            owner, node, Randomness("normal" if node.name == "normal" else "uniform")
-        )
+        kind = "normal" if node.name == "normal" else "uniform"
+        noise = self._draw(owner, node, Randomness(kind))
         if node.name == "bernoulli":
             return m.lt(noise, args[0])
-        spread = noise * (args[1] if node.name == "normal" else args[1] - args[0])
-        return spread if args[0] == m.number(0, self.dtypes.real) else args[0] + spread
+        scaled = noise * (args[1] if kind == "normal" else args[1] - args[0])
+        return scaled if args[0] == m.number(0, self.dtypes.real) else args[0] + scaled
 
     def _ordered_draws(self) -> dict[Value, Randomness]:
         """Dropout's masks, then locked ones, then noise, each in the order written."""

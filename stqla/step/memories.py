@@ -53,7 +53,8 @@ class LinearMemory:
     next: Value
     key: Shape
     moving: list[Value]  # its loop, the matrices that are made from it, and the reads of those
-    # More that counts as the loop's own work, such as keys whose scalar factors can join columns.
+    # Work before the loop that is spelled out within it, so that it is no input. For `b * k`, that
+    # shows the key to be k, and lets the scalar b join the column.
     opened: frozenset[Value] = frozenset()
     keeps_weights: bool = False  # whether those as large as the state count as fixed matrices
 
@@ -61,8 +62,8 @@ class LinearMemory:
         return self.keeps_weights and not value.varies and _covers(value, self.state)
 
     def spelled(self, lead: Shape = ()) -> Spelling:
-        """The stand-ins have the `lead` axes first, but for those of fixed matrices. Raises
-        `NotAMemory` if there is no spelling."""
+        """The inputs gain the `lead` axes, unless they are fixed matrices. Raises `NotAMemory` if
+        a value has none of the forms of `analysis/memory.py`."""
         real, inputs = self.state.dtype, dict[Value, Value]()
         spelled: dict[Value, Value] = {}
 
@@ -84,8 +85,10 @@ class LinearMemory:
 
         one, operands = m.number(1, real), attrgetter("args")
         forms = Forms(self.state, self.key, self.moving, operands, leaf, one, self.is_fixed)
-        step = _lean(forms.matrix(self.next), self.key, one)
-        reads = {read: _lean(matrix, self.key, one) for read, matrix in forms.reads.items()}
+        step = _unscaled_keys(forms.matrix(self.next), self.key, one)
+        reads = {
+            read: _unscaled_keys(matrix, self.key, one) for read, matrix in forms.reads.items()
+        }
         return Spelling(inputs, {*forms.forms, *self.opened}, step, reads)
 
 
@@ -93,7 +96,7 @@ class Survey:
     """What one walk over a program tells of its states. `survey` keeps it with the program."""
 
     def __init__(self, program: Program) -> None:
-        self.nexts = program.states
+        self.nexts, self.readers = program.states, program.readers
         self.position = {value: at for at, value in enumerate(program.values)}
         self.loops: dict[Value, list[Value]] = {}  # of the states that may be memories
         self.refusals: dict[Value, str] = {}
@@ -109,13 +112,10 @@ class Survey:
 
         # A value holds a state if it is computed from all of its entries, and has their axes.
         holds = {state: state for state in self.loops}
-        self.readers: dict[Value, list[Value]] = defaultdict(list)
+        self.users: dict[Value, list[Value]] = defaultdict(list)  # what reads each state's holders
         # What is computed from the caller's inputs alone, coordinate by coordinate.
         self.direct = {value for value in program.values if value.op in ("input", "number")}
-        self.users: dict[Value, list[Value]] = defaultdict(list)  # of the values that hold each
         for value in program.values:
-            for source in program.sources(value):
-                self.readers[source].append(value)
             if _is_coordinatewise(value) and self.direct.issuperset(value.args):
                 self.direct.add(value)
             states = list(dict.fromkeys(holds[arg] for arg in value.args if arg in holds))
@@ -132,8 +132,7 @@ class Survey:
         return [value for value in self.users[state] if set(value.over) & set(state.axes)]
 
     def key(self, state: Value) -> Shape:
-        """The axes that all reads sum along, but for heads, which both sides of a write have.
-        Reads that follow the loop may also sum along columns, and that is left for later."""
+        """The axes that all reads sum along, less those that are seen to be heads or columns."""
         reads = self.reads(state)
         key = tuple(axis for axis in state.axes if all(axis in read.over for read in reads))
 
@@ -143,10 +142,15 @@ class Survey:
         def without(axes: set[Axis]) -> Shape:
             return tuple(axis for axis in key if axis not in axes) or key
 
-        terms = postorder([self.nexts[state]], matrices) if key[1:] else []
+        if len(key) < 2:
+            return key
+        # Both sides of an outer product have the heads.
+        terms = postorder([self.nexts[state]], matrices)
         outers = [term.args for term in terms if term.op == "mul" and not matrices(term)]
         key = without({axis for a, b in outers for axis in a.axes if axis in b.axes})
-        if key[1:] and set(reads).isdisjoint(self.loops[state]):
+        if len(key) > 1 and set(reads).isdisjoint(self.loops[state]):
+            # A read after the loop may also sum along columns. Those are the axes that no query
+            # has, and those of any side of an outer product that has all the other columns.
             queries = (arg for read in reads for arg in read.args if not _covers(arg, state))
             key = without(set(key).difference(*(query.axes for query in queries)))
             rest, sides = set(state.axes) - set(key), [side for pair in outers for side in pair]
@@ -210,7 +214,8 @@ def _is_keyed(value: Value, key: Shape) -> bool:
 
 
 def _worth_opening(inputs: Iterable[Value], key: Shape, moving: Container[Value]) -> frozenset:
-    """The keys whose scalar factors hide that they are another key, or are shared among heads."""
+    """The scaled keys that are worth spelling out: those whose unscaled key is also used another
+    way, or is smaller, as when heads share it."""
 
     def unscaled(value: Value) -> list[Value]:
         if not _is_keyed(value, key) or any(arg in moving for arg in value.args):
@@ -233,7 +238,7 @@ def _worth_opening(inputs: Iterable[Value], key: Shape, moving: Container[Value]
     )
 
 
-def _lean(matrix: Matrix, key: Shape, one: Value) -> Matrix:
+def _unscaled_keys(matrix: Matrix, key: Shape, one: Value) -> Matrix:
     """Moves the scalar factors out of its keys, and adds up the terms whose keys are then equal."""
     writes: dict[Outer, Column] = defaultdict(dict)
     for write, column in matrix.writes.items():
@@ -249,6 +254,8 @@ def _lean(matrix: Matrix, key: Shape, one: Value) -> Matrix:
 
 
 def _factored(product: Value, key: Shape, one: Value) -> Gate:
+    """A product, as its factors that have a key axis and its others."""
+
     def factors(value: Value) -> tuple[Value, ...]:
         if value.op == "where" and not _is_keyed(value.args[0], key):
             return value.args[1:] if _is_keyed(value, key) else ()

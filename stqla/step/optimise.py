@@ -20,6 +20,7 @@ def optimise(program: Program) -> Program:
 
 
 def _rearranged(program: Program) -> Program:
+    """With as few views, slices and joins as the passes can leave."""
     for _ in range(ROUNDS):
         before = program.identity
         for rewrite in (coalesce, cut, split_products):

@@ -1,4 +1,4 @@
-"""Pure functions from one step program to another."""
+"""The short passes: sums of products, the precision of products, resets and lengths."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ def widen_products(program: Program) -> Program:
 
 
 def restart(program: Program, starts: Mapping[str, Value]) -> Program:
-    """Where RESET is set, each state reads as its start. A select lets no NaN or gradient by.
+    """Where RESET is set, each state reads as its start. A select passes on no NaN or gradient.
 
     Emptying a delay line would cost as much as its length. So it reads as its start until it has
     filled again, which one more input tells: the age, or the steps since the last reset.
@@ -102,13 +102,13 @@ def mask_padding(program: Program) -> Program:
             return guard(rebuild(value, tuple(guard(a) if a.varies else a for a in args)))
         pairs = zip(value.args, args, strict=True)
         args = tuple(guard(new) if old in shared else new for old, new in pairs)
-        if value.op in ("view", "slice") and is_guard(args[0]):  # Memory is read where it lies.
+        if value.op in ("view", "slice") and is_guard(args[0]):  # So it stays an alias of memory.
             return guard(rebuild(value, (args[0].args[1],)))
         return rebuild(value, args)
 
     new = program.mapped(visit)
     outputs = {name: m.conform(guard(new[value]), value) for name, value in program.outputs.items()}
-    # A delay line stands still by itself.
+    # A delay line does not advance past a row's length, so it needs no old value.
     states = {
         past: m.where(LIVE, new[value], 0 if past.is_line else past)
         for past, value in program.states.items()

@@ -5,14 +5,13 @@ a value as it is, and each is the other's adjoint. So the backward program has t
 and the planner can give the work within it to either algorithm.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 from stqla.analysis.memory import NotAMemory
-from stqla.graphs import components
+from stqla.graphs import components, inverted
 from stqla.step.chunk import Chunked
 from stqla.step.keys import single_keys
 from stqla.step.memories import survey
@@ -35,19 +34,24 @@ def choose(program: Program, chunker: Chunker | None) -> tuple[Program, dict[Val
     """The program made ready for chunks, and for each state its chunks or why it has none."""
     if not chunker:
         return program, dict.fromkeys(program.states, "runs on a target that has no chunks")
-    program, found = _offered(program, chunker)
-    return program, {state: each or _reason(program, state) for state, each in found.items()}
+    program, loops, refusals = _offered(program, chunker)
+    return program, {
+        state: loops.get(state) or refusals.get(state) or _reason(program, state)
+        for state in program.states
+    }
 
 
 def chunked_loops(program: Program, chunker: Chunker) -> list[Chunked]:
-    return [each for each in _offered(program, chunker)[1].values() if isinstance(each, Chunked)]
+    return [*_offered(program, chunker)[1].values()]
 
 
-def _offered(program: Program, chunker: Chunker) -> tuple[Program, dict[Value, Chunked | str]]:
-    """As `choose`, with no reason for what the chunker declines: that takes long to find."""
+def _offered(
+    program: Program, chunker: Chunker
+) -> tuple[Program, dict[Value, Chunked], dict[Value, str]]:
+    """The program made ready, the loops that take chunks, and why others that the chunker would
+    take cannot. Why it declines a loop takes long to find, and is left to `_reason`."""
     program = single_keys(program)
-    found = {state: chunker(program, state) or "" for state in program.states}
-    loops = {state: each for state, each in found.items() if isinstance(each, Chunked)}
+    loops = {state: each for state in program.states if (each := chunker(program, state))}
     owners = {read: state for state, each in loops.items() for read in each.outputs}
 
     def needs(value: Value) -> Iterable[Value]:
@@ -57,17 +61,18 @@ def _offered(program: Program, chunker: Chunker) -> tuple[Program, dict[Value, C
 
     # A loop takes all its inputs before it gives any read, so none may wait for one of those.
     alone = {part[0] for part in components(loops, needs) if len(part) == 1}
+    refusals = {}
     for state, each in loops.items():
         if state not in alone:
-            found[state] = "is read with what it has given in the same step"
+            refusals[state] = "is read with what it has given in the same step"
         elif any(owners.get(value, state) != state for value in each.members):
-            found[state] = "is combined with another state"
-    return program, found
+            refusals[state] = "is combined with another state"
+    return program, {state: loops[state] for state in loops if state not in refusals}, refusals
 
 
 def _reason(program: Program, state: Value) -> str:
     try:
-        if survey(program).memory(state).key[1:]:
+        if len(survey(program).memory(state).key) > 1:
             return "has a key whose axes do not lie side by side"
     except NotAMemory as refusal:
         return refusal.reason
@@ -76,18 +81,15 @@ def _reason(program: Program, state: Value) -> str:
 
 def enclose(program: Program, chunker: Chunker | None) -> tuple[Program, list[Enclosed]]:
     """The same program with ports. Work that is used on both sides of them is done on both."""
-    ready, choices = _offered(program, chunker) if chunker else (program, {})
-    if not (loops := [each for each in choices.values() if isinstance(each, Chunked)]):
+    ready, chosen, _ = _offered(program, chunker) if chunker else (program, {}, {})
+    if not chosen:
         return program, []
-    program = ready
+    program, loops = ready, chosen.values()
     serials, real = count(1), program.real
     inlets = {each.state: {value: next(serials) for value in each.inputs} for each in loops}
     outlets = {read: next(serials) for each in loops for read in each.outputs}
-    owners: dict[Value, list[Value]] = defaultdict(list)
-    for each in loops:
-        for value in each.members:
-            owners[value].append(each.state)
-    within: dict[Value, dict[Value, Value]] = {each.state: {} for each in loops}
+    owners = inverted(chosen, lambda state: chosen[state].members)
+    within: dict[Value, dict[Value, Value]] = {state: {} for state in chosen}  # each loop's copies
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
         for state in owners.get(value, ()):
@@ -107,7 +109,8 @@ def enclose(program: Program, chunker: Chunker | None) -> tuple[Program, list[En
     # The backward pass of a chunk may read any of these, where that of a step might not.
     pinned = [within[each.state][v] for each in loops for v in (each.state, *each.inputs)]
     pinned += [new[read] for each in loops for read in each.looped]
-    return replace(program, outputs=outputs, states=states, pinned=tuple(pinned)), [
+    enclosed = [
         Enclosed(each, [*inlets[each.state].values()], [outlets[read] for read in each.outputs])
         for each in loops
     ]
+    return replace(program, outputs=outputs, states=states, pinned=tuple(pinned)), enclosed

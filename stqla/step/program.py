@@ -9,7 +9,7 @@ from functools import cached_property
 from types import MappingProxyType
 
 from stqla.analysis.classify import Separation, separate
-from stqla.graphs import postorder
+from stqla.graphs import inverted, postorder
 from stqla.step.value import INDEXING, DType, Phase, Value, m
 
 Visit = Callable[[Value, tuple[Value, ...]], Value]
@@ -29,7 +29,7 @@ class Program:
     # states, which are the forward program's.
     gradients: Mapping[str, Value] = field(default_factory=dict)
     replayed: frozenset[Value] = frozenset()
-    pinned: tuple[Value, ...] = ()  # values that a plan may read, though nothing here need
+    pinned: tuple[Value, ...] = ()  # values that a plan may read, even if no result needs them
     half: DType | None = None  # to which a target may round products' factors and saved results
 
     def __post_init__(self) -> None:
@@ -47,6 +47,11 @@ class Program:
         return tuple(postorder([*self.states, *results, *self.pinned], lambda value: value.args))
 
     @cached_property
+    def readers(self) -> Mapping[Value, list[Value]]:
+        """For any value, those that have it among their `sources`."""
+        return inverted(self.values, self.sources)
+
+    @cached_property
     def entries(self) -> dict[str, list[Value]]:
         """The states of each name, oldest first. The caller holds them as one tensor."""
         found: dict[str, list[Value]] = {}
@@ -59,6 +64,11 @@ class Program:
     def separation(self) -> Separation[Value]:
         """Its loops, learnware and firmware."""
         return separate(self.values, self.sources)
+
+    @cached_property
+    def looped(self) -> frozenset[Value]:
+        """The values that lie on a loop."""
+        return frozenset(value for loop in self.separation.loops for value in loop.nodes)
 
     @cached_property
     def weights(self) -> tuple[Value, ...]:
@@ -91,6 +101,7 @@ class Program:
         return new
 
     def rewritten(self, visit: Visit, *more_inputs: Value) -> "Program":
+        """With each value replaced. Outputs and states keep their axes and dtypes."""
         new = self.mapped(visit)
         outputs = {name: m.conform(new[value], value) for name, value in self.outputs.items()}
         states = {past: m.conform(new[value], past) for past, value in self.states.items()}

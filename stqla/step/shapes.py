@@ -35,7 +35,8 @@ def piece(value: Value, offset: int, axes: Shape) -> Value:
 
 
 def _stacked(axes: Shape, lengths: Sequence[int]) -> Shape:
-    """The whole's axes, with the leading ones as one, so that no length ends within the others."""
+    """The axes with as few leading ones merged as make each length a whole number of layers, where
+    a layer is one index of the first axis."""
     inner = axes[1:]
     while any(length % count(inner) for length in lengths):
         inner = inner[1:]

@@ -49,10 +49,10 @@ def _renamed(lowering: Lowering, layer: str, inputs: tuple[Value, ...]) -> dict[
 
 
 class ConstantFolder:
-    """Gives each value that comes from parameters alone, and that steps read, a parameter.
+    """Replaces each value that steps read, and that comes from parameters alone, with a parameter.
 
-    `vectors` and `matrices` say what each of those must hold. No product is transposed afterwards,
-    and nothing else reads its matrix.
+    `vectors` and `matrices` map those values to their parameters. Afterwards no product is
+    transposed, and only products read a matrix.
     """
 
     def __init__(self) -> None:

@@ -7,11 +7,12 @@ the back ends need know nothing of static inputs.
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import reduce
 
 from stqla.step.program import Program, rebuild
 from stqla.step.value import Label, Value, m
 
-HELD = "#held"  # The name of each held input starts so.
+HELD = "#held"  # starts the name of each held input
 
 
 def cut(program: Program, statics: Collection[str]) -> tuple[Program, Program]:
@@ -21,14 +22,14 @@ def cut(program: Program, statics: Collection[str]) -> tuple[Program, Program]:
     prelude's outputs.
     """
     given = [v for v in program.inputs if v.label.role == "named" and v.label.name in statics]
-    program = _part_products(program, _still(program, given))
-    still = _still(program, given)
+    program = _split_products(program, _static_values(program, given))
+    static = _static_values(program, given)
     held: dict[Value, Value] = {}
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
-        if value not in still:
+        if value not in static:
             return rebuild(value, args)
-        # A step spreads and casts for nothing, where the prelude would write the result out.
+        # These cost a step nothing, whereas the prelude would have to write their results out.
         if value.op == "spread":
             return m.spread(args[0], value.axes)
         if value.op == "cast":
@@ -58,26 +59,27 @@ def add_up_held(adjoint: Program) -> Program:
     return replace(adjoint, outputs=outputs, states=states)
 
 
-def _still(program: Program, given: list[Value]) -> set[Value]:
+def _static_values(program: Program, given: list[Value]) -> set[Value]:
     """The values that differ from row to row, and not from step to step."""
-    still = set(given)
+    static = set(given)
     for value in program.values:
         varying = [arg for arg in value.args if arg.varies]
-        if varying and still.issuperset(varying):
-            still.add(value)
-    return still
+        if varying and static.issuperset(varying):
+            static.add(value)
+    return static
 
 
-def _part_products(program: Program, still: set[Value]) -> Program:
-    """Makes `W @ x + U @ s` two products again, if only `s` is still."""
+def _split_products(program: Program, static: set[Value]) -> Program:
+    """Makes `W @ x + U @ s` two products again, if only `s` is static."""
 
     def visit(value: Value, args: tuple[Value, ...]) -> Value:
         new = rebuild(value, args)
         if value.op != "matmul":
             return new
         pairs = [*zip(new.terms, value.terms, strict=True)]
-        groups = ([t for t, old in pairs if (old.operand in still) is k] for k in (False, True))
-        first, *rest = (m.matmul(terms, value.axes, value.dtype) for terms in groups if terms)
-        return first + rest[0] if rest else first
+        stepped = [term for term, old in pairs if old.operand not in static]
+        once = [term for term, old in pairs if old.operand in static]
+        products = (m.matmul(terms, value.axes, value.dtype) for terms in (stepped, once) if terms)
+        return reduce(m.add, products)
 
     return program.rewritten(visit)

@@ -36,7 +36,7 @@ def count(axes: Iterable[Axis]) -> int:
 
 
 def strides_of(axes: Shape, last: int = 1) -> tuple[int, ...]:
-    """Those of row-major order."""
+    """The strides of row-major order, given that of the last axis."""
     return tuple(last * count(axes[at + 1 :]) for at in range(len(axes)))
 
 
@@ -56,14 +56,14 @@ def replaced(axes: Shape, axis: Axis, by: Shape) -> Shape:
 
 
 def stretch(size: int, beside: Iterable[Axis]) -> Shape:
-    """Axes for some consecutive entries that the cell has no name for."""
+    """A new axis for consecutive entries that the cell has no name for, or none for one entry."""
     return apart((Axis(f"#{size}", size),), beside) if size > 1 else ()
 
 
 class Part(NamedTuple):
     """Where a state lies within each step of its name's tensor, in elements.
 
-    A long window's state has an axis that strides from its oldest step over the later ones.
+    The state of a long window holds several steps, so its first stride is that of a whole step.
     """
 
     shape: tuple[int, ...]  # of one whole step
@@ -77,7 +77,7 @@ class Label(NamedTuple):
     role: Literal["named", "mask", "noise", "reset", "age", "live", "gradient", "stand-in"]
     name: str = ""
     lag: int = 0  # for a `past`, how many steps ago the cell's name had this value
-    length: int = 1  # and how many of those steps it waited in this state
+    length: int = 1  # and for how many steps this state holds each value
     part: Part | None = None  # None if it is the whole step, in the shape of its own axes
 
 
@@ -229,6 +229,10 @@ class Operations(Namespace):
     def spread(self, value: Value, axes: Shape) -> Value:
         return value if value.axes == axes else Value("spread", (value,), axes, value.dtype)
 
+    def broadcast(self, value: Value, axes: Iterable[Axis]) -> Value:
+        """The value with these axes too, after its own."""
+        return self.spread(value, tuple(dict.fromkeys([*value.axes, *axes])))
+
     def copy(self, value: Value) -> Value:
         """The value under another identity, so that it can be stored apart."""
         return Value("spread", (value,), value.axes, value.dtype)
@@ -246,10 +250,8 @@ class Operations(Namespace):
 
     def slice(self, value: Value, axis: Axis, offset: int, axes: Shape) -> Value:
         result = replaced(value.axes, axis, axes)
-        while value.op in ("slice", "join"):  # It is taken from where its entries come from.
-            if not (found := _origin(value, axis, offset, count(axes))):
-                break
-            value, axis, offset = found
+        while origin := _origin(value, axis, offset, count(axes)):
+            value, axis, offset = origin
         if count(axes) == axis.size:
             return self.view(value, result)
         if value.op == "spread" and axis not in value.args[0].axes:
@@ -314,14 +316,15 @@ class Operations(Namespace):
         return Value("outer_total", self._factors(factors, matrix.dtype), matrix.axes, matrix.dtype)
 
     def _factors(self, factors: Sequence[Value], dtype: DType) -> tuple[Value, ...]:
-        """A product needs no view, since it takes entries in row-major order whatever their axes.
-        It does need evenly spaced rows, and those of a delay line are not."""
+        """The factors of a product, rounded to its dtype. They need no view, since a product takes
+        entries in row-major order. But it needs evenly spaced rows, so a delay line is copied."""
         exact = [factor.args[0] if factor.op == "cast" else factor for factor in factors]
         plain = [each.args[0] if each.op == "view" and each.varies else each for each in exact]
         rounded = [self.cast(factor, dtype) for factor in plain]
         return tuple(self.copy(factor) if factor.is_line else factor for factor in rounded)
 
     def apply(self, op: str, *operands: Value | float, over: Shape = ()) -> Value:
+        """A primitive. `over` has the axes that it mixes."""
         primitive, dtype = PRIMITIVES[op], arithmetic_dtype(operands)
         args = tuple(x if isinstance(x, Value) else self.number(x, dtype) for x in operands)
         if primitive.define:
@@ -360,6 +363,8 @@ _POWERS: dict[Any, Callable[[Value], Value]] = {
 
 def _origin(value: Value, axis: Axis, offset: int, size: int) -> tuple[Value, Axis, int] | None:
     """Where some entries of a slice or a join lie in one of its arguments, if along one axis."""
+    if value.op not in ("slice", "join"):
+        return None
     if value.op == "slice":
         ((start, own),) = value.spans
         return (value.args[0], value.along[0], start + offset) if own == (axis,) else None
