@@ -6,7 +6,7 @@ from typing import Any
 
 from stqla.analysis.findings import Findings
 from stqla.catalog import CellLike, load
-from stqla.display import data, document, explanation, verdict
+from stqla.display import as_json, explanation, latex, verdict
 
 
 def check(cell: CellLike, name: str | None = None) -> "Report":
@@ -19,7 +19,7 @@ class Report(Findings):
 
     def to_json(self) -> dict[str, Any]:
         """This cell's object in `check --json`."""
-        return data.report(self)
+        return as_json.report(self)
 
     def explain(
         self, sizes: Mapping[str, int] | None = None, schedules: Mapping[str, str] | None = None
@@ -32,7 +32,7 @@ class Report(Findings):
 
     def latex(self, schedules: Mapping[str, str] | None = None) -> str:
         """A LaTeX document with the equations, the derivation and the algebra."""
-        return document.latex(self, schedules or {})
+        return latex.document(self, schedules or {})
 
     def draw(self, path: str | PathLike[str]) -> None:
         """Saves the dataflow diagram, in the format that the suffix names: svg, png or pdf."""

@@ -47,9 +47,9 @@ def separate(roots: Iterable[T], operands: Operands[T]) -> Separation[T]:
         level = max((levels.get(read, 0) for node in part for read in operands(node)), default=0)
         if len(part) > 1 or part[0] in operands(part[0]):
             loops.append(Feedback(part, kind_of(set(part), operands)))
-            level |= 1
+            level |= 1  # the firmware of this stage
         elif part[0].op == "matmul":
-            level += level % 2
+            level += level % 2  # After firmware, it starts the next stage.
         levels.update(dict.fromkeys(part, level))
     return Separation(loops, levels)
 
@@ -71,7 +71,7 @@ def mixes(node: Operation) -> bool:
 
 def is_linear(node: Operation, moves: list[bool]) -> bool:
     """Whether an operation is affine in those of its operands that move."""
-    if node.op == "noise":  # The others are affine in their arguments.
+    if node.op == "noise":  # Normal and uniform draws are affine in their arguments.
         return getattr(node, "name", "") != "bernoulli"
     places = {place for place, moving in enumerate(moves) if moving}
     return node.op not in PRIMITIVES or any(

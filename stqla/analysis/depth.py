@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from stqla.analysis.classify import Feedback
 from stqla.graphs import components, postorder
 from stqla.ir.nodes import Typed
 from stqla.ir.typed import TypedCell
@@ -23,7 +22,7 @@ class Route(NamedTuple):
 
 
 def routes(
-    cell: TypedCell, loops: Collection[Feedback[Typed]], lags: Mapping[Typed, int]
+    cell: TypedCell, loops: Collection[list[Typed]], lags: Mapping[Typed, int]
 ) -> dict[str, Route]:
     """A route that attains each of the three depths. It is empty where there is none."""
     shallowest = [_extreme_cycle(cell, loop, lags, -1) for loop in loops]
@@ -36,6 +35,7 @@ def routes(
 
 
 def _longest_path(cell: TypedCell) -> Route:
+    """The route with the most matrices from an input to an output, with no delay."""
     depth: dict[Typed, int] = {}
     previous: dict[Typed, Typed] = {}
     for node, reads in cell.reads.items():
@@ -54,15 +54,15 @@ def _longest_path(cell: TypedCell) -> Route:
 
 
 def _extreme_cycle(
-    cell: TypedCell, loop: Feedback[Typed], lags: Mapping[Typed, int], sign: int
+    cell: TypedCell, loop: list[Typed], lags: Mapping[Typed, int], sign: int
 ) -> Route:
     """The cycle with the most matrices per step of delay, or with `sign` -1 the fewest.
 
     Weighing each value by how far it beats the best ratio so far turns any better cycle into one
     of positive weight, which Bellman and Ford's relaxation finds.
     """
-    reads = cell.reads_among(loop.nodes)
-    order = postorder(loop.nodes[:1], reads.__getitem__)
+    reads = cell.reads_among(loop)
+    order = postorder(loop[:1], reads.__getitem__)
     cycle = _cycle_among({n: reads[n][0] for n in order})
     while True:
         matrices = sum(n.op == "matmul" for n in cycle)
@@ -76,6 +76,7 @@ def _extreme_cycle(
 
 
 def _positive_cycle(weight: dict[Typed, int], reads: dict[Typed, list[Typed]]) -> list[Typed]:
+    """A cycle whose weights sum to more than 0, or nothing if there is none."""
     best = dict.fromkeys(weight, 0)
     previous: dict[Typed, Typed] = {}
     changed, passes = max(weight.values()) > 0, 0

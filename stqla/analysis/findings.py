@@ -3,59 +3,51 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from stqla.analysis import affine, depth, separation, stability
-from stqla.analysis.algebra import Algebra
-from stqla.analysis.bases import infer
-from stqla.analysis.blocks import states, written_name
+from stqla.analysis import depth, separation
+from stqla.analysis.algebra import closed_form, stability
+from stqla.analysis.algebra.expressions import Algebra
+from stqla.analysis.bases.infer import infer
+from stqla.analysis.bases.rules import constrain
 from stqla.analysis.classify import Feedback, separate
-from stqla.analysis.coordinates import Coordinates
-from stqla.analysis.matrices import MatrixLoop
 from stqla.analysis.memory import NotAMemory
+from stqla.analysis.memory_finder import MemoryFinder
+from stqla.analysis.memory_loop import MemoryLoop
+from stqla.analysis.packing.blocks import states, written_name
+from stqla.analysis.packing.unpack import unpack
 from stqla.analysis.proofs import Chunking, Derivation, Refutation, Transition, Typing
 from stqla.analysis.repair import Repair, Rewiring, candidates
-from stqla.analysis.respelling import Memories
-from stqla.analysis.rules import constrain
-from stqla.analysis.search import OutOfBudget
+from stqla.analysis.reshapes import Coordinates
 from stqla.analysis.sizes import defaults
 from stqla.analysis.transition import transition
-from stqla.analysis.unpack import unpack
 from stqla.diagnostics import CellError
-from stqla.graphs import components
 from stqla.ir.binding import Binding
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Typed
 
 
-class _Fields(Mapping[str, Any]):
-    """An object of `check --json`, whose fields can be read as attributes or by key."""
+class _JsonObject(Mapping[str, Any]):
+    """An object of `check --json`. The attributes that `__iter__` names can also be read by key."""
 
     _title: ClassVar[str]
 
-    @property
-    def _keys(self) -> tuple[str, ...]:
-        raise NotImplementedError
-
     def __getitem__(self, key: str) -> Any:
-        if key not in self._keys:
+        if key not in iter(self):
             raise KeyError(key)
         return getattr(self, key)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
     def __len__(self) -> int:
-        return len(self._keys)
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return f"{self._title}({', '.join(f'{k}={v!r}' for k, v in self.items())})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Depth(_Fields):
+class Depth(_JsonObject):
     """Matrices per step of delay round the loops, and on the longest route with no delay."""
 
     _title = "Depth"
@@ -63,59 +55,52 @@ class Depth(_Fields):
     state_max: float
     input_output: float
 
-    @property
-    def _keys(self) -> tuple[str, ...]:
-        return "state_min", "state_max", "input_output"
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
 
 
-class LoopFacts(_Fields):
+class LoopFacts(_JsonObject):
     """A feedback loop: affine, pointwise or dense."""
 
     _title = "Loop"
 
     def __init__(self, findings: "Findings", feedback: Feedback[Typed]) -> None:
-        self._findings = findings
-        self.feedback = feedback
-        self.kind = feedback.kind
-        self.blocks = states(findings.unpacked, feedback.nodes)  # as `s[0]`, where s is packed
+        self._findings, cell = findings, findings.unpacked
+        nodes = sorted(feedback.nodes, key=cell.position.__getitem__)
+        self.mixers = separation.mixers(cell, nodes, findings.coordinates)
+        self.kind = "dense" if self.mixers else feedback.kind
+        self.feedback = Feedback(nodes, self.kind)
+        self.blocks = states(cell, nodes)  # as `s[0]`, where s is packed
         self.states = list(dict.fromkeys(map(written_name, self.blocks)))
 
-    @property
-    def _keys(self) -> tuple[str, ...]:
-        return ("kind", "states", "stable", "transition", "parallel") + ("assumes",) * bool(
-            self.assumes
-        )
-
-    @property
-    def assumes(self) -> list[str]:
-        """The cell's assumptions that `stable` rests on."""
-        if not self._findings.cell.assumptions:
-            return []
-        return [str(each) for each in self.gradient.assumed]
+    def __iter__(self) -> Iterator[str]:
+        yield from ("kind", "states", "stable", "transition", "parallel")
+        if self.assumes:
+            yield "assumes"
 
     @property
     def stable(self) -> bool:
         """Whether the gradient through time is proved not to grow."""
         return self.gradient.stable
 
+    @property
+    def assumes(self) -> list[str]:
+        """The cell's assumptions that `stable` rests on. If it has none, no proof is sought."""
+        return [*map(str, self.gradient.assumed)] if self._findings.cell.assumptions else []
+
     @cached_property
     def gradient(self) -> stability.Gradient:
         """The step Jacobian, the ranges of its entries, and what they prove."""
-        if self.kind == "dense" and self.transition == "low-rank" and self.memory:
+        if self.transition == "low-rank" and self.memory:
             return stability.bound_memory(self._findings.core_algebra, self.memory)
         return stability.bound(self._findings.algebra, self.feedback)
 
     @cached_property
-    def claim(self) -> Transition:
-        """The transition, as the checker takes it."""
-        return transition(self._findings.unpacked, self.feedback)
-
-    @property
-    def claims(self) -> list[Transition | Chunking]:
-        """All that `transition` and `parallel` rest on."""
-        if self.transition == "diagonal" and isinstance(self._chunkable, MatrixLoop):
-            return [self.claim, Chunking(self._chunkable.state, self._chunkable.key)]
-        return [self.claim]
+    def recurrence(self) -> closed_form.Recurrence | None:
+        """An affine loop as s[t] = A s[t-1] + b, with its closed form."""
+        if self.kind != "affine":
+            return None
+        return closed_form.recurrence(self._findings.algebra, self.feedback, self._findings.lags)
 
     @property
     def transition(self) -> str:
@@ -130,9 +115,21 @@ class LoopFacts(_Fields):
         return "chunks" if self.transition == "low-rank" else "none"
 
     @cached_property
-    def _chunkable(self) -> MatrixLoop | NotAMemory:
+    def claim(self) -> Transition:
+        """The transition, as the checker takes it."""
+        return transition(self._findings.unpacked, self.feedback)
+
+    @property
+    def claims(self) -> list[Transition | Chunking]:
+        """All that `transition` and `parallel` rest on."""
+        if self.transition == "diagonal" and isinstance(self._chunkable, MemoryLoop):
+            return [self.claim, Chunking(self._chunkable.state, self._chunkable.key)]
+        return [self.claim]
+
+    @cached_property
+    def _chunkable(self) -> MemoryLoop | NotAMemory:
         try:
-            return self._findings.memories.chunkable(self._whole)
+            return self._findings.memory_finder.find(self.states[0], with_readers=True)
         except NotAMemory as fault:
             return fault.with_traceback(None)
 
@@ -142,28 +139,13 @@ class LoopFacts(_Fields):
         return self._chunkable if isinstance(self._chunkable, NotAMemory) else None
 
     @cached_property
-    def memory(self) -> MatrixLoop | None:
-        """The step as a gate and terms of rank one, if the loop has one state."""
-        if isinstance(self._chunkable, MatrixLoop):
+    def memory(self) -> MemoryLoop | None:
+        """The step as a gate and terms of rank one, if it is that, however its state is used."""
+        if isinstance(self._chunkable, MemoryLoop):
             return self._chunkable
         with suppress(NotAMemory):
-            return self._findings.memories.of(self._whole)
+            return self._findings.memory_finder.find(self.states[0], with_readers=False)
         return None
-
-    @property
-    def _whole(self) -> list[Typed]:
-        """The loop before its values were cut into blocks."""
-        findings = self._findings
-        if findings.unpacked is findings.cell.core:
-            return self.feedback.nodes
-        return findings.core_loops[findings.cell.core.values[self.states[0]]]
-
-    @cached_property
-    def recurrence(self) -> affine.Recurrence | None:
-        """An affine loop as s = A s' + b, with its closed form."""
-        if self.kind != "affine":
-            return None
-        return affine.recurrence(self._findings.algebra, self.feedback, self._findings.lags)
 
 
 class CellStage(NamedTuple):
@@ -174,30 +156,16 @@ class CellStage(NamedTuple):
 
 
 class Findings:
-    """A cell's verdict, proofs, loops, stages and depth."""
+    """A cell's verdict, proofs, loops, stages and depth. All are about the nodes of `unpacked`."""
 
     def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        self.name = cell.name
-        self.unpacked = unpacked = unpack(cell)  # whose nodes all the findings are about
+        self.cell, self.name = cell, cell.name
+        self.unpacked = unpacked = unpack(cell)
+        self.coordinates = Coordinates(unpacked)
         loops, self.levels = separate(unpacked.reads, unpacked.reads.__getitem__)
-        coordinates = Coordinates(unpacked)
-        self._feedback: list[Feedback[Typed]] = []
-        self._mixers: list[list[Typed]] = []  # of each loop
-        for loop in loops:
-            loop.nodes.sort(key=unpacked.position.__getitem__)
-            self._mixers.append(separation.mixers(unpacked, loop.nodes, coordinates))
-            self._feedback.append(loop._replace(kind="dense") if self._mixers[-1] else loop)
-        self.loops = [LoopFacts(self, feedback) for feedback in self._feedback]
-        self.constraints = constrain(unpacked, self._feedback)
-        try:
-            found = infer(unpacked, self.constraints)
-        except OutOfBudget as stop:
-            raise cell.error(
-                f"the search for the gates of {cell.name} ran out of its budget, with no verdict",
-                stop.args[0].span,
-                "too many products constrain one another; the cell still compiles",
-            ) from None
+        self.loops = [LoopFacts(self, loop) for loop in loops]
+        self.constraints = constrain(unpacked, {node for loop in loops for node in loop.nodes})
+        found = infer(unpacked, self.constraints)
         self.typing = found if isinstance(found, Typing) else None
         self._cases = () if isinstance(found, Typing) else found
         self.consistent = self.typing is not None
@@ -214,21 +182,21 @@ class Findings:
     @cached_property
     def refutation(self) -> Refutation | None:
         """Why the cell is weak, if it is."""
-        dense = (pair for pair in zip(self._feedback, self._mixers, strict=True) if pair[1])
-        circuits = tuple(separation.circuit(self.unpacked, *pair) for pair in dense)
-        return None if self.strong else Refutation(self._cases, circuits)
+        dense = (loop for loop in self.loops if loop.mixers)
+        circuits = (separation.circuit(self.unpacked, x.feedback.nodes, x.mixers) for x in dense)
+        return None if self.strong else Refutation(self._cases, tuple(circuits))
 
     @cached_property
     def lags(self) -> dict[Typed, int]:
         """The steps of each delay, at the defaults. A constant or size with none counts as 1."""
-        sizes, consts = astuple(defaults(self.cell))
-        known = Binding(defaultdict(lambda: 1, sizes), defaultdict(lambda: 1, consts))
+        given = defaults(self.cell)
+        known = Binding(defaultdict(lambda: 1, given.sizes), defaultdict(lambda: 1, given.consts))
         return {node: known.lag(node.steps) for node in self.unpacked.reads if node.op == "delay"}
 
     @cached_property
     def routes(self) -> dict[str, depth.Route]:
         """A route that attains each depth."""
-        return depth.routes(self.unpacked, self._feedback, self.lags)
+        return depth.routes(self.unpacked, [loop.feedback.nodes for loop in self.loops], self.lags)
 
     @cached_property
     def depth(self) -> Depth:
@@ -248,25 +216,19 @@ class Findings:
     def algebra(self) -> Algebra:
         return Algebra(self.unpacked)
 
+    # A memory is found in `cell.core`, where its matrix is whole even if its keys are joins.
+
     @cached_property
     def core_algebra(self) -> Algebra:
-        """That of `cell.core`, in which a memory is whole even if its keys are joins."""
         return self.algebra if self.unpacked is self.cell.core else Algebra(self.cell.core)
 
     @cached_property
-    def core_loops(self) -> dict[Typed, list[Typed]]:
-        core = self.cell.core
-        parts = components(core.reads, core.reads.__getitem__)
-        ordered = (sorted(part, key=core.position.__getitem__) for part in parts)
-        return {node: part for part in ordered for node in part}
-
-    @cached_property
-    def memories(self) -> Memories:
-        return Memories(self.cell.core)
+    def memory_finder(self) -> MemoryFinder:
+        return MemoryFinder(self.cell.core)
 
     @cached_property
     def _repair(self) -> Repair | None:
-        blamed = {node.span for mixers in self._mixers for node in mixers if node.op == "matmul"}
+        blamed = {node.span for loop in self.loops for node in loop.mixers if node.op == "matmul"}
         for candidate in candidates(self.cell, blamed) if blamed else ():
             with suppress(CellError):  # Its own search may run out of budget.
                 if candidate.changes and Findings(candidate.cell).strong:

@@ -6,6 +6,9 @@ such a state has one of two forms, in which the coefficients do not depend on th
     Matrix   gate * S + Σ key ⊗ column + Σ gate * fixed matrix
     Column   offset + Σ coefficient * read,   where a read is a Matrix summed along the key
 
+In the delta rule, `S + outer(k, b * (v - dot(S, k, K)))`, the one read is r = dot(S, k, K). The
+next state has the gate 1, and writes the column b * v - b * r under the key k.
+
 A fixed matrix is the same at every step, as is the learned start to which a reset returns.
 
 A cell's equations and its step program are both graphs of operations, so the report and the
@@ -36,8 +39,9 @@ Scaling = Callable[[Any], Any]
 Column = dict[Any, Any]
 """The coefficient of each read, and under None the offset."""
 
-COPIES = ("equation", "spread", "cast")
-PRODUCTS = ("mul", "outer", "dot")
+_COPIES = ("equation", "spread", "cast", "sum")  # A sum then goes on to remove its axes.
+_PRODUCTS = ("mul", "outer", "dot")
+_LINEAR = (*_COPIES, *_PRODUCTS, "add", "sub", "neg", "div", "where")
 
 
 class Gate(NamedTuple):
@@ -48,6 +52,8 @@ class Gate(NamedTuple):
 
 
 class Outer(NamedTuple):
+    """The key's side of an outer product."""
+
     key: Any
     over: tuple = ()  # further axes, over which its terms are summed
     outside: Any = None  # a factor of that sum, whose axes of those names are not summed
@@ -119,21 +125,22 @@ class Forms(Generic[T]):
         return {} if is_zero(node) else {None: self.leaf(node)}
 
     def _is_wide(self, node: T) -> bool:
+        """Whether it has all the axes of the state."""
         return set(node.axes) >= set(self.state.axes)
 
     def _is_made_of_terms(self, node: T) -> bool:
-        linear = node.op in (*COPIES, *PRODUCTS, "add", "sub", "neg", "div", "where", "sum")
         is_whole = self.is_fixed(node) or self._in_key(self._summed(node))
-        return linear and self._is_wide(node) and not is_whole
+        return node.op in _LINEAR and self._is_wide(node) and not is_whole
 
     def _summed(self, node: T) -> tuple:
+        """The axes that an operation removes."""
         axes = dict.fromkeys(axis for each in self.operands(node) for axis in each.axes)
         return tuple(axis for axis in axes if axis not in node.axes)
 
     def _form(self, node: T) -> Matrix | Column:
         op, args, m, summed = node.op, self.operands(node), self.state.m, self._summed(node)
         form_of = self.matrix if self._in_key(node.axes + summed) else self.column
-        if op in COPIES or op == "sum":
+        if op in _COPIES:
             form = form_of(args[0])
         elif op == "neg":
             form = self._scaled(form_of(args[0]), m.neg)
@@ -145,7 +152,7 @@ class Forms(Generic[T]):
         elif op == "div" and args[1] not in self.moving:
             divisor = self.leaf(args[1])
             form = self._scaled(form_of(args[0]), lambda x: x / divisor, args[1])
-        elif op in PRODUCTS and not self.moving.issuperset(args):
+        elif op in _PRODUCTS and not self.moving.issuperset(args):
             form = self._product(form_of, *args)
         else:
             raise NotAMemory(node, "is not linear in the state, coordinate by coordinate")
@@ -197,6 +204,7 @@ class Forms(Generic[T]):
         return Matrix(form.gate and scaled(form.gate), writes, fixed)
 
     def _sum(self, node: T, form: Any, over: tuple) -> Matrix | Column:
+        """A sum along the key is a read. Any other may only add up outer products."""
         if set(over) == set(self.key):
             self.reads[node] = form
             return {node: self.one}
@@ -213,6 +221,7 @@ def is_zero(node: Any) -> bool:
 
 
 def _total(a: Any, b: Any, one: Any) -> Any:
+    """The sum of two matrices, or of two columns."""
     if not isinstance(a, Matrix):
         return a | {read: a[read] + c if read in a else c for read, c in b.items()}
     writes = a.writes | {w: _total(a.writes.get(w, {}), c, one) for w, c in b.writes.items()}

@@ -3,10 +3,26 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from stqla.graphs import postorder
 from stqla.ir.nodes import Axes, Typed, spell
+
+_LONGEST_QUOTED = 40  # operations in a value that a fault shows as source
 
 Gates = dict[Typed, int]
 """For some products of two vectors, which operand is the gate: 0 or 1."""
+
+
+class InvalidProof(Exception):
+    """A proof or refutation that does not hold for its cell."""
+
+
+def require(holds: bool, fault: str, value: Typed | None = None) -> None:
+    if holds:
+        return
+    if value is None:
+        raise InvalidProof(fault)
+    short = len(postorder([value], lambda n: n.operands)) <= _LONGEST_QUOTED
+    raise InvalidProof(f"`{value if short else value.op}`: {fault}")
 
 
 def type_name(axes: Axes, basis: int) -> str:
@@ -25,15 +41,15 @@ class Typing:
     types: dict[Typed, int]  # each vector's place in `names`; a scalar has no type
     gates: Gates  # of all the products
     # The stored axes of each value that has taken its type to another space, as by a reshape.
-    abroad: dict[Typed, Axes] = field(default_factory=dict)
+    reshaped: dict[Typed, Axes] = field(default_factory=dict)
 
     def name(self, value: Typed) -> str:
         """The name of a value's type, such as `H.2`. A stored value shows its own order of axes."""
         if not value.axes:
             return "scalar"
         name = self.names[self.types[value]]
-        if value in self.abroad:
-            return f"{name} as {_space(self.abroad[value])}"
+        if value in self.reshaped:
+            return f"{name} as {_space(self.reshaped[value])}"
         return type_name(value.axes, int(name.rpartition(".")[2])) if value.stored else name
 
 
@@ -101,7 +117,7 @@ class Transition:
 
     delay: Typed  # any on the loop
     name: Literal["diagonal", "low-rank", "linear", "nonlinear"]
-    # Of a low-rank step: each state's digits, as an axis and a place in it, that it mixes.
+    # What a low-rank step mixes: pairs of a state and one of its digits (see `reshapes.py`).
     key: frozenset[tuple[str, tuple[str, int]]] = frozenset()
     blamed: Typed | None = None  # the operation that makes a step linear or nonlinear
 

@@ -37,34 +37,35 @@ class Repair(NamedTuple):
 
 def candidates(cell: Cell, blamed: Collection[Span]) -> Iterator[Repair]:
     """Valid cells with that change to products at these places, the most faithful first."""
-    plain: Delays = {}  # the values that are a loop's state
-    mixed: Delays = {}  # also those that read one with no matrix between, as `r * h[t-1]` does
-    for loop in separate(cell.reads, cell.reads.__getitem__).loops:
-        for node, reads in cell.reads_among(
-            sorted(loop.nodes, key=cell.position.__getitem__)
-        ).items():
-            if node.op == "delay":
-                if not isinstance(node.steps, Reach):
-                    plain[node] = mixed[node] = node.steps
-            elif node.op in _COPIES and reads[0] in plain:
-                plain[node] = mixed[node] = plain[reads[0]]
-            elif node.op != "matmul" and (steps := [mixed[n] for n in reads if n in mixed]):
-                mixed[node] = steps[0]
     first, axes = next(iter(cell.inputs.items()))
     products = [node for node in cell.reads if node.op == "matmul" and node.span in blamed]
-    for states in (plain, mixed):
+    for delays in _delayed_states(cell):
         changes = []
         for product in products:
-            join = _join_read_by(cell, product)
-            olds = [n for n in (join or product).operands if n in states]
-            if olds:
-                changes.append(
-                    Rewiring(product, {n: Delay(first, axes, (), states[n]) for n in olds})
-                )
-        # A matrix that has other uses may not be able to read the input's space.
-        with suppress(CellError):
-            if changes:
+            operands = (_join_read_by(cell, product) or product).operands
+            if reads := {n: Delay(first, axes, (), delays[n]) for n in operands if n in delays}:
+                changes.append(Rewiring(product, reads))
+        if changes:
+            with suppress(CellError):  # A matrix with other uses may not be able to read the input.
                 yield _rewire(cell, changes)
+
+
+def _delayed_states(cell: Cell) -> tuple[Delays, Delays]:
+    """The values that are a loop's delayed state. Then those, along with all that read one with no
+    matrix between, as `r * h[t-1]` does."""
+    exact: Delays = {}
+    loose: Delays = {}
+    for loop in separate(cell.reads, cell.reads.__getitem__).loops:
+        nodes = sorted(loop.nodes, key=cell.position.__getitem__)
+        for node, reads in cell.reads_among(nodes).items():
+            if node.op == "delay":
+                if not isinstance(node.steps, Reach):
+                    exact[node] = loose[node] = node.steps
+            elif node.op in _COPIES and reads[0] in exact:
+                exact[node] = loose[node] = exact[reads[0]]
+            elif node.op != "matmul" and (steps := [loose[n] for n in reads if n in loose]):
+                loose[node] = steps[0]
+    return exact, loose
 
 
 def _join_read_by(cell: Cell, product: Typed) -> Typed | None:
@@ -75,6 +76,7 @@ def _join_read_by(cell: Cell, product: Typed) -> Typed | None:
 
 
 def _rewire(cell: Cell, changes: list[Rewiring]) -> Repair:
+    """Changes the nodes and the matrices' shapes, then prints the cell and parses it again."""
     params, sizes, rewired = dict(cell.params), dict(cell.sizes), {}
     spaces: dict[tuple, str] = {}  # a new one for each way of joining
     for product, reads in changes:
@@ -89,7 +91,7 @@ def _rewire(cell: Cell, changes: list[Rewiring]) -> Repair:
             params[name] = replace(
                 params[name], source=operand.axes, axes=product.axes, per=(), symmetric=False
             )
-        weights = fold(product.weights, _upright)
+        weights = fold(product.weights, _untransposed)
         rewired[product] = product.but(operands=(operand,), detail=weights)
 
     def rebuild(node: Typed, operands: Sequence[Typed]) -> Typed:
@@ -105,7 +107,7 @@ def _rewire(cell: Cell, changes: list[Rewiring]) -> Repair:
     return Repair(repaired, list(left))
 
 
-def _upright(node: Typed, operands: Sequence[Typed]) -> Typed:
+def _untransposed(node: Typed, operands: Sequence[Typed]) -> Typed:
     return node.but(detail=False) if node.op == "weights" else node.func(*operands)
 
 

@@ -1,12 +1,12 @@
 """Shows that no loop mixes or moves coordinates, or finds the way round one that does."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
-from stqla.analysis.blocks import holder_of, written_name
-from stqla.analysis.classify import Feedback, mixes
-from stqla.analysis.coordinates import Coordinates
+from stqla.analysis.classify import mixes
+from stqla.analysis.packing.blocks import holder_of, written_name
 from stqla.analysis.proofs import Circuit
-from stqla.graphs import components, shortest_path
+from stqla.analysis.reshapes import Coordinates
+from stqla.graphs import components, inverted, shortest_path
 from stqla.ir.nodes import Typed
 from stqla.ir.typed import TypedCell
 
@@ -22,7 +22,7 @@ def heights(cell: TypedCell) -> dict[Typed, int]:
 
 def mixers(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list[Typed]:
     """What keeps a loop from being separated, in the order written."""
-    found = [*filter(mixes, loop)] or _exchanged(cell, loop) or _twists(cell, loop, coordinates)
+    found = [*filter(mixes, loop)] or _exchanged(cell, loop) or _permuting(cell, loop, coordinates)
     return sorted(found, key=lambda node: node.span)
 
 
@@ -33,15 +33,12 @@ def _exchanged(cell: TypedCell, loop: list[Typed]) -> list[Typed]:
     return [node for node, holder in holders.items() if blocks[written_name(holder)] > 1]
 
 
-def _twists(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list[Typed]:
+def _permuting(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> list[Typed]:
     """The reshapes of a loop, if they bring an entry back to another place than it left."""
     reshapes = [node for node in loop if node.op == "reshape"]
     if not reshapes:
         return []
-    readers = defaultdict(list)
-    for node, reads in cell.reads_among(loop).items():
-        for read in reads:
-            readers[read].append(node)
+    readers = inverted(loop, cell.reads.__getitem__)
     frames, reached = {loop[0]: coordinates.start(loop[0])}, [loop[0]]
     for value in reached:
         for node in readers[value]:
@@ -53,8 +50,8 @@ def _twists(cell: TypedCell, loop: list[Typed], coordinates: Coordinates) -> lis
     return []
 
 
-def circuit(cell: TypedCell, loop: Feedback[Typed], blamed: list[Typed]) -> Circuit:
+def circuit(cell: TypedCell, loop: list[Typed], blamed: list[Typed]) -> Circuit:
     """The shortest way round a dense loop through the first of the operations that make it so."""
-    reads = cell.reads_among(loop.nodes)
+    reads = cell.reads_among(loop)
     route = shortest_path(reads[blamed[0]][0], blamed[0], reads.__getitem__)
     return Circuit(tuple(reversed(route)), tuple(blamed))

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stqla.analysis.bases import name_types
+from stqla.analysis.bases.infer import name_types
 from stqla.analysis.findings import Findings
 from stqla.analysis.proofs import Chain
-from stqla.display.explanation import pieces, shown_type
+from stqla.display.explanation import shown_type, stages
 from stqla.display.words import written
 from stqla.ir.nodes import Typed, spell
 
@@ -39,7 +39,7 @@ class Dataflow:
 
 def dataflow(report: Findings) -> Dataflow:
     cell = report.unpacked
-    bands = [("", [cell.values[name] for name in cell.inputs]), *pieces(report)]
+    bands = [("", [cell.values[name] for name in cell.inputs]), *stages(report)]
     # With no typing, colours show what has one type whatever the gates are.
     typing = report.typing or name_types(cell, report.constraints, {})
     gates = report.typing.gates if report.typing else {}
@@ -47,13 +47,17 @@ def dataflow(report: Findings) -> Dataflow:
     boxes = {}
     for n in (n for _, values in bands for n in values):
         output = n.op == "equation" and n.name in cell.outputs
-        notes = [shown_type(report, n) or spell(cell.stored_axes(n)), *["output"] * output]
-        notes += [f"part of {n.owner}"] * (not n.stored)
-        notes += ["static"] * (n.op == "input" and n.name in cell.statics)
+        notes = {
+            shown_type(report, n) or spell(cell.stored_axes(n)): True,
+            "output": output,
+            f"part of {n.owner}": not n.stored,
+            "static": n.op == "input" and n.name in cell.statics,
+        }
         text = n.name if n.op == "input" else written(report, n, LONGEST_TEXT)
-        boxes[n] = Box(text, ", ".join(notes), typing.types.get(n), output)
+        boxes[n] = Box(text, ", ".join(filter(notes.get, notes)), typing.types.get(n), output)
 
     def reads(box: Typed) -> list[tuple[Typed, Style]]:
+        """The boxes that a box reads, each with what lies on the way from it."""
         found: dict[tuple[Typed, Style], None] = {}
         pending, seen = [(box, Style(blamed=True))], set()
         while pending:

@@ -13,7 +13,7 @@ from typing import IO
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Circle, FancyBboxPatch, Patch, PathPatch, Polygon
+from matplotlib.patches import Circle, FancyBboxPatch, PathPatch, Polygon
 from matplotlib.path import Path
 
 from stqla.analysis.findings import Findings
@@ -79,14 +79,14 @@ class _Drawing:
         right = max(spot.x + spot.width / 2 for spot in everything) + MARGIN
         spare = max(0, NARROWEST_PAGE - (right - left)) / 2
         self.left, self.right = left - spare, right + spare
-        self.figure, self.axes = self._page(
-            verdict.headline(report), {style for _, style in routes}
-        )
+        styles = {style for _, style in routes}
+        self.figure, self.axes = self._page(verdict.headline(report), styles)
         self._bands()
         self._boxes()
         self._edges(routes)
 
     def _place(self, flow: Dataflow) -> dict[Typed, Spot]:
+        """Each band starts a new row, and a box lies below those that it reads."""
         spots: dict[Typed, Spot] = {}
         for _, values in flow.bands:
             first = len(self.layout.rows)
@@ -122,7 +122,8 @@ class _Drawing:
             "gate": Line2D([], [], color=INK, lw=0, marker="o", mfc="white", label="as a gate"),
             "blamed": Line2D([], [], color=RED, lw=1.5, label="refutation"),
         }.items():
-            keys += [key] * any(getattr(style, field) for style in styles)
+            if any(getattr(style, field) for style in styles):
+                keys.append(key)
         axes.legend(handles=keys, loc="lower center", ncols=5, frameon=False, fontsize=8)
         return figure, axes
 
@@ -198,9 +199,7 @@ class _Drawing:
     def _head(self, tip: Point, back: float, style: Style) -> None:
         (x, y), colour = tip, RED if style.blamed else INK
         if style.gate:
-            head: Patch = Circle((x, y + back / 2), 3, fc="white", ec=colour, zorder=5)
+            self.axes.add_artist(Circle((x, y + back / 2), 3, fc="white", ec=colour, zorder=5))
         else:
-            head = Polygon(
-                [tip, (x - 3, y + back), (x + 3, y + back)], color=colour, lw=0, zorder=5
-            )
-        self.axes.add_artist(head)
+            corners = [tip, (x - 3, y + back), (x + 3, y + back)]
+            self.axes.add_artist(Polygon(corners, color=colour, lw=0, zorder=5))

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from stqla.analysis.bases.rules import carriers, ends, rule_of
 from stqla.analysis.findings import Findings
-from stqla.analysis.proofs import Case, CaseSplit, Chain, Circuit, Refutation, Step, Typing
-from stqla.analysis.rules import carriers, ends, rule_of
+from stqla.analysis.proofs import Case, Chain, Refutation, Step, Typing
 from stqla.diagnostics import Label, annotate
 from stqla.display.words import MOST_LISTED, listed, mixer, named, table
 from stqla.ir.nodes import Typed
@@ -14,7 +14,6 @@ MOST_CASES = 24
 MOST_LABELS = 40  # in one chain or on one loop
 GATE_WIDTH, LABEL_WIDTH, REASON_WIDTH = 24, 28, 32  # characters that are quoted of an operand
 CAPTIONS = {
-    "matmul": "mixes coordinates on the loop",
     "recut": "moves coordinates on the loop",
     "reshape": "one of the reshapes, which do not undo one another",
     "delay": "one block of this is read for another",
@@ -48,40 +47,39 @@ def derivation(report: Findings, typing: Typing) -> list[tuple[str, str, str]]:
         gates[product.owner].append(named(report, gate, GATE_WIDTH))
     rows = []
     for name, node in report.unpacked.values.items():
-        if not node.axes or node.op == "input":
-            reason = "input" if node.op == "input" else "has no basis"
+        if node.op == "input":
+            reason = "input"
+        elif not node.axes:
+            reason = "has no basis"
+        elif own := gates[name]:
+            subject = "the gates are" if own[1:] else "the gate is"
+            reason = f"{_reason(report, node)}; {subject} {listed(own)} (T4)"
         else:
             reason = _reason(report, node)
-            if gates[name]:
-                reason += (
-                    f"; the gate{'s are' if gates[name][1:] else ' is'} {listed(gates[name])} (T4)"
-                )
         rows.append((name, typing.name(node), reason))
     return rows
 
 
 def _reason(report: Findings, node: Typed) -> str:
     """The rule that gives an equation its type, looking through those that only keep one."""
-    kept = False
+    then = ""  # the rule that follows
     while (rule := rule_of(report.unpacked, node)) == "T1":
-        kept |= node.op != "equation"
+        then = then if node.op == "equation" else ", T1"
         [node] = carriers(report.unpacked, node)
         if node.op in ("equation", "input", "param"):
             return f"keeps the type of {node.name} (T1)"
     if rule == "T2":
-        return f"one type for {_carriers(report, node, REASON_WIDTH)} (T2{', T1' * kept})"
+        return f"one type for {_carriers(report, node, REASON_WIDTH)} (T2{then})"
     if rule == "T3":
-        return f"the result of {mixer(node)} (T3{', T1' * kept})"
+        return f"the result of {mixer(node)} (T3{then})"
     return "the type of what is gated" if rule == "T4" else "a free type"
 
 
 def _carriers(report: Findings, node: Typed, width: int) -> str:
-    names = [
-        named(report, arg, width) for arg in carriers(report.unpacked, node)[: MOST_LISTED + 1]
-    ]
-    if len(names) == 2:  # They may be spelled alike.
-        return " and ".join(names)
-    return listed(names, count=len(carriers(report.unpacked, node)))
+    operands = carriers(report.unpacked, node)
+    names = [named(report, arg, width) for arg in operands[: MOST_LISTED + 1]]
+    # `listed` would drop one of two that are spelled alike.
+    return " and ".join(names) if len(names) == 2 else listed(names, count=len(operands))
 
 
 def signatures(report: Findings, typing: Typing) -> dict[str, str]:
@@ -91,10 +89,8 @@ def signatures(report: Findings, typing: Typing) -> dict[str, str]:
         if node.op == "param":
             found[node.name] = typing.name(node)
         for matrix in node.matrices if node.op == "matmul" else ():
-            sides = ends(cell, node, matrix)
-            found[matrix.name] = " -> ".join(
-                "scalar" if n is None else typing.name(n) for n in sides
-            )
+            sides = ("scalar" if n is None else typing.name(n) for n in ends(cell, node, matrix))
+            found[matrix.name] = " -> ".join(sides)
     return {name: found[name] for name in cell.params if name in found}
 
 
@@ -114,14 +110,10 @@ def _derivation(report: Findings, typing: Typing) -> str:
 def _separated(report: Findings) -> str:
     if not report.loops:
         return "Separated: there is no feedback loop."
-    rows = [
-        (
-            listed(loop.blocks),
-            loop.kind,
-            f"stable, given {', '.join(loop.assumes)}" * bool(loop.assumes),
-        )
-        for loop in report.loops
-    ]
+    rows = []
+    for loop in report.loops:
+        given = f"stable, given {', '.join(loop.assumes)}" if loop.assumes else ""
+        rows.append((listed(loop.blocks), loop.kind, given))
     return "\n".join(["Separated: no loop mixes coordinates.", *table(rows)])
 
 
@@ -161,6 +153,7 @@ def chain_labels(report: Findings, chain: Chain) -> list[tuple[Typed, str]]:
 
 
 def _label(report: Findings, step: Step) -> tuple[Typed, str] | None:
+    """Where to show a step, and its caption. None for one that only passes a type on."""
     n, first = step.value, step.sources[0]
     other = named(report, first)
     if step.relation == "downstream":
@@ -183,45 +176,42 @@ def _label(report: Findings, step: Step) -> tuple[Typed, str] | None:
 
 def _shown(report: Findings, labels: list[tuple[Typed, str]]) -> str:
     spans: list[Label] = [(n.span, caption) for n, caption in labels[:MOST_LABELS]]
-    more = f"\n  ... and {len(labels) - MOST_LABELS} more" * (len(labels) > MOST_LABELS)
+    more = f"\n  ... and {len(labels) - MOST_LABELS} more" if labels[MOST_LABELS:] else ""
     return annotate(report.cell.text, spans) + more
 
 
 def _inconsistent(report: Findings, cases: tuple[Case, ...]) -> str:
     several = len(cases) > 1
-    lines = ["Not consistent: every choice of gates fails."] * several
+    lines = ["Not consistent: every choice of gates fails."] if several else []
     for number, case in enumerate(cases[:MOST_CASES], 1):
         heading = case_heading(report, case)
         lines.append(f"({number}) {heading}." if several else f"Not consistent: {heading}.")
-        if not isinstance(case, CaseSplit):
+        if isinstance(case, Chain):
             lines.append(_shown(report, chain_labels(report, case)))
     if len(cases) > MOST_CASES:
         lines.append(f"... and {len(cases) - MOST_CASES} more cases, which --json lists.")
     return "\n".join(lines)
 
 
-def dense_headings(report: Findings, circuits: tuple[Circuit, ...]) -> Iterator[str]:
-    dense = (loop for loop in report.loops if loop.kind == "dense")
-    for loop, circuit in zip(dense, circuits, strict=True):
-        mixers = listed(map(mixer, circuit.mixers))
-        how = "moves values to other coordinates," if all(map(_moves, circuit.mixers)) else "passes"
+def dense_headings(report: Findings) -> Iterator[str]:
+    for loop in (loop for loop in report.loops if loop.mixers):
+        only_moves = all(n.op in ("recut", "reshape", "delay") for n in loop.mixers)
+        how = "moves values to other coordinates," if only_moves else "passes"
+        mixers = listed(map(mixer, loop.mixers))
         yield f"Not separated: the loop of {listed(loop.blocks)} {how} through {mixers}."
-
-
-def _moves(mixer: Typed) -> bool:
-    return mixer.op in ("recut", "reshape", "delay")
 
 
 def _dense(report: Findings, refutation: Refutation) -> Iterator[str]:
     """Each dense loop, with its source unless a chain has already shown that."""
-    cases, circuits = refutation.cases, refutation.circuits
-    shown = {step.value for case in cases if isinstance(case, Chain) for step in case.steps}
-    for heading, circuit in zip(dense_headings(report, circuits), circuits, strict=True):
-        captions = ((n.span, CAPTIONS.get(n.op, CAPTIONS["matmul"]), n) for n in circuit.mixers)
-        labels = [*{(span, caption): (n, caption) for span, caption, n in captions}.values()]
-        yield (
-            f"{heading}\n{_shown(report, labels)}" if shown.isdisjoint(circuit.mixers) else heading
-        )
+    chains = (case for case in refutation.cases if isinstance(case, Chain))
+    shown = {step.value for chain in chains for step in chain.steps}
+    for heading, circuit in zip(dense_headings(report), refutation.circuits, strict=True):
+        labels = {}  # The blocks of one operation have one place in the source, and one label.
+        for n in circuit.mixers:
+            caption = CAPTIONS.get(n.op, "mixes coordinates on the loop")
+            labels[n.span, caption] = n, caption
+        is_new = shown.isdisjoint(circuit.mixers)
+        yield f"{heading}\n{_shown(report, [*labels.values()])}" if is_new else heading
 
 
 def _repair(report: Findings) -> str:
@@ -238,5 +228,5 @@ def remedy(report: Findings) -> str:
     matrices = rewired(report)
     reads = [pair for change in report.rewired for pair in change.reads.items()]
     new, old = listed(str(n) for _, n in reads), listed(named(report, n) for n, _ in reads)
-    subject = f"{listed(matrices, len(matrices))} read{'s' * (len(matrices) == 1)}"
+    subject = f"{listed(matrices, most=len(matrices))} {'read' if matrices[1:] else 'reads'}"
     return f"the cell is strong if {subject} {new} instead of {old}"

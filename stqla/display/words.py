@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import accumulate
 
-from stqla.analysis.blocks import written_name
 from stqla.analysis.findings import Findings
+from stqla.analysis.packing.blocks import written_name
 from stqla.diagnostics import file_and_line
 from stqla.ir.cell import Cell
 from stqla.ir.nodes import Const, Join, Typed
@@ -44,14 +44,15 @@ def _sketch(root: Typed, width: int) -> str:
             found[at] = Const("...", node.axes)
         elif node.op == "portion":
             found[at] = Const(f"{operands[0]}{node.name}", node.axes)
+        elif node.op == "gather":
+            found[at] = Join("", node.axes, operands)
         else:
-            found[at] = (
-                Join("", node.axes, operands) if node.op == "gather" else node.func(*operands)
-            )
+            found[at] = node.func(*operands)
     return str(found[0])
 
 
 def _quote(cell: Cell, node: Typed, width: int) -> str:
+    """The text at a node's span, without comments, line breaks or outer brackets."""
     line, column, end_line, end_column = node.span[:4]
     rows = cell.lines[line - 1 : min(end_line, line + width)]
     if len(rows) == end_line - line + 1:

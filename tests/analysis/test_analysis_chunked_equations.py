@@ -8,8 +8,8 @@ import torch
 from sympy import Indexed, Sum, Symbol
 
 import stqla
-from stqla.analysis.affine import s, t
-from stqla.display.transitions import chunked
+from stqla.analysis.algebra.closed_form import s, t
+from stqla.display.loops import chunked
 from tests.compiler.memories import MEMORIES, READ, SIZES, cell_of, random_memory
 
 STEPS = 4

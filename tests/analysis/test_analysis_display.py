@@ -1,6 +1,7 @@
 """The commands, and reports as text, JSON, LaTeX and pictures."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -146,12 +147,15 @@ def test_shared_parts_are_never_inlined():
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_latex_compiles(tmp_path):
+@pytest.mark.slow
+def test_latex_compiles_and_stays_on_the_page(tmp_path):
     odd = cell("param α_1, W, ж", "h̃_ = σ(W @ x) ⊙ ж", "h = (h̃_ > α_1) * h[t-2] − h̃_ ** 1e-9")
-    for shown in (odd, "lstm", "gla"):
+    for shown in (odd, "lstm", "gla", "hbv", "deltaproduct", "allpole", "biquad"):
         (tmp_path / "cell.tex").write_text(stqla.check(shown).latex(), encoding="ascii")
         command = ["pdflatex", "-halt-on-error", "cell.tex"]
-        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+        log = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stdout
+        too_wide = re.findall(rb"Overfull \\hbox \((\d+)", log)
+        assert all(int(points) < 60 for points in too_wide)  # The margin is 76 points.
 
 
 @pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("pdf", b"%PDF")])

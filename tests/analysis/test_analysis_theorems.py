@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import stqla
-from stqla.analysis import intervals, verify
+from stqla.analysis import verify
+from stqla.analysis.algebra import intervals
 from stqla.ir.calls import COMPLEX_PARTS
 from stqla.primitives import PRIMITIVES
 from stqla.testing import cells

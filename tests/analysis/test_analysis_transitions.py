@@ -125,8 +125,7 @@ def test_only_the_true_claim_is_made_and_accepted(body):
 def test_no_claim_of_chunks_holds_for_a_scan(body):
     report, loop = loop_of(body)
     assert (loop.transition, loop.parallel) == SCAN
-    delay = next(node for node in report.core_loops[report.cell.core.values[loop.states[0]]]
-                 if node.op == "delay")  # fmt: skip
+    delay = next(n for n in report.cell.core.reads if n.op == "delay" and n.name in loop.states)
     for key in ("G", "K", "V", "GK", "KV"):
         with pytest.raises(InvalidProof):
             verify(report.cell, Chunking(delay, tuple(key)))

@@ -8,7 +8,8 @@ from itertools import product
 import pytest
 
 import stqla
-from stqla.analysis import InvalidProof, search, verify
+from stqla.analysis import InvalidProof, verify
+from stqla.analysis.bases import search
 from stqla.analysis.proofs import Chain, Circuit, Refutation
 from tests.analysis.tangles import Judge, cell, formula, source, tangle
 

@@ -1,0 +1,1 @@
+"""Decides whether a cell is consistent: the typing rules, and the search for gates."""
