@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
+U = TypeVar("U", bound=Hashable)
 
 
 def reachable(roots: Iterable[T], edges: Callable[[T], Iterable[T]]) -> set[T]:
@@ -126,9 +127,9 @@ def representatives(items: Iterable[T], pairs: Iterable[tuple[T, T]]) -> dict[T,
     return {item: listed[first[at]] for item, at in number.items()}
 
 
-def inverted(nodes: Iterable[T], edges: Callable[[T], Iterable[T]]) -> dict[T, list[T]]:
+def inverted(nodes: Iterable[T], edges: Callable[[T], Iterable[U]]) -> dict[U, list[T]]:
     """For any node, those of `nodes` that have an edge to it, in their order."""
-    found: dict[T, list[T]] = defaultdict(list)
+    found: dict[U, list[T]] = defaultdict(list)
     for node in nodes:
         for other in edges(node):
             found[other].append(node)

@@ -103,7 +103,11 @@ class NeuronLayer:
 
 
 def _call(function: Neuron, leaves: list[tuple[Path, Leaf]]) -> V:
-    """Applies a user's function, showing it the tracked zeros only if they change no result."""
+    """Applies a user's function.
+
+    A 0 that is stored for its gradient is absent, so it must not change the result. If there are
+    any, the function runs without and with them, and the second result counts only if it is equal.
+    """
     present = [(path, leaf) for path, leaf in leaves if _shape(leaf) or leaf]
     result = V(function(V.from_leaves(present)))
     if () in result.leaves:
@@ -136,7 +140,8 @@ class Wiring:
     def __init__(self, context: RunContext, paths: Keys, old: "Wiring | None" = None) -> None:
         context.limits.check(weights=len(paths))
         self.context, self.paths, packer = context, paths, context.packer
-        # Each link's two ends, as numbered ports. Only the links that `old` lacks are looked up.
+        # `paths` has the number of each link's path, and `_ends` those of its input and its output.
+        # Only the links that `old` lacks are looked up.
         self._ends: Keys = np.full((len(paths), 2), -1)
         if old and len(old.paths):
             rows, found = packing.find(old.paths, paths)
@@ -185,6 +190,7 @@ class SparseProduct:
     def __init__(self, wiring: Wiring, output_keys: Keys) -> None:
         packer = wiring.context.packer
         sizes = np.bincount(output_keys >> SHIFT, minlength=len(packer.outputs))
+        # For each link, how many leaves its source has and in which row they start.
         counts, firsts = sizes[wiring.sources], (sizes.cumsum() - sizes)[wiring.sources]
         wiring.context.limits.check(leaves=int(counts.sum()))
         links = np.repeat(np.arange(len(counts)), counts)
@@ -200,9 +206,9 @@ class SparseProduct:
 
     def __call__(self, weights: Tensor, data: Tensor) -> Tensor:
         weights = weights.index_select(0, self.links)
-        if data.ndim == 1:
-            terms = weights * data.index_select(0, self.rows)
-            return data.new_zeros(len(self.starts)).index_add_(0, self.bins, terms)
+        if data.ndim == 1 or not data.numel():  # `embedding_bag` can fail on an empty batch.
+            terms = torch.mul(*packing.same_rank(weights, data.index_select(0, self.rows)))
+            return data.new_zeros(len(self.starts), *data.shape[1:]).index_add_(0, self.bins, terms)
         # This is the same sum, without a copy of a whole tensor for every link.
         table = data.flatten(1)
         sums = embedding_bag(self.rows, table, self.starts, mode="sum", per_sample_weights=weights)

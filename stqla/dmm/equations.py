@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import torch
@@ -20,10 +19,10 @@ from stqla.dmm.neurons import (
     SELF,
     Builtin,
     Constant,
-    Gather,
     Linear,
     Regroup,
     Standard,
+    VectorMap,
 )
 from stqla.dmm.values import Leaf, V
 from stqla.graphs import reachable
@@ -93,7 +92,7 @@ class _CellWriter:
         self.starts = {name: _dense(machine.initial[name, OUT], name) for name in self.kinds}
         self.sizes = self._infer_sizes()
         self.numbers = self._find_numbers()
-        self.spaces: dict[int, str] = {}
+        self.spaces: dict[int, str] = {}  # one for each size
         for space, names in (("H", outputs), ("X", inputs)):
             if (size := self.sizes[next(iter(names))]) > 1:
                 self.spaces.setdefault(size, space)
@@ -112,18 +111,23 @@ class _CellWriter:
     def _sources(self, name: str, port: str | None = None) -> list[str]:
         return [link.source for link in self.incoming[name] if port in (None, link.input)]
 
+    def _given(self, name: str, sizes: dict[str, int]) -> int:
+        """The size of the vectors that reach a neuron."""
+        return _common(name, *(sizes[source] for source in self._sources(name)))
+
     def _infer_sizes(self) -> dict[str, int]:
+        """The size of each neuron's output. It starts as 1, and widens as vectors reach it."""
         sizes = {name: _size(start) for name, start in self.starts.items()}
         while True:
             before = dict(sizes)
             for name, kind in self.kinds.items():
-                given = _common(name, *(sizes[source] for source in self._sources(name)))
+                given = self._given(name, sizes)
                 match kind:
                     case Constant():
                         size = _size(_dense(kind.value, name))
-                    case Linear() | Regroup() | Gather():
-                        size, width = _matrix(kind).shape
-                        _common(name, given, width)
+                    case VectorMap():
+                        _common(name, given, kind.width)
+                        size = _size(kind.map(torch.zeros(kind.width)))
                     case _:
                         reduces = kind in (NEURONS["dot"], NEURONS["max_norm"])
                         size = self.inputs.get(name, 1 if reduces else given)
@@ -165,17 +169,18 @@ class _CellWriter:
 
     def _expression(self, name: str, kind: Builtin) -> str:
         label, args = self.names[name], [self._sum(name, port) for port in kind.ports]
-        given = _common(name, *(self.sizes[source] for source in self._sources(name)))
+        given = self._given(name, self.sizes)
         match kind:
             case Constant():
                 return self._tensor("param", f"{label}_value", kind.value.leaf)
             case Regroup(reduction="amax", target=()):
-                return self._largest(label, _matrix(kind).shape[1], args[0])
+                return self._largest(label, kind.width, args[0])
             case Regroup(reduction="amax"):
                 raise ValueError(f"{name!r} takes a maximum over one of several axes")
-            case Linear() | Regroup() | Gather():
-                role = "param" if isinstance(kind, Linear) else "buffer"
-                return self._apply(role, label, _matrix(kind), args[0])
+            case Linear():
+                return self._apply("param", label, kind.matrix, args[0])
+            case VectorMap():
+                return self._apply("buffer", label, kind.map(torch.eye(kind.width)).T, args[0])
             case Standard(name="max_norm"):
                 return self._largest(label, given, f"abs({args[0]})")
             case Standard(name="dot") if given > 1:
@@ -239,14 +244,7 @@ def _size(leaf: Leaf) -> int:
 
 
 def _common(name: str, *sizes: int) -> int:
+    """The size that these broadcast to."""
     if len(wide := sorted(set(sizes) - {1})) > 1:
         raise ValueError(f"vectors of sizes {wide[0]} and {wide[1]} meet in {name!r}")
     return wide[0] if wide else 1
-
-
-def _matrix(kind: Linear | Regroup | Gather) -> Tensor:
-    if isinstance(kind, Linear):
-        return kind.matrix
-    if isinstance(kind, Gather):
-        return kind.gather(torch.eye(kind.size)).T
-    return kind.regroup(torch.eye(prod(kind.shape(kind.source)))).T

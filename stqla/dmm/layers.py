@@ -44,10 +44,10 @@ class LayerBuilder:
         self.sums: dict[Value, Sum] = {}
 
     def build(self, inputs: list[Sum], starts: dict[str, Tensor]) -> list[tuple[Sum, int]]:
-        """Each output, and its size."""
+        """Adds the layer's neurons, and returns each output with its size."""
         net, program = self.net, self.program
         self.sums.update(zip(program.inputs, inputs, strict=False))
-        for flag in program.inputs[len(inputs) :]:
+        for flag in program.inputs[len(inputs) :]:  # The step's number, or whether it is the first.
             is_age = flag.label.role == "age"
             self.sums[flag] = net.age() if is_age else net.apply("eq", net.age(), {})
         # A chain of states is one neuron, which is read further and further back.
@@ -132,7 +132,7 @@ class LayerBuilder:
         return self.net.apply(user.op if user.over else "spread", self._sum(arg), kind=kind)
 
     def _cumulative(self, value: Value) -> Sum:
-        """Adds the entries that lie 1, 2, 4, ... places away."""
+        """A cumulative sum, by adding the entries that lie 1, 2, 4, ... places away."""
         [axis], total = value.along, self._regrouped(value.args[0], value)
         size, dim = count(value.axes), value.axes.index(axis)
         places, back = torch.arange(size).view(shape_of(value)), value.op == "cumsum_back"
@@ -169,7 +169,7 @@ def _is_partial(kind: Neuron) -> bool:
 
 
 def _part_of(entry: Tensor, past: Value) -> Tensor:
-    """A state's start. Every step of its entry is alike."""
+    """A state's first value, from its entry in the module's state, whose steps are all alike."""
     _, offset, strides = past.part
     return entry.contiguous().as_strided(shape_of(past), strides, offset).flatten()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -67,10 +67,11 @@ class Machine:
             check_output(path[0], path[1], self.kinds)
         self.links = tuple(weights)
         self.limits.check(weights=len(self.links), neurons=len(neurons_of(self.links)))
-        leaves = [*weights.values(), *self.initial.leaves.values(), *_settings(self.kinds)]
+        leaves = [*weights.values(), *self.initial.leaves.values(), *_leaves_in(self.kinds)]
         self.weights = packer_for(leaves, dtype).stack(list(weights.values()))
 
     def _with(self, links: Iterable[Link], weights: Tensor, initial: V) -> "Machine":
+        """A machine with these neurons and limits, and exactly the links that are given."""
         other = copy(self)
         other.links, other.weights, other.initial = tuple(links), weights, initial
         return other
@@ -125,7 +126,7 @@ class Machine:
 
     def prune(self, threshold: float) -> "Machine":
         """The machine without the weights whose magnitude is `threshold` or less."""
-        kept = ~(self.weights.abs() <= threshold)
+        kept = ~(self.weights.abs() <= threshold)  # This keeps a NaN, which `>` would hide.
         links = (link for link, keep in zip(self.links, kept.tolist(), strict=True) if keep)
         return self._with(links, self.weights.detach()[kept], self.initial)
 
@@ -160,7 +161,6 @@ def load(path: str | os.PathLike[str], neurons: Mapping[str, Neuron] | None = No
         machine = Machine(V(), kinds, initial=initial, limits=limits, dtype=weights.dtype)
     except (ValueError, TypeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(f"cannot load a machine from {path}: {error}") from error
-    # The links are kept exactly as saved, in order and with their zeros.
     return machine._with(links, weights, initial)
 
 
@@ -172,7 +172,7 @@ def _function(name: str, kind: Neuron | str) -> Neuron:
     return resolve(kind, {}) if isinstance(kind, str) else kind
 
 
-def _settings(kinds: Mapping[str, Neuron]) -> Iterator[Leaf]:
+def _leaves_in(kinds: Mapping[str, Neuron]) -> Iterator[Leaf]:
     for kind in kinds.values():
         if isinstance(kind, Constant):
             yield from kind.value.leaves.values()
@@ -186,7 +186,7 @@ def blend(a: Machine, b: Machine, amount: Leaf) -> Machine:
     Neurons of one name must be of one kind. Constants, matrices and first outputs blend too.
     """
 
-    def mix(x: V, y: V) -> V:
+    def mix(x: Any, y: Any) -> Any:
         return x * (1 - amount) + y * amount
 
     ours, theirs = (m.kinds | m.neurons for m in (a, b))
@@ -198,7 +198,7 @@ def blend(a: Machine, b: Machine, amount: Leaf) -> Machine:
             case Constant(value=x), Constant(value=y):
                 kinds[name] = Constant(mix(x, y))
             case Linear(matrix=x), Linear(matrix=y) if x.shape == y.shape:
-                kinds[name] = Linear(x * (1 - amount) + y * amount)
+                kinds[name] = Linear(mix(x, y))
             case _:
                 raise ValueError(f"cannot blend machines whose neurons {name!r} differ in kind")
     dtype = torch.promote_types(a.weights.dtype, b.weights.dtype)
@@ -206,7 +206,8 @@ def blend(a: Machine, b: Machine, amount: Leaf) -> Machine:
     for machine, share in ((a, 1 - amount), (b, amount)):
         own, weights = machine.links, machine.weights.to(dtype)
         if SELF in ours | theirs and SELF not in neurons_of(own):
-            # A fixed machine is one whose Self only holds, so the blend must not let it decay.
+            # A machine with no Self is like one whose Self only holds the matrix. Without that
+            # link here, the blend's matrix would decay.
             own, weights = (*own, HOLD), torch.cat([weights, weights.new_ones(1)])
         if V(share).leaves:  # A plain 0 makes no links, as in `wire`.
             terms.append(LeafBlock(array(links[link] for link in own), weights * share))

@@ -14,7 +14,7 @@ from stqla.dmm.neurons import OUT, PORTS, Constant, Neuron
 from stqla.dmm.values import Leaf, V
 
 Sum = dict[tuple[str, int], float]
-"""A weighted sum of neurons' outputs, each from a number of steps ago."""
+"""A weighted sum of neurons' outputs: the weight of each (neuron, steps ago)."""
 
 # No name in a cell starts with "#", so none can clash.
 ONE, CLOCK, COUNTER = "one", "identity:#clock", "identity:#counter"
@@ -34,6 +34,7 @@ class Network:
         return max((self.times[n] + 1 for t in totals for n, lag in t if not lag), default=0)
 
     def add(self, name: str, *inputs: Sum, kind: Neuron | None = None, time: int = 0) -> str:
+        """Adds a neuron, which runs as soon as its inputs are ready but not before `time`."""
         self.inputs[name], self.times[name] = inputs, max(time, self.ready(*inputs))
         if kind:
             self.kinds[name] = kind
@@ -43,7 +44,10 @@ class Network:
         return {(self.add(f"{label}:{len(self.inputs)}", *inputs, kind=kind), 0): 1}
 
     def gated(self, total: Sum, idle: Sum) -> Sum:
-        """Is `idle` on ticks between steps, where a NaN would spoil the gradient."""
+        """`total` on the ticks that carry a step, and `idle` on the others.
+
+        On those, a function such as `log` would meet a 0, and its NaN would spoil the gradients.
+        """
         self.add(CLOCK, {(CLOCK, 1): 1})
         self.starts[CLOCK] = 1
         return self.apply("where", {(CLOCK, 0): 1}, total, idle)
@@ -55,6 +59,7 @@ class Network:
         return {(COUNTER, 1): 1}
 
     def machine(self, period: int, dtype: torch.dtype) -> Machine:
+        """Each neuron gets a chain of identities, and a reader links to the right place on it."""
         links, lengths = [], dict.fromkeys(self.times, 0)
         for target, totals in self.inputs.items():
             for port, total in zip(PORTS, totals, strict=False):

@@ -17,7 +17,7 @@ from stqla.dmm import packing
 from stqla.dmm.packing import PATH, PORT, Keys, LeafBlock, Packed, Packer, coalesce, same_rank
 from stqla.dmm.values import Tree, V
 from stqla.ir.nodes import Axes
-from stqla.primitives import PRIMITIVES
+from stqla.primitives import PRIMITIVES, Namespace
 from stqla.runtime.reference import coordinatewise
 
 Neuron: TypeAlias = Callable[[V], Tree]
@@ -32,7 +32,10 @@ class Builtin:
     ports: tuple[str, ...] = ("x",)
 
     def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
-        """The outputs whose root keys are `roots`, from the inputs at each port, keyed alike."""
+        """The outputs of many neurons of this kind, from their inputs at each port.
+
+        `roots` has the key of each neuron's output. A neuron's inputs come under that key too.
+        """
         raise NotImplementedError
 
     def __call__(self, inputs: Tree) -> V:
@@ -55,21 +58,47 @@ class Constant(Builtin):
         return V({OUT: self.value})
 
 
-class Linear(Builtin):
+class VectorMap(Builtin):
+    """A neuron that maps the last axis of each leaf. A number counts as a vector full of it."""
+
+    @property
+    def width(self) -> int:
+        """The size of the vectors that it takes."""
+        raise NotImplementedError
+
+    def map(self, vectors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
+        blocks = []
+        for keys, data in packing.drop_zeros(inputs[0], keep_tracked=False):
+            data = data if data.ndim > 1 else data[:, None]
+            if (size := data.shape[-1]) not in (1, self.width):
+                raise ValueError(f"it takes vectors of size {self.width}, and got size {size}")
+            blocks.append(LeafBlock(keys, self.map(data.expand(*data.shape[:-1], self.width))))
+        return coalesce(blocks)
+
+
+class Linear(VectorMap):
     """A neuron that applies an (out, in) matrix to the last axis of each leaf."""
 
     def __init__(self, matrix: Tensor) -> None:
+        if not isinstance(matrix, Tensor):
+            raise TypeError(f"a Linear needs a tensor, not {type(matrix).__name__}")
         if matrix.ndim != 2:
             raise ValueError(f"a Linear needs an (out, in) matrix, not {tuple(matrix.shape)}")
         self.matrix = matrix
 
-    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
-        matrix, size = self.matrix.to(packer.dtype), self.matrix.shape[1]
-        return _map_vectors(lambda data: _widen(data, size) @ matrix.T, inputs[0])
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
+
+    def map(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.matrix.to(vectors.dtype).T
 
 
 @dataclass(frozen=True)
-class Regroup(Builtin):
+class Regroup(VectorMap):
     """Reads a leaf's last axis as the axes `source`, and reduces or repeats it to give `target`."""
 
     source: Axes
@@ -85,23 +114,23 @@ class Regroup(Builtin):
     def shape(self, axes: Axes) -> list[int]:
         return [dict(self.sizes)[axis] for axis in axes]
 
-    def regroup(self, data: Tensor) -> Tensor:
-        data = _widen(data, prod(self.shape(self.source)))
+    @property
+    def width(self) -> int:
+        return prod(self.shape(self.source))
+
+    def map(self, vectors: Tensor) -> Tensor:
         kept = tuple(axis for axis in self.target if axis in self.source)
         gone = tuple(axis for axis in self.source if axis not in kept)
-        rows, count = data.reshape(-1, *self.shape(self.source)), prod(self.shape(gone))
+        rows, count = vectors.reshape(-1, *self.shape(self.source)), prod(self.shape(gone))
         rows = rows.permute(0, *(1 + self.source.index(axis) for axis in kept + gone))
         rows = getattr(rows.reshape(len(rows), *self.shape(kept), count), self.reduction)(-1)
         gaps = (dict(self.sizes)[axis] if axis in kept else 1 for axis in self.target)
         rows = rows.reshape(len(rows), *gaps).expand(len(rows), *self.shape(self.target))
-        return rows.reshape(*data.shape[:-1], prod(self.shape(self.target)))
-
-    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
-        return _map_vectors(self.regroup, inputs[0])
+        return rows.reshape(*vectors.shape[:-1], prod(self.shape(self.target)))
 
 
 @dataclass(frozen=True)
-class Gather(Builtin):
+class Gather(VectorMap):
     """Picks entries from a leaf's last axis, which has `size` of them. Index -1 gives 0."""
 
     size: int
@@ -112,25 +141,12 @@ class Gather(Builtin):
         if not (self.size > 0 and self.indices and all(fits)):
             raise ValueError(f"a Gather needs indices from -1 to below its size, {self.size}")
 
-    def gather(self, data: Tensor) -> Tensor:
-        return torch.nn.functional.pad(_widen(data, self.size), (0, 1))[..., [*self.indices]]
+    @property
+    def width(self) -> int:
+        return self.size
 
-    def apply(self, packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
-        return _map_vectors(self.gather, inputs[0])
-
-
-def _map_vectors(function: Callable[[Tensor], Tensor], x: Packed) -> Packed:
-    """Applies a function that turns any leaf into a vector."""
-    blocks = packing.drop_zeros(x, keep_tracked=False)
-    return coalesce(LeafBlock(keys, function(data)) for keys, data in blocks)
-
-
-def _widen(data: Tensor, size: int) -> Tensor:
-    """The leaves as vectors of this size. A number stands for a vector that is full of it."""
-    data = data if data.ndim > 1 else data[:, None]
-    if data.shape[-1] not in (1, size):
-        raise ValueError(f"it takes vectors of size {size}, and got size {data.shape[-1]}")
-    return data.expand(*data.shape[:-1], size)
+    def map(self, vectors: Tensor) -> Tensor:
+        return torch.nn.functional.pad(vectors, (0, 1))[..., [*self.indices]]
 
 
 class Standard(Builtin):
@@ -153,7 +169,7 @@ def _scaled(block: LeafBlock, factors: Packed, at: Keys) -> Iterator[LeafBlock]:
         if found.any():
             keys, data = block.where(found)
             product = LeafBlock(keys, torch.mul(*same_rank(some.take(rows[found]), data)))
-            if not packing.finite_numbers(product.data):
+            if not packing.finite_numbers(product.data):  # A 0 that is stored is absent even so.
                 product = product.where((some.present()[rows] & block.present())[found])
             yield product
 
@@ -202,7 +218,7 @@ class Coordinatewise(Standard):
         if self.keeps_zero:
             keys = packing.union(block.keys for block in blocks)
         else:
-            # Absent paths cannot all be given f(0), so only the root of an empty value is.
+            # There are endless absent paths, so only the root of an empty input is given f(0).
             keys = packing.union(block.keys[block.present()] for block in blocks)
             keys = packing.union([keys, roots[~np.isin(roots, keys & PORT)]])
         results = []
@@ -213,8 +229,16 @@ class Coordinatewise(Standard):
         return coalesce(results)
 
 
-def _call(name: str, *args: Tensor) -> Tensor:
-    return coordinatewise(name, args, args[0].dtype)
+class _TensorMaths(Namespace):
+    """The namespace `m` of the primitives' rules, for tensors."""
+
+    def apply(self, op: str, *args: Tensor) -> Tensor:
+        if define := PRIMITIVES[op].define:
+            return define(self, *args)
+        dtype, device = args[0].dtype, args[0].device
+        return coordinatewise(
+            op, [torch.as_tensor(a, dtype=dtype, device=device) for a in args], dtype
+        )
 
 
 def _accumulate(packer: Packer, roots: Keys, *inputs: Packed) -> Packed:
@@ -231,9 +255,9 @@ _STANDARD = [
     Standard("max_norm", 1, _max_norm),
     Coordinatewise("compare", 2, lambda x, y: torch.relu(x - y)),
     *(
-        Coordinatewise(p.name, p.arity, partial(_call, p.name))
+        Coordinatewise(p.name, p.arity, partial(_TensorMaths().apply, p.name))
         for p in PRIMITIVES.values()
-        if p.grads and not p.mixes
+        if (p.grads or p.define) and not p.mixes and p.name != "outer"
     ),
 ]
 NEURONS: Mapping[str, Standard] = MappingProxyType({kind.name: kind for kind in _STANDARD})

@@ -4,8 +4,9 @@ This is a sparse array in coordinate format. Each leaf has an integer key, with 
 port in the high half and the number of its path in the low half. Keys live in NumPy and leaves in
 PyTorch, so autograd sees only the arithmetic.
 
-The number 0 means that a leaf is absent. A 0 that has a gradient is stored all the same, so an
-operation must drop it first wherever it would give anything but another number 0.
+The number 0 means that a leaf is absent. But a 0 whose gradient is tracked stays stored, so that
+the gradient can reach it. An operation that would turn it into anything but another number 0, as a
+product with a vector does, must drop it first.
 """
 
 from collections import defaultdict
@@ -115,6 +116,8 @@ def packer_for(leaves: Iterable[Leaf], dtype: torch.dtype | None = None) -> Pack
     """A packer that suits the tensors among these leaves. Python's numbers alone are float64."""
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()} or {torch.float64}
+    if (dtype and not dtype.is_floating_point) or any(tensor.is_complex() for tensor in tensors):
+        raise TypeError("a machine computes with real floating-point numbers")
     device = tensors[0].device if tensors else torch.device("cpu")
     return Packer(dtype or reduce(torch.promote_types, floats), device)
 
@@ -190,7 +193,10 @@ def union(groups: Iterable[Keys]) -> Keys:
 
 
 def align(operands: Sequence[Packed], keys: Keys) -> Iterator[tuple[Keys, list[Tensor | None]]]:
-    """Splits `keys` into groups in which each operand has leaves of one shape, or has None."""
+    """Splits `keys` into groups in which each operand has leaves of one shape, or has none.
+
+    It gives each group's keys, and each operand's leaves at those keys or else None.
+    """
     groups: list[tuple[Keys, list[LeafBlock | None]]] = [(keys, [])]
     for operand in operands:
         split: list[tuple[Keys, list[LeafBlock | None]]] = []

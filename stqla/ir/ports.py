@@ -32,11 +32,11 @@ class Ports:
             elif last.crosses:
                 self._outputs[last] = operand[0].name
 
-    def read_by(self, op: Op) -> list[str]:
-        """The names whose axes decide those of an operation."""
-        if op in self._outputs:
-            return [argument_of(port) for port in self._inputs[op.detail.instance]]
-        return [op.name]
+    def read_by(self, code: Code) -> set[str]:
+        """The names whose axes decide those of some code."""
+        if code[-1] in self._outputs:
+            return {*map(argument_of, self._inputs[code[-1].detail.instance]), code[0].name}
+        return {op.name for op in code}
 
     def _given(self, instance: str) -> dict[Axes, Axes]:
         """The axes of each input, and those of the first argument that is given for them."""

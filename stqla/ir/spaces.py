@@ -12,6 +12,7 @@ equates the axes that meet. Nothing is checked here: the typer does that, with e
 from collections import deque
 
 from stqla.diagnostics import Span
+from stqla.graphs import inverted
 from stqla.ir import nodes
 from stqla.ir.code import Code, Op, run
 from stqla.ir.nodes import Axes
@@ -117,10 +118,7 @@ class Spaces:
         self.axes.update(dict.fromkeys(self._inferred, ()))
         inferred = dict.fromkeys([*self._inferred, *self.ports.arguments])
         uses = [use for use in self._uses if use[0] in inferred]
-        readers: dict[str, list[int]] = {name: [] for name in inferred}
-        for at, (_, code) in enumerate(uses):
-            for name in {name for op in code for name in self.ports.read_by(op)} & readers.keys():
-                readers[name].append(at)
+        readers = inverted(range(len(uses)), lambda at: self.ports.read_by(uses[at][1]))
         pending, waiting = deque(range(len(uses))), set(range(len(uses)))
         while pending:
             waiting.remove(at := pending.popleft())

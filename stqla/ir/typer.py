@@ -1,10 +1,10 @@
 """Builds the IR of each statement, and checks that the axes of its operations fit."""
 
-from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
 
 from stqla.diagnostics import Diagnostic, Span
+from stqla.graphs import inverted
 from stqla.ir import nodes
 from stqla.ir.code import LEAVES, NAMED, Code, Op, run
 from stqla.ir.nodes import Axes, spell
@@ -258,15 +258,12 @@ def _is_complex(names: set[str], op: Op, operands: list[bool]) -> bool:
 
 def _complex_names(resolved: Resolved) -> set[str]:
     """Those that are stated to be, and the equations that a complex value reaches."""
-    scope = resolved.scope
-    found, readers = set(scope.complex), defaultdict(list)
+    scope, found = resolved.scope, set(resolved.scope.complex)
     codes = [*resolved.values.items(), *resolved.inits.items()]
-    pending = [(name, code) for name, code in codes if scope.kind(name) == "equation"]
-    for use in pending:
-        for name in {op.name for op in use[1]}:
-            readers[name].append(use)
+    pending = [at for at, (name, _) in enumerate(codes) if scope.kind(name) == "equation"]
+    readers = inverted(pending, lambda at: {op.name for op in codes[at][1]})
     while pending:
-        name, code = pending.pop()
+        name, code = codes[pending.pop()]
         if name not in found and run(code, partial(_is_complex, found)):
             found.add(name)
             pending += readers[name]

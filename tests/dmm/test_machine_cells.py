@@ -177,3 +177,27 @@ def test_a_delay_too_long_for_a_machine_is_refused():
     cell = stqla.parse("cell C(x: H) -> h\nconst k = 2 ** 20\nh = h[t-k] + x")
     with pytest.raises(dmm.GrowthError, match=r"1,048,576 steps .* 100,000 neurons"):
         dmm.from_cell(stqla.compile(cell, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("elu", torch.nn.functional.elu),
+        ("leaky_relu", torch.nn.functional.leaky_relu),
+        ("gelu_tanh", torch.nn.GELU("tanh")),
+    ],
+)
+def test_functions_that_are_defined_from_others_are_neurons_too(name, function):
+    x = torch.randn(1, 2, 5, **DOUBLE, requires_grad=True)
+    y = Machine(wire({name: "input"})).run(2, {"input": x})[-1].output(name).leaf
+    assert_close(y, function(x[0]))
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, function(x))))
+
+
+def test_numbers_that_would_be_cut_short_are_refused():
+    with pytest.raises(TypeError, match="real floating-point"):
+        Machine(wire({"tanh": {"input": 0.5}}), dtype=torch.int64)
+    with pytest.raises(TypeError, match="real floating-point"):
+        Machine(wire({"tanh": "c"}), {"c": Constant(torch.tensor([1j]))})
+    with pytest.raises(TypeError, match="needs a tensor, not list"):
+        Linear([[1.0]])

@@ -118,6 +118,8 @@ FAULTS = [
     ),
     ("use lsmt", {}, "main.cell", 1, "did you mean `lstm`"),
     ("use a.cell", {}, "main.cell", 1, "in quotes"),
+    ("use “a.cell”", {}, "main.cell", 1, "straight double quotes"),
+    ("use 'a.cell'", {}, "main.cell", 1, 'as in `use "blocks.cell"`'),
     ('use "a"', {"a.cell": ""}, "main.cell", 1, 'write `use "a.cell"`'),
     ('use "\x01\n', {}, "main.cell", 1, "quotes go around a path"),
     ("import gru", {}, "main.cell", 1, "write `use gru`"),

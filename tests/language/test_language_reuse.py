@@ -72,6 +72,20 @@ PAIRS = {
         f"{HEAD}pi = x\ninf = cap(pi)\nlayers = D(inf)\ny = layers",
         f"{HEAD}y = x * pi + 1",
     ),
+    "values capture no sizes or numbers": (
+        f"def f(v) = v * H * pi + layers + sum(v, H)\n{HEAD}size pi = 2\nsize layers = 3\n"
+        "param H\ny = f(H @ x)",
+        f"{HEAD}param W\ny = W @ x * H * pi + 1 + sum(W @ x)",
+    ),
+    "a count captures no constant": (
+        "def f(v) = iterate(tanh, v, H - layers)\n"
+        f"{HEAD}const H = 1\nsize layers = 2\ny = H * f(x)",
+        f"{HEAD}y = tanh(tanh(tanh(x)))",
+    ),
+    "a gradient's own names capture nothing": (
+        f"{HEAD}y._d1 = 3 * x\ny = grad(tanh(x * x), x) + y._d1",
+        f"{HEAD}y = 2 * x * (1 - tanh(x * x) ** 2) + 3 * x",
+    ),
     "a function hides a built-in": (
         f"def relu(v) = 2 * v\n{HEAD}def tanh(v) = relu(v) + 1\ny = tanh(x)",
         f"{HEAD}y = 2 * x + 1",
@@ -97,6 +111,10 @@ PAIRS = {
     "iterate makes delays": (
         f"{HEAD}def tap(v, i) = v / 2 + x[t-2*i]\ny = iterate(tap, 0, 3)",
         f"{HEAD}y = x / 4 + x[t-2] / 2 + x[t-4]",
+    ),
+    "a delay has several terms": (
+        f"{HEAD}def tap(v, i) = v / 2 + x[t-i-2+1]\ny = iterate(tap, 0, 2)",
+        f"{HEAD}y = x[t-1] / 2 + x[t-2]",
     ),
     "functions stand in every statement": (
         f"def half(v) = v / 2\ndef root(v) = half(v + 2 / v)\n{HEAD}size K = half(H)\n"
@@ -184,6 +202,18 @@ def test_an_argument_is_drawn_once_and_a_body_each_time():
     assert build(f"{shared}y = 0 * x + noise() - noise()")(x)[0].all()
     weights = build(f"{shared}param a = zero(noise())\nparam b = noise() - noise()\ny = a + b + x")
     assert not weights.l0.a.any() and weights.l0.b.all()
+
+
+@pytest.mark.parametrize("name", ["e", "_e"])
+def test_an_instance_draws_what_its_cell_does_alone(name):
+    callee = f"cell D(x: H) -> y\n{name} = normal(0, 1)\ny = 0 * x + {name}\n"
+    y = build(f"{callee}{HEAD}y = D(x)")(sequence())[0]
+    assert (y == y[..., :1]).all() and y.all()
+
+
+def test_a_mask_takes_no_key_that_the_cell_has():
+    cell = stqla.parse(f"{HEAD}y._mask = y._mask[t-1] + x\ny = locked_dropout(x, 0.5) + y._mask")
+    assert list(cell.locked.values()) == ["y._mask2"]
 
 
 COUNTED = {
@@ -328,6 +358,11 @@ FAULTS = [
     ("cell D(x: H) -> y\ny = x +§\n@u = D(x)\ny = D(u.y)", "expected an expression"),
     ("cell D(x: H) -> §y\nz = x\n@¶y = D(x)", "has no equation"),
     ("cell D(x: H) -> y\ny = x\n@¶y = D(x)\nparam §y.b", "those of the instance"),
+    ("@def f(v) = v +§\ndef g(v) = v\ny = iterate(f, x, 2)", "expected an expression"),
+    ("def f(v, i) = v[t-2*§i]\n@¶y = f(x, nothing)", "`nothing` is not declared"),
+    ("def f(v) = §clip(v, 0, 1)\n@y = f(x)", "`clamp(v, low, high)`"),
+    ("def f(g, v) = §g(v)\n@y = f(tanh, x)", "`iterate(g, v, 1)`"),
+    ("cell C(x: H) -> y:§\nparam b\ny = x * b", "no colon"),
     ("@y = §GRU(x)", "`use gru`"),
     ("@y, z = §x", "2 names"),
     ("@y, z = §split(x, H)", "1 piece"),
