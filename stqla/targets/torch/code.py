@@ -138,7 +138,7 @@ class LineWriter:
         return code.then("[rows]", varies=Varies.BY_STEP)
 
     def literal(self, value: Fraction | float) -> Code:
-        whole = abs(value) < LARGEST_WHOLE and value == int(value)
+        whole = -LARGEST_WHOLE < value < LARGEST_WHOLE and value == int(value)
         text = repr(int(value) if whole else float(value)).replace("inf", "math.inf")
         return Code(
             self, text, ATOM if value >= 0 else FACTOR, plain=True, positive=value > LEAST_POSITIVE

@@ -15,14 +15,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 PRELUDE = Path(__file__).with_name("prelude.template").read_text(encoding="utf-8")
 REGISTERS = 255  # of a thread. Unless it is told so, the assembler may stop well short, and spill.
 VECTOR = 16  # bytes that a thread moves at once, if they are aligned
-POINTERS = {
-    "bool": "*i8",
-    "u8": "*u8",
-    "f16": "*fp16",
-    "bf16": "*bf16",
-    "f32": "*fp32",
-    "i64": "*i64",
-}
+POINTERS = {"bool": "*i8", "f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "i64": "*i64"}
 
 
 class Formal(NamedTuple):

@@ -13,7 +13,7 @@ from stqla.targets.triton.indexing import Tiling, Wanted
 from stqla.targets.triton.maths import TileMaths
 from stqla.targets.triton.work import RENAMINGS
 
-TYPES = {"bool": "int8", "u8": "uint8", "f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+TYPES = {"bool": "int8", "f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 NARROW = ({"bf16"}, {"f16"})  # factors that tensor cores take as they are
 
 
