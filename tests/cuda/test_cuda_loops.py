@@ -173,19 +173,19 @@ def test_right_kernels_pass_in_bfloat16(device, launched, name):
 
 @slow
 @pytest.mark.parametrize(
-    ("owner", "name", "stand_in", "way", "fault"),
+    ("cell", "owner", "name", "stand_in", "way", "fault"),
     [
-        (printer.LoopPrinter, "barrier", lambda _: None, "whole", "no barrier"),
-        (groups.Group, "is_safe", True, "steps", "blocks race"),
+        ("heads that meet", printer.LoopPrinter, "barrier", lambda _: None, "whole", "no barrier"),
+        ("gru, reset first", groups.Group, "is_safe", True, "steps", "blocks race"),
     ],
 )
 def test_the_interpreter_sees_a_race(
-    driver, monkeypatch, tmp_path, owner, name, stand_in, way, fault
+    driver, monkeypatch, tmp_path, cell, owner, name, stand_in, way, fault
 ):
     monkeypatch.setenv("STQLA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(owner, name, stand_in)
     driver.has_triton = driver.hurried = True
-    subject = loop("gru, reset first", 21)
+    subject = loop(cell, 21)
     with interpreting(ordered=True), forcing(loops=way), pytest.raises(RuntimeError):
         subject(subject.arguments(3, 2, F32))
     assert fault in driver.faults.pop()
