@@ -16,6 +16,7 @@ from stqla.nn.gates import DRAW, gated_cell
 from stqla.nn.module import Recurrent
 from stqla.nn.padding import Lengths
 from stqla.targets.binder import FLOATS, expect
+from stqla.targets.internals import may_be_watched
 
 # Each kind's gates in the order of PyTorch's rows, and its equations, as `gated_cell` takes them.
 _KINDS = {
@@ -88,6 +89,7 @@ class Converted(Recurrent):
     mode: str
     bias: bool
     proj_size: int
+    l0: nn.Module
 
     def forward(  # type: ignore[override]
         self,
@@ -98,7 +100,8 @@ class Converted(Recurrent):
         **options: Any,
     ) -> tuple[Any, Any]:
         form = self._state_form
-        if self._lone_form and not self._is_watched("l0"):  # A lone layer takes the state as it is.
+        if self._lone_form and not may_be_watched(self.l0):
+            # A single layer can take the state as it is, unless a hook or a graph would see that.
             form, options["_stacked"] = self._lone_form, True
         y, state = super().forward(input, form.split(hx), lengths, reset, **options)
         return y, form.join(state)
@@ -209,7 +212,7 @@ def _check_convertible(module: Source) -> None:
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    """Those that may change what a call computes."""
+    """The forward hooks that may change what a call computes."""
     before = [h for h in hooks_of(module, "forward_pre") if type(h).__call__ not in _WEIGHT_HOOKS]
     return before + hooks_of(module, "forward")
 

@@ -156,7 +156,7 @@ def _start(node: "FoundNode", name: str, ends: tuple[int, int], layout: int) -> 
 
 
 def _tensor(array: np.ndarray, name: str) -> Tensor:
-    """PyTorch cannot read NumPy's bfloat16, so each comes by way of float64."""
+    """PyTorch cannot read NumPy's bfloat16, so every dtype is converted by way of float64."""
     dtype = getattr(torch, array.dtype.name, None)
     if dtype not in FLOATS:
         raise ValueError(f"expected {name} to hold floating-point numbers, but got {array.dtype}")

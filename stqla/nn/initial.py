@@ -20,7 +20,7 @@ _COMPLEX: dict[str, Callable[..., Tensor]] = {
 
 
 def initial_values(cell: Cell, binding: Binding, dtype: torch.dtype) -> dict[str, Tensor]:
-    """They are drawn on the CPU, so that a seed gives the same weights on every device."""
+    """Draws on the CPU, so that a seed gives the same weights on every device."""
     values: dict[str, Tensor] = {}
     with torch.device("cpu"):
         for name, param in cell.params.items():
@@ -65,7 +65,8 @@ class _Tensors(Namespace):
 def _stated(
     cell: Cell, param: Param, binding: Binding, dtype: torch.dtype, earlier: dict[str, Tensor]
 ) -> Tensor:
-    """Every part of the expression is a tensor that broadcasts over all the parameter's axes."""
+    """The initial value that the cell states. Every part of its expression is a tensor that
+    broadcasts over all the parameter's axes."""
     assert param.initial is not None
     stored, axes = param.shape(binding.sizes)[: len(param.dimensions)], param.grid
     shape, m = [binding.sizes[space] for space in param.spaces], _Tensors(dtype)

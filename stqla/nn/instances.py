@@ -16,7 +16,7 @@ class InstanceModule(Named):
     """Holds the parameters of a cell that another calls. Its layer does all the computing."""
 
     def forward(self) -> None:
-        """Is called for the sake of hooks, such as those with which pruning computes a weight."""
+        """Does nothing. The layer calls it to run hooks, with which pruning computes a weight."""
 
     def extra_repr(self) -> str:
         own = *self.named_parameters(recurse=False), *self.named_buffers(recurse=False)
@@ -56,7 +56,7 @@ class ParameterReader:
                     picked = pick(getattr(module, table))
                     found += picked if len(names) > 1 else (picked,)
                 return found
-            except (AttributeError, KeyError):  # One is computed from others.
+            except (AttributeError, KeyError):  # A parameter is computed from others.
                 pass
         return self._from_attributes(layer)
 

@@ -17,7 +17,7 @@ from stqla.runtime.routine import routine_for
 from stqla.targets.binder import Layout
 
 State = dict[str, Tensor]
-Request = tuple[bool, bool, bool, torch.dtype | None, bool, Layout]  # as `Mode` ends
+Request = tuple[bool, bool, bool, torch.dtype | None, bool, Layout]  # `Mode`'s last fields
 
 
 class Layer(Stored):
@@ -73,7 +73,7 @@ class Layer(Stored):
         return self._reader.read(self)
 
     def _initial_state(self, rows: tuple[int, ...], like: Tensor) -> State:
-        """It lacks the entries that start from static inputs."""
+        """The state before the first step, without the entries that start from static inputs."""
         routine, named = self._routine, dict(zip(self._cell.params, self._tensors(), strict=True))
         starts, state = extras.starts(routine, named, rows, like, self._name), {}
         for key, (name, shape) in zip(self._keys, routine.entries.items(), strict=True):

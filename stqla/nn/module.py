@@ -20,9 +20,9 @@ from stqla.nn.stored import Stored
 from stqla.report import check
 from stqla.runtime.routine import DEVICES
 from stqla.targets.binder import FLOATS, Layout, expect, expect_dense
-from stqla.targets.internals import may_have_hooks
+from stqla.targets.internals import may_be_watched
 
-_FEATURES = ("features",)
+_FEATURES = ("features",)  # the axes of a flattened input, as errors name them
 
 
 class Recurrent(Stored):
@@ -80,7 +80,7 @@ class Recurrent(Stored):
             for name, reverse in zip(names, (False, True), strict=False):
                 self.add_module(name, Layer(cell, binding, name, reverse, device, dtype))
         self._restore(cell, {})
-        if not cell.params:  # something has to follow `.to`, for `initial_state` and `path`
+        if not cell.params:  # `initial_state` and `path` need a tensor that follows `.to`.
             self.register_buffer("_placed", torch.empty(0, device=device, dtype=dtype), False)
         width = width_of(next(iter(cell.outputs.values())), bindings[-1])
         self.output_size = len(self._stack[-1]) * width
@@ -104,9 +104,9 @@ class Recurrent(Stored):
 
         `x` is (time, batch, features), (time, features) or a `PackedSequence`. Several inputs come
         as a tuple or by name, and a static one has no time axis. `lengths` ends each row, and
-        `reset` marks the steps that start a new sequence. `step` and `trace` come through here, so
-        that hooks see every call.
+        `reset` marks the steps that start a new sequence.
         """
+        # `step` and `trace` come through here with another `_mode`, so that hooks see every call.
         cell, flatten, trace = self.cell, self.flatten, _mode == "trace"
         xs: Any = [x] if isinstance(x, (Tensor, PackedSequence)) else x
         if not isinstance(xs, (tuple, list)) or len(xs) != len(cell.inputs):
@@ -157,7 +157,8 @@ class Recurrent(Stored):
         """Runs one step. `x` is (batch, features) or (features,), and `reset` has a flag a row."""
         if self.bidirectional:
             raise ValueError("a bidirectional module needs the whole sequence, and cannot step")
-        return self(x, state, None, reset, _mode="step")
+        call = self if may_be_watched(self) else self.forward
+        return call(x, state, None, reset, _mode="step")
 
     def trace(
         self,
@@ -203,12 +204,6 @@ class Recurrent(Stored):
     def _layers(self) -> list[Layer]:
         return [getattr(self, name) for names in self._stack for name in names]
 
-    def _is_watched(self, layer: str) -> bool:
-        """Whether a graph or a hook may see what passes through a layer."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return True
-        return may_have_hooks(getattr(self, layer))
-
     def _sample(self) -> Tensor:
         """A tensor with the module's dtype and device."""
         return [*self.parameters(), *self.buffers()][0]
@@ -253,6 +248,7 @@ class Recurrent(Stored):
             flags.append(lengths)
         autocast, kernels = _autocast(inputs[0]), self.backend == "auto"
         request = lengths is not None, reset is not None, trace, autocast, kernels, layout
+        # The module's own table is far quicker to read than its attributes.
         layers = getattr(self, "_modules", None) or dict(self.named_children())
         finals: State = {}
         traced: list[Tensor] = []
@@ -264,9 +260,11 @@ class Recurrent(Stored):
                 inputs = [below, *inputs[1:]]
             ys, given = (), [*inputs, *flags]
             for name in names:
-                if reset is not None and layers[name]._reverse:
+                layer = layers[name]
+                if reset is not None and layer._reverse:
                     given[len(inputs)] = reversed_resets(reset, lengths, layout)
-                results = [*layers[name](given, state, request)]
+                call = layer if may_be_watched(layer) else layer.forward
+                results = [*call(given, state, request)]
                 for position, key in self._entries[name]:
                     finals[key] = results.pop(position)
                 if trace:

@@ -44,7 +44,8 @@ def locked(draw: Randomness, entry: Tensor, x: Tensor, walk: Walk) -> tuple[Tens
     if (resets := walk.resets) is None or time == 0:
         [masks] = repeated([layout.leave(_mask(first.relu(), draw), Role.STATE)], x, layout)
     else:
-        # The sequences are numbered as they start. Where they cannot be counted, any step may.
+        # Each sequence gets a row of a table. If the resets cannot be read, as in a trace, the
+        # table has room for one at every step.
         count = int(resets.sum()) if is_readable(resets) else time * batch
         table = torch.cat([first, new(count)])
         numbers = resets.flatten().long().cumsum(0).view(time, batch) + (batch - 1)

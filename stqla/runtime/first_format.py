@@ -24,7 +24,7 @@ class FirstFormat(Routine):
     """In format 1, the graph itself computed all that comes from parameters alone. So here those
     weights are the parameters, in the order in which the equations first reach them."""
 
-    CHAIN = 256  # Each step of a delay was a state, and there were no more than this.
+    CHAIN = 256  # Each step of a delay was a state, and a cell had at most this many.
 
     def lower(self, options: Options, precision: Precision) -> tuple[Lowering, Program]:
         real, narrow = precision.real, dict(precision.narrow)

@@ -1,4 +1,4 @@
-"""The operations that no one PyTorch function spells. None raises, whatever the numbers."""
+"""Operations that PyTorch has no single function for. They never raise, whatever the numbers."""
 
 from math import inf, nan
 from typing import Any
@@ -30,13 +30,13 @@ class Surrogate(torch.autograd.Function):
 
 
 def cumsum(x: Tensor, axes: int, back: bool) -> Tensor:
-    """Along that many last dimensions, in row-major order."""
+    """Running sums over the last `axes` dimensions, in row-major order or its reverse."""
     flat = x.flatten(-axes)
     return (flat.flip(-1).cumsum(-1).flip(-1) if back else flat.cumsum(-1)).reshape(x.shape)
 
 
 def latest(flags: Tensor, values: Tensor, before: Tensor | int) -> Tensor:
-    """For each step, the value at the last flagged step so far. ONNX could not spell `cummax`."""
+    """For each step, the value at the last flagged step so far. It avoids `cummax` for ONNX."""
     counts, chosen = flags.long().cumsum(0), torch.where(flags, values, before)
     # Entry 0 of the table is read only if some step before the first flag has written it.
     table = chosen.new_zeros((flags.shape[0] + 1, *flags.shape[1:]))
@@ -49,7 +49,7 @@ def logdet(matrix: Tensor) -> Tensor:
 
 
 def decay(gate: Tensor, added: Tensor, back: bool) -> Tensor:
-    """Along the last dimension."""
+    """y[0] = 0 and y[i + 1] = gate[i] * y[i] + added[i], along the last dimension."""
     gate, added = (x.flip(-1) if back else x for x in torch.broadcast_tensors(gate, added))
     found = [torch.zeros_like(added[..., 0])]
     for a, b in zip(gate.unbind(-1)[:-1], added.unbind(-1), strict=False):

@@ -32,7 +32,7 @@ def needs_dispatcher(tensors: Arguments) -> bool:
 def record(
     routine: Routine, variant: Variant, tensors: Arguments, mode: Mode, save: bool
 ) -> list[Tensor]:
-    """A call through the op."""
+    """Runs a layer through the op, so that a tracer or a mode sees it."""
     if torch.jit.is_tracing():
         onnx.register_for_tracing()
     entered = _entered(variant, tensors, mode)
@@ -72,7 +72,7 @@ def _entered(variant: Variant, tensors: Arguments, mode: Mode) -> list[Tensor]:
 
 
 def _run(save: bool, routine: Routine, tensors: Arguments, mode: Mode) -> list[Tensor]:
-    """An op's call may have come from anywhere, so it is checked like any other."""
+    """The op's work. Its arguments may come from anywhere, so they are checked like any others."""
     if has_tangents(tensors):
         raise NotImplementedError("a captured graph has no forward-mode gradient: call the module")
     x = tensors[0]

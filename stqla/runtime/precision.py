@@ -15,7 +15,7 @@ _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def uniform_precision(cell: Cell, dtype: torch.dtype) -> Precision:
-    """That of a call whose inputs and parameters all have one dtype."""
+    """The precision of a call whose inputs and parameters all have one dtype."""
     real, name = NAMES[state_dtype(dtype)], NAMES[dtype]
     narrow = [] if name == real else [(each, name) for each in (*cell.inputs, *cell.params)]
     return Precision(real, name, name, tuple(narrow))
@@ -29,14 +29,15 @@ def checked_precision(
     autocast: torch.dtype | None,
     layer: str,
 ) -> Precision:
-    """Checks the tensors against a signature, whose own floating-point dtypes do not matter."""
+    """The precision of a call. Raises unless the tensors fit the signature, whose own
+    floating-point dtypes do not matter."""
     x = tensors[0]
     real, output = state_dtype(x.dtype), autocast or x.dtype
     # Arithmetic in float32 would round a float64 input, which only autocast is meant to do.
     inputs = FLOATS if autocast or real is torch.float64 else _NARROW
-    alike = (real,) if real is torch.float64 else _NARROW
+    family = (real,) if real is torch.float64 else _NARROW
     given = [getattr(each, "dtype", None) for each in tensors[: len(cell.inputs)]]
-    weights = alike if autocast else [dtype for dtype in alike if dtype in given]
+    weights = family if autocast else [dtype for dtype in family if dtype in given]
     matrices = {name for name, p in cell.params.items() if p.learned and p.source is not None}
 
     def accepted(port: Port) -> Collection[torch.dtype]:
@@ -49,9 +50,8 @@ def checked_precision(
     check(signature, tensors, layout, accepted, layer)
     ports = zip(signature.reads, tensors, strict=True)
     dtypes = {port.name: t.dtype for port, t in ports if port.role is Role.WEIGHT}
-    product = autocast or next(
-        (dtype for name, dtype in dtypes.items() if name in matrices), x.dtype
-    )
+    of_matrices = (dtype for name, dtype in dtypes.items() if name in matrices)
+    product = autocast or next(of_matrices, x.dtype)
     dtypes.update(zip(cell.inputs, given, strict=True))
-    narrow = [(name, NAMES[d]) for name, d in dtypes.items() if d in alike and d is not real]
+    narrow = [(name, NAMES[d]) for name, d in dtypes.items() if d in family and d is not real]
     return Precision(NAMES[real], NAMES[product], NAMES[output], tuple(narrow))

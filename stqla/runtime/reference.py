@@ -117,7 +117,7 @@ def _lead(tensor: Tensor, value: Value) -> tuple[int, ...]:
 
 
 def _moved(value: Value, args: Sequence[Tensor]) -> Tensor:
-    """A view, a slice or a join."""
+    """Computes a view, a slice or a join."""
     lead = max(map(_lead, args, value.args), key=len)
     if value.op == "view":
         return args[0].reshape((*lead, *shape_of(value)))
@@ -135,6 +135,7 @@ def _moved(value: Value, args: Sequence[Tensor]) -> Tensor:
 
 
 def _ordered(value: Value, args: Sequence[Tensor]) -> Tensor:
+    """Computes an operation that walks along axes: a decay, a running sum, a solve or a logdet."""
     along, first = value.along, value.args[0]
     if value.op.startswith("decay"):
         axes = (*(axis for axis in value.axes if axis not in along), *along)

@@ -59,12 +59,12 @@ class Mode(NamedTuple):
 
 
 class StagedVariant(NamedTuple):
-    """The parts of a variant that has static inputs."""
+    """The programs of a variant that has static inputs."""
 
     stages: Stages
     prelude: "Variant"
     main: "Variant"
-    whole: "Variant"  # in which they are like any other input
+    whole: "Variant"  # both in one, where static inputs are like any other
 
 
 class Variant(NamedTuple):
@@ -97,19 +97,19 @@ class Routine:
         self._code: dict[tuple, Any] = {}
         self._calls: dict[tuple, list[Bound]] = {}
         self._checked: dict[Mode, tuple[Guarded, Variant]] = {}
-        self.adjoints: dict[tuple, Any] = {}  # what `gradients.py` has worked out
+        self.adjoints: dict[tuple, Any] = {}  # each `AdjointWiring` that `gradients.py` has made
         self._starts: dict[tuple, tuple[dict[str, Value], list[Value]]] = {}
 
         self.has_dropout = any(node.op in MASKS for node in cell.unrolled(binding).reads)
         lowering, program, signature, _ = self.variant(Mode(), Precision())
         trained = self.variant(Mode(training=True), Precision()).lowering
-        # What to draw, outside training and in it, and the number of entries for a step and row.
+        # What to draw, indexed by `training`, each with its number of entries for a step and row.
         self.draws = [
             [(draw, count(value.axes)) for value, draw in each.draws.items()]
             for each in (lowering, trained)
         ]
         self.locked = {d.key: reference.shape_of(v) for v, d in trained.draws.items() if d.key}
-        # What the caller of `run_layer` gives: nothing that is drawn, and the locked masks.
+        # The caller of `run_layer` gives no draws, but gives the locked masks as part of the state.
         given = len(cell.inputs)
         reads = signature.reads[:given] + signature.reads[given + len(lowering.draws) :]
         reads += tuple(Port(Role.STATE, key, shape, "f32") for key, shape in self.locked.items())
@@ -257,6 +257,7 @@ def _staged(whole: Variant) -> Variant:
 
 
 def _convertible(port: Port) -> Sequence[torch.dtype]:
+    """The dtypes that a `Call` can take for a port."""
     exact = port.role is Role.WEIGHT or not DTYPES[port.dtype].is_floating_point
     return (DTYPES[port.dtype],) if exact else FLOATS
 
@@ -269,7 +270,7 @@ def describe(cell: Cell, binding: Binding, chain: int = CHAIN) -> str:
 
 
 def binding_of(fields: dict[str, Any]) -> Binding:
-    """The inverse of `describe`, for the numbers."""
+    """The sizes and constants that `describe` wrote."""
     consts = {
         name: Fraction(n) if isinstance(n, str) else n for name, n in fields["consts"].items()
     }

@@ -13,7 +13,7 @@ from stqla.targets.binder import Arguments, Call, Guarded, Layout
 
 
 class Stages:
-    """Shares a call's tensors, or anything else that there is one of for each, between the two."""
+    """Picks each program's part of a list that has an item for each of the call's tensors."""
 
     def __init__(self, signature: Signature) -> None:
         def slots(*roles: Role) -> list[int]:
@@ -44,7 +44,7 @@ def repeated(rows: Sequence[Tensor], x: Tensor, layout: Layout) -> Sequence[Tens
 
 
 class StagedCall(Guarded):
-    """Serves as a `Call`. There is no prelude if only an `init` reads the static inputs."""
+    """Runs both programs as one `Call`. It has no prelude if only `init` reads static inputs."""
 
     def __init__(self, tensors: Arguments, stages: Stages, prelude: Call | None, main: Call):
         super().__init__(tensors)

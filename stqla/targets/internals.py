@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 
 def _find(name: str, stand_in: Any) -> Any:
@@ -34,6 +36,7 @@ empty_strided_cpu = _find("_dynamo.guards._empty_strided_cpu", _empty_strided)
 transforms_may_be_active = _find("_are_functorch_transforms_active", lambda: True)
 modes_may_be_active = _find("_len_torch_dispatch_stack", lambda: True)
 _has_global_hooks = getattr(torch.nn.modules.module, "_has_any_global_hook", lambda: True)
+_module_call = torch.nn.Module.__call__  # Some tracers replace it for a while.
 _TensorGuards = _find("_dynamo.guards.TensorGuards", None)
 _is_included = _find("_dispatch_tls_is_dispatch_key_included", lambda key: True)
 
@@ -56,12 +59,20 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         return lambda *tensors: False
 
 
-def may_have_hooks(module: torch.nn.Module) -> bool:
-    """Whether a hook may see what the module's `forward` takes or gives."""
-    try:
-        return bool(module._forward_hooks or module._forward_pre_hooks or _has_global_hooks())
-    except AttributeError:
+def may_be_watched(module: torch.nn.Module) -> bool:
+    """Whether a call of the module may do more than run its `forward`, as for a hook or a tracer.
+
+    If not, it is quicker to call `forward` directly.
+    """
+    if is_compiling() or is_tracing() or type(module).__call__ is not _module_call:
         return True
+    own = vars(module)
+    try:
+        forward = own["_forward_pre_hooks"] or own["_forward_hooks"]
+        backward = own["_backward_pre_hooks"] or own["_backward_hooks"]
+    except KeyError:
+        return True
+    return bool(forward or backward or own.get("_compiled_call_impl") or _has_global_hooks())
 
 
 def has_tangents(tensors: Sequence[Tensor | None]) -> bool:

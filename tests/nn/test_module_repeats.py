@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import stqla
 from stqla.runtime.routine import Routine
+from stqla.targets.internals import may_be_watched
 from tests.nn.zoo import NAMES, build, close, cut, gradients, inputs, loss
 
 
@@ -116,6 +117,30 @@ def test_a_global_hook_is_seen():
     with nn.modules.module.register_module_forward_hook(lambda m, a, y: called.append(m)):
         close(rnn.step(x, state)[0], y)
     assert called == [rnn.l0, rnn]
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_every_kind_of_hook_makes_a_module_watched(kind):
+    rnn, *_ = warmed()
+    assert not may_be_watched(rnn)
+    with getattr(rnn, f"register_{kind}_hook")(print):
+        assert may_be_watched(rnn)
+
+
+@pytest.mark.slow
+def test_a_step_goes_through_a_subclass_and_through_compile():
+    class Negated(stqla.Recurrent):
+        def __call__(self, *arguments, **options):
+            return tree_map(torch.neg, super().__call__(*arguments, **options))
+
+    rnn, x, state = warmed()
+    expected, graphs = rnn.step(x, state), []
+    rnn.__class__ = Negated
+    close(rnn.step(x, state), tree_map(torch.neg, expected))
+    rnn.__class__ = stqla.Recurrent
+    rnn.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    close(rnn.step(x, state), expected)
+    assert len(graphs) == 1
 
 
 def test_a_change_of_dropout_is_seen():
