@@ -21,6 +21,7 @@ import re
 import sys
 import textwrap
 import time
+import tomllib
 from contextlib import closing, suppress
 from dataclasses import asdict, fields
 from importlib import metadata
@@ -38,7 +39,7 @@ from .runner import RunOptions, tabulate, warm_up
 from .table import GPU, MANUAL, ON_REQUEST, QUICK_GPU, SUITES
 
 PACKAGES = (
-    *("stqla", "torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
+    *("torch", "jax", "sru", "minGRU-pytorch", "torchrecurrent", "mambapy"),
     *("transformers", "fla-core", "xlstm", "ncps", "snntorch", "neuralhydrology", "hydrodl2"),
     *("filterpy", "torchlpc", "scipy", "onnxruntime", "openvino"),
 )
@@ -111,7 +112,12 @@ def describe_machine(gpu):
     hardware = f"{name} ({capability}), {threads} threads"
     if gpu:
         hardware += f", {torch.cuda.get_device_name()}"
-    packages = [f"Python {platform.python_version()}", " ".join(platform.libc_ver())]
+    own = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    packages = [
+        f"Python {platform.python_version()}",
+        " ".join(platform.libc_ver()),
+        f"stqla {own}",
+    ]
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages.append(f"{package} {metadata.version(package)}")

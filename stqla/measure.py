@@ -28,6 +28,12 @@ PRECISIONS = {
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # options of glibc's `mallopt`
 
+MOST_ROUNDS = 15
+PLANNED_ROUNDS = 6  # A race's bursts are so long that this many rounds fill its time.
+HEAD_START = 0.6  # A rival may be this much slower than the best after one round, and less later.
+OVERTIME = 3  # A race may take this many times its time, for the sake of a third round.
+SENSITIVITY_MARGIN = 4  # how many times float64's own movement an error may be
+
 
 class Shape(NamedTuple):
     time: int
@@ -111,7 +117,10 @@ def _assumed(x: Tensor, name: str, rnn: Recurrent) -> Tensor:
     low, high, binding = -inf, inf, rnn._layers()[0]._binding
     for each in (each for each in rnn.cell.assumptions if each.name == name):
         bound = float(binding.number(each.bound))
-        low, high = (low, min(high, bound)) if each.relation[0] == "l" else (max(low, bound), high)
+        if each.relation in ("lt", "le"):
+            high = min(high, bound)
+        else:
+            low = max(low, bound)
     if low > -inf and high < inf:
         return low + (high - low) * x.sigmoid()
     return low + x.abs() if low > -inf else high - x.abs() if high < inf else x
@@ -182,7 +191,8 @@ def compare_with_float64(trial: Trial) -> dict[str, Accuracy]:
         with torch.no_grad():
             for tensor in [*twin.inputs, *twin.rnn.parameters()]:
                 tensor.mul_(1 + rounding * torch.empty_like(tensor).uniform_(-1, 1))
-        limits = [max(tolerance, 4 * moved) for moved in map(largest_error, _train(twin), exact)]
+        moved = map(largest_error, _train(twin), exact)
+        limits = [max(tolerance, SENSITIVITY_MARGIN * each) for each in moved]
     return {
         name: Accuracy(error, limit, limit > tolerance, all(t.isfinite().all() for t in tensors))
         for name, error, limit, tensors in zip(
@@ -219,20 +229,23 @@ def race(
     """
     samples: dict[str, list[float]] = {name: [] for name in works}
     running, start = list(works), clock()
-    for rounds in range(1, 16):
+    for rounds in range(1, MOST_ROUNDS + 1):
         for name in running:
             _settle()
-            samples[name].append(_burst(works[name], seconds / (6 * len(works))))
+            samples[name].append(_burst(works[name], seconds / (PLANNED_ROUNDS * len(works))))
         best = min((median_low(samples[name]) for name in rivals), default=inf)
-        behind = best * (1 + 0.6 / rounds)
+        behind = best * (1 + HEAD_START / rounds)
         running = [name for name in running if name not in rivals or min(samples[name]) <= behind]
-        if rounds > 1 and clock() - start > seconds * (1 if rounds > 2 else 3):
+        if rounds > 1 and clock() - start > seconds * (1 if rounds > 2 else OVERTIME):
             break
     return {name: median_low(times) for name, times in samples.items()}
 
 
 def _burst(work: Work, seconds: float) -> float:
-    """Short calls are repeated, as the first must wake threads and refill the caches."""
+    """The median time of the calls that fit in `seconds`, or the time of one.
+
+    Short calls are repeated, since the first must wake threads and refill the caches.
+    """
     marks = [clock()]
     while len(marks) == 1 or marks[-1] - marks[0] < seconds:
         work()

@@ -57,7 +57,8 @@ def _in_chunks(layer, sizes):
 
 
 def of_authors(cell, thorough=False):
-    return AUTHORS[cell]
+    """Their forms that go step by step take many times as long as those that take chunks."""
+    return {k: peer for k, peer in AUTHORS[cell].items() if thorough or "by steps" not in k}
 
 
 def forward_filters(cell, thorough=False):

@@ -16,7 +16,7 @@ from ..trials import trial_of, work_of
 
 M_MMAP_THRESHOLD = -3  # an option of glibc's `mallopt`
 MEASURABLE_MB = 1  # Less than this is lost in what the allocator already holds.
-WARM_UP, DROPPED = 4, 24  # modules
+WARM_UP, DROPPED = 4, 12  # modules
 
 
 def memory(run, cell, mode, shape):
