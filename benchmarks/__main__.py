@@ -74,6 +74,7 @@ def parser_of_arguments():
     add("--json", type=Path, metavar="FILE", help="save the results here after each suite")
     add("--load", type=Path, metavar="FILE", help="earlier results: run only the named suites")
     add("--write", action="store_true", help="put the results in the README and the manual")
+    add("--seed", type=int, help="for paths, which draws its cases at random")
     add("--against", type=Path, metavar="FOLDER", help="the older checkout, for compare")
     add("--text", type=Path, metavar="FILE", help="for war_and_peace and trainer to train on")
     add("--effort", type=float, default=1, help="multiplies the length of war_and_peace's runs")

@@ -31,6 +31,7 @@ class RunOptions:
     seconds: float = 0.5  # of timing for each row, unless two rounds take longer
     thorough: bool = False
     tiny: bool = False  # tries the suites at toy sizes, and measures nothing real
+    seed: int | None = None  # in place of a suite's own
     against: Path | None = None  # another checkout
     text: Path | None = None  # to train on
     effort: float = 1
@@ -73,6 +74,8 @@ def chosen_cases(cases, run):
             continue
         if run.cells and "cell" in case and not named:
             continue
+        if "seed" in case and run.seed is not None:
+            case["seed"] = run.seed
         if "shape" not in case:
             found.append(case)
             continue
@@ -96,7 +99,7 @@ def tabulate(suite, run, worker=None, seconds=None):
     while left and (spare := run.deadline - time.monotonic()) > 0:
         case = left.pop(0)
         label = ", ".join(filter(None, map(show, case.values())))
-        print(f"  {label}", file=sys.stderr, flush=True)
+        print(" ", label or "...", file=sys.stderr, flush=True)
         limit = CASE_SECONDS if not patient else spare if spare < inf else None
         try:
             work = partial(_measure, suite.measure, run, case)

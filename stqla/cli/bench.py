@@ -54,7 +54,8 @@ def run(args: Namespace) -> int:
         torch.set_num_threads(args.threads)
     if device.index is not None:
         torch.cuda.set_device(device)
-    shape, options = Shape(*args.shape), {"device": device, "dtype": DTYPES[args.dtype]}
+    shape, dtype = Shape(*args.shape), DTYPES[args.dtype]
+    options = {"device": device, "dtype": dtype}
     torch.manual_seed(0)
     torch.zeros(1, device=device)  # Start the GPU now, so that it is not timed as compiling.
 
@@ -84,6 +85,9 @@ def run(args: Namespace) -> int:
         "nn.LSTM": lstm_pass(shape, **options),
         "plain PyTorch loop": trial.reference().train,
     }
+    if device.type == "cpu" and dtype.itemsize < 4:
+        # On a processor with no half-precision products, this is many times faster.
+        works["nn.LSTM in float32"] = lstm_pass(shape)
     for work in works.values():
         work()
     _show_times(race(works, args.seconds))

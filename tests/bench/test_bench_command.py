@@ -39,7 +39,12 @@ def test_reports_the_verdict_the_errors_and_three_times(capsys):
     assert all(0 < error < 1e-5 for error in errors(out))
     for name in "stqla TRNN", "nn.LSTM", "plain PyTorch loop":
         assert re.search(rf"{name} +[\d.]+ +[\d.]+x", out)
-    assert "page faults" in out
+    assert "page faults" in out and "nn.LSTM in" not in out
+
+
+def test_half_precision_on_the_cpu_also_meets_an_lstm_in_float32(capsys):
+    code, out, _ = bench(capsys, "trnn", "--device", "cpu", "--dtype", "bfloat16")
+    assert code == 0 and re.search(r"nn.LSTM in float32 +[\d.]+ +[\d.]+x", out)
 
 
 def test_takes_scalars_several_inputs_matrix_states_and_dropout(capsys, tmp_path):

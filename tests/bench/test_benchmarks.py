@@ -88,6 +88,11 @@ def test_options_choose_the_cases(options, chosen):
     assert [f"{case['cell']}{case['shape'].width}" for case in found] == chosen.split()
 
 
+def test_a_seed_replaces_a_suites_own():
+    cases = grid(seed=3) + grid(cell="a")
+    assert chosen_cases(cases, RunOptions(seed=0)) == [{"seed": 0}, {"cell": "a"}]
+
+
 @pytest.mark.parametrize(
     "ratios, each, mean",
     [
