@@ -202,8 +202,7 @@ class Placement:
         caller: Site,
     ) -> None:
         """A space is sized by a keyword, else by an argument, else by its default."""
-        values = {each.name for s in callee.statements if s.kind != "def" for each in s.kept}
-        values -= {each.name for each in callee.of_kind("size")}
+        values = callee.names() - {each.name for each in callee.of_kind("size")}
         of_inputs = {axis.text for port in callee.of_kind("input") for axis in port.port_shape.axes}
         for name, size in callee.spaces().items():
             size = self._moved(size._replace(kind="space" if name in values else "size"), site, {})

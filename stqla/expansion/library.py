@@ -147,7 +147,7 @@ class Library:
         return self._visible_in[file, name]
 
     def _read_cell(self, cell: CellTree, file: File) -> None:
-        around = _Surroundings(file, cell, {}, dict.fromkeys(_declared(cell)))
+        around = _Surroundings(file, cell, {}, {*cell.spaces(), *cell.names()})
         # A cell needs the functions inside it, whether or not it calls them.
         for function in cell.of_kind("def"):
             self.inner.add(function.span)
@@ -273,12 +273,6 @@ class Library:
         )
         for each in calls.values():
             self.meanings |= {call: found for call, callee in each.items() if callee in calls}
-
-
-def _declared(cell: CellTree) -> list[str]:
-    """The names of a cell's spaces and values."""
-    values = (each for s in cell.statements if s.kind != "def" for each in s.kept)
-    return [*cell.spaces(), *(each.name for each in values)]
 
 
 def _defined(file: File) -> list[Callee]:

@@ -78,17 +78,45 @@ class Typer:
         axes = self.spaces.flow(op, [operand.axes for operand in operands])
         if operands and self.kind in WEIGHTS:  # An initial value's parts may have any axes.
             axes = tuple(dict.fromkeys(axis for operand in operands for axis in operand.axes))
-        check = getattr(self, f"_{getattr(op.kind, 'op', 'apply')}", None)
-        detail = check(op, *operands) if check else op.detail
+        detail = self._detail(op, operands)
         inner = tuple([operand.node for operand in operands])
         complex = _is_complex(self.complex, op, [node.complex for node in inner])
         shown = self.spaces.ordered(axes) if op.kind in (nodes.Apply, nodes.Draw) else axes
         node = op.kind(op.name, shown, inner, detail, op.span, self.owner, complex)
         return Operand(node, axes, op.span)
 
-    # `_build` finds each of these by the `op` of a kind of node. It returns the node's detail.
+    def _detail(self, op: Op, operands: list[Operand]) -> Any:
+        """Checks an operation, and returns the detail of its node."""
+        match op.kind:
+            case nodes.Apply:
+                return self._apply(op, operands)
+            case nodes.Join:
+                return tuple(operand.axes for operand in operands)
+            case nodes.Piece:
+                return operands[0].axes, *op.detail
+            case nodes.Reshape if op.crosses:
+                return self.spaces.ports.source(op, operands[0].axes), self.spaces.ports.target(op)
+            case nodes.Reshape:
+                source, target = op.detail
+                if self._check_has(op, operands[0], source):
+                    self._check_new(op, operands[0], target, without=source)
+            case nodes.At:
+                self._check_has(op, operands[0], (op.name,))
+            case nodes.SlidingWindow:
+                self._check_new(op, operands[0], (op.detail,))
+            case nodes.MatMul:
+                self._check_product(op, operands[0])
+            case nodes.Identity:
+                self._check_identity(op)
+            case nodes.Grad:
+                self._check_real(op, operands)
+            case nodes.Noise | nodes.Draw if operands:
+                self._check_real(op, operands)
+                self._check_broadcast(op, operands)
+        return run(op.attached, self._build).node if op.attached else op.detail
 
-    def _apply(self, op: Op, *operands: Operand) -> Axes:
+    def _apply(self, op: Op, operands: list[Operand]) -> Axes:
+        """Checks a primitive, and returns the axes that it mixes."""
         record = PRIMITIVES[op.name]
         if record.complex not in ("complex", "real"):
             self._check_real(op, operands)
@@ -99,7 +127,7 @@ class Typer:
         if op.name == "solve":
             self._check_has(op, operands[0], op.detail)
             self._check_has(op, operands[1], op.detail[:1])
-            self._check_new(op, operands[1].axes, op.detail[1:])
+            self._check_new(op, operands[1], op.detail[1:])
             return op.detail
         if op.name == "outer":
             self._check_outer(op, operands[0].axes, operands[1].axes)
@@ -109,46 +137,14 @@ class Typer:
             self._refuse_axis(op, operands)
         return self._mixed_axes(op, operands) if record.mixes else ()
 
-    def _noise(self, op: Op, *operands: Operand) -> None:
-        self._check_real(op, operands)
-        if operands:
-            self._check_broadcast(op, operands)
-
-    _draw = _noise
-
-    def _grad(self, op: Op, *operands: Operand) -> None:
-        self._check_real(op, operands)
-
-    def _identity(self, op: Op) -> None:
+    def _check_identity(self, op: Op) -> None:
         if len(axes := self.spaces.filled[op]) < 2:
             advice = f"state them, as in `{self.owner}: (N, M)`, with `size M = N`"
             if self.kind == "equation":  # The equation's own axes may be rightly others.
                 advice = "give it an equation, as in `I: (N, M) = identity`, with `size M = N`"
             self.report(f"`identity` needs two axes, but here it is {spell(axes)}", op.span, advice)
 
-    def _reshape(self, op: Op, operand: Operand) -> tuple[Axes, Axes]:
-        if op.crosses:
-            return self.spaces.ports.source(op, operand.axes), self.spaces.ports.target(op)
-        source, target = op.detail
-        if self._check_has(op, operand, source):
-            self._check_new(op, tuple(axis for axis in operand.axes if axis not in source), target)
-        return op.detail
-
-    def _at(self, op: Op, operand: Operand) -> nodes.Typed:
-        self._check_has(op, operand, (op.name,))
-        return run(op.attached or [], self._build).node
-
-    def _window(self, op: Op, newest: Operand, _: Operand) -> str:
-        self._check_new(op, newest.axes, (op.detail,))
-        return op.detail
-
-    def _join(self, op: Op, *operands: Operand) -> tuple[Axes, ...]:
-        return tuple(operand.axes for operand in operands)
-
-    def _piece(self, op: Op, operand: Operand) -> tuple[Any, ...]:
-        return operand.axes, *op.detail
-
-    def _matmul(self, op: Op, operand: Operand) -> nodes.Typed:
+    def _check_product(self, op: Op, operand: Operand) -> None:
         (source, target), axes, first = self.spaces.ends(op), operand.axes, op.matrices[0]
         for other in op.matrices:
             if self.spaces.ends_of(other) != (source, target):
@@ -158,10 +154,7 @@ class Typer:
         if (op.name in self.spaces.shapeless and len(axes) > 1) or not set(source) <= set(axes):
             self._refuse_operand(first, operand)
         else:
-            self._check_new(op, tuple(axis for axis in axes if axis not in source), target)
-        return run(op.attached or [], self._build).node
-
-    # The checks that those share.
+            self._check_new(op, operand, target, without=source)
 
     def _refuse_operand(self, matrix: Op, operand: Operand) -> None:
         _, axes, span = operand
@@ -182,7 +175,7 @@ class Typer:
             advice = "a matrix has one shape wherever it is used"
         self.report(message, span, advice, *labels)
 
-    def _check_real(self, op: Op, operands: tuple[Operand, ...]) -> None:
+    def _check_real(self, op: Op, operands: list[Operand]) -> None:
         for node, _, span in operands:
             if node.complex:
                 message = f"`{_spelling(op)}` needs a real value, but this is complex"
@@ -194,13 +187,14 @@ class Typer:
             self.report(f"{message}, but its operand is {spell(operand.axes)}", operand.span)
         return has
 
-    def _check_new(self, op: Op, kept: Axes, added: Axes) -> None:
-        for axis in (axis for axis in added if axis in kept):
+    def _check_new(self, op: Op, operand: Operand, added: Axes, without: Axes = ()) -> None:
+        """The axes that an operation adds must not be among those that it keeps."""
+        for axis in (axis for axis in added if axis in operand.axes and axis not in without):
             advice = f"axes go by name, so declare a second space: `size M = {axis}`"
             message = f"the result of `{_spelling(op)}` would have the axis {axis} twice"
             self.report(message, op.span, advice)
 
-    def _check_broadcast(self, op: Op, operands: tuple[Operand, ...]) -> None:
+    def _check_broadcast(self, op: Op, operands: list[Operand]) -> None:
         _, widest, there = max(operands, key=lambda operand: len(operand.axes))
         for _, axes, here in operands:
             if not (set(axes) <= set(widest) or self.kind in WEIGHTS):
@@ -209,7 +203,7 @@ class Typer:
                 advice = "`@` or `reshape` takes a vector to another space, and `outer` joins axes"
                 self.report(message, labels[1][0], advice, *labels)
 
-    def _refuse_axis(self, op: Op, operands: tuple[Operand, ...]) -> None:
+    def _refuse_axis(self, op: Op, operands: list[Operand]) -> None:
         """`max(x, X)` reads as a reduction, like `mean(x, X)`, but would compare with a size."""
         for (size, _, span), (_, axes, _) in (operands, operands[::-1]):
             if isinstance(size, nodes.Size) and (axis := size.name) in axes:
@@ -225,7 +219,7 @@ class Typer:
             advice = f"for a matrix, declare `size K = {left[0]}` and `reshape` one to K"
             self.warnings.append(Diagnostic(message, op.span, advice))
 
-    def _mixed_axes(self, op: Op, operands: tuple[Operand, ...]) -> Axes:
+    def _mixed_axes(self, op: Op, operands: list[Operand]) -> Axes:
         axes = self.spaces.ordered(tuple(dict.fromkeys(a for each in operands for a in each.axes)))
         if not op.detail and len(axes) > 1:
             message = f"`{op.name}` needs an axis, because its operand is {spell(axes)}"

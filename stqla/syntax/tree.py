@@ -110,6 +110,10 @@ class CellTree(NamedTuple):
     def of_kind(self, *kinds: str) -> list[Statement]:
         return [each for each in self.statements if each.kind in kinds]
 
+    def names(self) -> set[str]:
+        """Those that its statements are about, other than functions."""
+        return {each.name for s in self.statements if s.kind != "def" for each in s.kept}
+
     def spaces(self) -> dict[str, Statement]:
         """A `size` statement for each space, in the order that inferred axes take.
 
