@@ -65,6 +65,11 @@ class Frame(ABC):
         step, row = (self[Field(n, ref.slot)] if n in names else zero for n in ("step", "row"))
         return step, row
 
+    def given(self, ref: Ref) -> Reg | None:
+        """For an initial state, whether the caller gave it. One that is missing reads as zeros."""
+        is_initial = ref.role is Role.STATE and ref.slot < len(self.plan.signature.reads)
+        return self[Field("given", ref.slot)] if is_initial else None
+
     def index(self, ref: Ref, step: Reg) -> Reg:
         """Which of a buffer's steps serves a step of the call."""
         if spacing := self.plan.signature.footprint.spacing(ref.role):

@@ -35,7 +35,7 @@ class _Factors:
         self.k, (rows, columns) = tile.k, value.along
         self.size = rows.size
         self.unrolled = self.size <= UNROLLED_SYSTEM
-        vector = tile.lane in value.args[0].axes
+        vector = tile.is_vector(value.args[0].axes)
         # L lies below the diagonal, and U on and above it. Only the rows of U are exchanged.
         self.entries = self.k.array(self.size**2, vector=vector)
         self.pivots = self.k.array(self.size, vector=vector)  # the row chosen for each column

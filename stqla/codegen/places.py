@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from stqla.codegen.frame import REVERSE, STEPS, Field, Frame, Window
+from stqla.codegen.frame import REVERSE, STEPS, Frame, Window
 from stqla.codegen.kernel import Operand, Reg
 from stqla.codegen.tiles import Global, Place, Tile
 from stqla.schedule.plan import Sweep
@@ -33,14 +33,11 @@ class Places:
 
     def place(self, ref: Ref | None, step: Reg) -> Global:
         assert ref
-        place = Global(self.tile, ref, self.frame.row(ref, self.window, step, self.row))
+        address = self.frame.row(ref, self.window, step, self.row)
+        place = Global(self.tile, ref, address, self.frame.given(ref))
         if ref.role is Role.LINE:
             return self._in_line(place, step)
-        if ref.role is not Role.STATE:
-            return place
-        if ref.slot < len(self.frame.plan.signature.reads):
-            place = replace(place, given=self.frame[Field("given", ref.slot)])
-        if ref.length == 1:
+        if ref.role is not Role.STATE or ref.length == 1:
             return place
         # `step` counts the steps that a delay line holds, in the order in which it gives them up.
         return _nth(place, ref.length - 1 - step if self.frame.plan.backwards else step)

@@ -46,6 +46,10 @@ class Tile:
         looped = (axis for axis in axes if axis == self.lane or axis not in self.blocks)
         return tuple(sorted(looped, key=lambda axis: (axis == self.lane, axis)))
 
+    def is_vector(self, axes: Shape) -> bool:
+        """Whether a value with these axes differs from lane to lane."""
+        return self.lane in axes
+
     def extent(self, axis: Axis) -> int:
         size = self.blocks.get(axis, axis.size)
         return -(-size // self.k.lanes) if axis == self.lane else size
@@ -96,7 +100,7 @@ class Tile:
 
     def array(self, axes: Shape, copies: int = 1, vector: bool = False) -> "Local":
         size = prod(self.extent(axis) for axis in self.local(axes)) * copies
-        return Local(self, self.k.array(size, vector=vector or self.lane in axes), axes)
+        return Local(self, self.k.array(size, vector=vector or self.is_vector(axes)), axes)
 
 
 @dataclass(frozen=True)
@@ -142,10 +146,8 @@ class Global:
     def load(self, at: Point) -> Reg:
         k = self.tile.k
         if self.unless:
-            (condition, other), chosen = (
-                self.unless,
-                self.tile.array((), vector=self.tile.lane in self.axes),
-            )
+            condition, other = self.unless
+            chosen = self.tile.array((), vector=self.tile.is_vector(self.axes))
             for side, place in enumerate([other, replace(self, unless=None)]):
                 with k.when(k.eq(k.cast(condition, "int"), side)):
                     chosen.store({}, place.load(at))

@@ -12,7 +12,7 @@ from itertools import accumulate, product
 from typing import Any
 
 from stqla.schedule.panels import Core, Panel, Panels, Rows, Weights, lay_out
-from stqla.schedule.plan import Chunks, Gradients, Loop, Pass, Product, Products, Sweep, block_axis
+from stqla.schedule.plan import Chunks, Gradients, Loop, Pass, Product, Products, Sweep
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import count
@@ -24,6 +24,7 @@ MOST_WORK = 1 << 16  # More would repay threads within a step.
 # A loop takes in neighbours until it has this much work, and its weights fill the nearest cache.
 # A larger one may still grow by a little, as by a narrow input or a read-out.
 IDLE_WORK, GROWTH = 1 << 13, 1.125
+TINY_TERMS = 1024  # multiply-adds of a row, up to which products get a body even with no loop
 SHORTEST_VECTOR = 16  # bytes
 
 
@@ -56,6 +57,11 @@ class Fused:
         return [p for each in self.body if isinstance(each, Products) for p in each.each]
 
     @property
+    def terms(self) -> int:
+        """The multiply-adds of its products, for one row."""
+        return sum(p.repeats * p.blocks * p.height * p.width for p in self.products)
+
+    @property
     def work(self) -> int:
         """Of its sweeps, in operations on one coordinate."""
         return sum(count(covered(value)) for sweep in self.sweeps for value in sweep.values)
@@ -69,12 +75,16 @@ class Fused:
         )
 
     @cached_property
+    def merged(self) -> list[Products | Sweep]:
+        return _merged(self.body)
+
+    @cached_property
     def steps(self) -> list[Panels | Sweep]:
         """The body, with its products laid out, and each sweep as a single task."""
         starts, core = _starts(self.sweeps, self.lanes), self.core._replace(lanes=self.lanes)
         return [
             replace(p, blocks={}) if isinstance(p, Sweep) else lay_out(p, starts, core)
-            for p in _merged(self.body)
+            for p in self.merged
         ]
 
     @cached_property
@@ -140,6 +150,17 @@ def fuse_loops(passes: Sequence[Pass], core: Core, real: str) -> list[Pass | Fus
     return done
 
 
+def fuse_products(passes: list[Pass | Fused], core: Core, real: str) -> list[Pass | Fused]:
+    """Makes a body of each pass of tiny products, which would fill little of a general tile."""
+
+    def fused(each: Pass | Fused) -> Pass | Fused:
+        alone = Fused([each], core, BYTES[real], shared=_used([each]))
+        is_tiny = isinstance(each, Products) and alone.terms <= TINY_TERMS
+        return alone if is_tiny and _fits(alone, core.near_bytes, 0) else each
+
+    return list(map(fused, passes))
+
+
 def _fits(fused: Fused, most_bytes: float, most_work: float) -> bool:
     if not all(isinstance(each, Products | Sweep) for each in fused.body):
         return False
@@ -158,9 +179,7 @@ def _fits(fused: Fused, most_bytes: float, most_work: float) -> bool:
 
 def _takes_single_steps(sweep: Sweep) -> bool:
     """It must carry nothing from step to step, and leave no sum in parts."""
-    parts = {block_axis(axis, block) for axis, block in sweep.blocks.items()}
-    in_parts = any(parts.intersection(ref.axes) for _, ref in sweep.stores)
-    return not (sweep.states or sweep.replays or sweep.totals or in_parts)
+    return not (sweep.states or sweep.replays or sweep.totals or sweep.has_partial_sums)
 
 
 def _merged(body: list[Products | Sweep]) -> list[Products | Sweep]:

@@ -67,6 +67,12 @@ class Sweep:
         """The delay lines that it reads."""
         return [value for value, ref in self.loads.items() if ref.role is Role.LINE]
 
+    @property
+    def has_partial_sums(self) -> bool:
+        """Whether each of its tasks stores only its own part of some sum."""
+        parts = {block_axis(axis, block) for axis, block in self.blocks.items()}
+        return any(parts.intersection(ref.axes) for _, ref in self.stores)
+
 
 @dataclass(frozen=True)
 class Product:

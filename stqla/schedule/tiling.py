@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from stqla.schedule.memory import Memory
+from stqla.schedule.memory import CACHE_LINE, Memory
 from stqla.schedule.partition import lane_of
 from stqla.schedule.plan import Hardware, Sweep, block_axis
 from stqla.schedule.ref import Ref
@@ -12,6 +12,7 @@ from stqla.step.value import Axis, Value, count, stand_in
 from stqla.step.walks import covered, walked
 
 HELD_BYTES = 3 << 16  # of a task's states over an interval, which a core's cache should hold
+TRANSPOSED_BYTES = 1 << 14  # of a value, from which its transpose is taken in strips
 
 
 def tile(sweep: Sweep, hardware: Hardware, memory: Memory) -> list[Sweep]:
@@ -51,7 +52,8 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
     used.update(value for value, _ in sweep.totals)
     carried = [*sweep.states, *sweep.lines]
     recurs = bool(carried or sweep.replays)
-    whole = {axis for value in sweep.values for axis in walked(value)}
+    transposed = set() if recurs or hardware.gathers else _transposed_axes(sweep)
+    whole = {axis for value in sweep.values for axis in walked(value)} | transposed
 
     def divides(axis: Axis) -> bool:
         # A sum that spans tasks costs another pass, which only a recurrence's length repays.
@@ -68,6 +70,8 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
         nested = any(set(axes) - {lane, *blocks} for axes in wide)
         vectors = -(-lane.size // hardware.lanes)
         most = hardware.matrix_vectors if nested else hardware.vectors
+        if transposed:
+            most = max(CACHE_LINE // (hardware.lanes * BYTES[hardware.real]), 1)
         # Narrow tasks keep many states in cache, but would each end a sum along the lanes. A
         # matrix state that is not replayed gains more from several vectors' sums in flight.
         if not any(lane in value.over for value in sweep.values):
@@ -78,6 +82,18 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
         tasks = -(-vectors // most)
         blocks[lane] = -(-vectors // tasks) * hardware.lanes
     return blocks
+
+
+def _transposed_axes(sweep: Sweep) -> set[Axis]:
+    """The innermost axes of large values in which each lane has a cache line to itself. A task
+    takes a narrow strip along the whole of them, so that it uses up each line that it fetches."""
+    return {
+        ref.layout[-1][0]
+        for ref in (*sweep.loads.values(), *(ref for _, ref in sweep.stores))
+        if ref.stride(sweep.lane) * BYTES[ref.dtype] >= CACHE_LINE
+        and count(ref.axes) * BYTES[ref.dtype] >= TRANSPOSED_BYTES
+        and ref.layout[-1][0] != sweep.lane
+    }
 
 
 def _held_bytes(states: Iterable[Value], divided: set[Axis], hardware: Hardware) -> int:

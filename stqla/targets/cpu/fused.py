@@ -7,7 +7,7 @@ from functools import reduce
 from stqla.codegen.frame import STEPS
 from stqla.codegen.fused import write_fused
 from stqla.codegen.kernel import Kernel, Reg
-from stqla.schedule.fused import Fused, fuse_loops
+from stqla.schedule.fused import Fused, fuse_loops, fuse_products
 from stqla.schedule.memory import aligned
 from stqla.schedule.panels import Core
 from stqla.schedule.plan import Pass, Plan
@@ -48,13 +48,14 @@ class FusedLoop:
         limits = [(FEWEST_STEPS, share[STEPS]), (share[TURN_ROWS], 1), (share[LOOP_WORKERS], 1)]
         return reduce(k.mul, (k.integer(k.le(*pair)) for pair in limits))
 
-    def steps(self, share: Share) -> None:
-        """The rows are innermost, since the processor can then overlap one with the next. They
-        follow the order of time, so that each buffer is walked in one direction."""
+    def steps(self, share: Share, first: Reg, last: Reg) -> None:
+        """Writes the steps of a range of rows. The rows are innermost, since the processor can
+        then overlap one with the next. They run backwards when time does, so that each buffer is
+        walked in one direction."""
         window, packed = share.window, share.working(PACKED) + self.offset
         with (
             share.in_time_order(window.start, window.stop) as step,
-            share.in_time_order(*share.part(share.rows)) as row,
+            share.in_time_order(first, last) as row,
         ):
             write_fused(share, self.fused, packed, window, step, row)
 
@@ -85,7 +86,10 @@ def with_fused_loops(
     always, most = (ALWAYS_BYTES, FAR_BYTES) if always is None else (always, always)
     core = Core(plan.hardware.lanes, host().vector_registers, NEAR_BYTES, most)
     passes: list[Pass | FusedLoop] = []
-    for each in fuse_loops(plan.passes, core, plan.hardware.real):
+    found = fuse_loops(plan.passes, core, plan.hardware.real)
+    if always < most and not plan.hardware.paired:
+        found = fuse_products(found, core, plan.hardware.real)
+    for each in found:
         if not isinstance(each, Fused):
             passes.append(each)
         elif always < most and each.packed_bytes > always:

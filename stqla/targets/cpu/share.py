@@ -9,7 +9,7 @@ a few at a time through the whole call, so that those states stay in cache.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window, port_fields
 from stqla.codegen.kernel import Kernel, Operand, Reg
@@ -41,7 +41,23 @@ HEADER = (
     *(CHUNK, GROUPS, WORKERS, LOOP_WORKERS, TURN_ROWS, STEPWISE),
     *(PREPARED, ONCE, PACKED, COPIES, STAGES, STAGE_BYTES, HEAP, HEAP_BYTES),
 )
-CONTEXT = ("fields", "group", "turn", "first_row", "rows", "start", "stop", "origin", "workers")
+
+
+class Context(NamedTuple):
+    """What a function is told of its part of a call. It lies in memory as an array of integers."""
+
+    fields: Reg  # the address of the call's
+    group: Operand = 0
+    turn: Operand = 0
+    first_row: Operand = 0
+    rows: Operand = 1
+    start: Operand = 0  # These three are a `Window`.
+    stop: Operand = 0
+    origin: Operand = 0
+    workers: Operand = 1
+
+    def during(self, window: Window, workers: Operand) -> "Context":
+        return self._replace(**window._asdict(), workers=workers)
 
 
 def field_order(signature: Signature) -> list[Field]:
@@ -69,7 +85,7 @@ def part_of(
 class Share(Frame):
     """A function that does some workers' parts, for one group, of a window of steps.
 
-    It takes a range of workers and the address of a `CONTEXT`, as PyTorch's threads call it.
+    It takes a range of workers and the address of a `Context`, as PyTorch's threads call it.
     """
 
     def __init__(self, k: Kernel, plan: Plan, slots: dict[Field, int]) -> None:
@@ -78,17 +94,16 @@ class Share(Frame):
         self._bases: dict[Ref, Reg] = {}
         self.first_worker, self.last_worker, context = k.declare("first", "last", "context")
         with k.inside(k.prologue):
-            self.context = [k.load(context, i, "i64") for i in range(len(CONTEXT))]
-            self._array, self.group, self.turn, self.first_row, self.rows = self.whose = (
-                self.context[:5]
-            )
-            *window, self.workers = self.context[5:]
+            told = [k.load(context, i, "i64") for i in range(len(Context._fields))]
+            self.context = Context(*told)
+            self.whose = told
+            _, self.group, self.turn, self.first_row, self.rows, *window, self.workers = told
             self.window = Window(*window)
             # A call has several groups or several workers, never both.
             k.heap = self.working(HEAP) + (self.group + self.first_worker) * self[HEAP_BYTES]
 
     def fetch(self, field: Field) -> Reg:
-        return self.k.load(self._array, self._slots[field], "i64")
+        return self.k.load(self.context.fields, self._slots[field], "i64")
 
     def working(self, part: Field) -> Reg:
         return self[WORK_AT] + self[part]
@@ -100,6 +115,12 @@ class Share(Frame):
     def in_time_order(self, start: Reg, stop: Reg) -> Iterator[Reg]:
         with self.k.loop(start, stop) as i:
             yield start + stop - 1 - i if self.plan.backwards else i
+
+    @contextmanager
+    def in_blocks(self, start: Reg, stop: Reg, size: Operand) -> Iterator[tuple[Reg, Reg]]:
+        """Loops over consecutive ranges of so many steps. The latest may be shorter."""
+        with self.in_time_order(self.k.integer(0), (stop - start + (size - 1)) // size) as i:
+            yield start + i * size, self.k.min(start + (i + 1) * size, stop)
 
     def opens(self, window: Window) -> Reg:
         """Whether the window is the first that the call runs."""
@@ -131,9 +152,8 @@ class Share(Frame):
                 if ref.role in DESCRIBED_BY:
                     start, rows = self[Field("at", ref.slot)], self.first_row
                 else:
-                    first = (
-                        self.group * self[TURN_ROWS] if ref.role is Role.SCRATCH else self.first_row
-                    )
+                    is_reused = ref.role is Role.SCRATCH  # by each of the group's turns
+                    first = self.group * self[TURN_ROWS] if is_reused else self.first_row
                     start, rows = self._buffer(ref), self._rows(ref.role, first)
                 elements = rows * self.strides(ref)[1] + ref.offset
                 self._bases[ref] = start + elements * BYTES[ref.dtype]

@@ -9,6 +9,7 @@ from stqla.step.passes import widen_products
 from stqla.step.ports import chunked_loops
 from stqla.step.program import Program
 from stqla.step.value import Value, count
+from stqla.targets.cpu.across.choice import MARGINS
 from stqla.targets.cpu.blocks.head import Head
 from stqla.targets.cpu.driver import ThreadDriver
 from stqla.targets.cpu.jit import compile_objects, host_key
@@ -44,7 +45,7 @@ class ObjectCode(NamedTuple):
 
 def identity() -> str:
     """Tests and benchmarks change these limits, to choose the algorithm."""
-    return f"{host_key()} {CHUNK_STEPS} {FEWEST_KEYS} {FEWEST_COLUMNS}"
+    return f"{host_key()} {CHUNK_STEPS} {FEWEST_KEYS} {FEWEST_COLUMNS} {MARGINS}"
 
 
 def prepare(program: Program) -> Program:
@@ -83,12 +84,16 @@ def _chunker(program: Program, state: Value) -> Chunked | None:
 
 
 def generate(
-    plan: Plan, products: ProductWriter | None = None, fused_bytes: int | None = None
+    plan: Plan,
+    products: ProductWriter | None = None,
+    fused_bytes: int | None = None,
+    one_row: bool = False,
 ) -> ObjectCode:
-    """A stream brings its own `products`, and settles which loops are fused."""
-    driver = _driver(plan, ENTRY, products, fused_bytes)
+    """A stream brings its own `products`, settles which loops are fused, and knows its batch."""
+    products = products or ProductWriter(plan, tiles_for(plan))
+    driver = ThreadDriver(plan, products, ENTRY, _fewest_keys(plan), fused_bytes, one_row)
     heap_bytes = max(heap_layout(kernel)[1] for kernel in driver.kernels)
-    work = measure(plan, driver.products.packed_bytes)
+    work = measure(plan, products.packed_bytes)
     stages = [(each.state_bytes, each.step_bytes) for each in driver.memories]
     stage_bytes = max((s[0] for s in stages), default=0), max((s[1] for s in stages), default=0)
     files = compile_objects(driver.kernels)
@@ -99,17 +104,14 @@ def generate(
 
 def source(plans: dict[str, Plan]) -> str:
     tiles = tiles_for(next(iter(plans.values())))
-    kernels = [k for name, plan in plans.items() for k in _driver(plan, name).kernels]
+    kernels = []
+    for name, plan in plans.items():
+        kernels += ThreadDriver(plan, ProductWriter(plan, tiles), name, _fewest_keys(plan)).kernels
     return print_modules([*kernels, *library(tiles)], host(), apart=False)[0]
 
 
-def _driver(
-    plan: Plan, name: str, products: ProductWriter | None = None, fused_bytes: int | None = None
-) -> ThreadDriver:
-    fewest_keys = FEWEST_KEYS * (1 if plan.backwards else FORWARD_FACTOR)
-    return ThreadDriver(
-        plan, products or ProductWriter(plan, tiles_for(plan)), name, fewest_keys, fused_bytes
-    )
+def _fewest_keys(plan: Plan) -> int:
+    return FEWEST_KEYS * (1 if plan.backwards else FORWARD_FACTOR)
 
 
 def tiles_for(plan: Plan) -> MatmulTiles:
