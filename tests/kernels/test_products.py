@@ -12,7 +12,7 @@ import stqla
 from stqla import compiler
 from stqla.runtime import routine
 from stqla.targets.cpu import jit, launcher, processor, target
-from stqla.targets.cpu.microkernel import HEIGHT, MatmulTiles
+from stqla.targets.cpu.microkernel import HEIGHT, UNROLLED, MatmulTiles
 from stqla.targets.cpu.processor import Processor, host
 from tests.kernels.awkward import AWKWARD, REARRANGED
 from tests.kernels.harness import Subject, compare
@@ -103,13 +103,14 @@ def test_the_inner_loop_on_zen_5_keeps_its_sums_in_registers(monkeypatch):
     monkeypatch.setattr(processor, "_detect", lambda: zen)
     monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
     tiles = MatmulTiles("f32", 16, 4, paired=True)
-    (text,) = jit.compile_objects(k for k in tiles.kernels() if f"tile{HEIGHT}x4" in k.name)
-    (loop,) = (block for block in re.split(r"\n\S+:\n", text) if "vdpbf16ps" in block)
-    assert loop.count("vdpbf16ps") == HEIGHT * 4
-    assert len(re.findall(r"broadcast\w+\s+\S*\(", loop)) == HEIGHT
-    assert (
-        loop.count("zmm") == HEIGHT * 4 * 3 + HEIGHT + 4
-    )  # There are only the panel's loads else.
+    (text,) = jit.compile_objects(k for k in tiles.kernels() if f"tile{HEIGHT}x4by1_" in k.name)
+    blocks = (block for block in re.split(r"\n\S+:\n", text) if "vdpbf16ps" in block)
+    loops = [re.split(r"\n\s+j\w+\s", block)[0] for block in blocks]
+    for loop, terms in zip(sorted(loops, key=len), (1, UNROLLED), strict=True):
+        assert loop.count("vdpbf16ps") == terms * HEIGHT * 4
+        assert len(re.findall(r"broadcast\w+\s+\S*\(", loop)) == terms * HEIGHT
+        # The only other vector instructions are the panel's four loads.
+        assert loop.count("zmm") == terms * (HEIGHT * 4 * 3 + HEIGHT + 4)
 
 
 def test_intel_keeps_its_products_in_float32():
@@ -154,3 +155,10 @@ def test_parts_of_a_matrix_with_very_different_widths():
 def test_loops_that_walk_their_matrices_back_and_forth(three_threads):
     subject = Subject(stqla.load("lstm"), 5, 300)
     compare(subject, 7, 5, torch.float32)
+
+
+def test_every_number_of_rows_that_the_tiles_divide_differently():
+    """The sizes leave a partial panel each way, and terms after the last unrolled turn."""
+    subject = Subject(SUM, 211, 203)
+    for rows in range(7, 4 * HEIGHT):
+        compare(subject, rows, 1, torch.float32)

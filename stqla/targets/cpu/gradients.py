@@ -1,11 +1,10 @@
 """Writes a plan's passes of gradients, as calls to the routines in outer.py and narrow.py."""
 
 from collections import defaultdict
-from itertools import chain
 
 from stqla.codegen.frame import BATCH
 from stqla.codegen.kernel import Operand, Reg
-from stqla.graphs import reachable
+from stqla.graphs import representatives
 from stqla.schedule.memory import aligned
 from stqla.schedule.plan import Gradients, Product
 from stqla.schedule.ref import Ref
@@ -19,7 +18,8 @@ from stqla.targets.cpu.share import COPIES, GROUPS, Share
 
 
 class GradientWriter:
-    """Keeps track of the memory that each later group of rows needs, for its own copies."""
+    """The first group of rows adds to the gradients themselves. Each other group has its own
+    copies, in `copy_bytes` of working memory."""
 
     def __init__(self, tiles: MatmulTiles) -> None:
         self.tiles, self.size = tiles, tiles.size
@@ -33,10 +33,11 @@ class GradientWriter:
             if p.matrix not in self.copies:
                 self.copies[p.matrix] = p, self.copy_bytes
                 self.copy_bytes += self._copy_size(p)
-        begun: set[Ref] = set()
+        begun: set[Ref] = set()  # the matrices that an earlier product of this pass has written
         narrow = {p: name for p in gradients.each if (name := self.narrow.routine(k.name, p))}
-        for p in filter(narrow.__contains__, gradients.each):
-            self._narrow_gradient(share, p, narrow[p], begun)
+        for p in gradients.each:
+            if p in narrow:
+                self._narrow_gradient(share, p, narrow[p], begun)
         if not (related := _related([p for p in gradients.each if p not in narrow])):
             return
         most = max(outer.offsets(tiles, _operands(each).values())[-1] for each in related)
@@ -54,14 +55,14 @@ class GradientWriter:
             adds = k.where(share.opens(share.window), share.turn + turn, 1) + (p.matrix in begun)
             factors = *rows_of(p.operand, i * p.width), *rows_of(p.result, i * p.height)
             place = *self._gradient_at(share, p, i), *share.part(p.height)
-            k.call(routine, *factors, others, share.rows, *place, adds)
+            k.call(routine, *place, adds, *factors, others, share.rows)
         begun.add(p.matrix)
 
     def _outer_products(
         self, share: Share, each: list[Product], block: Reg, left: Reg, spare: Reg, begun: set[Ref]
     ) -> None:
-        """One block of some related gradients, from the column `left` on. It packs each factor
-        once."""
+        """Writes one block of some related gradients, from the column `left` on, and packs each
+        factor only once."""
         k, tiles, widths = share.k, self.tiles, _operands(each)
         offsets = outer.offsets(tiles, widths.values())
         panels = {operand: spare + offsets[i] for i, operand in enumerate(widths)}
@@ -76,7 +77,7 @@ class GradientWriter:
                 goes_on = k.where(share.opens(share.window), share.turn + turn + done, 1)
                 for operand, width in widths.items():
                     rows = rows_of(operand, block * width + left)
-                    k.call(tiles.name("operand"), *rows, *span, columns[operand], panels[operand])
+                    k.call(tiles.name("operand"), columns[operand], panels[operand], *rows, *span)
                 for result, height in {p.result: p.height for p in each}.items():
                     own = [p for p in each if p.result == result]
                     table: list[Operand] = []
@@ -86,7 +87,7 @@ class GradientWriter:
                         table += pitch, goes_on + (p.matrix in begun)
                         begun.add(p.matrix)
                     rows, terms = rows_of(result, block * height), (k.stored(table), len(own))
-                    k.call(tiles.name("outer"), *rows, *span, *share.part(height), *terms, spare)
+                    k.call(tiles.name("outer"), *share.part(height), *terms, spare, *rows, *span)
 
     def _gradient_at(self, share: Share, p: Product, block: Reg) -> tuple[Reg, Operand]:
         """The address and the pitch of a block of the group's own gradient."""
@@ -130,21 +131,19 @@ class GradientWriter:
 
 
 def _operands(each: list[Product]) -> dict[Ref, int]:
+    """The width of each."""
     return {p.operand: p.width for p in each}
 
 
 def _related(each: list[Product]) -> list[list[Product]]:
     """The products in sets that are linked by common factors, and have the same blocks."""
-    factors = {p: [("operand", p.operand, p.blocks), ("result", p.result, p.blocks)] for p in each}
-    readers = defaultdict(list)
+    reader: dict[tuple[str, Ref, int], Product] = {}  # the first of each factor
+    links = [
+        (p, reader.setdefault((side, factor, p.blocks), p))
+        for p in each
+        for side, factor in (("operand", p.operand), ("result", p.result))
+    ]
+    first, sets = representatives(each, links), defaultdict(list)
     for p in each:
-        for factor in factors[p]:
-            readers[factor].append(p)
-    first: dict[Product, Product] = {}  # of each one's set
-    sets = defaultdict(list)
-    for p in each:
-        if p not in first:
-            linked = reachable([p], lambda q: chain(*(readers[factor] for factor in factors[q])))
-            first |= dict.fromkeys(linked, p)
         sets[first[p]].append(p)
     return list(sets.values())

@@ -1,29 +1,29 @@
 """Matrix products for the CPU, compiled once and shared by all cells.
 
-A dense loop cannot call PyTorch at each step, and a chunk's products must start in cache and cost
-nothing to launch. A row `a[t, b]` belongs to step t and batch entry b.
+A dense loop cannot call PyTorch at each step, and a window's products must start in cache and cost
+nothing to launch. A routine adds to what the result c holds if `adds` is not 0.
 """
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.targets.cpu import outer
-from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
-from stqla.targets.cpu.packing import FactorPacker, RowCursor, RowStorage, even_block
+from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.packing import FactorPacker, RowStorage, even_block
+from stqla.targets.cpu.rows import ROW_BLOCK, declare_ends, row_blocks
 from stqla.targets.cpu.share import part_of
+from stqla.targets.cpu.unpacked import combine, dot
 
 DEPTH_BLOCK = 768  # rows of a panel that are used in one go, at most
-ROWS_AHEAD = 2  # of the one that is being paired, for prefetching
-MANY_ROWS = 48  # for each worker, from which they share out rows and not columns
-DOT_ROWS, DOT_OUTPUTS = 3, 4  # of a tile of dot products, which fits in 16 registers
-
-# The operand `a` and the result `c` come with their strides. `adds` keeps what the result holds.
-_PRODUCT = "a a_step a_row c c_step c_row steps rows matrix depth first last adds"
-_GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
-# Of the columns of a matrix that is read in place. Those of a complex one's parts lie 2 apart.
+ROWS_AHEAD = 2  # by which prefetches lead the row that is being paired
+MANY_ROWS = 48  # With so many for each worker, the workers share out rows and not columns.
+# The elements from column to column of a matrix that can be read in place. The real part of a
+# complex matrix has 2.
 SPACINGS = (1, 2)
+
+_MATRIX = "matrix depth first last adds"
+_GAPS = "stride pitch"  # from one of a matrix's blocks to the next, and from row to row
 
 Part = tuple[Operand, Reg]  # the start and the end of a range
 
@@ -32,9 +32,8 @@ def library(tiles: MatmulTiles) -> Iterator[Kernel]:
     yield from tiles.kernels()
     yield from outer.kernels(tiles)
     yield _multiply(tiles)
-    yield from (
-        write(tiles, each) for write in (_pack, _product, _dot) for each in _storages(tiles)
-    )
+    for write in _pack, _product, dot, combine:
+        yield from (write(tiles, each) for each in _storages(tiles))
 
 
 def exports(tiles: MatmulTiles) -> list[str]:
@@ -46,9 +45,8 @@ def exports(tiles: MatmulTiles) -> list[str]:
 
 
 def _storages(tiles: MatmulTiles) -> list[RowStorage]:
-    return [RowStorage(tiles.real, n) for n in SPACINGS] + (
-        [RowStorage(tiles.half)] if tiles.half else []
-    )
+    halves = [RowStorage(tiles.half)] if tiles.half else []
+    return [*(RowStorage(tiles.real, spacing) for spacing in SPACINGS), *halves]
 
 
 def spare_for_product(k: Kernel, tiles: MatmulTiles, depth: int) -> Operand:
@@ -65,7 +63,8 @@ def _paired_pitch(tiles: MatmulTiles, depth: Any) -> Any:
 
 
 def _pack(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
-    """Packs panels `first` to `last` of some matrices, each (height, depth) unless transposed."""
+    """Packs panels `first` to `last` of a matrix's blocks, numbered through all the blocks.
+    Each block is (height, depth), unless it is transposed."""
     k, parameters = tiles.start(
         storage.version("pack"), f"packed matrix height depth transposed first last {_GAPS}"
     )
@@ -90,37 +89,43 @@ def _pack(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
 
 def _product(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
     """Workers `first` to `last` do their part of c (+)= matrix @ a, for each of its blocks."""
-    k, parameters = tiles.start(
+    k, (matrix, depth, first, last, adds, workers, blocks, height, *rest) = tiles.start(
         storage.version("product"),
-        f"{_PRODUCT} workers blocks height packed {_GAPS} spare backwards",
+        f"{_MATRIX} workers blocks height packed {_GAPS} transposed spare backwards",
     )
-    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, depth, first, last, adds, workers, blocks, height, packed, stride, pitch, *more = rest
+    packed, stride, pitch, transposed, spare, backwards = rest
+    a, c, steps, rows = declare_ends(k)
 
     def run(t: Part, b: Part, columns: Part) -> None:
         with k.loop(0, blocks) as i:
-            x = a + (t[0] * a_step + b[0] * a_row + i * depth) * tiles.size
-            y = c + (t[0] * c_step + b[0] * c_row + i * height) * tiles.size
-            ends = x, a_step, a_row, y, c_step, c_row, t[1] - t[0], b[1] - b[0]
+            x, y = a.moved(t[0], b[0], i * depth), c.moved(t[0], b[0], i * height)
+            ends = *x, *y, t[1] - t[0], b[1] - b[0]
             with k.when(packed):
                 block = matrix + i * tiles.packed_bytes(height, depth)
-                k.call(tiles.name("multiply"), *ends, block, depth, *columns, adds, *more)
-            with k.when(1 - packed):
-                block, dot = matrix + i * stride * storage.size, storage.version("dot")
-                k.call(tiles.name(dot), *ends, block, depth, *columns, adds, pitch)
+                name = tiles.name("multiply")
+                k.call(name, block, depth, *columns, adds, spare, backwards, *ends)
+            for routine, chosen in ("dot", 1 - transposed), ("combine", transposed):
+                with k.when(1 - packed, chosen):
+                    block = matrix + i * stride * storage.size
+                    name = tiles.name(storage.version(routine))
+                    k.call(name, block, depth, *columns, adds, pitch, *ends)
 
     def part(chosen: Reg, extent: Reg, unit: int = 1) -> Part:
+        """The workers' part of the extent if it is the chosen one, or else all of it."""
         start, stop = part_of(k, extent, first, last, workers, unit)
         return k.where(chosen, start, 0), k.where(chosen, stop, extent)
 
     with k.when(k.eq(workers, 1)):  # Divisions would take a good share of a small product's time.
         run((0, steps), (0, rows), (0, height))
     with k.when(k.gt(workers, 1)):
-        many = k.cast(k.ge(steps * rows, MANY_ROWS * workers), "int")
-        long = k.cast(k.ge(steps, rows), "int")
+        many = k.integer(k.ge(steps * rows, MANY_ROWS * workers))
+        # Sweeps share out the batch, so a worker finds those rows in its own cache. The steps are
+        # shared out only if they divide more evenly.
+        most_steps, most_rows = ((n + workers - 1) // workers for n in (steps, rows))
+        by_steps = k.integer(k.lt(most_steps * rows, most_rows * steps))
         run(
-            part(many * long, steps),
-            part(many * (1 - long), rows),
+            part(many * by_steps, steps),
+            part(many * (1 - by_steps), rows),
             part(1 - many, height, tiles.panel),
         )
     return k
@@ -132,25 +137,21 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
     The caller lends `spare` memory for paired rows, since the stack may be too small. Going
     `backwards`, it takes the panels from last to first.
     """
-    k, parameters = tiles.start("multiply", f"{_PRODUCT} spare backwards")
-    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    packed, depth, first, last, adds, spare, backwards = rest
-    a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
-    cursor, size, packed_depth = RowCursor(k, rows), tiles.size, tiles.packed_depth(depth)
+    k, parameters = tiles.start("multiply", f"{_MATRIX} spare backwards")
+    packed, depth, first, last, adds, spare, backwards = parameters
+    a, c, steps, rows = declare_ends(k)
+    size, packed_depth = tiles.size, tiles.packed_depth(depth)
     block, panel_bytes = even_block(packed_depth, DEPTH_BLOCK), tiles.panel_bytes(depth)
-    packer = FactorPacker(k, tiles, RowStorage(tiles.real))
     panels = (last - first + (tiles.panel - 1)) // tiles.panel
     onwards = k.where(backwards, 0 - panel_bytes, panel_bytes)
-    with k.loop(0, steps * rows, ROW_BLOCK) as done:
-        count = k.min(steps * rows - done, ROW_BLOCK)
-        with k.loop(0, count) as i:
-            t, b = cursor.next()
-            row = a + (t * a_step + b * a_row) * size
-            if tiles.paired:
-                given, row = row, spare + i * _paired_pitch(tiles, depth) * size
-                for d, (vector,) in packer.along([given], depth, a_row * (ROWS_AHEAD * size)):
-                    k.store(vector, row, d, tiles.real, 1)
-            a_rows[i], c_rows[i] = row, c + (t * c_step + b * c_row) * size
+    with row_blocks(k, steps, rows, a, c) as (count, (a_rows, c_rows)):
+        if tiles.paired:
+            packer = FactorPacker(k, tiles, RowStorage(tiles.real))
+            with k.loop(0, count) as i:
+                copy, soon = spare + i * _paired_pitch(tiles, depth) * size, ROWS_AHEAD * size
+                for d, (vector,) in packer.along([a_rows[i]], depth, k.mul(a.row, soon)):
+                    k.store(vector, copy, d, tiles.real, 1)
+                a_rows[i] = copy
         pace = tiles.pace(k, count)
         with k.loop(0, packed_depth, block) as d, k.loop(0, panels) as i:
             column = first + k.where(backwards, panels - 1 - i, i) * tiles.panel
@@ -161,45 +162,4 @@ def _multiply(tiles: MatmulTiles) -> Kernel:
                 *(panel, k.min(packed_depth - d, block)),
                 *(column, k.min(last - column, tiles.panel), adds + d, panel + onwards, pace),
             )
-    return k
-
-
-def _dot(tiles: MatmulTiles, storage: RowStorage) -> Kernel:
-    """As `multiply`, with the matrix unpacked: for rows too few to repay packing."""
-    k, parameters = tiles.start(storage.version("dot"), f"{_PRODUCT} pitch")
-    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = parameters
-    matrix, depth, first, last, adds, pitch = rest
-    real, size, cursor = tiles.real, tiles.size, RowCursor(k, rows)
-    a_rows, c_rows = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
-
-    def tile(chosen: list[Reg], outputs: list[Reg]) -> None:
-        xs, ys = ([table[i] for i in chosen] for table in (a_rows, c_rows))
-        cells = list(product(range(len(chosen)), outputs))
-        sums = k.array(len(cells), vector=True)
-        for n in range(len(cells)):
-            sums[n] = 0.0
-        for d, count in k.vectors(0, depth):
-            operands = [k.load(x, d, real, 1, count) for x in xs]
-            for j, output in enumerate(outputs):
-                line = storage.load(k, matrix + output * pitch * storage.size, d, count)
-                for i, operand in enumerate(operands):
-                    n = i * len(outputs) + j
-                    sums[n] = k.fma(line, operand, sums[n])
-        before = [k.where(adds, k.load(ys[i], output, real), 0.0) for i, output in cells]
-        for n, (i, output) in enumerate(cells):
-            k.store(before[n] + k.reduce("add", sums[n]), ys[i], output, real)
-
-    with k.loop(0, steps * rows, ROW_BLOCK) as done:
-        count = k.min(steps * rows - done, ROW_BLOCK)
-        with k.loop(0, count) as i:
-            t, b = cursor.next()
-            a_rows[i] = a + (t * a_step + b * a_row) * size
-            c_rows[i] = c + (t * c_step + b * c_row) * size
-        with k.loop(first, last, DOT_OUTPUTS) as n:
-            # Spare outputs and spare rows repeat the last one.
-            outputs = [k.min(n + j, last - 1) for j in range(DOT_OUTPUTS)]
-            with k.loop(0, count - 1, DOT_ROWS) as i:
-                tile([k.min(i + more, count - 1) for more in range(DOT_ROWS)], outputs)
-            with k.when(k.eq(count % DOT_ROWS, 1)):
-                tile([count - 1], outputs)
     return k

@@ -10,17 +10,18 @@ entries: one from the first half of the depth, and one from the second. Sums sta
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from typing import Any
 
-from stqla.codegen.kernel import Kernel, Reg
+from stqla.codegen.kernel import Array, Kernel, Operand, Reg
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.signature import BYTES
 
 HEIGHT = 6  # rows of a full tile
-ROW_BLOCK = 96  # rows that meet each panel while it is in cache
 SUMS_IN_FLIGHT = 8  # With fewer, a multiply-add waits for the one before. Pairs take longer.
+UNROLLED = 4  # terms in each turn of a full tile's loop
 ZIPS = ("zip_low", "zip_high")
-_TILE = "count a_rows c_rows a_start a_stride panel depth c_start columns adds"
+_STRIP = "a_rows c_rows a_start a_stride panel depth c_start columns adds ahead pace"
 
 
 @dataclass(frozen=True)
@@ -58,69 +59,86 @@ class MatmulTiles:
         return f"stqla_{routine}_{'bf16' if self.paired else self.real}x{self.lanes}x{self.vectors}"
 
     def start(self, routine: str, parameters: str) -> tuple[Kernel, list[Reg]]:
+        """A new routine and its parameters, whose names are separated by spaces."""
         k = Kernel(self.name(routine), self.real, self.lanes)
         return k, k.declare(*parameters.split())
 
     def kernels(self) -> Iterator[Kernel]:
-        for vectors in range(1, self.vectors + 1):
-            yield from (self._tile(height, vectors) for height in self._heights(vectors))
+        """The routine `strip`, and the tiles that it calls."""
+        yield from (self._tiles(HEIGHT, self.vectors, stride) for stride in self._strides)
+        yield from (self._tiles(height, self.vectors) for height in range(1, HEIGHT))
+        # Only a matrix's last panel can be narrow, so one height is enough for that.
+        yield from (self._tiles(HEIGHT, vectors) for vectors in range(1, self.vectors))
         yield self._strip()
 
-    def _heights(self, vectors: int) -> tuple[int, ...]:
-        """A narrow tile is bound by latency, so spare rows cost it little."""
-        return (HEIGHT, 4, 2, 1) if vectors == self.vectors else (HEIGHT,)
+    @property
+    def _strides(self) -> tuple[int, ...]:
+        """The values of `a_stride`: a row lies as it came, or down a lane of a packed panel."""
+        return 1, self.lanes
 
-    def _tile(self, height: int, vectors: int) -> Kernel:
-        """c[i, :columns] (+)= Σ_d a[i, d] panel[d]. Two tables give the rows' addresses.
+    def _tile_name(self, height: int, vectors: int, stride: int | None) -> str:
+        return f"tile{height}x{vectors}" + (f"by{stride}" if stride else "")
 
-        Meanwhile it prefetches from `ahead`, which moves on by `pace` bytes for each d.
+    def _tiles(self, height: int, vectors: int, stride: int | None = None) -> Kernel:
+        """c[i, :columns] (+)= Σ_d a[i, d] panel[d], for i from `first` to `last`, in tiles of this
+        size. Two tables give the rows' addresses. Meanwhile it prefetches from `ahead`, which
+        moves on by `pace` bytes for each d of each tile.
+
+        A version for one `stride` is unrolled. With any stride, it would run out of registers.
         """
-        k, parameters = self.start(f"tile{height}x{vectors}", f"{_TILE} ahead pace")
-        count, a_rows, c_rows, a_start, a_stride, panel, depth, *rest = parameters
-        c_start, columns, adds, ahead, pace = rest
-        rows = [k.min(i, count - 1) for i in range(height)]  # Spare rows repeat the last one.
-        a = [k.load(a_rows, row, "i64") + a_start * self.size for row in rows]
-        c = [k.load(c_rows, row, "i64") + c_start * self.size for row in rows]
+        name = self._tile_name(height, vectors, stride)
+        k, (first, last, a_rows, c_rows, *rest) = self.start(name, f"first last {_STRIP}")
+        a_start, a_stride, panel, depth, c_start, columns, adds, ahead, pace = rest
+        size, lanes, real = self.size, self.lanes, self.real
         cells = [(i, j) for i in range(height) for j in range(vectors)]
-        # A low tile has several sets of sums, which take turns.
+        # A small tile has several sets of sums, which take turns.
         sets = max(SUMS_IN_FLIGHT * (1 + self.paired) // len(cells), 1)
         sums = [k.array(len(cells), vector=True) for _ in range(sets)]
+        total, terms = sums[0], UNROLLED if stride else sets
+        # A tile of one or two rows is its panel's only one, and waits for memory anyway.
+        prefetched = terms * self._top_pace if height > 2 else 0
 
-        def access(i: int, j: int) -> tuple:
-            left = columns - j * self.lanes if j == vectors - 1 else None
-            return c[i], j * self.lanes, self.real, 1, left
+        def addresses(table: Reg, start: Reg) -> list[Reg]:
+            return [k.load(table, row, "i64") + start * size for row in rows]
 
-        def accumulate(turn: int, d: Reg) -> None:
-            line, own = panel + d * (self.panel * self.size), sums[turn]
-            b = [k.load(line, j * self.lanes, self.real, 1) for j in range(vectors)]
+        def accumulate(own: Array, d: Reg, term: int) -> None:
+            line = panel + (d + term) * (self.panel * size)
+            b = [k.load(line, j * lanes, real, 1) for j in range(vectors)]
             for i in range(height):
-                scalar = k.load(a[i], d * a_stride, self.real)
+                scalar = k.load(a[i], (d + term) * (stride or a_stride), real)
                 for j in range(vectors):
                     own[i * vectors + j] = self._multiply_add(k, scalar, b[j], own[i * vectors + j])
 
-        for n, (i, j) in enumerate(cells):
-            for own in sums:
+        with k.loop(0, (last - first + (height - 1)) // height) as tile:
+            rows = [first + tile * height + i for i in range(height)]
+            if vectors < self.vectors:  # Spare rows repeat the last one.
+                rows = [k.min(row, last - 1) for row in rows]
+            a, width = addresses(a_rows, a_start), vectors * lanes * size
+            for row in addresses(c_rows, c_start):
+                for offset in (*range(0, width, CACHE_LINE), width - 1):
+                    k.do("prefetch", [row + offset, 1])
+            for own, n in product(sums, range(len(cells))):
                 own[n] = 0.0
-            if j * self.lanes * self.size % CACHE_LINE == 0:
-                k.do("prefetch", [c[i] + j * self.lanes * self.size, 1])
-        whole = depth - depth % sets
-        with k.loop(0, whole, sets) as d:
-            # A low tile is a panel's only one, and waits for memory anyway.
-            for line in range(0, self._top_pace if height > 2 else 0, CACHE_LINE):
-                k.do("prefetch", [ahead + d * pace + line, 2])
-            for turn in range(sets):
-                accumulate(turn, d + turn)
-        if sets > 1:
-            with k.loop(whole, depth) as d:
-                accumulate(0, d)
-        total = sums[0]
-        for n in range(len(cells)):
-            total[n] = reduce(k.add, (own[n] for own in sums))
-        with k.when(adds):
-            for n, cell in enumerate(cells):
-                total[n] = total[n] + k.load(*access(*cell))
-        for n, cell in enumerate(cells):
-            k.store(total[n], *access(*cell))
+
+            whole, soon = depth // terms * terms, ahead + tile * depth * pace
+            with k.loop(0, whole, terms) as d:
+                for line in range(0, prefetched, CACHE_LINE):
+                    k.do("prefetch", [soon + d * pace + line, 2])
+                for term in range(terms):
+                    accumulate(sums[term % sets], d, term)
+            if terms > 1:
+                with k.loop(whole, depth) as d:
+                    accumulate(total, d, 0)
+
+            c, counts = addresses(c_rows, c_start), {vectors - 1: columns - (vectors - 1) * lanes}
+            places = [(c[i], j * lanes, real, 1, counts.get(j)) for i, j in cells]
+            for n in range(len(cells)):
+                total[n] = reduce(k.add, (own[n] for own in sums))
+            with k.when(adds):
+                for n, place in enumerate(places):
+                    total[n] = total[n] + k.load(*place)
+            for n, place in enumerate(places):
+                k.store(total[n], *place)
         return k
 
     def _multiply_add(self, k: Kernel, *operands: Reg) -> Reg:
@@ -129,41 +147,49 @@ class MatmulTiles:
         return k.fma(*operands)
 
     def _strip(self) -> Kernel:
-        """As a tile, for any number of rows and up to a panel of columns. Its tiles share out the
-        prefetching of the next panel, at `ahead`."""
-        k, (count, a_rows, c_rows, *rest, ahead, pace) = self.start("strip", f"{_TILE} ahead pace")
-        *_, depth, _, columns, _ = rest
+        """The same for `count` rows and up to a panel of columns, in the tiles that suit them."""
+        k, (count, *arguments, ahead, pace) = self.start("strip", f"count {_STRIP}")
+        *_, a_stride, _, depth, _, columns, _ = arguments
+
+        def run(first: Operand, last: Reg, height: int, vectors: int, stride: int | None) -> None:
+            soon = ahead + (first + (HEIGHT - 1)) // HEIGHT * depth * pace
+            name = self.name(self._tile_name(height, vectors, stride))
+            k.call(name, first, last, *arguments, soon, pace)
+
         needed = (columns + (self.lanes - 1)) // self.lanes
-        with k.loop(0, (count + (HEIGHT - 1)) // HEIGHT) as tile:
-            # Seven or eight rows at the end go faster as two tiles of four.
-            start, stop = (
-                k.min(row, k.where(k.lt(row, count), k.max(count - 4, 0), count))
-                for row in (tile * HEIGHT, (tile + 1) * HEIGHT)
-            )
-            rows, skipped = stop - start, start * BYTES["i64"]
-            arguments = rows, a_rows + skipped, c_rows + skipped, *rest
-            for vectors in range(1, self.vectors + 1):
-                heights = self._heights(vectors)
-                for height, lower in zip(heights, (*heights[1:], 0), strict=True):
-                    with k.when(k.eq(needed, vectors), k.le(rows, height), k.gt(rows, lower)):
-                        name = self.name(f"tile{height}x{vectors}")
-                        k.call(name, *arguments, ahead + tile * depth * pace, pace)
+        for vectors in range(1, self.vectors):
+            with k.when(k.eq(needed, vectors)):
+                run(0, count, HEIGHT, vectors, None)
+        with k.when(k.eq(needed, self.vectors)):
+            # Low tiles are slow, so one with under four rows takes some of the tile before it.
+            left = count % HEIGHT
+            borrows = k.where(k.lt(left, 4), k.where(k.gt(count, HEIGHT), left, 0), 0)
+            rest = k.where(borrows, left + HEIGHT, left)
+            full = count - rest
+            for stride in self._strides:
+                with k.when(full, k.eq(a_stride, stride)):
+                    run(0, full, HEIGHT, self.vectors, stride)
+            middle = full + k.where(borrows, (rest + 1) // 2, rest)
+            for first, last in (full, middle), (middle, count):
+                for height in range(1, HEIGHT):
+                    with k.when(k.eq(last - first, height)):
+                        run(first, last, height, self.vectors, None)
         return k
 
     def pace(self, k: Kernel, rows: Reg) -> Reg:
-        """That at which the tiles of so many rows get through one panel between them."""
+        """The pace at which the tiles of so many rows prefetch one whole panel between them."""
         tiles = (rows + (HEIGHT - 1)) // HEIGHT
         return k.min((self.panel * self.size + tiles - 1) // tiles, self._top_pace)
 
     @property
     def _top_pace(self) -> int:
-        """Two tiles can fetch a whole panel."""
-        return max(self.panel * self.size // 2, CACHE_LINE)
+        """At this pace, two tiles prefetch a whole panel."""
+        return self.panel * self.size // 2
 
 
 def transposed(k: Kernel, square: list[Reg]) -> list[Reg]:
-    """The columns of as many vectors as each has lanes. Moves within 16 bytes are the cheapest,
-    so it transposes squares of that width, and then moves those whole."""
+    """Transposes a square matrix whose rows are vectors. Moves within 16 bytes are the cheapest,
+    so it transposes blocks of that width, and then moves those whole."""
     width = min(16 // BYTES[k.real], k.lanes)
 
     def shuffled(vectors: list[Reg], unit: int, group: int) -> list[Reg]:

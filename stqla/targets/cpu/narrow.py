@@ -7,12 +7,12 @@ from math import isqrt
 
 from stqla.codegen.kernel import Kernel, Reg
 from stqla.schedule.plan import Product
-from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.processor import host
+from stqla.targets.cpu.rows import declare_ends
 
 MOST_VECTORS, MOST_ROWS = 6, 256  # across a narrow matrix, and down it
-THIN_FACTOR = 4  # by which one may be wider if it has fewer rows than a vector has lanes
+THIN_FACTOR = 4  # A matrix with fewer rows than a vector has lanes may be so many times as wide.
 CACHED_ROWS = 64  # of the two factors, that every tile meets while they are in the nearest cache
 TALLEST = 12  # rows of a tile
 
@@ -25,32 +25,31 @@ class NarrowGradients:
         self.kernels: dict[str, Kernel] = {}
 
     def routine(self, caller: str, p: Product) -> str | None:
-        """The name of the one for a product's gradient, unless the library's is faster."""
+        """The name of the routine for a product's gradient, or None if the library's is faster."""
         real, lanes = self.tiles.real, self.tiles.lanes
+        # The vectors that cover the matrix, if they lie along its rows or along its columns.
         in_rows, in_columns = p.height * -(-p.width // lanes), p.width * -(-p.height // lanes)
-        turned = p.matrix.is_contiguous and 2 * in_columns <= in_rows
-        down, across = (p.width, p.height) if turned else (p.height, p.width)
+        transposed = p.matrix.is_contiguous and 2 * in_columns <= in_rows
+        down, across = (p.width, p.height) if transposed else (p.height, p.width)
         widest = MOST_VECTORS * (THIN_FACTOR if down < lanes else 1) // (1 + self.tiles.paired)
         if across > widest * lanes or down > MOST_ROWS:
             return None
-        name = f"{caller}_outer{down}x{across}{'t' * turned}"
+        name = f"{caller}_outer{down}x{across}{'t' * transposed}"
         if name not in self.kernels:
             self.kernels[name] = Kernel(name, real, lanes)
-            _write(self.kernels[name], down, across, turned)
+            _write(self.kernels[name], down, across, transposed)
         return name
 
 
-def _write(k: Kernel, down: int, across: int, turned: bool) -> None:
+def _write(k: Kernel, down: int, across: int, transposed: bool) -> None:
     """matrix[first:last] (+)= Σ c[t, b, first:last] ⊗ a[t, b]
 
-    Vectors lie `across` the matrix's rows, or if it is `turned`, along its columns.
+    Vectors lie `across` the matrix's rows, or if it is `transposed`, along its columns.
     """
-    names = "a a_step a_row c c_step c_row steps rows matrix pitch first last adds"
-    a, a_step, a_row, c, c_step, c_row, steps, rows, *rest = k.declare(*names.split())
-    (matrix, pitch, first, last, adds), size = rest, BYTES[k.real]
-    factors, stride = [(a, a_step, a_row), (c, c_step, c_row)], 1
-    if turned:  # The worker that has the first row does all.
-        factors, stride, pitch = factors[::-1], down, k.integer(1)
+    matrix, pitch, first, last, adds = k.declare("matrix", "pitch", "first", "last", "adds")
+    (a, c, steps, rows), stride = declare_ends(k), 1
+    if transposed:  # The worker that has the first row does all the work.
+        a, c, stride, pitch = c, a, down, k.integer(1)
         first, last = k.integer(0), k.where(first, 0, k.min(last, 1) * down)
 
     def tile(top: Reg, height: int, columns: range, start: Reg, stop: Reg) -> None:
@@ -59,13 +58,14 @@ def _write(k: Kernel, down: int, across: int, turned: bool) -> None:
         for n in range(sums.size):
             sums[n] = 0.0
         with k.loop(start, stop) as t, k.loop(0, rows) as b:
-            x, y = (base + (t * step + b * row) * size for base, step, row in factors)
+            x, y = a.at(t, b), c.at(t, b, corner)
             vectors = [k.load(x, column, k.real, 1, across - column) for column in columns]
             for line in range(height):
-                scalar = k.load(y + corner * size, line, k.real)
+                scalar = k.load(y, line, k.real)
                 for n, vector in enumerate(vectors, line * len(columns)):
                     sums[n] = k.fma(scalar, vector, sums[n])
-        totals = k.array(sums.size, vector=True)  # so that the sums can stay in registers
+        # The loop below indexes a copy, so that the sums themselves can stay in registers.
+        totals = k.array(sums.size, vector=True)
         for n in range(sums.size):
             totals[n] = sums[n]
         with k.loop(top, k.min(top + height, last)) as i:
@@ -86,7 +86,7 @@ def _write(k: Kernel, down: int, across: int, turned: bool) -> None:
 
 
 def _even_parts(whole: range, longest: int) -> list[range]:
-    """The fewest that are short enough. None is longer than the first."""
+    """Cuts a range into the fewest parts that are short enough. The first part is the longest."""
     count = -(-len(whole) // longest)
     length = -(-len(whole) // count)
     return [whole[i : i + length] for i in range(0, len(whole), length)]

@@ -1,21 +1,21 @@
 """The routines for the gradients of matrices, which are sums of outer products c[t, b] ⊗ a[t, b].
 
-The rows are the depth of such a product. Each routine takes `depth` of them, from the one at
-`done`, where every step has `rows`. Both factors are packed: a into panels, and c into narrow ones
-of a single vector, down whose lanes the tiles walk.
+The rows are the depth of such a product. Both factors are packed: a into panels, and c into narrow
+panels of a single vector, down whose lanes the tiles walk.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from stqla.codegen.kernel import Array, Kernel, Reg
-from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
-from stqla.targets.cpu.packing import FactorPacker, RowCursor, RowStorage
+from stqla.targets.cpu.microkernel import MatmulTiles
+from stqla.targets.cpu.packing import FactorPacker, RowStorage
+from stqla.targets.cpu.rows import ROW_BLOCK, RowCursor, StridedRows
 
 PACKED_DEPTH, PACKED_COLUMNS = 512, 1024  # of an operand, at most
 ROUTINES = "operand", "outer", "add"
+# What `outer` is told of each product: its packed operand, and where its gradient goes.
 TERM = "panels", "width", "matrix", "pitch", "adds"
-_FACTOR = "start step row rows done depth"
 
 
 def kernels(tiles: MatmulTiles) -> Iterator[Kernel]:
@@ -35,19 +35,19 @@ def offsets(tiles: MatmulTiles, widths: Iterable[int]) -> list[int]:
 
 def _operand(tiles: MatmulTiles) -> Kernel:
     """Packs a[:width]."""
-    k, (*factor, depth, width, panels) = tiles.start("operand", f"{_FACTOR} width panels")
-    table = _addresses(k, tiles, *factor, depth)
+    k, (width, panels) = tiles.start("operand", "width panels")
+    table, depth = _declare_factor(k, tiles)
     packer = FactorPacker(k, tiles, RowStorage(tiles.real))
     packer.rows(panels, table.__getitem__, depth, width, tiles.panel)
     return k
 
 
 def _outer(tiles: MatmulTiles) -> Kernel:
-    """matrix[first:last] (+)= Σ c[first:last] ⊗ a, for each `TERM` of `count`, which share c."""
-    k, parameters = tiles.start("outer", f"{_FACTOR} first last terms count spare")
-    *factor, depth, first, last, terms, count, spare = parameters
+    """matrix[first:last] (+)= Σ c[first:last] ⊗ a, for `count` products that share c."""
+    k, (first, last, terms, count, spare) = tiles.start("outer", "first last terms count spare")
+    table, depth = _declare_factor(k, tiles)
     size, lanes, packer = tiles.size, tiles.lanes, FactorPacker(k, tiles, RowStorage(tiles.real))
-    table, panel_bytes = _addresses(k, tiles, *factor, depth), tiles.panel_bytes(depth)
+    panel_bytes = tiles.panel_bytes(depth)
     scalars, lines = k.array(ROW_BLOCK, "int"), k.array(ROW_BLOCK, "int")
     with k.loop(first, last, ROW_BLOCK) as top:
         height = k.min(last - top, ROW_BLOCK)
@@ -71,13 +71,12 @@ def _outer(tiles: MatmulTiles) -> Kernel:
     return k
 
 
-def _addresses(k: Kernel, tiles: MatmulTiles, *factor: Reg) -> Array:
-    start, step, row, rows, done, depth = factor
-    table, cursor = k.array(most_rows(tiles), "int"), RowCursor(k, rows, done)
-    with k.loop(0, depth) as d:
-        t, b = cursor.next()
-        table[d] = start + (t * step + b * row) * tiles.size
-    return table
+def _declare_factor(k: Kernel, tiles: MatmulTiles) -> tuple[Array, Reg]:
+    """A routine takes `depth` rows of a factor, after the first `done`, where each step has `rows`.
+    Returns the table of their addresses, and that depth."""
+    factor, (rows, done, depth) = StridedRows.declare(k, "x"), k.declare("rows", "done", "depth")
+    (table,) = RowCursor(k, rows, done).tables(depth, most_rows(tiles), factor)
+    return table, depth
 
 
 def _add(tiles: MatmulTiles) -> Kernel:

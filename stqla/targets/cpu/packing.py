@@ -7,7 +7,7 @@ from stqla.codegen.kernel import Kernel, Operand, Reg
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.microkernel import MatmulTiles, transposed
 
-BAND = 8  # rows that are read side by side, which the processor can still look ahead in
+BAND = 8  # rows that are read side by side. The processor can prefetch about so many streams.
 
 
 class RowStorage(NamedTuple):
@@ -62,6 +62,7 @@ class FactorPacker(NamedTuple):
                 copy(band, columns // width, columns % width)
 
     def panel_bytes(self, depth: Reg, width: int) -> Reg:
+        """The size of a panel that is `width` columns wide."""
         return self.tiles.panel_bytes(depth) // (self.tiles.panel // width)
 
     def columns(self, panel: Reg, source: Reg, pitch: Reg, depth: Reg, columns: Reg) -> None:
@@ -78,8 +79,8 @@ class FactorPacker(NamedTuple):
                     k.store(vector, corner, i * tiles.panel, tiles.real, 1)
 
     def along(self, rows: list[Reg], depth: Reg, soon: Reg) -> Iterator[tuple[Reg, list[Reg]]]:
-        """Drives a Python loop along the packed depth of some rows. Gives each one's vector.
-        It prefetches the rows that lie `soon` bytes further on."""
+        """Drives a Python loop along the packed depth of some rows. Gives the position, and each
+        row's vector there. It prefetches the rows that lie `soon` bytes further on."""
         k, half, lanes = self.k, self.tiles.packed_depth(depth), self.tiles.lanes
 
         def vector(row: Reg, d: Reg, is_last: bool) -> Reg:
@@ -101,22 +102,8 @@ class FactorPacker(NamedTuple):
         return storage.load(k, row, index, count)
 
 
-class RowCursor:
-    """Walks through the rows of one step after another, from the `first`, with few divisions."""
-
-    def __init__(self, k: Kernel, rows: Reg, first: Operand = 0) -> None:
-        self.k, self.rows, self.position = k, rows, k.array(2, "int")
-        first = k.integer(first)
-        self.position[0], self.position[1] = first // rows, first % rows
-
-    def next(self) -> tuple[Reg, Reg]:
-        k, t, b = self.k, self.position[0], self.position[1]
-        wraps = k.eq(b + 1, self.rows)
-        self.position[0], self.position[1] = k.where(wraps, t + 1, t), k.where(wraps, 0, b + 1)
-        return t, b
-
-
 def even_block(depth: Reg, most: int) -> Reg:
-    """Blocks of one size, since a short last block would cost nearly as much as a full one."""
+    """The size that cuts `depth` into the fewest blocks, all about equal. A short last block would
+    cost nearly as much as a full one."""
     blocks = (depth + (most - 1)) // most
     return (depth + blocks - 1) // blocks

@@ -13,20 +13,23 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 from stqla.targets.cpu.matmul import spare_for_product
 from stqla.targets.cpu.microkernel import MatmulTiles
-from stqla.targets.cpu.packing import RowStorage
+from stqla.targets.cpu.packing import BAND, RowStorage
+from stqla.targets.cpu.rows import StridedRows
 from stqla.targets.cpu.share import PACKED, Share
+from stqla.targets.cpu.unpacked import DOT_OUTPUTS
 
 FEW_ROWS = 6  # up to which packing a matrix costs more than it saves
-DOT_VECTORS = 2  # Long dot products waste little, so each this many vectors allow for one row.
+# Long dot products waste little, so the limit is at least the width in vectors, divided by this.
+DOT_VECTORS = 2
+FEW_TRANSPOSED_ROWS = 3  # the limit for a transposed matrix, which is quicker to pack
 CACHED_BYTES = 1 << 18  # of matrices, which stay in any core's cache from step to step
-BAND = 8  # rows of a matrix that stay in cache while each part of them is read
 
-RowsOf = Callable[[Ref, Operand], tuple[Operand, ...]]
-"""Gives the address of a column in the first row of a turn, and the two strides between rows."""
+RowsOf = Callable[[Ref, Operand], StridedRows]
+"""Gives the rows of a place that one turn takes, from a column on."""
 
 
 class ProductWriter:
-    """Keeps track of the memory that the packed matrices need."""
+    """It also lays out the packed matrices, in `packed_bytes` of working memory."""
 
     def __init__(self, plan: Plan, tiles: MatmulTiles) -> None:
         self.tiles = tiles
@@ -53,22 +56,22 @@ class ProductWriter:
             if not (terms := self.interleaved.get(p.result)):
                 self._product(share, p, spare)
                 continue
-            streams = k.where(k.eq(share[STEPS], 1), k.cast(k.le(share[BATCH], FEW_ROWS), "int"), 0)
-            with k.when(1 - streams):
+            in_bands = k.where(k.eq(share[STEPS], 1), k.integer(k.le(share[BATCH], FEW_ROWS)), 0)
+            with k.when(1 - in_bands):
                 self._product(share, p, spare)
             if p is terms[-1]:
-                with k.when(streams):
+                with k.when(in_bands):
                     self._in_bands(share, terms)
 
     def _in_bands(self, share: Share, terms: list[Product]) -> None:
         """A single step is bound by reading the matrix. Half of each row costs nearly as much as
-        all of it, since the processor reads ahead. So all its parts are taken in one pass."""
+        all of it, since the processor reads ahead. So the terms take turns on each band of rows."""
         k, (first, last) = share.k, share.part(terms[0].height, BAND)
         with k.loop(first, last, BAND) as row:
             for p in terms:
                 with self._ends(share, p) as ends:
                     band = share.base(p.matrix), p.width, row, k.min(row + BAND, last)
-                    k.call(self._reader("dot", p), *ends, *band, int(p.adds), p.matrix.strides[1])
+                    k.call(self._reader("dot", p), *band, int(p.adds), p.matrix.strides[1], *ends)
 
     def _product(self, share: Share, p: Product, spare: Operand, backwards: bool = False) -> None:
         key = p.matrix, p.transposed
@@ -82,10 +85,10 @@ class ProductWriter:
         with self._ends(share, p) as ends:
             share.k.call(
                 self._reader("product", p),
-                *ends,
                 *(matrix, p.width, share.first_worker, share.last_worker, int(p.adds)),
                 *(share.workers, p.blocks, p.height, is_packed),
-                *(*p.matrix.strides[:2], spare, int(backwards)),
+                *(*p.matrix.strides[:2], int(p.transposed), spare, int(backwards)),
+                *ends,
             )
 
     def pack(self, share: Share) -> None:
@@ -97,7 +100,7 @@ class ProductWriter:
 
     @contextmanager
     def _ends(self, share: Share, p: Product) -> Iterator[list[Operand]]:
-        """Gives the operand and the result, each with two strides, and then the two extents."""
+        """Loops over the turns, and gives the arguments that `declare_ends` lists."""
         with in_turns(share, p.repeats) as (_, others, rows_of):
             yield [*rows_of(p.operand, 0), *rows_of(p.result, 0), others, share.rows]
 
@@ -106,9 +109,14 @@ class ProductWriter:
         return self.tiles.name(RowStorage(p.matrix.dtype, p.matrix.strides[-1]).version(routine))
 
     def _is_packed(self, share: Share, p: Product) -> Reg:
+        """1 if the call has enough rows to repay packing the matrix, and else 0."""
         k, rows = share.k, share[STEPS] * share[BATCH] * p.repeats
+        if p.transposed:
+            return k.integer(k.gt(rows, FEW_TRANSPOSED_ROWS))
         few = max(FEW_ROWS, 0 if self.tiles.paired else p.width // (DOT_VECTORS * self.tiles.lanes))
-        return k.cast(1 if p.transposed else k.gt(rows, few), "int")
+        # A panel of so few columns would be mostly padding.
+        is_thin = p.height <= DOT_OUTPUTS and few > FEW_ROWS
+        return k.integer(0 if is_thin else k.gt(rows, few))
 
     def _packed_at(self, share: Share, p: Product) -> Reg:
         return share.working(PACKED) + self.packed[p.matrix, p.transposed][1]
@@ -116,8 +124,9 @@ class ProductWriter:
 
 @contextmanager
 def in_turns(share: Share, repeats: int) -> Iterator[tuple[Reg, Operand, RowsOf]]:
-    """A routine takes two of the steps, the rows and the repeats. This loops over the fewer of
-    the steps and the repeats, and gives the turn and the number of the others."""
+    """A product's rows lie along three axes: steps, batch entries and repeats. A routine takes
+    only two, so this loops over the steps or the repeats, whichever are fewer. It gives the turn,
+    the size of the other axis, and a way to find the turn's rows."""
     k, steps = share.k, share.window.stop - share.window.start
 
     def choose(step: Operand, repeat: Operand) -> tuple[Operand, Operand]:
@@ -127,11 +136,11 @@ def in_turns(share: Share, repeats: int) -> Iterator[tuple[Reg, Operand, RowsOf]
         few = k.lt(steps, repeats)
         return k.where(few, step, repeat), k.where(few, repeat, step)
 
-    def rows_of(ref: Ref, column: Operand) -> tuple[Operand, ...]:
+    def rows_of(ref: Ref, column: Operand) -> StridedRows:
         corner = share.row(ref, share.window, share.window.start, 0)
         step, row = share.strides(ref)
         looped, other = choose(step, ref.strides[0])
-        return corner + (turn * looped + column) * BYTES[ref.dtype], other, row
+        return StridedRows(corner + (turn * looped + column) * BYTES[ref.dtype], other, row)
 
     turns, others = choose(steps, repeats)
     with k.loop(0, turns) as turn:
@@ -156,13 +165,16 @@ def _alternating(plan: Plan, tiles: MatmulTiles) -> list[Products]:
 
 def _reversed(each: list[Product]) -> list[Product]:
     """The same sums, from the last term to the first."""
-    adds = {p.result: p.adds for p in reversed(each)}  # whether its first term here does
+    adds = {p.result: p.adds for p in reversed(each)}  # whether each result's first term adds
     return [replace(p, adds=adds.pop(p.result, True)) for p in reversed(each)]
 
 
 def _interleaved(plan: Plan) -> dict[Ref, list[Product]]:
-    """For each result whose terms read parts of a matrix's rows, those terms in order, along with
-    those of the other results that read the same matrices and are complete in the same pass."""
+    """Groups of terms that read parts of the same matrices' rows, as those of `W @ [h, x]` do.
+
+    It maps each result to its group. A group has all the terms of the results that read the same
+    matrices and are completed by the same pass, in the order of the plan.
+    """
     passes = [each.each for each in unlooped(plan.passes) if isinstance(each, Products)]
     terms, last = defaultdict(list), {}
     for number, each in enumerate(passes):
