@@ -1,7 +1,7 @@
 """Compiles kernels to an object file with LLVM, and loads such files into this process.
 
 Each compilation has its own context, and each loaded file its own linker. So the bytes do not
-depend on what was compiled before, and dropped code is freed. llvmlite has threads take turns.
+depend on what was compiled before, and dropped code is freed. llvmlite's own lock guards LLVM.
 """
 
 import sys
@@ -87,8 +87,16 @@ class MachineCode:
 
 def _target_machine(level: int = 2) -> llvm.TargetMachine:
     processor = host()
+    # The default model spends a register on the address of each constant. The small one needs a
+    # linker that keeps sections close, and has been tried only on x86.
+    is_small = JIT_LINK and not processor.is_arm
     return llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.name, features=",".join(processor.features), opt=level, jit=True
+        cpu=processor.name,
+        features=",".join(processor.features),
+        opt=level,
+        reloc="pic" if is_small else "default",
+        codemodel="small" if is_small else "jitdefault",
+        jit=True,
     )
 
 
