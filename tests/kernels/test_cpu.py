@@ -22,8 +22,8 @@ def catalog_subject(name, width=21):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(threads, "CHUNK_BYTES", 1)
-    monkeypatch.setattr(threads, "CHUNK_ROWS", 16)
+    monkeypatch.setattr(threads, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(threads, "WINDOW_ROWS", 16)
 
 
 @pytest.mark.parametrize("name", AWKWARD)

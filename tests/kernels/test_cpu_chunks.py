@@ -34,8 +34,8 @@ def always_in_chunks(monkeypatch):
     monkeypatch.setattr(target, "FEWEST_KEYS", 1)
     monkeypatch.setattr(target, "FEWEST_COLUMNS", 1)
     monkeypatch.setattr(threads, "_repays_chunks", lambda *_: True)
-    monkeypatch.setattr(threads, "CHUNK_BYTES", 1)
-    monkeypatch.setattr(threads, "CHUNK_ROWS", 16)
+    monkeypatch.setattr(threads, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(threads, "WINDOW_ROWS", 16)
 
 
 @pytest.fixture
