@@ -64,7 +64,7 @@ def _reduce_exp(k: Kernel, x: Reg, sign: int = 1) -> tuple[Reg, Reg, Reg]:
 
 
 def _split_exp(k: Kernel, x: Reg) -> tuple[Reg, Reg, Reg]:
-    """The same n and 2ⁿ, and a small p such that exp(x) = 2ⁿ (1 + p)."""
+    """A whole n, 2ⁿ if that is in range, and a small p such that exp(x) = 2ⁿ (1 + p)."""
     n, scale, r = _reduce_exp(k, x)
     return n, scale, k.fma(_quick_polynomial(k, r, FORMATS[k.real].exp), r * r, r)
 
@@ -76,8 +76,8 @@ def _exp(k: Kernel, x: Reg) -> Reg:
 
 
 def _sigmoid(k: Kernel, x: Reg) -> Reg:
-    """It must divide anyway, so it takes exp(r) as Padé's quotient, which has far fewer terms than
-    a polynomial. Where the result would be subnormal, 2ⁿ is infinite and it comes out as 0."""
+    """A sigmoid divides anyway, so exp(r) is Padé's quotient, which has far fewer terms than a
+    polynomial. Where the result would be subnormal, 2ⁿ is infinite and it comes out as 0."""
     overflow, degree = (FORMATS[k.real].max_exponent + 1) * log(2), PADE_DEGREES[k.real]
     _, scale, r = _reduce_exp(k, _clamp(k, x, -overflow, NEGLIGIBLE), -1)
     terms = [comb(degree, i) / perm(2 * degree, i) for i in range(degree + 1)]
@@ -179,6 +179,7 @@ def _less_half_turns(k: Kernel, x: Reg, n: Reg) -> Reg:
 
 
 def _small_sin(k: Kernel, x: Reg) -> Reg:
+    """For |x| up to π/2."""
     terms = range(1, FORMATS[k.real].sine_terms)
     return _odd_series(k, x, [(-1) ** i / factorial(2 * i + 1) for i in terms])
 
@@ -196,10 +197,8 @@ def _tan(k: Kernel, x: Reg) -> Reg:
     n = _nearest(k, x * (2 / pi)) * 0.5
     r = _less_half_turns(k, x, n)
     terms = range(FORMATS[k.real].sine_terms - 1)
-    sin, cos = (
-        _small_sin(k, r),
-        _polynomial(k, r * r, [(-1) ** i / factorial(2 * i) for i in terms]),
-    )
+    sin = _small_sin(k, r)
+    cos = _polynomial(k, r * r, [(-1) ** i / factorial(2 * i) for i in terms])
     even = k.eq(_nearest(k, n), n)
     quick = k.where(k.eq(x, 0), x, k.where(even, sin, -cos) / k.where(even, cos, sin))
     return _or_libm(k, quick, k.ge(k.abs(x), WAVE_LIMIT), "tan", x)
@@ -227,7 +226,7 @@ def _halves(k: Kernel, x: Reg) -> tuple[Reg, Reg]:
 
 
 def _fmod(k: Kernel, a: Reg, b: Reg) -> Reg:
-    """It is exact: what rounding takes from the product n b is subtracted too."""
+    """The result is exact, because the rounding error of the product n b is subtracted too."""
     digits, top, *_ = FORMATS[k.real]
     size, unit = k.abs(a), k.abs(b)
     n = _nearest(k, size / unit)

@@ -1,4 +1,4 @@
-"""Plans the loops that have ports around them, each as a `Chunks` pass."""
+"""Plans the loop of each linear memory, between its inlets and outlets, as a `Chunks` pass."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -39,9 +39,10 @@ class ChunkPlanner:
         self.mover, self.memory, self.states = mover, mover.memory, states
         self.saved = {value.offset: ref for value, ref in saved.items() if value.op == "outlet"}
         self.ports = {(v.op, v.offset): v for v in program.values if v.op in PORTS}
-        self.totals, terms = totals, {term.args[0]: term for term in totals.wholes}
-        self.loops: dict[Value, Enclosed] = {}  # that of each result
-        self.sources: dict[Value, list[Value]] = {}
+        self.totals = totals
+        terms = {term.args[0]: term for term in totals.wholes}
+        self.loops: dict[Value, Enclosed] = {}  # the loop that each result comes from
+        self.sources: dict[Value, list[Value]] = {}  # as `partition` takes them, in its `parts`
         self.inlets: list[Value] = []
         for loop in loops:
             serials, state = loop.inlets + loop.outlets, loop.chunked.state
@@ -55,6 +56,7 @@ class ChunkPlanner:
             self.sources |= dict.fromkeys(results, inlets + results)
 
     def _find(self, op: str, serials: list[int]) -> list[Value | None]:
+        """The inlets or outlets with these numbers. In an adjoint the two have changed places."""
         return [self.ports.get((op, serial)) for serial in serials]
 
     def plan(
@@ -64,8 +66,9 @@ class ChunkPlanner:
         ready: dict[Value, Ref],
         passes: Callable[[list[Value], dict[Value, Ref]], list[Sweep]],
     ) -> None:
-        """`passes` plans the steps that compute some values, given the places of others."""
+        """`passes` plans the twin: the sweeps that compute some values from others' places."""
         memory, loop, states, totals = self.memory, self.loops[results[0]], self.states, self.totals
+        # A chunk reads a row for each step, so an input that has none is copied to such rows.
         moves = [
             (inlet, ref, memory.working(inlet, plain=False))
             for inlet, ref in loads.items()

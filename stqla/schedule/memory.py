@@ -19,7 +19,7 @@ from stqla.step.value import DType, Shape, Value, count, m
 
 CACHE_LINE = 64  # bytes, which is also the widest vector
 CONFLICTING = 1024  # Rows that lie a multiple of this many bytes apart share a few cache sets.
-LASTING = (Role.SAVED, Role.SCRATCH, Role.ONCE)  # What is written there, any later pass can read.
+LASTING = (Role.SAVED, Role.SCRATCH, Role.ONCE)  # Any later pass can read what is written there.
 
 
 def aligned(size: int) -> int:
@@ -28,11 +28,14 @@ def aligned(size: int) -> int:
 
 
 class Memory:
+    """The buffers of one plan. `ranking` is that of `rank_axes`, and the `swept` values are the
+    slices and views that a sweep computes, which are therefore not aliases."""
+
     def __init__(self, program: Program, ranking: Shape, swept: Container[Value]) -> None:
         self.program, self.ranking, self.swept = program, ranking, swept
         self.row_bytes = dict.fromkeys(KEPT_PARTS + WORKING, 0)
         self.places: dict[Value, Ref] = {}  # where a value can be read
-        self.pending: dict[Value, list[Ref]] = defaultdict(list)  # where it is yet to be written
+        self.pending: dict[Value, list[Ref]] = defaultdict(list)  # where it is still to be written
         self._serials = numbers(1)
         self._row_major = row_major(program)
 
@@ -41,7 +44,7 @@ class Memory:
         size = copies * count(axes) * BYTES[dtype]
         padded = aligned(size)
         padded += CACHE_LINE if padded % CONFLICTING == 0 else 0
-        # Threads that wrote to the same line at every step would have to pass it to and fro.
+        # Short rows may share a cache line, unless different threads write them at each step.
         is_apart = size > CACHE_LINE or (role in (Role.RING, Role.TOTAL) and axes)
         pitch = (padded if is_apart else size) // BYTES[dtype]
         ref = Ref(role, axes, dtype, self.row_bytes[role], pitch)
@@ -56,7 +59,7 @@ class Memory:
         return self.buffer(role, order, value.dtype).reordered(value.axes)
 
     def working(self, value: Value, plain: bool) -> Ref:
-        """The same, for as long as the value is of use within a call."""
+        """A new buffer in working memory, which lasts only as long as the call needs it."""
         return self.holding(Role.SCRATCH if value.varies else Role.ONCE, value, plain)
 
     def settle(self, value: Value) -> Ref:
@@ -75,7 +78,7 @@ class Memory:
         return value.op in ALIASES and value not in ready and value not in self.swept
 
     def aliased(self, value: Value, ready: Container[Value]) -> list[Value]:
-        """A value, what it is an alias of, and so on, as far as one with a place of its own."""
+        """The chain of aliases from a value to the one that has a place of its own."""
         chain = [value]
         while self.is_alias(chain[-1], ready):
             chain.append(chain[-1].args[0])
@@ -87,7 +90,8 @@ class Memory:
             if not (inner := ref.viewed(value.args[0].axes)):
                 break
             value, ref = value.args[0], inner
-        # What no sweep computes has one home. Unless that can be `ref`, a sweep copies it.
+        # A product or a total is written to only one place. If that cannot be `ref`, a sweep
+        # copies it there.
         homed = value.op in HOMED
         taken = homed and (self.pending[value] or value in self.places or not can_hold(ref, value))
         if taken or self.is_alias(value, ready) or (value.args and value in ready):
@@ -99,7 +103,7 @@ class Memory:
         return self.distinct(m.copy(value))
 
     def distinct(self, value: Value) -> Value:
-        """The value, made unlike any other, so that no other pass takes on its stores."""
+        """An equivalent value that equals no other, so that no other pass does its stores."""
         return replace(value, offset=next(self._serials))
 
     def assemble(
@@ -109,9 +113,11 @@ class Memory:
         kept: Collection[Value] = (),
         ends: Container[Value] = (),
     ) -> dict[Value, list[Value]]:
-        """Passes the places of the joins that the roots need on to their parts. Returns what must
-        be computed for each join. One on a loop waits until that loop is cut at its states.
-        The `kept` values are read afterwards, and the `ends` are computed by other passes."""
+        """Has the parts of each join that the roots need written straight into the join's places.
+
+        Returns what must be computed for each join. A join on a loop waits until that loop is cut
+        at its states. The `kept` values are read afterwards, and other passes compute the `ends`.
+        """
         program, parts = self.program, {}
 
         def sources(value: Value) -> Iterable[Value]:
@@ -135,6 +141,7 @@ class Memory:
         return parts
 
     def _write_parts(self, join: Value, ready: Container[Value]) -> list[Value]:
+        """A part that exists already, or that belongs to another phase, has to be copied."""
         (axis,), writers = join.along, []
         for whole in self.pending.pop(join, []):
             for part, (start, _) in zip(join.args, join.spans, strict=True):
@@ -145,7 +152,7 @@ class Memory:
 
 
 def row_major(program: Program) -> set[Value]:
-    """The values whose memory is also read or written by something other than a sweep."""
+    """The values that must lie in row-major order, since not only sweeps use their memory."""
     whole = [value for value in program.values if value.op in (*PRODUCTS, "total", "view")]
     found = {end for value in whole for end in (value, *value.args)}
     for value in reversed(program.values):

@@ -1,4 +1,4 @@
-"""Finds where a pass can read a value, and plans a copy where strides cannot say."""
+"""Finds where a pass can read a value, and plans a copy where strides cannot describe it."""
 
 from collections.abc import Container, Iterable
 
@@ -13,7 +13,7 @@ from stqla.step.value import Axis, Value
 
 
 class Mover:
-    """Its copies go at the end of `planned`: the passes so far of those that run together."""
+    """It adds its copies to `planned`, the list of passes that the planner is building."""
 
     def __init__(self, memory: Memory, hardware: Hardware) -> None:
         self.memory, self.hardware = memory, hardware
@@ -64,7 +64,7 @@ class Mover:
 
 
 def _alias(value: Value, argument: Ref) -> Ref | None:
-    """The place of a slice or a view, given its argument's, if strides can say where it is."""
+    """The place of a slice or a view, given its argument's, if strides can describe it."""
     if argument.role is Role.LINE:  # Its steps lie in two tensors.
         return None
     if value.op == "inlet":

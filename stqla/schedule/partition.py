@@ -1,8 +1,8 @@
 """Cuts a program into regions, each of which runs over many steps before the next one starts.
 
 The analysis says which products are learnware, to be run for many steps at once, and which lie
-on a loop. States, products and sums have one home. Any other value is computed again wherever it is
-needed, which costs less than a trip through memory.
+on a loop. States, products and sums have one *home*: the region that computes them. Any other value
+is computed again wherever it is needed, which costs less than a trip through memory.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from stqla.step.walks import FEW_LANES, covered, is_dense, walked
 PRODUCTS = ("matmul", "outer_total")
 ALIASES = ("slice", "view", "inlet")
 HOMED = (*PRODUCTS, "total", "outlet")  # Each is written to one place, by a pass of its own.
-# No sweep computes these, unless they move entries on its own loop. It loads them.
+# A sweep loads these from memory, except for indexing that lies on its own loop.
 WHOLE = (*HOMED, *INDEXING, "inlet")
 Kind = Literal["sweep", "matmul", "outer_total", "indexing", "dense", "chunks"]
 Sources = Callable[[Value], Sequence[Value]]
@@ -30,7 +30,7 @@ LONGEST_RECOMPUTED = 32  # operations in a chain, after which a value gets a hom
 
 
 def rank_axes(program: Program) -> Shape:
-    """The axes that may lie along the lanes of a vector, in order of their fitness."""
+    """The axes that may lie along the lanes of a vector, best first."""
     stored = [v for v in program.values if v.op in ("input", "matmul")]
     stored += program.outputs.values()
     stored += (value for value in program.values if value.varies and value.op in ("slice", "view"))
@@ -44,6 +44,7 @@ def rank_axes(program: Program) -> Shape:
     looped_users = Counter(axis for value in on_loops for axis in value.axes)
 
     def faults(axis: Axis) -> tuple:
+        """Worst first: it is short, strided in memory, summed on a loop, or summed elsewhere."""
         outer = axis in strided or axis.name in (BLOCKS, ROWS)
         # If a loop sums along every axis, the one that most of its values have is best.
         users = looped_users[axis] if axis in looped else 0
@@ -64,12 +65,13 @@ def swept(program: Program, scalar_work: int) -> set[Value]:
 
 
 def lane_of(axes: Container[Axis], ranking: Shape) -> Axis | None:
+    """The best of these axes to lie along the lanes, if any may."""
     return next((axis for axis in ranking if axis in axes), None)
 
 
 class Region(NamedTuple):
-    """A `sweep` has no products, and a `dense` region is a loop that has some, or that
-    passes through memory. The values of `chunks` are only a loop's outlets and its state."""
+    """Values that become one pass. A `sweep` has no products. A `dense` region is a loop that has
+    some, or that passes through memory. A `chunks` region holds only a loop's outlets and state."""
 
     kind: Kind
     lane: Axis | None
@@ -96,11 +98,12 @@ class _Traits(NamedTuple):
     kind: Kind
     lane: Axis | None
     stage: int  # for products, the level of their learnware
-    makes: int  # a set of values, as bits
+    # The next four are sets of values, as bits.
+    makes: int
     needs: int
-    lane_sums: int  # those that it makes by summing along the lanes
-    wide_sums: int  # those of these that lie on no loop, and span other axes too
-    looped_sum: bool  # whether one along the lanes lies on a loop
+    lane_sums: int  # what it makes by summing along the lanes
+    wide_sums: int  # the lane sums that lie on no loop, and span other axes too
+    looped_sum: bool  # whether a sum along the lanes lies on a loop
     state_rank: int  # the most axes that one of its states has, or -1 if it has none
 
 
@@ -112,9 +115,11 @@ def partition(
     ranking: Shape,
     hardware: Hardware,
 ) -> list[Region]:
-    """The regions that compute the roots, given that the `ready` values are in memory. `parts`
-    gives the values that are written into each join. For each result of a loop with ports, it
-    gives the inlets and all the results, which makes them one region."""
+    """The regions that compute the roots, given that the `ready` values are in memory.
+
+    `parts` gives the values that are written into each join. For each result of a chunked loop, it
+    gives that loop's inlets and all its results, which makes them one region.
+    """
 
     def sources(value: Value) -> Sequence[Value]:
         return () if value in ready else parts.get(value) or program.sources(value)
@@ -122,7 +127,8 @@ def partition(
     enclosed = {value for value in parts if value.op != "join"}
     needs = _find_units(program, roots, ready, sources, enclosed, ranking, hardware)
 
-    # Fuse first where the most would otherwise be written out, or replayed twice.
+    # Two units are linked if one reads the other, or both replay a state. Dense loops are fused
+    # first, and then the links through which the most entries pass.
     links = [
         (v, unit, user) for user in needs for v, unit in zip(user.needs, needs[user], strict=True)
     ]
@@ -144,7 +150,7 @@ def partition(
             continue
         if kind == "chunks":
             cone = [*parts[own[0]]]
-        else:
+        else:  # The first walk also follows states to their next values. The second sorts.
             cone = postorder(own, lambda v: () if v in stored else program.sources(v))
             cone = postorder(cone, lambda v: () if v in stored else v.args)
         results = [value for value in own if value in wanted]
@@ -167,7 +173,7 @@ def _find_units(
     loops, levels = separate(roots, sources)
     units: list[_Unit] = []
     home: dict[Value, _Unit] = {}
-    kept: dict[Value, _Unit] = {}  # values with no home, which something needs in memory
+    kept: dict[Value, _Unit] = {}  # values with no home that some unit needs to find in memory
 
     def new_unit(values: list[Value]) -> _Unit:
         first, level = values[0], levels[values[0]]
@@ -198,7 +204,7 @@ def _find_units(
             return True
         if unit.kind == "dense":
             return value in program.replayed
-        # Work across the lanes would be done one coordinate at a time.
+        # Within this unit, a value with another lane axis would be computed one entry at a time.
         return vector_lane(value.axes) not in (None, unit.lane)
 
     for values in _homes(program, [v for v in levels if v not in ready], loops):
@@ -207,7 +213,7 @@ def _find_units(
         unit_of(root)
 
     needs = {}
-    for unit in units:  # which grows meanwhile
+    for unit in units:  # The list grows as `unit_of` adds to it.
         own = set(unit.values)
         seen = set(own)
         cone = [value for value in unit.values if value not in ready]
@@ -235,7 +241,7 @@ def _homes(
         return own_state or value.op in WHOLE + REDUCTIONS or bool(walked(value))
 
     loop_of = {value: loop for loop in loops for value in loop.nodes}
-    chain: dict[Value, int] = {}  # the longest that recomputing a value would take
+    chain: dict[Value, int] = {}  # the longest chain of operations that recomputes a value
     for value in values:
         loop = loop_of.get(value)
         if loop and value is not loop.nodes[0]:
@@ -254,8 +260,8 @@ def _traits(unit: _Unit, bits: Bits[Value]) -> _Traits:
     stage = unit.level if unit.kind == "matmul" else 0
     looped_sum = sums and len(unit.values) > 1
     is_wide = sums and not looped_sum and len(unit.values[0].over) > 1
-    made = makes, bits.of(unit.needs), makes * sums, makes * is_wide
-    return _Traits(unit.kind, unit.lane, stage, *made, looped_sum, rank)
+    sets = makes, bits.of(unit.needs), makes if sums else 0, makes if is_wide else 0
+    return _Traits(unit.kind, unit.lane, stage, *sets, looped_sum, rank)
 
 
 def _likeness(traits: _Traits) -> tuple:
@@ -278,10 +284,10 @@ def _join(hardware: Hardware, a: _Traits, b: _Traits) -> _Traits | None:
         return None
     if a.kind != "sweep":
         return None if both.makes & both.needs else both
-    # A sum along the lanes, used at once, keeps all of them in one task. That would leave a
-    # recurrence few tasks, so it is allowed only if they would be in one anyway.
+    # A sweep that reads its own sum along the lanes must keep that whole axis in one task. That
+    # would leave a recurrence few tasks, so it is allowed only if the axis fits in one anyway.
     if a.lane and both.state_rank >= 0 and both.lane_sums & both.needs and not both.looped_sum:
         vectors = hardware.matrix_vectors if both.state_rank > 1 else hardware.vectors
         return both if a.lane.size <= vectors * hardware.lanes else None
-    # Even then its heads can be tasks, unless a norm over all of them joins it.
+    # A loop with such a sum can still give each head a task, unless a sum over the heads joins it.
     return None if both.looped_sum and both.wide_sums & both.needs else both

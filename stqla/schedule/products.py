@@ -11,18 +11,19 @@ from stqla.step.value import Term, Value
 
 
 class ProductPlanner:
-    """Adds to the mover's passes. `loads` are the places of the values that are at hand."""
+    """Adds its passes to `mover.planned`. `loads` are the places of the values at hand."""
 
     def __init__(self, mover: Mover) -> None:
         self.mover, self.memory = mover, mover.memory
-        self.begun: dict[Value, set[int]] = defaultdict(set)  # the terms planned of each product
+        self.begun: dict[Value, set[int]] = defaultdict(set)  # the terms that are planned already
 
     def products(self, values: Iterable[Value], loads: dict[Value, Ref]) -> None:
         """Plans the terms whose operands are at hand, unless they are planned already."""
         turns: dict[int, list[Product]] = defaultdict(list)
         for value in values:
             begun = self.begun[value]
-            # Threads share a result by its repeats and blocks, so other counts wait for a turn.
+            # Threads divide a result according to a term's repeats and blocks. So terms that
+            # differ in those go in separate passes, or two threads could add to one entry.
             shapes: dict[tuple[int, int], int] = {}
             for i, term in enumerate(value.terms):
                 if term.operand in loads and i not in begun:
@@ -34,6 +35,7 @@ class ProductPlanner:
         self.mover.planned += map(Products, turns.values())
 
     def gradients(self, matrices: Iterable[Value], loads: dict[Value, Ref]) -> None:
+        """Each of the matrices is a sum of outer products, and has their factors as arguments."""
         each = []
         for matrix in matrices:
             for i, pair in enumerate(zip(matrix.args[::2], matrix.args[1::2], strict=True)):

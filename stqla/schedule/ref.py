@@ -21,7 +21,7 @@ class Ref:
     offset: int = 0  # into the row
     strides: tuple[int, ...] = ()  # for each axis
     span: int = 0  # of all that the buffer holds for one step of one row
-    ahead: bool = False  # for a ring or a delay line, where its next value goes
+    ahead: bool = False  # whether it is the place of a ring's or a delay line's next value
     length: int = 1  # the steps that a delay line holds
     initial: "Ref | None" = None  # what a delay line holds before the call
 
@@ -40,7 +40,7 @@ class Ref:
 
     @cached_property
     def buffer(self) -> "Ref":
-        """The same for all the values that share its rows."""
+        """A key that is equal for all the values that lie in the same buffer."""
         return replace(self, axes=(), strides=(), offset=0, ahead=False)
 
     @property
@@ -68,6 +68,7 @@ class Ref:
         return self.strides[self.axes.index(axis)] if axis in self.axes else 0
 
     def reordered(self, axes: Shape) -> "Ref":
+        """The same place, with its axes listed in another order."""
         return replace(self, axes=axes, strides=tuple(map(self.stride, axes)))
 
     def sliced(self, axis: Axis, start: int, axes: Shape) -> "Ref":
@@ -78,7 +79,7 @@ class Ref:
         return replace(self, axes=axes, strides=strides, offset=self.offset + start * stride)
 
     def viewed(self, axes: Shape) -> "Ref | None":
-        """The same entries in row-major order under other axes, if strides can say so."""
+        """The same entries in row-major order under other axes, if strides can describe that."""
         runs, strides = self._runs(), []
         left = stride = 1
         for axis in reversed(axes):

@@ -15,7 +15,7 @@ class Role(IntEnum):
 
     # The caller's tensors.
     SEQUENCE = auto()  # a row for each step and batch entry
-    STATIC = auto()  # a row for each batch entry, at every step. No plan has one.
+    STATIC = auto()  # a row for each batch entry, which all steps read. Plans never see this.
     STATE = auto()  # a row for each batch entry
     LENGTHS = auto()  # a whole number for each batch entry
     WEIGHT = auto()  # a parameter, or its gradient
@@ -25,7 +25,7 @@ class Role(IntEnum):
     CHECKPOINT = auto()  # a row for each interval of steps and batch entry
     BOUNDARY = auto()  # the same for each chunk of a linear memory, if a target wants these apart
     # Working memory, which is dead once the call returns.
-    SCRATCH = auto()  # a row for each step of one chunk and batch entry
+    SCRATCH = auto()  # a row for each step of one window and batch entry
     RING = auto()  # the state of a dense loop at even steps, then at odd ones
     LINE = auto()  # the ring buffer of a delay line, for each batch entry
     TOTAL = auto()  # each batch entry's part of a sum over all steps
@@ -48,11 +48,12 @@ NOTE_BYTES = 8  # at the end of the kept bytes, for a target's note of how it la
 
 
 class Footprint(NamedTuple):
-    """The memory that a call needs. Any kind of integer will do, a kernel's or a symbolic one."""
+    """The memory that a call needs. Its methods also take a kernel's integers, and symbolic ones.
+    `chunk` is the number of steps in a window."""
 
     row_bytes: dict[Role, int]  # of all buffers of a role together
     interval: int  # steps between checkpoints
-    boundary: int = 1  # steps between the rows of that role
+    boundary: int = 1  # steps between the rows of `Role.BOUNDARY`
 
     def spacing(self, role: Role) -> int | None:
         """The steps from one row of checkpoints to the next. None for any other role."""

@@ -1,4 +1,4 @@
-"""Sums over all steps, of which each row of the batch holds a part until the steps end."""
+"""Sums over all steps and rows. Each row of the batch has its own partial sum until the end."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,8 @@ from stqla.step.value import Value, m, stand_in
 
 
 class Totals:
-    """Each argument of a total is a term, which the sweep that computes it adds up."""
+    """Each argument of a total becomes a *term*: a total of its own, which is added up by the sweep
+    that computes that argument. `wholes` gives the total that each term belongs to."""
 
     def __init__(self, values: Iterable[Value], memory: Memory) -> None:
         self.memory = memory
@@ -33,7 +34,7 @@ class Totals:
 
     @contextmanager
     def sharing(self) -> Iterator[Iterable[Ref]]:
-        """Gives the rows of the sweeps planned meanwhile, which take turns to add to them."""
+        """The sweeps that are planned within this add to the same partial sums, which it gives."""
         self._shared = {}
         yield self._shared.values()
         self._shared = None
@@ -52,7 +53,7 @@ class Totals:
 
 
 def in_memory(sweep: Sweep) -> Sweep:
-    """A sweep of one step adds straight to its totals' rows, which must start from 0."""
+    """Makes a sweep of one step add straight to its totals' rows, which must start from 0."""
     loads, stores = dict(sweep.loads), list(sweep.stores)
     for value, ref in sweep.totals:
         so_far = replace(

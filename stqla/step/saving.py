@@ -8,7 +8,7 @@ from stqla.step.value import INDEXING, PORTS, Value, m
 from stqla.step.walks import is_dense
 
 MOVES = (*INDEXING, "spread", "cast", "where", "past")  # These do no arithmetic.
-# Backward must find exactly what forward had here.
+# Backward must find exactly the arguments that these had in the forward run.
 EXACTING = {
     # These jump, or their slopes do.
     *("lt", "le", "eq", "ne", "ge", "gt", "sign", "floor", "ceil", "round", "remainder"),
@@ -46,8 +46,8 @@ def saved_values(program: Program) -> dict[Value, Value]:
 
 
 def _worth_saving(program: Program) -> list[Value]:
-    """What mixes coordinates, and the states that no sweep can replay. Of a loop with ports, that
-    is only its outlets, since a chunk computes nothing else that a step does."""
+    """What mixes coordinates, and the states that no sweep can replay. Within a chunked loop only
+    the outlets are saved, since a chunk does not compute a step's other values."""
     reads = [value.args[0] for value in program.values if value.op == "outlet"]
     enclosed = reachable(reads, lambda value: () if value.op == "inlet" else program.sources(value))
     loops = [loop.nodes for loop in program.separation.loops]

@@ -1,5 +1,5 @@
 """Converts between float32 and the bits of "bf16" or "f16", rounding to nearest even, and
-multiplies pairs of the former.
+multiplies pairs of bfloat16 numbers.
 
 Where the processor has no `native` instruction for it, LLVM would call a library that may be
 missing. So those conversions are spelled out in integer arithmetic.
@@ -57,7 +57,7 @@ def pair(a: Assembly, x: str, y: str, dot: str | None) -> str:
 
 
 def dot_pairs(a: Assembly, x: str, y: str, total: str, dot: str | None) -> str:
-    """By the intrinsic `dot`, or else spelled out. Only the former takes denormal numbers as 0."""
+    """Uses the intrinsic `dot` if there is one. Unlike the fallback, that takes denormals as 0."""
     if dot:
         type = f"<{2 * a.lanes} x bfloat>"
         x, y = (a.put(type, f"bitcast {v} to {type}") for v in (x, y))

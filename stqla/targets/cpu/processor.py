@@ -53,7 +53,7 @@ class Processor:
 
     @property
     def has_slow_denormals(self) -> bool:
-        """Intel's take a hundred times as long over a denormal number. AMD's and ARM's do not."""
+        """Intel's cores take a hundred times as long over a denormal. AMD's and ARM's do not."""
         return not (self.is_arm or self.is_amd)
 
     @property
@@ -62,6 +62,7 @@ class Processor:
 
 
 def host() -> Processor:
+    """The processor at hand. Tests replace `_detect` to compile for others."""
     return _detect()
 
 
