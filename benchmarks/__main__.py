@@ -122,7 +122,7 @@ def describe_machine(gpu):
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages.append(f"{package} {metadata.version(package)}")
-    return {"hardware": hardware, "packages": ", ".join(packages)}
+    return {"hardware": hardware, "threads": threads, "packages": ", ".join(packages)}
 
 
 def measured(names, run, ends):

@@ -68,7 +68,7 @@ BY_SHAPE = {"{shape}": TIME_AND_RATIO, "Fastest peers": "{library}"}
 BY_BLOCK = {"Block of {shape.time}": "{stqla, µs} µs, {speed-up:.2f}×"}
 
 
-def headline(results):
+def headline(results, threads):
     groups = {name: _rows(results, name) for name in ("strong", "matrix")}
     for cell in "lstm", "gru":
         groups[cell] = [row for row in _rows(results, "dense") if row["cell"] == cell]
@@ -79,8 +79,9 @@ def headline(results):
         "Against the fastest peer for the same cell, a forward and backward pass runs at "
         "{lstm:.1f}× the speed for LSTM, {gru:.1f}× for GRU, {strong:.1f}× for strong cells such "
         "as T-LSTM and minGRU, and {matrix:.1f}× for matrix states such as Mamba's. These are "
-        "geometric means on a CPU, at widths from 256 to 1,024. Single cases range from {span}."
-    ).format(**means, span=extremes)
+        "geometric means at widths from 256 to 1,024 on {threads} CPU threads. Single cases range "
+        "from {extremes}."
+    ).format(**means, threads=threads, extremes=extremes)
 
 
 def other_work(results):
@@ -116,15 +117,14 @@ def int8_errors(results):
         return None
     ours, theirs = (sorted(row[key] for row in rows) for key in ("error", "peer's error"))
     return (
-        f"In int8, the root mean square error against float32 is at most {ours[-1]:.4f}. ONNX "
-        f"Runtime's is {theirs[0]:.4f} to {theirs[-1]:.4f}, with or without `reduce_range`, "
+        f"In int8, the root mean square error against float32 is at most {ours[-1]:.3g}. ONNX "
+        f"Runtime's is {theirs[0]:.3g} to {theirs[-1]:.3g}, with or without `reduce_range`, "
         "whichever is less. Its time is without."
     )
 
 
 # Each block's function gives its text from the results, or None if they do not have its figures.
 BLOCKS = {
-    "headline": headline,
     "other_work": other_work,
     "dense": pivot("dense", CELL, BY_SHAPE),
     "small_training": pivot(
@@ -188,7 +188,7 @@ BLOCKS = {
         },
     ),
     "spellings": pivot(
-        "spellings", {"Construct": "{construct}"}, {"{mode} at {shape}": "{ratio:.2f}"}
+        "spellings", {"Construct": "{construct}"}, {"For {mode} at {shape}": "{ratio:.2f}"}
     ),
     "memory": pivot(
         "memory",
@@ -209,8 +209,8 @@ BLOCKS = {
         "compiling",
         {"Equations": "{kind}"},
         {
-            "{equations}: output, s": "{output, s:.2f}",
-            "{equations}: gradient, s": "{gradient, s:.2f}",
+            "Output, {equations}": "{output, s:.2f} s",
+            "Gradient, {equations}": "{gradient, s:.2f} s",
         },
     ),
     "checking": pivot("checking", {"Work": "{work}"}, {"Time": "{ms} ms"}),
@@ -221,7 +221,8 @@ BLOCKS = {
 def write(root, results, machine):
     """Fills the pages and draws the chart. It returns the blocks that stay as they were."""
     texts = {name: block(results) for name, block in BLOCKS.items()}
-    texts["machine"], kept = "{hardware}; {packages}.".format(**machine), []
+    texts["machine"] = "{hardware}; {packages}.".format(**machine)
+    texts["headline"], kept = headline(results, machine["threads"]), []
 
     def filled(match):
         if not (text := texts.get(match[1])):

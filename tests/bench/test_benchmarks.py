@@ -22,9 +22,10 @@ from benchmarks.peers.strong_layers import trnn
 from benchmarks.processes import KEEP_MEMORY, Worker, WorkerError
 from benchmarks.results import Results, at_least, at_most
 from benchmarks.runner import RunOptions, Suite, chosen_cases, grid, tabulate
-from benchmarks.suites import calls, compare, compiling, launches
+from benchmarks.suites import calls, compare, compiling, launches, layers
 from benchmarks.table import MANUAL, SUITES
-from stqla.measure import Shape
+from benchmarks.trials import trial_of
+from stqla.measure import Shape, largest_error
 
 ROOT = Path(__file__).parents[2]
 SMALL = Shape(5, 2, 8)
@@ -150,6 +151,14 @@ def test_the_cost_of_a_step_leaves_out_the_cost_of_a_call(monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_stepwise_twin_of_a_memory_takes_no_chunks():
+    """Chunks and steps round differently."""
+    trial = trial_of("gla_core", Shape(256, 1, 64))
+    in_chunks, by_steps = trial.train()[1], layers._stepwise(trial)["steps"]()[1]
+    assert 0 < largest_error(in_chunks, by_steps) < 1e-4
+
+
+@pytest.mark.slow
 def test_the_idle_device_counts_the_launches_and_the_products():
     counts = launches.counts_of("mingru", "inference")
     assert counts["launches"] > 0 and counts["products"] > 0
@@ -253,22 +262,30 @@ def test_results_go_into_the_manual_without_their_targets(tmp_path):
     for page in manual.PAGES:
         shutil.copy(ROOT / page, tmp_path / page)
     for name in "An abacus", "A slide rule":
-        kept = manual.write(tmp_path, results, {"hardware": name, "packages": "none"})
+        kept = manual.write(tmp_path, results, {"hardware": name, "threads": 3, "packages": "none"})
 
     readme, page, c, chart = (
         " ".join((tmp_path / name).read_text("utf-8").split())
         for name in (*manual.PAGES, manual.CHART)
     )
     assert "1.0× the speed for LSTM, 3.0× for GRU, 4.0× for strong" in readme
-    assert "from 0.5× to 4.0×" in readme
+    assert "3 CPU threads. Single cases range from 0.5× to 4.0×" in readme
     assert "| `lstm` | 7.00 ms, 0.50× | 7.00 ms, 1.00× | 7.00 ms, 2.00× | JAX |" in page
     assert "A slide rule" in page and "abacus" not in page and "≥" not in page
     assert "dense" not in kept and "delays" in kept and "<!-- microcontroller --> | Cell" in c
     assert ET.parse(tmp_path / manual.CHART).getroot().tag.endswith("svg") and "3.0×" in chart
 
 
+def test_the_readme_gives_a_range_only_if_every_case_has_a_peer():
+    names = "small_training", "language", "liquid", "hydrology", "streams"
+    results = {name: faked(name, lambda run, cell, **_: {"speed-up": len(cell)}) for name in names}
+    assert "| the same | 3.0× to 9.0× |" in " ".join(manual.other_work(results).split())
+    del results["hydrology"].rows[0]["speed-up"]
+    assert manual.other_work(results) is None
+
+
 def test_the_manual_has_a_place_for_each_suites_figures():
     pages = "".join((ROOT / page).read_text("utf-8") for page in manual.PAGES)
-    marked = set(re.findall(r"<!-- (\w+) -->", pages)) - {"end", "machine"}
+    marked = set(re.findall(r"<!-- (\w+) -->", pages)) - {"end", "machine", "headline"}
     assert marked | {"other_work"} == manual.BLOCKS.keys()
     assert MANUAL.keys() - marked == {"language", "liquid", "hydrology"}  # These share a table.
