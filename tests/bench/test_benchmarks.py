@@ -153,7 +153,7 @@ def test_the_cost_of_a_step_leaves_out_the_cost_of_a_call(monkeypatch):
 @pytest.mark.slow
 def test_the_stepwise_twin_of_a_memory_takes_no_chunks():
     """Chunks and steps round differently."""
-    trial = trial_of("gla_core", Shape(256, 1, 64))
+    trial = trial_of("gla_core", Shape(1024, 2, 256), head=128)
     in_chunks, by_steps = trial.train()[1], layers._stepwise(trial)["steps"]()[1]
     assert 0 < largest_error(in_chunks, by_steps) < 1e-4
 
