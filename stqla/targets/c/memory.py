@@ -7,12 +7,13 @@ import numpy as np
 
 from stqla.step.value import Shape, Value, count
 from stqla.targets.c.places import STEP, CPlace
-from stqla.targets.c.text import WIDEST, CNames, comment, described, padded, round_up, table, times
+from stqla.targets.c.text import CNames, comment, described, padded, round_up, table, times
 
 # A call works on local copies of small states, up to a total. Both count floats.
 SMALL_STATE, MOST_COPIED = 256, 4096
-# A call keeps a large state at the start of a cache line, for which its member has spare floats.
-LARGE_STATE, SPARE = 1024, WIDEST - 1
+# A call aligns a large state within its member, which has as many spare floats as `to_boundary`
+# in helpers.template may skip.
+LARGE_STATE, SPARE = 1024, 31
 MOST_ENTRIES = 2**31 - 1  # in an array, whose indices are ints
 STACK_FLOATS = 32768  # 128 KB. Arrays beyond this go into the caller's struct.
 # The longest window whose arrays fit on the stack is taken. With fewer steps than the last, the

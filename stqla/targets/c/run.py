@@ -47,7 +47,7 @@ class RunWriter:
         private = {array for stage in stages for array in stage.arrays}
         self.lines = []
         if self.allotment.work:
-            self.lines += ["float *work = state->work + floats_to_line(state->work);"]
+            self.lines += ["float *work = state->work + to_boundary(state->work);"]
         self.lines += [array.declaration() for array in memory.arrays if array not in private]
         self.lines += ["if (steps == 0) return;", *self._move_shared_inputs()]
         if start:
