@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from stqla.diagnostics import CellError
 
@@ -19,24 +20,16 @@ COMMANDS = {
     "train": "train a language model on a cell",
     "sample": "continue a prompt with a trained model",
 }
+INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 # PyTorch reports a tensor that is too large as a plain RuntimeError, worded for each platform.
 TOO_LARGE = re.compile("can't allocate memory|not enough memory|out of memory|size calc.* overflow")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Both quote cells, which are UTF-8 in any locale.
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    parser = argparse.ArgumentParser(prog="stqla", description="A compiler for recurrent cells.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        options = commands.add_parser(name, help=summary, description=summary)
-        # Only the chosen command is imported: some need PyTorch, which takes seconds.
-        if argv and argv[0] == name:
-            command = import_module(f"stqla.cli.{name}")
-            command.configure(options)
-    args = parser.parse_args(argv)
+    command, args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():
             # Python would add a line of our own source, which means nothing to the reader.
@@ -46,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(error, file=sys.stderr)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         sys.stdout = None
-        return 141
+        return BROKEN_PIPE
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
     except (MemoryError, RuntimeError) as error:
@@ -54,5 +47,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("error: not enough memory for these sizes", error, sep="\n", file=sys.stderr)
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     return 2
+
+
+def _parse(argv: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
+    parser = argparse.ArgumentParser(prog="stqla", description="A compiler for recurrent cells.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary)
+    # Only the chosen command is imported: some need PyTorch, which takes seconds.
+    name = parser.parse_args(argv[:1]).command
+    command, own = import_module(f"stqla.cli.{name}"), commands.choices[name]
+    command.configure(own)
+    return command, own.parse_intermixed_args(argv[1:])  # Options may come between the files.

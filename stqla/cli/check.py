@@ -6,12 +6,13 @@ from argparse import ArgumentParser, Namespace
 
 from stqla.analysis import verify
 from stqla.catalog import load_all
+from stqla.cli.options import CELL_HELP
 from stqla.diagnostics import CellError
 from stqla.report import Report
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("cells", nargs="+", metavar="CELL", help="a catalog name or a path")
+    parser.add_argument("cells", nargs="+", metavar="CELL", help=CELL_HELP)
     parser.add_argument("--json", action="store_true", help="print a list with one object per cell")
 
 
@@ -24,7 +25,7 @@ def run(args: Namespace) -> int:
                 print(f"{where}: its functions have no faults, and it has no cell")
         except CellError as error:
             errors.append(error)
-    for report in reports:
+    for report in reports:  # No verdict is printed until the independent checker accepts it.
         if proof := report.proof or report.refutation:
             verify(report.cell, proof, *(claim for loop in report.loops for claim in loop.claims))
     if args.json:

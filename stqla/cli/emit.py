@@ -8,7 +8,7 @@ import torch
 
 from stqla import compiler
 from stqla.catalog import load
-from stqla.cli.options import add_pairs
+from stqla.cli.options import add_cell, add_pairs, files_of, refuse_overwriting
 from stqla.cli.weights import read_weights, restore
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
@@ -23,13 +23,12 @@ from stqla.targets.torch.printer import print_module
 
 DEFAULT_SIZE = 128
 _TARGETS = ("torch", "cuda", "llvm", "c")
-_MODULE_OPTIONS = ("num_layers", "dropout", "batch_first", "bidirectional", "flatten")
+_MODULE_OPTIONS = ("dropout", "batch_first", "bidirectional", "flatten")
 
 
 def configure(parser: ArgumentParser) -> None:
+    add_cell(parser)
     add = parser.add_argument
-    add("cell", metavar="CELL", help="a catalog name or a path")
-    add("--name", help="which cell, if the file has several")
     add("--target", choices=_TARGETS, default="torch", help="default: torch")
     add("--input-size", type=int, metavar="N", help="default: the hidden size")
     add("--hidden-size", type=int, metavar="N", help=f"default: {DEFAULT_SIZE}")
@@ -48,9 +47,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--lengths", action="store_true", help="for calls with lengths")
     add("--reset", action="store_true", help="for calls with resets")
 
-    add = parser.add_argument_group(
-        "c: two files, with the sizes that the weights have"
-    ).add_argument
+    add = parser.add_argument_group("c: two files, with the sizes of the weights").add_argument
     add("--weights", metavar="FILE", help="a state_dict, from torch.save or safetensors")
     add("--prefix", default="", help="of the cell's keys, in a larger model's state_dict")
     add("--format", choices=FORMATS, help="of the matrices; default: float32")
@@ -58,55 +55,60 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    cell = load(args.cell, args.name)
-    sizes, consts = dict(args.size), dict(args.const)
-    if args.target == "c":
-        return _write_c(cell, args)
-    if args.weights or args.prefix or args.format or args.output:
+    if args.target != "c" and (args.weights or args.prefix or args.format or args.output):
         raise ValueError("--weights, --prefix, --format and --output are for --target c")
-    args.num_layers = 1 if args.num_layers is None else args.num_layers
-    widths = _widths(cell, args.input_size, args.hidden_size, sizes, consts)
-    options = {name: vars(args)[name] for name in _MODULE_OPTIONS}
-    # What cannot be compiled is refused here, for the same reasons.
-    Recurrent(cell, *widths, sizes=sizes, consts=consts, device="meta", **options)
-    if args.target == "torch":
-        print(print_module(cell, *widths, sizes=sizes, consts=consts, **options), end="")
+    if args.target in ("c", "torch") and (args.dtype != "float32" or args.lengths or args.reset):
+        advice = "see --format" if args.target == "c" else "its module handles them all"
+        raise ValueError(
+            f"--dtype, --lengths and --reset are not for --target {args.target}; {advice}"
+        )
+    cell = load(args.cell, args.name)
+    if args.target == "c":
+        print(*_write_c(cell, args), sep="\n")
     else:
-        binding = cell.bind(*widths, sizes, consts, layers=args.num_layers)
-        dtypes = uniform_precision(cell, getattr(torch, args.dtype))
-        lowering = Lowering(cell, binding, Options(args.lengths, args.reset, training=True), dtypes)
-        target: compiler.Target = cuda if args.target == "cuda" else cpu
-        if cell.statics:
-            prelude, main = compiler.staged_programs(lowering)
-        else:
-            prelude, main = None, compiler.step_program(lowering)
-        print(compiler.source(main, target, prelude), end="")
+        print(_source(cell, args), end="")
     return 0
 
 
-def _write_c(cell: Cell, args: Namespace) -> int:
+def _source(cell: Cell, args: Namespace) -> str:
+    sizes, consts = dict(args.size), dict(args.const)
+    widths = _widths(cell, args.input_size, args.hidden_size, sizes, consts)
+    layers = 1 if args.num_layers is None else args.num_layers
+    options = {name: vars(args)[name] for name in _MODULE_OPTIONS} | {"num_layers": layers}
+    # What cannot be compiled is refused here, for the same reasons.
+    Recurrent(cell, *widths, sizes=sizes, consts=consts, device="meta", **options)
+    if args.target == "torch":
+        return print_module(cell, *widths, sizes=sizes, consts=consts, **options)
+    binding = cell.bind(*widths, sizes, consts, layers=layers)
+    dtypes = uniform_precision(cell, getattr(torch, args.dtype))
+    lowering = Lowering(cell, binding, Options(args.lengths, args.reset, training=True), dtypes)
+    target: compiler.Target = cuda if args.target == "cuda" else cpu
+    if not cell.statics:
+        return compiler.source(compiler.step_program(lowering), target)
+    prelude, main = compiler.staged_programs(lowering)
+    return compiler.source(main, target, prelude)
+
+
+def _write_c(cell: Cell, args: Namespace) -> tuple[Path, Path]:
     if cell.params and not args.weights:
         raise ValueError("--target c needs the trained weights: give --weights FILE")
-    if args.dtype != "float32" or args.lengths or args.reset:
-        raise ValueError("--dtype, --lengths and --reset are not for --target c; see --format")
     name = args.output or Path(args.cell).stem
-    inputs = [path for path in (args.cell, args.weights) if path and Path(path).exists()]
     try:
         paths = paths_of(name)
     except ValueError as error:
         raise ValueError(f"{error}; give another name with -o") from None
-    for path in filter(Path.exists, paths):
-        if any(map(path.samefile, inputs)):
-            raise ValueError(f"cannot write {path}, which this command reads")
-        if not args.output and not is_generated(path):
+    read = files_of(cell, args.cell) + ([Path(args.weights)] if args.weights else [])
+    for path in paths:
+        refuse_overwriting(path, read)
+        if path.exists() and not args.output and not is_generated(path):
             raise ValueError(f"stqla did not write {path}; to replace it, give -o {name}")
-    chosen = {key: vars(args)[key] for key in ("input_size", "hidden_size", "num_layers")}
-    chosen = {key: value for key, value in chosen.items() if value is not None}
-    chosen |= {"bidirectional": True} if args.bidirectional else {}
+    # What the user leaves out, the weights tell.
+    given = {key: vars(args)[key] for key in ("input_size", "hidden_size", "num_layers")}
+    given |= {"bidirectional": args.bidirectional or None}
+    given = {key: value for key, value in given.items() if value is not None}
     weights = read_weights(args.weights, args.prefix) if args.weights else {}
-    module = restore(cell, weights, sizes=dict(args.size), consts=dict(args.const), **chosen)
-    print(*to_c(module, name, args.format or "float32"), sep="\n")
-    return 0
+    module = restore(cell, weights, sizes=dict(args.size), consts=dict(args.const), **given)
+    return to_c(module, name, args.format or "float32")
 
 
 def _widths(

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from stqla.analysis.findings import LoopFacts
-from stqla.catalog import locate
+from stqla.cli.options import add_cell, files_of, refuse_overwriting
 from stqla.compiler import schedules, step_program
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
@@ -13,35 +13,35 @@ from stqla.report import check
 from stqla.step.lower import Lowering, Options, Precision
 
 WIDTH = 64  # of the spaces that have no size, where a schedule needs one
-FORMATS = {".txt": "text", ".tex": "latex", ".svg": "picture", ".png": "picture", ".pdf": "picture"}
+PICTURES = [".svg", ".png", ".pdf"]
+SUFFIXES = [".txt", ".tex", *PICTURES]
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("cell", metavar="CELL", help="a catalog name or a path")
-    parser.add_argument("--name", help="which cell, if the file has several")
+    add_cell(parser)
     parser.add_argument("--latex", action="store_true", help="print a LaTeX document")
     parser.add_argument(
-        "-o", "--out", type=Path, metavar="FILE", help=f"write one of {', '.join(FORMATS)} instead"
+        "-o", "--out", type=Path, metavar="FILE", help=f"write one of {', '.join(SUFFIXES)} instead"
     )
     parser.add_argument("--input-size", type=int, metavar="N", help="to count the parameters")
     parser.add_argument("--hidden-size", type=int, metavar="N", help="to count the parameters")
 
 
 def run(args: Namespace) -> int:
-    form = FORMATS.get(args.out.suffix.lower()) if args.out else "latex" if args.latex else "text"
-    if form is None or (args.latex and form != "latex"):
-        allowed = ".tex" if args.latex else ", ".join(FORMATS)
-        raise ValueError(f"cannot write {args.out}: the suffix must be one of {allowed}")
+    allowed = [".tex"] if args.latex else SUFFIXES
+    suffix = args.out.suffix.lower() if args.out else allowed[0]
+    if suffix not in allowed:
+        raise ValueError(f"cannot write {args.out}: the suffix must be one of {', '.join(allowed)}")
     report = check(args.cell, args.name)
-    if args.out and args.out.exists() and args.out.samefile(locate(args.cell)):
-        raise ValueError(f"cannot write {args.out}: it is the cell's own file; choose another -o")
-    if form == "picture":
+    if args.out:
+        refuse_overwriting(args.out, files_of(report.cell, args.cell))
+    if suffix in PICTURES:
         report.draw(args.out)
         return 0
     sized = args.input_size is not None or args.hidden_size is not None
     sizes = report.cell.bind(args.input_size, args.hidden_size).sizes if sized else None
     runs = _schedules(report.cell, sizes) if any(map(_may_take_chunks, report.loops)) else {}
-    text = report.latex(runs) if form == "latex" else report.explain(sizes, runs)
+    text = report.latex(runs) if suffix == ".tex" else report.explain(sizes, runs)
     if args.out:
         args.out.write_text(text + "\n", encoding="utf-8")
     else:

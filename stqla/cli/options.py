@@ -1,9 +1,21 @@
-"""Kinds of option that several commands take."""
+"""Arguments that several commands take, and the checks that go with them."""
 
-from argparse import ArgumentTypeError
-from collections.abc import Callable
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from stqla.catalog import locate
+from stqla.ir.cell import Cell
+from stqla.syntax.files import Files
+
+CELL_HELP = "a catalog name or a path"
+
+
+def add_cell(parser: ArgumentParser) -> None:
+    parser.add_argument("cell", metavar="CELL", help=CELL_HELP)
+    parser.add_argument("--name", help="which cell, if the file has several")
 
 
 def positive(text: str) -> int:
@@ -23,3 +35,15 @@ def add_pairs(group: Any, flag: str, read: Callable[[str], Any], form: str, **sh
         raise ArgumentTypeError(f"expected {form}, but got {text!r}")
 
     group.add_argument(flag, type=parse, action="append", default=[], **shown)
+
+
+def files_of(cell: Cell, where: str) -> list[Path]:
+    """The file that a cell was loaded from, and those that it uses."""
+    main, used = locate(where), Files(cell.text, cell.file).ordered[:-1]
+    paths = ((file, Path(file.paths[0])) for file in used)
+    return [main, *(locate(p.stem) if file.in_catalog else main.parent / p for file, p in paths)]
+
+
+def refuse_overwriting(path: Path, read: Iterable[Path]) -> None:
+    if path.exists() and any(each.exists() and each.samefile(path) for each in read):
+        raise ValueError(f"cannot write {path}, which this command reads; choose another -o")

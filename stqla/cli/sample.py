@@ -10,13 +10,8 @@ def configure(parser: ArgumentParser) -> None:
     add("folder", metavar="DIR", help="a folder that `stqla train` wrote")
     add("--prompt", default="", metavar="TEXT", help="the text to continue")
     add("--length", type=int, default=400, metavar="N", help="tokens to add (default 400)")
-    add(
-        "--temperature",
-        type=float,
-        default=0.8,
-        metavar="T",
-        help="1 samples the model as it is, and 0 takes the likeliest token (default 0.8)",
-    )
+    about = "1 samples the model as it is, and 0 takes the likeliest token (default 0.8)"
+    add("--temperature", type=float, default=0.8, metavar="T", help=about)
     add("--seed", type=int, metavar="N", help="makes the sample repeatable")
     add("--top", type=int, metavar="N", help="list the N likeliest next words instead")
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from stqla import catalog
-from stqla.cli.options import add_pairs
+from stqla.cli.options import CELL_HELP, add_pairs
 from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.training import Corpus, Settings, compare, read_corpus, report, train
 from stqla.training.batches import TrainingWindows
-from stqla.training.checkpoint import CHECKPOINT, CURVE, METRICS, started_cells
+from stqla.training.checkpoint import CHECKPOINT
+from stqla.training.folders import CURVE, METRICS, started_cells
 from stqla.training.model import fit_budget
 from stqla.training.settings import OPTIMIZERS
 from stqla.training.team import Team, assemble
@@ -26,21 +27,11 @@ CELLS_IN_FOLDER_NAME = 4
 
 
 def configure(parser: ArgumentParser) -> None:
-    def setting(group: Any, flag: str, kind: type, text: str) -> None:
-        default = getattr(Settings, flag[2:].replace("-", "_"))
-        text += "" if default is None else " (default %(default)s)"
-        metavar = "N" if kind is int else "X"
-        group.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
-
     parser.usage = "%(prog)s CELL [CELL ...] [TEXT | TRAIN VALID TEST] [options]"
-    parser.add_argument("cell", metavar="CELL", help="a catalog name or a path")
-    parser.add_argument(
-        "others",
-        nargs="*",
-        default=[],
-        metavar="CELL | TEXT",
-        help="more cells to compare, then one text or three (default: Python's help topics)",
-    )
+    parser.add_argument("cell", metavar="CELL", help=CELL_HELP)
+    about = "more cells to compare, then one text or three (default: Python's help topics)"
+    parser.add_argument("others", nargs="*", default=[], metavar="CELL | TEXT", help=about)
+
     add = parser.add_argument_group("the run").add_argument
     add("--out", type=Path, metavar="DIR", help="its folder (default: a new one in runs/)")
     add("--resume", action="store_true", help="go on from the checkpoint in DIR, if it has one")
@@ -49,51 +40,46 @@ def configure(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("the text").add_argument
     add("--unit", choices=UNITS, default="char", help="what a token is (default char)")
-    add(
-        "--words",
-        type=int,
-        default=DEFAULT_WORDS,
-        metavar="N",
-        help="most words known (default %(default)s)",
-    )
-    add(
-        "--split",
-        type=float,
-        nargs=3,
-        default=DEFAULT_SPLIT,
-        metavar=("TRAIN", "VALID", "TEST"),
-        help="the proportions in which one text is cut (default 80 10 10)",
-    )
+    about = "most words known (default %(default)s)"
+    add("--words", type=int, default=DEFAULT_WORDS, metavar="N", help=about)
+    about, splits = "the shares of a single text (default 80 10 10)", ("TRAIN", "VALID", "TEST")
+    add("--split", type=float, nargs=3, default=DEFAULT_SPLIT, metavar=splits, help=about)
 
     model = parser.add_argument_group("the model")
-    size = model.add_mutually_exclusive_group()
-    setting(size, "--width", int, "hidden size of the first cell; others match its parameters")
+    add, size = model.add_argument, model.add_mutually_exclusive_group()
+    _add_setting(size, "--width", int, "hidden size of the first cell; others match its parameters")
     size.add_argument("--parameters", type=int, metavar="N", help="a budget for the whole model")
-    setting(model, "--layers", int, "layers of the cell")
-    setting(model, "--dropout", float, "on the embedding, between layers and before the logits")
-    model.add_argument("--one-hot", action="store_true", help="feed tokens with no embedding")
-    model.add_argument(
-        "--residual", action="store_true", help="put each layer in a residual block, with norms"
-    )
+    _add_setting(model, "--layers", int, "layers of the cell")
+    _add_setting(model, "--dropout", float, "after the embedding and each layer")
+    add("--one-hot", action="store_true", help="feed tokens with no embedding")
+    add("--residual", action="store_true", help="put each layer in a residual block, with norms")
     for name, kind in (("size", int), ("const", float)):
         form, about = f"NAME={kind.__name__}", f"override a `{name}` of the cells that have it"
         add_pairs(model, f"--{name}", kind, form, metavar="NAME=VALUE", help=about)
 
     learning = parser.add_argument_group("learning")
     length = learning.add_mutually_exclusive_group()
-    setting(length, "--steps", int, "updates")
+    _add_setting(length, "--steps", int, "updates")
     length.add_argument("--epochs", type=float, metavar="X", help="passes over the training split")
-    setting(learning, "--batch", int, "rows in a step, over all processes")
-    setting(learning, "--window", int, "tokens of a row in a step; gradients go no further back")
+    _add_setting(learning, "--batch", int, "rows in a step, over all processes")
+    _add_setting(learning, "--window", int, "tokens of a row in a step, which gradients span")
     learning.add_argument(
         "--optimizer", choices=OPTIMIZERS, default=Settings.optimizer, help="(default adamw)"
     )
-    setting(learning, "--lr", float, "peak learning rate (default 0.005, or 0.5 for sgd)")
-    setting(learning, "--momentum", float, "for sgd, or the first beta of the others")
-    setting(learning, "--weight-decay", float, "on matrices (default 0.05, or 0 for sgd)")
-    setting(learning, "--clip", float, "largest norm of the gradient, or 0 for no limit")
-    setting(learning, "--validate-every", int, "steps between checkpoints (default 25 to 1000)")
-    setting(learning, "--seed", int, "for the weights, the order of the text, dropout and noise")
+    _add_setting(learning, "--lr", float, "peak learning rate (default 0.005, or 0.5 for sgd)")
+    _add_setting(learning, "--momentum", float, "for sgd, or the first beta of the others")
+    _add_setting(learning, "--weight-decay", float, "on matrices (default 0.05, or 0 for sgd)")
+    _add_setting(learning, "--clip", float, "largest norm of the gradient; 0 for no limit")
+    _add_setting(learning, "--validate-every", int, "steps between checkpoints (default 25-1000)")
+    _add_setting(learning, "--seed", int, "for weights, text order, dropout and noise")
+
+
+def _add_setting(group: Any, flag: str, kind: type, about: str) -> None:
+    """An option for the field of `Settings` that has its name."""
+    default = getattr(Settings, flag[2:].replace("-", "_"))
+    about += "" if default is None else " (default %(default)s)"
+    metavar = "N" if kind is int else "X"
+    group.add_argument(flag, type=kind, default=default, metavar=metavar, help=about)
 
 
 def run(args: Namespace) -> int:
@@ -143,7 +129,8 @@ def _is_text(argument: str) -> bool:
 
 
 def _load(source: str, args: Namespace, team: Team) -> list[Cell]:
-    """A file that a run began with goes on, even if the language now refuses a spelling in it."""
+    """A run can be resumed from the file that it began with, even if the language has since come to
+    refuse a spelling in that."""
     try:
         return catalog.load_all(source, called=False)
     except CellError:
@@ -159,9 +146,9 @@ def _settings(args: Namespace, corpus: Corpus) -> Settings:
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     if args.epochs is None:
         return settings
-    if not 0 < args.epochs < inf:
-        raise ValueError(f"--epochs must be more than 0, not {args.epochs}")
     epoch = TrainingWindows(corpus.train, settings.batch, settings.window).steps_per_epoch
+    if not 0 < args.epochs * epoch < inf:
+        raise ValueError(f"--epochs must be more than 0, and finite, not {args.epochs}")
     return replace(settings, steps=ceil(args.epochs * epoch))
 
 

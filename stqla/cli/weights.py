@@ -1,7 +1,7 @@
 """Rebuilds a module from a cell and a saved `state_dict`, whose shapes tell most of its sizes."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -14,21 +14,39 @@ from stqla.ir.cell import Cell
 from stqla.nn.module import Recurrent
 
 MOST_LISTED = 6
-_KEY = re.compile(r"(.*?\.)??l(\d{1,6})(_reverse)?\..+")
+# As in `model.rnn.l1_reverse.W`.
+_KEY = re.compile(r"(?P<prefix>.*?\.)??l(?P<layer>\d{1,6})(?P<reverse>_reverse)?\..+")
 
 
 def read_weights(path: str, prefix: str) -> dict[str, Tensor]:
-    """The tensors whose keys have the prefix, without it. Nothing in the file is run."""
+    """The tensors whose keys have the prefix, without it."""
+    saved = _load(path)
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"expected {path} to hold a state_dict, but got {type(saved).__name__}")
+    tensors = dict(_tensors(saved))
+    if prefix:
+        prefix = prefix.removesuffix(".") + "."
+    elif first := _KEY.fullmatch(next(iter(tensors), "")):
+        # A wrapper, such as that of `torch.compile`, adds a prefix and no weights of its own.
+        shared = first["prefix"] or ""
+        prefix = shared if all(key.startswith(shared) for key in tensors) else ""
+    own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+    if tensors and not own:
+        raise ValueError(f"no key of {path} starts with {prefix!r}: it has {_listed(tensors)}")
+    return own
+
+
+def _load(path: str) -> object:
+    """Nothing in the file is run."""
     with open(path, "rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # Its header is a length, and then JSON.
         file.seek(0)
         try:
-            if is_safetensors:
-                from safetensors.torch import load_file
+            if not is_safetensors:
+                return torch.load(file, map_location="cpu", weights_only=True)
+            from safetensors.torch import load_file
 
-                saved: Any = load_file(path)
-            else:
-                saved = torch.load(file, map_location="cpu", weights_only=True)
+            return load_file(path)
         except ImportError:
             raise ValueError(f"reading {path} needs the package safetensors") from None
         except Exception as error:  # A damaged file may raise anything.
@@ -36,18 +54,6 @@ def read_weights(path: str, prefix: str) -> dict[str, Tensor]:
                 f"cannot read {path}: expected what torch.save(rnn.state_dict(), file) writes, or "
                 f"safetensors ({type(error).__name__})"
             ) from None
-    if not isinstance(saved, Mapping):
-        raise ValueError(f"expected {path} to hold a state_dict, but got {type(saved).__name__}")
-    tensors = dict(_tensors(saved))
-    if prefix:
-        prefix = prefix.removesuffix(".") + "."
-    elif found := _KEY.fullmatch(next(iter(tensors), "")):
-        # A wrapper, such as that of `torch.compile`, adds a prefix and no weights of its own.
-        prefix = found[1] if found[1] and all(k.startswith(found[1]) for k in tensors) else ""
-    own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-    if tensors and not own:
-        raise ValueError(f"no key of {path} starts with {prefix!r}: it has {_listed(tensors)}")
-    return own
 
 
 def _tensors(saved: Mapping, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -62,13 +68,14 @@ def _tensors(saved: Mapping, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 def restore(cell: Cell, weights: dict[str, Tensor], **given: Any) -> Recurrent:
     """`given` has the options of `Recurrent` that the user chose, with `sizes` and `consts`."""
     keys = [found for found in map(_KEY.fullmatch, weights) if found]
-    if prefixes := [found[1] for found in keys if found[1]]:
+    if prefixes := [key["prefix"] for key in keys if key["prefix"]]:
         raise ValueError(
             f"the weights are those of a larger model; choose its cell with --prefix {prefixes[0]}"
         )
-    _check_names([f"l0.{name}" for name in cell.params if f"l0.{name}" not in weights], [], cell)
-    given.setdefault("num_layers", len({found[2] for found in keys}) or 1)
-    given.setdefault("bidirectional", any(found[3] for found in keys))
+    first_layer = [f"l0.{name}" for name in cell.params]
+    _check_names(cell, first_layer, [key for key in first_layer if key in weights])
+    given.setdefault("num_layers", len({key["layer"] for key in keys}) or 1)
+    given.setdefault("bidirectional", any(key["reverse"] for key in keys))
     told = _sizes_told(cell, weights, given)
     unknown = [space for space in cell.sizes if space not in told]
     advice = f"the shapes do not tell {_listed(unknown)}, which --size NAME=N gives"
@@ -80,24 +87,27 @@ def restore(cell: Cell, weights: dict[str, Tensor], **given: Any) -> Recurrent:
             raise
         raise ValueError(f"{advice}\n{error}") from None
 
-    _check_names(
-        [k for k in wanted if k not in weights], [k for k in weights if k not in wanted], cell
-    )
+    _check_names(cell, wanted, weights)
     for key, tensor in weights.items():
+        if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
+            raise ValueError(f"expected {key} to be a dense tensor that holds its values")
         if tensor.shape != wanted[key].shape or not tensor.is_floating_point():
-            raise ValueError(
+            fault = (
                 f"expected {key} to be floats of shape {tuple(wanted[key].shape)}, but it is "
-                f"{tensor.dtype} of shape {tuple(tensor.shape)}" + f"; {advice}" * bool(unknown)
+                f"{tensor.dtype} of shape {tuple(tensor.shape)}"
             )
+            raise ValueError(f"{fault}; {advice}" if unknown else fault)
     module = Recurrent(cell, **given)
     module.load_state_dict(weights)
     return module
 
 
-def _check_names(missing: list[str], unexpected: list[str], cell: Cell) -> None:
-    faults = [f"lack {_listed(missing)}"] * bool(missing)
-    faults += [f"also have {_listed(unexpected)}"] * bool(unexpected)
-    if faults:
+def _check_names(cell: Cell, wanted: Collection[str], found: Collection[str]) -> None:
+    differences = {
+        "lack": [key for key in wanted if key not in found],
+        "also have": [key for key in found if key not in wanted],
+    }
+    if faults := [f"{verb} {_listed(keys)}" for verb, keys in differences.items() if keys]:
         raise ValueError(f"the weights do not fit {cell.name}: they {' and '.join(faults)}")
 
 
@@ -118,7 +128,8 @@ def _sizes_told(cell: Cell, weights: dict[str, Tensor], given: dict[str, Any]) -
 
 
 def _without_defaults(cell: Cell, told: dict[str, int], given: dict[str, Any]) -> dict[str, int]:
-    """A size that follows from others must stay free, since it may differ from layer to layer."""
+    """The sizes that were told, less those that the cell's defaults would give anyway. A size that
+    follows from others must be left to do so, since it may differ from layer to layer."""
 
     def bound(chosen: dict[str, int]) -> dict[str, int]:
         return cell.bind(None, None, chosen, given["consts"], layers=given["num_layers"]).sizes
@@ -135,4 +146,4 @@ def _without_defaults(cell: Cell, told: dict[str, int], given: dict[str, Any]) -
 def _listed(names: Iterable[str]) -> str:
     names = list(names)
     more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)
+    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from stqla.ir.cell import Cell
 from stqla.training import report
-from stqla.training.checkpoint import check_comparison, describe_run, occupy
+from stqla.training.checkpoint import describe_run
+from stqla.training.folders import check_comparison, occupy
 from stqla.training.model import count_parameters, fit_budget, outline
 from stqla.training.settings import Settings
 from stqla.training.team import Team, choose_device

@@ -24,7 +24,8 @@ WARM_UP = 0.05  # the part of a run in which the learning rate rises
 # rely on units that take thousands of steps to settle, so the state is reset this often.
 WINDOWS_PER_RESET = 100
 ADAMW_BETA2, SOAP_BETA2 = 0.99, 0.95
-BYTES_PER_WEIGHT = 4 * 4  # in float32: itself, its gradient, the optimiser's average and the best
+# In float32: the weight, its gradient, the optimiser's average, and the best weight so far.
+BYTES_PER_WEIGHT = 4 * 4
 SECONDS_BEFORE_BAR = 2  # A shorter evaluation shows no progress bar.
 
 
@@ -116,9 +117,8 @@ class Learner:
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.step = snapshot["step"]
         self.model.load_state_dict(snapshot["weights"])
-        self.optimizer.load_state_dict(
-            self.optimizer.state_dict() | {"state": snapshot["optimizer"]}
-        )
+        optimizer = self.optimizer.state_dict() | {"state": snapshot["optimizer"]}
+        self.optimizer.load_state_dict(optimizer)
         self.state = {
             key: value[self.rows].to(self.team.device) for key, value in snapshot["state"].items()
         }

@@ -8,7 +8,6 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from stqla.diagnostics import CellError
 from stqla.ir.cell import Cell
 from stqla.nn import Recurrent
 from stqla.training import residual
@@ -19,7 +18,7 @@ State = dict[str, Tensor]
 
 MAX_WIDTH = 2**15  # the widest model that a budget of parameters can choose
 NORM_EPS = 1e-5  # as in the language's `rmsnorm`
-WIDTHS_TRIED = 256  # in a row, before a cell is taken to accept none
+WIDTHS_TRIED = 256  # A cell that refuses this many widths in a row is taken to accept none.
 
 
 class LanguageModel(nn.Module):
@@ -65,8 +64,9 @@ class LanguageModel(nn.Module):
         return self._logits(y), state
 
     def has_several_axes(self, name: str) -> bool:
-        """Whether a parameter does. The two parts of a complex number are not an axis."""
-        param = self.rnn.cell.params.get(name.split(".", 2)[-1]) if name[:4] == "rnn." else None
+        """Says so of a parameter. The two parts of a complex number are not an axis."""
+        owner, *_, own_name = name.split(".", 2)  # as in `rnn.l0.W`
+        param = self.rnn.cell.params.get(own_name) if owner == "rnn" else None
         return len(param.dimensions) > 1 if param else self.get_parameter(name).ndim > 1
 
     def _embed(self, tokens: Tensor) -> Tensor:
@@ -74,9 +74,8 @@ class LanguageModel(nn.Module):
             return self.dropout(self.embedding(tokens))
         size = len(self.vocabulary)
         # Cells initialise their matrices for inputs whose mean square is 1.
-        return self.head.weight.new_zeros(*tokens.shape, size).scatter_(
-            -1, tokens[..., None], size**0.5
-        )
+        zeros = self.head.weight.new_zeros(*tokens.shape, size)
+        return zeros.scatter_(-1, tokens[..., None], size**0.5)
 
     def _logits(self, y: Tensor | tuple[Tensor, ...]) -> Tensor:
         return self.head(self.dropout(self.norm(y[0] if isinstance(y, tuple) else y)))
@@ -117,7 +116,7 @@ def fit_budget(
         for width in range(start, start + WIDTHS_TRIED):
             try:
                 return width, count(outline(cell, vocabulary, replace(settings, width=width)))
-            except (CellError, ValueError) as fault:
+            except ValueError as fault:
                 faults.append(fault)
         raise faults[0]
 

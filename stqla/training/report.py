@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stqla.storage import write_atomically
-from stqla.training.checkpoint import CURVE, METRICS
+from stqla.training.folders import CURVE, METRICS
 
 Metrics = dict[str, Any]
 
@@ -25,15 +25,8 @@ def scores(split: str, loss: float | None) -> dict[str, float | None]:
     return dict(zip(names, (loss, loss / math.log(2), perplexity), strict=True))
 
 
-def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first row is the header, aligned so that it also reads in a terminal."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * width for width in widths]
-    lines = (map(str.ljust, row, widths) for row in (rows[0], rule, *rows[1:]))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def table(runs: Sequence[Metrics]) -> str:
+    """In Markdown, with its columns aligned so that it also reads in a terminal."""
     columns = {
         "parameters": ("parameters", ","),
         "validation loss": ("validation_loss", ".4f"),
@@ -50,7 +43,9 @@ def table(runs: Sequence[Metrics]) -> str:
             for key, style in columns.values()
         ]
         rows.append([run["cell"], str(run["settings"]["width"]), *figures])
-    return markdown(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
 def save(folder: Path, metrics: Metrics) -> None:

@@ -62,6 +62,7 @@ def _read(text: str, file: str) -> Cell:
 
 
 def _unused(name: str, text: str) -> str:
+    """The name, with enough underscores after it to occur nowhere in the text."""
     while name in text:
         name += "_"
     return name

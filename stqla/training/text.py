@@ -16,7 +16,7 @@ UNKNOWN = "<unk>"
 SPLITS = ("training", "validation", "test")
 DEFAULT_SPLIT = (80, 10, 10)
 DEFAULT_WORDS = 10_000
-OPENING = 100  # UTF-16 can pass for UTF-8, but has several NULs in this many characters.
+OPENING = 100  # UTF-16 can pass for UTF-8, but then has NULs among this many first characters.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from stqla.ir.cell import Cell
 from stqla.training import checkpoint, report
+from stqla.training.folders import occupy, starting_point
 from stqla.training.learner import Learner
 from stqla.training.model import count_parameters
 from stqla.training.settings import Settings
@@ -47,8 +48,8 @@ def train(
     folder, team = Path(folder), team or Team(choose_device(None))
     trainer = Trainer(Learner(cell, corpus, settings, team), corpus, folder)
     with ExitStack() as stack:
-        team.on_leader(stack.enter_context, checkpoint.occupy(folder))
-        if saved := team.on_leader(checkpoint.starting_point, folder, trainer.description, resume):
+        team.on_leader(stack.enter_context, occupy(folder))
+        if saved := team.on_leader(starting_point, folder, trainer.description, resume):
             trainer.restore(saved)
         metrics = trainer.score(finished=trainer.fit(quiet or not team.leads))
         team.on_leader(report.save, folder, metrics)
@@ -65,6 +66,8 @@ class Measurements:
 
 
 class Trainer:
+    """Drives a learner through a run, and keeps what is measured on the way."""
+
     def __init__(self, learner: Learner, corpus: Corpus, folder: Path) -> None:
         self.learner, self.corpus, self.folder = learner, corpus, folder
         self.settings, self.team = learner.settings, learner.team

@@ -160,6 +160,8 @@ def test_the_command_says_what_does_not_fit(tmp_path, monkeypatch, capsys):
     assert "lack l0.Wii" in error(weights, cell="lstm")
     assert "also have head" in error(weights | {"head": torch.ones(1)})
     assert "l0.bhn to be floats of shape (4,)" in error(weights | {"l0.bhn": torch.ones(5)})
+    for empty in torch.ones(4, device="meta"), torch.ones(4).to_sparse():
+        assert "l0.bhn to be a dense tensor" in error(weights | {"l0.bhn": empty})
     assert "shape (5, 3)" in error(weights, "--hidden-size", "5")
     assert "lack l1.Wir" in error(weights, "--num-layers", "2")
     assert "bidirectional" in error(stqla.compile("gru", 3, 4, bidirectional=True).state_dict())
@@ -175,20 +177,5 @@ def test_the_command_says_what_does_not_fit(tmp_path, monkeypatch, capsys):
     (tmp_path / "gru.c").write_text("mine")
     assert "stqla did not write gru.c" in error(weights)
     torch.save(larger, "saved")
-    assert (
-        main(
-            [
-                "emit",
-                "gru",
-                "--target",
-                "c",
-                "--weights",
-                "saved",
-                "--prefix",
-                "body.rnn",
-                "-o",
-                "gru",
-            ]
-        )
-        == 0
-    )
+    words = ["--weights", "saved", "--prefix", "body.rnn", "-o", "gru"]
+    assert main(["emit", "gru", "--target", "c", *words]) == 0

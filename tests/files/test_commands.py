@@ -1,5 +1,6 @@
 """What the commands do with awkward files and terminals."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import stqla
 from stqla import catalog, dmm
@@ -28,7 +30,43 @@ def test_explain_never_writes_over_its_cell(tmp_path, monkeypatch, capsys, suffi
     if link:
         link(cell, out)
     assert main(["explain", str(cell), "-o", out]) == 2
-    assert "the cell's own file" in capsys.readouterr().err and cell.read_bytes() == CELL.encode()
+    assert "this command reads" in capsys.readouterr().err and cell.read_bytes() == CELL.encode()
+
+
+@pytest.mark.parametrize(
+    ("used", "words"),
+    [
+        ("parts.txt", ["explain", "-o", "cells/parts.txt"]),
+        ("parts.h", ["emit", "--target", "c", "--hidden-size", "2", "-o", "cells/parts"]),
+    ],
+)
+def test_no_command_writes_over_a_file_that_its_cell_uses(
+    tmp_path, monkeypatch, capsys, used, words
+):
+    monkeypatch.chdir(tmp_path)
+    (folder := Path("cells")).mkdir()
+    (folder / used).write_text("def half(u) = u / 2\n")
+    (folder / "main.cell").write_text(f'use "{used}"\ncell Main(x: H) -> h: H\n  h = half(x)\n')
+    assert main([*words, "cells/main.cell"]) == 2
+    assert "this command reads" in capsys.readouterr().err
+    assert (folder / used).read_text() == "def half(u) = u / 2\n"
+
+
+def test_options_may_come_between_the_cells(capsys):
+    assert main(["check", "trnn", "--json", "tgru"]) == 0
+    assert len(json.loads(capsys.readouterr().out)) == 2
+
+
+def test_emit_refuses_the_options_of_another_target(capsys):
+    assert main(["emit", "trnn", "--target", "torch", "--dtype", "float16"]) == 2
+    assert "not for --target torch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("saved", [{"format": 1}, {"format": "pt"}, [1]])
+def test_sample_refuses_the_checkpoint_of_another_program(tmp_path, capsys, saved):
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    assert main(["sample", str(tmp_path)]) == 2
+    assert "not a checkpoint of stqla" in capsys.readouterr().err
 
 
 def test_explain_never_writes_over_the_catalog(tmp_path, monkeypatch):

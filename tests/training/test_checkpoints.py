@@ -9,7 +9,8 @@ import torch
 
 import stqla
 from stqla.training import load_model
-from stqla.training.checkpoint import occupy, starting_point, write_checkpoint
+from stqla.training.checkpoint import write_checkpoint
+from stqla.training.folders import occupy, starting_point
 from stqla.training.settings import Settings
 from tests.training.runs import SMALL, after_step, assert_same_run, metrics, saved
 
