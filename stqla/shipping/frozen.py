@@ -40,7 +40,7 @@ class FrozenModule:
         self.opened = open_lines(shot.program)
 
         def load(program: Program, lines: dict[str, int]) -> FrozenCode:
-            target = FrozenTarget.suiting(batch, format, lines)
+            target = FrozenTarget(format, lines, one_row=batch == 1)
             return FrozenCode(*compiler.build(program, target, compiler.Task()), shot.weights)
 
         self.main = load(self.opened.program, self.opened.lines)

@@ -96,7 +96,6 @@ class Share(Frame):
         with k.inside(k.prologue):
             told = [k.load(context, i, "i64") for i in range(len(Context._fields))]
             self.context = Context(*told)
-            self.whose = told
             _, self.group, self.turn, self.first_row, self.rows, *window, self.workers = told
             self.window = Window(*window)
             # A call has several groups or several workers, never both.

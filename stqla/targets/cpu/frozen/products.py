@@ -1,8 +1,6 @@
 """Writes a stream's passes of products, on matrices that were packed when it was frozen."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Array, Reg
@@ -13,9 +11,10 @@ from stqla.schedule.signature import Role
 from stqla.targets.cpu.frozen.fields import CLOCK, MATRICES_AT, WORD, stream_slots
 from stqla.targets.cpu.frozen.matrices import MATRICES, FrozenMatrix, Int8Matrix
 from stqla.targets.cpu.frozen.routines import FrozenRoutines
-from stqla.targets.cpu.microkernel import ROW_BLOCK, MatmulTiles
+from stqla.targets.cpu.microkernel import MatmulTiles
 from stqla.targets.cpu.processor import host
-from stqla.targets.cpu.products import ProductWriter
+from stqla.targets.cpu.products import ProductWriter, in_turns
+from stqla.targets.cpu.rows import ROW_BLOCK, row_blocks
 from stqla.targets.cpu.share import Share
 from stqla.targets.rounding import Format
 
@@ -48,10 +47,10 @@ class FrozenProducts(ProductWriter):
             groups[turns[p.result], p.operand, p.repeats, p.blocks, kind].append(p)
             turns[p.result] += 1
         layouts = (self._matrix(p).layout for p in products.each)
-        words = (each.operand_words for each in layouts if isinstance(each, Int8Matrix))
-        rows = _RowBlock(share, max(words, default=0))
+        words = [each.operand_words for each in layouts if isinstance(each, Int8Matrix)]
+        quantised = share.k.array(ROW_BLOCK * max(words)) if words else None
         for key in sorted(groups, key=lambda key: key[0]):
-            self._group(share, rows, groups[key])
+            self._group(share, groups[key], quantised)
 
     def _matrix(self, p: Product) -> PackedMatrix:
         assert p.matrix.role is Role.WEIGHT and p.matrix.is_contiguous and not p.transposed
@@ -62,64 +61,48 @@ class FrozenProducts(ProductWriter):
             self.matrix_bytes += aligned(p.blocks * layout.nbytes)
         return self.matrices[p.matrix.slot]
 
-    def _group(self, share: Share, rows: "_RowBlock", group: list[Product]) -> None:
-        """Every other step walks the matrices backwards. So it starts with those that are still in
-        the cache, where walking the same way each time would find none of them."""
-        k, first, slots = share.k, group[0], stream_slots(share.plan.signature)
-        at, clock = (k.load(share.whose[0], slots[f], "i64") for f in (MATRICES_AT, CLOCK))
+    def _group(self, share: Share, group: list[Product], quantised: Array | None) -> None:
+        """`quantised` has room for a block of operands in int8."""
+        k, first = share.k, group[0]
+        turns = in_turns(share, first.repeats)
+        with turns as (_, others, rows_of), k.loop(0, first.blocks) as block:
+            ends = [rows_of(first.operand, block * first.width)]
+            ends += [rows_of(p.result, block * p.height) for p in group]
+            with row_blocks(k, others, share.rows, *ends) as (count, (operands, *results)):
+                if quantised and isinstance(layout := self._matrix(first).layout, Int8Matrix):
+                    with k.loop(0, count) as i:
+                        copy = quantised.address() + i * (layout.operand_words * WORD)
+                        k.call(self.routines.quantise(layout), operands[i], copy)
+                        operands[i] = copy
+                self._multiply(share, [*zip(group, results, strict=True)], block, count, operands)
+
+    def _multiply(
+        self,
+        share: Share,
+        group: list[tuple[Product, Array]],
+        block: Reg,
+        count: Reg,
+        operands: Array,
+    ) -> None:
+        """Each product comes with the table of its results.
+
+        Every other step walks the matrices backwards. So it starts with those that are still in
+        the cache, where walking the same way each time would find none of them.
+        """
+        k, slots = share.k, stream_slots(share.plan.signature)
+        at, clock = (k.load(share.context.fields, slots[f], "i64") for f in (MATRICES_AT, CLOCK))
         backwards = (clock + share.window.start) % 2
 
-        def multiply(products: list[Product], block: Reg) -> None:
-            for p in products:
-                offset, layout = self._matrix(p)
-                rows.locate(rows.results, p.result, block * p.height)
-                tables = rows.count, rows.operands.address(), rows.results.address()
-                panels = at + offset + block * layout.nbytes
-                k.call(self.routines.product(layout), *tables, panels, p.adds, backwards)
+        def call(p: Product, results: Array) -> None:
+            offset, layout = self._matrix(p)
+            tables = operands.address(), results.address()
+            panels = at + offset + block * layout.nbytes
+            k.call(self.routines.product(layout), count, *tables, panels, p.adds, backwards)
 
-        with rows.walk(first.repeats), k.loop(0, first.blocks) as block:
-            rows.locate(rows.operands, first.operand, block * first.width)
-            if isinstance(layout := self._matrix(first).layout, Int8Matrix):
-                rows.quantise(self.routines.quantise(layout), layout.operand_words)
-            if len(group) == 1:
-                multiply(group, block)
-                return
-            with k.when(1 - backwards):
-                multiply(group, block)
-            with k.when(backwards):
-                multiply(group[::-1], block)
-
-
-class _RowBlock:
-    """Tables of the rows that are under way. A row is one repeat of one step and batch entry."""
-
-    def __init__(self, share: Share, quantised_words: int) -> None:
-        self.share, self.k = share, share.k
-        tables = (share.k.array(ROW_BLOCK, "int") for _ in range(5))
-        self.steps, self.entries, self.repeats, self.operands, self.results = tables
-        self.copies = share.k.array(max(ROW_BLOCK * quantised_words, 1))
-
-    @contextmanager
-    def walk(self, repeats: int) -> Iterator[None]:
-        """Loops over the window's rows, `count` at a time."""
-        k, window, batch = self.k, self.share.window, self.share.rows
-        total = (window.stop - window.start) * batch * repeats
-        with k.loop(0, total, ROW_BLOCK) as done:
-            self.count = k.min(total - done, ROW_BLOCK)
-            with k.loop(0, self.count) as i:
-                row, self.repeats[i] = (done + i) // repeats, (done + i) % repeats
-                self.steps[i], self.entries[i] = window.start + row // batch, row % batch
-            yield
-
-    def locate(self, table: Array, ref: Ref, start: Reg) -> None:
-        """Fills a table with the address of one entry in each row."""
-        with self.k.loop(0, self.count) as i:
-            row = self.share.row(ref, self.share.window, self.steps[i], self.entries[i])
-            table[i] = row + (self.repeats[i] * ref.strides[0] + start) * WORD
-
-    def quantise(self, routine: str, words: int) -> None:
-        """Puts the address of a quantised copy in the place of each operand's."""
-        with self.k.loop(0, self.count) as i:
-            copy = self.copies.address() + i * (words * WORD)
-            self.k.call(routine, self.operands[i], copy)
-            self.operands[i] = copy
+        if len(group) == 1:
+            call(*group[0])
+            return
+        for condition, in_order in (1 - backwards, group), (backwards, group[::-1]):
+            with k.when(condition):
+                for each in in_order:
+                    call(*each)

@@ -27,13 +27,7 @@ class StreamCode(NamedTuple):
 class FrozenTarget(NamedTuple):
     format: Format
     lines: dict[str, int]  # as `OpenedProgram` has them
-    fused_bytes: int  # of the weights in a fused loop, at most
-
-    @classmethod
-    def suiting(cls, batch: int, format: Format, lines: dict[str, int]) -> "FrozenTarget":
-        """A fused loop reads its weights again for each row, and only in float32. So a batch or a
-        narrow format gains from one only while they stay in the nearest cache."""
-        return cls(format, lines, FAR_BYTES if batch == 1 and format == "float32" else NEAR_BYTES)
+    one_row: bool  # whether the batch is 1
 
     def identity(self) -> str:
         return f"{cpu.identity()} {self}"
@@ -46,7 +40,10 @@ class FrozenTarget(NamedTuple):
 
     def generate(self, plan: Plan) -> StreamCode:
         products = FrozenProducts(plan, cpu.tiles_for(plan), self.format)
-        objects = cpu.generate(plan, products, self.fused_bytes)
+        # A fused loop reads its weights again for each row, and only in float32. So a batch or a
+        # narrow format gains from one only while they stay in the nearest cache.
+        fused_bytes = FAR_BYTES if self.one_row and self.format == "float32" else NEAR_BYTES
+        objects = cpu.generate(plan, products, fused_bytes, self.one_row)
         kernels = [*products.routines.kernels.values()]
         if self.lines:
             kernels.append(in_pieces(PIECES, cpu.ENTRY, plan.signature, self.lines))
