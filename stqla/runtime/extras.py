@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stqla.runtime.functions import latest
-from stqla.runtime.reference import evaluate, shape_of, state_dtype
+from stqla.runtime.reference import evaluate, number, shape_of, state_dtype
 from stqla.runtime.routine import Mode, Routine
 from stqla.schedule.signature import Role
 from stqla.step.value import count
@@ -67,10 +67,15 @@ def starts(
         else:
             tensor = expect(given[name], f"{layer}.{name}", shape, FLOATS, like.device)
             known[leaf] = tensor.to(real)
-    found = dict(zip(stated, evaluate([*stated.values()], known, like.device), strict=True))
+    found = {}
     for name, value in stated.items():
-        if value.varies and len(value.axes) < len(routine.entries[name]):  # It has several steps.
-            found[name] = found[name].unsqueeze(len(rows))
+        shape = routine.entries[name]
+        if value.op == "number":  # A kernel could not read a single one without a copy.
+            found[name] = number(value.number, real, like.device, shape)
+            continue
+        [start] = evaluate([value], known, like.device)
+        has_steps = value.varies and len(value.axes) < len(shape)
+        found[name] = start.unsqueeze(len(rows)) if has_steps else start
     return found
 
 

@@ -55,9 +55,11 @@ def align(tensor: Tensor, axes: tuple[Any, ...], wanted: tuple[Any, ...]) -> Ten
     return tensor
 
 
-def number(value: float, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+def number(
+    value: float, dtype: torch.dtype, device: torch.device | None, shape: tuple[int, ...] = ()
+) -> Tensor:
     overflows = abs(value) > torch.finfo(dtype).max
-    return torch.full((), value * inf if overflows else value, dtype=dtype, device=device)
+    return torch.full(shape, value * inf if overflows else value, dtype=dtype, device=device)
 
 
 def coordinatewise(op: str, args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
