@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import permutations
 
 import pytest
 import torch
@@ -54,6 +55,20 @@ def test_repeated_steps_with_no_gradient_take_strided_tensors_resets_and_stacks(
             y_t, state = rnn.step(cut(x, slice(None), t), state, reset[:, t])
             close(y_t, cut(y, slice(None), t))
     close(state, final)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_inputs_and_gradients_may_lie_in_memory_in_any_order(order):
+    rnn = build("tlstm")
+    x = inputs(rnn, 4, 2).requires_grad_()
+    y = rnn(x)[0]
+    seed = torch.randn_like(y)
+    moved, moved_seed = (
+        torch.empty_permuted(each.shape, order, dtype=each.dtype).copy_(each) for each in (x, seed)
+    )
+    for _ in range(2):
+        close(found := rnn(moved)[0], y)
+        close(torch.autograd.grad(found, moved, moved_seed), torch.autograd.grad(y, x, seed, True))
 
 
 def test_repeated_steps_have_second_and_batched_gradients_and_may_be_changed_in_place():

@@ -15,7 +15,7 @@ from torch import Tensor
 from stqla.cache import cached
 from stqla.schedule.memory import CACHE_LINE, aligned
 from stqla.schedule.signature import NOTE_BYTES, WORKING, Role, Signature
-from stqla.targets.binder import Arguments, Call, Layout
+from stqla.targets.binder import DTYPES, Arguments, Call, Layout
 from stqla.targets.cpu.jit import MachineCode, compile_objects, host_key
 from stqla.targets.cpu.matmul import exports, library
 from stqla.targets.cpu.microkernel import MatmulTiles
@@ -84,11 +84,15 @@ class CpuCall(Call):
         return [*starmap(self._empty, self.results)]
 
     def readable(self, slot: int, tensor: Tensor) -> Tensor:
-        """A copy is quicker if time and batch stay in the order that they have in memory."""
-        is_sequence = self.signature.reads[slot].role is Role.SEQUENCE
-        if is_sequence and tensor.dim() == 3 and tensor.stride(0) < tensor.stride(1):
-            return super().readable(slot, tensor.transpose(0, 1)).transpose(0, 1)
-        return super().readable(slot, tensor)
+        """PyTorch copies a sequence several times as fast if it can take it as one matrix, with
+        time and batch in the order that they have in memory."""
+        port = self.signature.reads[slot]
+        if port.role is not Role.SEQUENCE or tensor.dim() != 3 or 0 in tensor.stride():
+            return super().readable(slot, tensor)
+        order = (1, 0, 2) if tensor.stride(0) < tensor.stride(1) else (0, 1, 2)
+        ordered = tensor.permute(order)
+        matrix = ordered.flatten(0, 1).contiguous().to(DTYPES[port.dtype])
+        return matrix.view(ordered.shape).permute(order)
 
     def launch(self, tensors: list[Tensor]) -> None:
         addresses, noted = self.starts(tensors), 0
