@@ -20,20 +20,27 @@ class _Access(NamedTuple):
 @dataclass
 class _Buffer:
     held: dict[_Access, Reg]  # what it is known to hold
-    unread: dict[_Access, int]  # the identity of each store that no load has needed yet
+    unread: dict[_Access, int]  # the `id` of each store that no load has needed yet
 
 
 class Forwarder:
     """Does the loads and stores of one step, which begins where the kernel now stands.
 
-    It follows those outside any further loop or branch. A load of what such an access has seen
-    already is left out, and `finish` then removes the stores that nothing needs.
+    It tracks the accesses that are not inside a further loop or branch. It leaves out a load of
+    what one of those has loaded or stored, and `finish` removes the stores that nothing needs.
     """
 
     def __init__(self, k: Kernel, address: Callable[[Ref], Reg]) -> None:
-        self.k, self.address, self.block = k, address, k.block
+        self.k, self._address, self.block = k, address, k.block
+        self._addresses: dict[Ref, Reg] = {}  # those that are in scope until the step ends
         self.buffers: dict[tuple[Ref, bool], _Buffer] = defaultdict(lambda: _Buffer({}, {}))
         self.dead: set[int] = set()
+
+    def address(self, ref: Ref) -> Reg:
+        found = self._addresses.get(ref) or self._address(ref)
+        if self.k.block is self.block:
+            self._addresses[ref] = found
+        return found
 
     def load(self, ref: Ref, index: Operand, stride: int = 0, count: Operand | None = None) -> Reg:
         """As the kernel's, except that the lanes from `count` on may hold anything."""

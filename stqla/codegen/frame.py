@@ -1,6 +1,8 @@
 """How a kernel finds its memory."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Kernel, Operand, Reg
@@ -28,7 +30,7 @@ def port_fields(signature: Signature) -> list[Field]:
 
 
 class Window(NamedTuple):
-    """The steps from `start` to `stop`, within the chunk that begins at `origin`."""
+    """The steps from `start` to `stop`, for which scratch memory begins with `origin`."""
 
     start: Reg
     stop: Reg
@@ -54,6 +56,19 @@ class Frame(ABC):
     @abstractmethod
     def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
         """The address of one row of the batch, at one step."""
+
+    @contextmanager
+    def in_time_order(self, start: Reg, stop: Reg) -> Iterator[Reg]:
+        """Loops over a range, from its end if the plan runs backwards."""
+        with self.k.loop(start, stop) as i:
+            yield start + stop - 1 - i if self.plan.backwards else i
+
+    @contextmanager
+    def in_blocks(self, start: Reg, stop: Reg, size: Operand) -> Iterator[tuple[Reg, Reg]]:
+        """The same, for ranges of so many steps. The one that ends at `stop` may be shorter."""
+        with self.in_time_order(self.k.integer(0), (stop - start + (size - 1)) // size) as i:
+            first = start + i * size
+            yield first, self.k.min(first + size, stop)
 
     def covered(self) -> tuple[Operand, Operand]:
         """The steps that lie between the initial states and the final ones."""

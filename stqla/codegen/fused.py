@@ -16,8 +16,8 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import Role
 from stqla.step.value import Axis
 
-UNROLLED_OPERATIONS = 300  # on vectors, that a sweep spells out so that they overlap
-LOOPED_VECTORS = 2  # in each turn of a loop, where that is too long
+UNROLLED_OPERATIONS = 300  # on vectors, at most, that a sweep spells out so that they overlap
+LOOPED_VECTORS = 2  # in each turn of the loop that a longer sweep gets
 CHAIN_REGISTERS = 3  # that a chain of arithmetic holds
 
 
@@ -28,7 +28,7 @@ def write_fused(
     k = frame.k
 
     def address(ref: Ref) -> Reg:
-        # All steps share a private buffer's first row, which then stays in cache.
+        # Every step reuses the first step's part of a private buffer, which so stays in cache.
         return frame.row(ref, window, window.origin if fused.is_private(ref) else step, row)
 
     memory = Forwarder(k, address)
@@ -73,6 +73,8 @@ class _UnrolledTile(Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class _Forwarded(Global):
+    """A place whose loads and stores go through the forwarder."""
+
     memory: Forwarder
 
     def load(self, at: Point) -> Reg:
@@ -85,6 +87,8 @@ class _Forwarded(Global):
 
 
 class _OneStep(SweepWriter):
+    """Writes one of a fused loop's sweeps."""
+
     tile_type = _UnrolledTile
 
     def __init__(

@@ -58,6 +58,7 @@ def _reordered(run: list[Instruction], chains: int) -> list[Instruction]:
         while waiting and waiting[0][0] <= turn:
             heappush(ready, heappop(waiting)[1])
         take(i := heappop(ready))
+        # Arrays become registers, and these comparisons merge with their selects into min and max.
         is_free = run[i].array is not None or run[i].op in ("lt", "gt")
         for user in users[i]:
             missing[user] -= 1
@@ -71,8 +72,8 @@ def _reordered(run: list[Instruction], chains: int) -> list[Instruction]:
 
 def _needs(run: list[Instruction]) -> list[list[int]]:
     """For each instruction, the earlier ones that it must follow."""
-    last: dict[Reg | Array | None, int] = {}  # to make each result, and to set each array
-    readers: dict[Array, list[int]] = {}  # of each array, since then
+    last: dict[Reg | Array | None, int] = {}  # what made each result, or last set each array
+    readers: dict[Array, list[int]] = {}  # of each array, since it was last set
     needs = []
     for i, each in enumerate(run):
         needed = [last[source] for source in (*each.args, each.array) if source in last]

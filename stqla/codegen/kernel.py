@@ -128,6 +128,7 @@ class Array:
         return self.k.emit("address", [], "int", False, array=self)
 
 
+_RULES = {name: primitive.kernel for name, primitive in PRIMITIVES.items()}
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -145,10 +146,9 @@ class Kernel:
     # A target's subclass may add to these.
     arithmetic = ARITHMETIC
     other_operations = frozenset(
-        ["load", "store", "get", "set", "address", "prefetch", "valid", "call", "function"]
-    ).union(
-        ["count_from", "anywhere", "reduce_add", "reduce_max", "zip_low", "zip_high"],
-        ["pair", "dot_pairs", "spelled"],
+        {"load", "store", "get", "set", "address", "prefetch", "call", "function", "spelled"}
+        | {"valid", "count_from", "anywhere", "reduce_add", "reduce_max", "zip_low", "zip_high"}
+        | {"pair", "dot_pairs"}
     )
 
     def __init__(
@@ -160,7 +160,9 @@ class Kernel:
         self.arrays: list[Array] = []
         self.heap: Reg | None = None  # the address of memory for arrays too large for the stack
         self.in_pieces = False  # whether `piece` has any effect
-        self.flushes_denormals = False  # whether such results may become 0, where they are slow
+        self.flushes_denormals = (
+            False  # whether it may do so, on processors that are slow with them
+        )
         self.prologue: list[Statement] = []  # runs before the body
         self.body: list[Statement] = []
         self._block = self.body
@@ -237,7 +239,7 @@ class Kernel:
 
     @contextmanager
     def piece(self) -> Iterator[None]:
-        """Marks code whose results and new arrays are not used after it."""
+        """Marks code that may become a function, as its results and new arrays end with it."""
         if not self.in_pieces:
             yield
             return
@@ -282,20 +284,18 @@ class Kernel:
     def apply(self, op: str, *operands: Operand) -> Reg:
         if op not in self.arithmetic:
             raise ValueError(f"kernels have no arithmetic operation {op!r}")
+        conditions = []
         if op == "where":
-            condition, *operands = self.cast(operands[0], "bool"), *operands[1:]  # type: ignore
+            conditions, operands = [self.cast(operands[0], "bool")], operands[1:]
         integers = all(
             x.type == "int" if isinstance(x, Reg) else isinstance(x, int) for x in operands
         )
         args = [self.cast(x, "int" if integers else "real") for x in operands]
         if integers and (folded := self._fold(op, args)):
             return folded
-        rule = self.maths.get(op) or (PRIMITIVES[op].kernel if op in PRIMITIVES else None)
-        if rule and not integers:
+        if not integers and (rule := self.maths.get(op) or _RULES.get(op)):
             return rule(self, *args)
-        type = "bool" if op in COMPARISONS else args[0].type
-        if op == "where":
-            args.insert(0, condition)
+        type, args = "bool" if op in COMPARISONS else args[0].type, conditions + args
         return self.emit(op, args, type, any(arg.vector for arg in args))
 
     def _fold(self, op: str, args: list[Reg]) -> Reg | None:

@@ -4,14 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
-from operator import attrgetter
-from typing import NamedTuple
 
+from stqla.codegen.grouping import NestItem, group_into_nests
 from stqla.codegen.kernel import Reg
 from stqla.codegen.maths import MATHS
 from stqla.codegen.ordered import WALKS
 from stqla.codegen.tiles import NEST_OPERATIONS, Local, Place, Point, Tile
-from stqla.fusion import Bits, fuse
 from stqla.graphs import postorder
 from stqla.step.value import Shape, Value
 
@@ -32,14 +30,6 @@ class Write:
 Job = Value | Write
 
 
-class _NestTraits(NamedTuple):
-    shape: Shape  # the axes that it loops over
-    stage: int
-    sums: int  # the reductions that it computes: a set of values, as bits
-    reads: int
-    operations: int = 1
-
-
 def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> None:
     """Computes what the writes need from the values in `places`, and then does them."""
     cone = postorder([w.value for w in writes], lambda v: () if v in places else _operands(v))
@@ -50,26 +40,22 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
     for job in everything:
         for operand in _operands(job):
             readers[operand].append(job)
-    computed, bits, stages = set(values), Bits[Value](), _stages(tile, everything, readers)
-    needs: dict[Job, list[Job]] = {}
-    traits: dict[Job, _NestTraits] = {}
+    computed, stages = set(values), _stages(tile, everything, readers)
+    items: dict[Job, NestItem[Job]] = {}
     for job in everything:
         operands = [operand for operand in _operands(job) if operand in computed]
-        reads = bits.of(operand for operand in operands if operand.op in REDUCERS)
+        sums = [operand for operand in operands if operand.op in REDUCERS]
+        needs: list[Job] = [*operands]
         if isinstance(job, Write):
-            needs[job] = [*operands, *(r for r in readers.get(job.replaces, ()) if r is not job)]
-            traits[job] = _NestTraits(tile.local(job.value.axes), stages[job], 0, reads)
-        elif job.op in WALKS:  # It has loops of its own, which nothing else can join.
-            needs[job], traits[job] = [*operands], _NestTraits((), 0, 0, reads, NEST_OPERATIONS)
+            needs += (reader for reader in readers.get(job.replaces, ()) if reader is not job)
+        if isinstance(job, Value) and job.op in WALKS:
+            items[job] = NestItem(needs, sums, None, 0)
         else:
-            needs[job], sums = [*operands], bits.of([job] if job.over else [])
-            traits[job] = _NestTraits(tile.local(job.axes + job.over), stages[job], sums, reads)
+            shape = _shape(tile, job)
+            items[job] = NestItem(needs, sums, (shape, stages[job]), len(shape))
 
-    # The widest work is fused first, since it would cost the most to keep between nests.
-    pairs = [(need, job) for job in needs for need in needs[job]]
-    pairs.sort(key=lambda pair: -len(traits[pair[0]].shape))
     places = dict(places)
-    for jobs, (shape, *_) in fuse(needs, pairs, traits, _join, attrgetter("shape", "stage")):
+    for jobs in group_into_nests(items, NEST_OPERATIONS):
         inside, own = set(jobs), [job for job in jobs if isinstance(job, Value)]
         kept = {v: tile.array(v.axes) for v in own if not inside.issuperset(readers[v])}
         with tile.k.piece():
@@ -78,33 +64,20 @@ def write_step(tile: Tile, places: dict[Value, Place], writes: list[Write]) -> N
                 walk(tile, own[0], args, kept[own[0]])
             else:
                 its_writes = [job for job in jobs if isinstance(job, Write)]
-                _Nest(tile, places, own, kept, its_writes).write(shape)
+                _Nest(tile, places, own, kept, its_writes).write(_shape(tile, jobs[0]))
         places |= kept
 
 
-def _join(a: _NestTraits, b: _NestTraits) -> _NestTraits | None:
-    """A sum is complete only when its nest ends, so nothing in that nest may read it."""
-    operations = a.operations + b.operations
-    is_alike = (a.shape, a.stage) == (b.shape, b.stage)
-    if not is_alike or a.sums & b.reads or b.sums & a.reads or operations > NEST_OPERATIONS:
-        return None
-    return _NestTraits(a.shape, a.stage, a.sums | b.sums, a.reads | b.reads, operations)
-
-
 def _stages(tile: Tile, jobs: list[Job], readers: dict[Value | None, list[Job]]) -> dict[Job, int]:
-    """An elementary function of another's result goes in a later nest. A processor overlaps the
-    turns of a loop only as far as it looks ahead, which is about one such function."""
-    shapes = {
-        job: tile.local(job.value.axes if isinstance(job, Write) else job.axes + job.over)
-        for job in jobs
-    }
+    """Numbers the jobs, so that an elementary function of another's result goes in a later nest.
+    A processor overlaps the turns of a loop only as far as it looks ahead, which is about one such
+    function."""
+    shapes = {job: _shape(tile, job) for job in jobs}
     functions = {job for job in jobs if isinstance(job, Value) and job.op in MATHS}
     stages: dict[Job, int] = {}
     for job in jobs:
-        before = [
-            *_operands(job),
-            *(readers[job.replaces] if isinstance(job, Write) and job.replaces else []),
-        ]
+        replaced = job.replaces if isinstance(job, Write) else None
+        before = [*_operands(job), *readers.get(replaced, ())]
         earlier = (stages.get(each, 0) for each in before if shapes.get(each) == shapes[job])
         stages[job] = max(earlier, default=0) + (job in functions and tile.is_long(shapes[job]))
     # Other work waits until it is needed, so that less is kept between nests.
@@ -114,6 +87,11 @@ def _stages(tile: Tile, jobs: list[Job], readers: dict[Value | None, list[Job]])
             stages[job] = min(stages[reader] for reader in later)
         stages[job] = max(stages[job], 1)
     return stages
+
+
+def _shape(tile: Tile, job: Job) -> Shape:
+    """The axes that the job loops over."""
+    return tile.local(job.value.axes if isinstance(job, Write) else job.axes + job.over)
 
 
 def _operands(job: Job) -> tuple[Value, ...]:
@@ -130,6 +108,8 @@ def _constant(tile: Tile, number: Value) -> Local:
 
 @dataclass
 class _Nest:
+    """Loops over some axes, whose innermost body computes the values and does the writes."""
+
     tile: Tile
     places: dict[Value, Place]
     values: list[Value]
@@ -176,6 +156,7 @@ class _Nest:
                 destination.store(at, source.load(at))
 
     def enter(self, depth: int, at: Point, regs: dict[Value, Reg]) -> None:
+        """Writes the loops from the axis at `depth` inwards."""
         tile, k = self.tile, self.tile.k
         # A value is loaded as soon as its coordinates are known.
         regs = regs | {

@@ -10,13 +10,15 @@ from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES
 
 SUMS_IN_FLIGHT = 8  # Two units that take four cycles for a multiply-add need so many to stay busy.
-UNROLLED_TERM, UNROLLED_TURN = 64, 40  # multiply-adds in a term with no loop, and in a loop's body
-DOUBLE_THRIFT = 6  # how many times less is spelled out in float64
+# The most multiply-adds in a term that has no loop, and in the body of a loop.
+UNROLLED_TERM, UNROLLED_TURN = 64, 40
+FLOAT64_DIVISOR = 6  # of those limits. In float64, compile time matters more than speed.
+FEWEST_COLUMNS = 4  # for each of a strip's sums
 
 
 def write_panel(memory: Forwarder, panel: Panel, packed: Reg, step: Reg | None) -> None:
-    """With a `step`, odd ones take the tiles last to first, and so begin with those that the cache
-    still holds."""
+    """If it is given the `step`, it takes the tiles last to first at odd steps, and so begins with
+    those that the cache still holds."""
     k, span = memory.k, panel.span
     totals = k.array(panel.tiles * span, vector=True)
     for i in range(totals.size):
@@ -44,7 +46,7 @@ def _tiles(k: Kernel, panel: Panel, step: Reg | None) -> Iterator[Reg]:
 def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, first: Reg) -> None:
     """A narrow tile has several sums for each strip, which take the columns in turn."""
     k, span = memory.k, panel.span
-    ways = max(min((SUMS_IN_FLIGHT + 2) // span, SUMS_IN_FLIGHT, panel.depth // 4), 1)
+    ways = max(min((SUMS_IN_FLIGHT + 2) // span, SUMS_IN_FLIGHT, panel.depth // FEWEST_COLUMNS), 1)
     sums, turns = k.array(ways * span, vector=True), numbers()
     for i in range(sums.size):
         sums[i] = totals[first + i] if i < span else 0.0
@@ -62,7 +64,7 @@ def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, fi
 def _columns(k: Kernel, operand: Entries, span: int, ways: int) -> Iterator[Operand]:
     """Drives a Python loop over the columns, whose body is written a few times."""
     width, most = operand.size, unrolled(k, UNROLLED_TURN) // span
-    # Of the lengths of a turn that are allowed, it takes the one that leaves least outside.
+    # A turn takes the number of columns that leaves the fewest outside the loop.
     group = min(range(ways, max(most, ways) + 1, ways), key=lambda n: (width % n, -n))
     looped = 0 if width * span <= unrolled(k, UNROLLED_TERM) else width // group * group
     if looped:
@@ -72,11 +74,12 @@ def _columns(k: Kernel, operand: Entries, span: int, ways: int) -> Iterator[Oper
 
 
 def unrolled(k: Kernel, most: int) -> int:
-    """Those who choose float64 are seldom in a hurry, except for the compiler to finish."""
-    return most if k.real == "f32" else most // DOUBLE_THRIFT
+    """A limit on what is spelled out, for the kernel's precision."""
+    return most if k.real == "f32" else most // FLOAT64_DIVISOR
 
 
 def write_dot(memory: Forwarder, strip: Strip) -> None:
+    """A result of one entry, whose terms lie along the lanes."""
     k, terms = memory.k, []
     for rows, operand in zip(strip.weights, strip.operands, strict=True):
         for start in range(0, operand.size, k.lanes):

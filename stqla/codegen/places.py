@@ -12,7 +12,7 @@ from stqla.schedule.signature import Role
 
 
 class Places:
-    """Its `window` may move from one use to the next."""
+    """The places of one task. A target may change its `window` between uses."""
 
     tile_type: Callable[..., Tile] = Tile
 
@@ -43,9 +43,10 @@ class Places:
         return _nth(place, ref.length - 1 - step if self.frame.plan.backwards else step)
 
     def _in_line(self, ring: Global, step: Reg) -> Global:
-        """A line first gives up what its initial state holds, and then what the call put in.
+        """Where a step reads or writes a delay line.
 
-        Only live steps move it. The others use the spare place, or one that is written again.
+        A line first gives up what its initial state holds, and then what the call put in. Only
+        live steps advance it. Padded ones write to the spare place, or to one that is rewritten.
         """
         ref, live = ring.ref, self.last - self.first
         if self.sweep.drains:

@@ -1,7 +1,6 @@
-"""The one sweep that every kernel is made of: a task's walk through time."""
+"""Writes a sweep: one task's walk through time, on any target."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from stqla.codegen.frame import Frame, Window
 from stqla.codegen.kernel import Reg
@@ -37,14 +36,8 @@ class SweepWriter(Places):
         self.weights: dict[Value, Local] = {}  # those that the task has copied before its steps
         self.has_checkpoints = any(state.checkpoint for state in sweep.states.values())
 
-    @contextmanager
-    def intervals(self) -> Iterator[tuple[Reg, Reg]]:
-        window = self.window
-        count = (window.stop - window.start + (self.interval - 1)) // self.interval
-        with self.k.loop(0, count) as i:
-            index = count - 1 - i if self.frame.plan.backwards else i
-            start = window.start + index * self.interval
-            yield start, self.k.min(start + self.interval, window.stop)
+    def intervals(self) -> AbstractContextManager[tuple[Reg, Reg]]:
+        return self.frame.in_blocks(self.window.start, self.window.stop, self.interval)
 
     def checkpoint(self, step: Reg) -> None:
         refs = {past: state.checkpoint for past, state in self.sweep.states.items()}
@@ -63,12 +56,11 @@ class SweepWriter(Places):
             write_step(self.tile, self.readable(start + i, i), writes)
 
     def steps(self, start: Reg, stop: Reg) -> None:
-        with self.k.loop(0, stop - start) as i:
-            if self.frame.plan.backwards:
-                i = stop - start - 1 - i
+        with self.frame.in_time_order(self.k.integer(0), stop - start) as i:
             self.step(start + i, i)
 
     def step(self, step: Reg, taped: Reg) -> None:
+        """`taped` is the step's position on the tapes."""
         writes = self.writes(step)
         write_step(self.tile, self.readable(step, taped), writes)
 
@@ -80,7 +72,7 @@ class SweepWriter(Places):
         return writes + updates(sweep.states, self.states)
 
     def readable(self, step: Reg, taped: Reg) -> dict[Value, Place]:
-        """`taped` is the step's position on the tapes."""
+        """The place of each value that a step need not compute."""
         loads = {value: self.source(ref, step) for value, ref in self.sweep.loads.items()}
         tapes = {past: tape.nth(taped) for past, tape in self.tapes.items()}
         return {**loads, **self.weights, **self.states, **tapes}

@@ -17,8 +17,8 @@ from stqla.step.walks import FEW_LANES, covered
 
 T = TypeVar("T")
 NEST_OPERATIONS = 160  # in the body of a loop, at most, since a longer one is slow to compile
-UNROLLED_WORK = 4096  # scalar operations in a step
-LONG_LOOP = 2  # turns
+UNROLLED_WORK = 4096  # scalar operations in a step, up to which its short loops are spelled out
+LONG_LOOP = 2  # turns, from which a processor gains by overlapping them
 Point = dict[Axis, Reg]
 """A position on each axis that a task loops over. Along the lane axis it counts vectors."""
 
@@ -51,6 +51,7 @@ class Tile:
         return self.lane in axes
 
     def extent(self, axis: Axis) -> int:
+        """The turns of the task's loop over an axis."""
         size = self.blocks.get(axis, axis.size)
         return -(-size // self.k.lanes) if axis == self.lane else size
 
@@ -89,14 +90,14 @@ class Tile:
             yield from self.every(looped[1:], outer)
 
     def point(self, axes: Shape, position: Reg) -> Point:
-        """The one that loops over these axes reach after so many others."""
+        """The point at a position in the order in which loops over these axes visit them."""
         at = {}
         for axis in reversed(axes[1:]):
             at[axis], position = position % self.extent(axis), position // self.extent(axis)
         return at | dict.fromkeys(axes[:1], position)
 
     def complete(self, value: Value, op: str, total: "Local") -> None:
-        """Finishes a reduction after the task's loops, if they have not covered all its terms."""
+        """A hook that finishes a reduction whose terms the task's loops do not all cover."""
 
     def array(self, axes: Shape, copies: int = 1, vector: bool = False) -> "Local":
         size = prod(self.extent(axis) for axis in self.local(axes)) * copies
@@ -130,7 +131,7 @@ class Local:
 
 @dataclass(frozen=True)
 class Global:
-    """A value in a row of memory that all tasks share."""
+    """A value in a row of memory that all tasks share. `address` is that of its first entry."""
 
     tile: Tile
     ref: Ref
@@ -174,6 +175,7 @@ class Global:
             k.store(value, self.address, *self.access(at))
 
     def _block_axes(self) -> dict[Axis, Axis]:
+        """The axis that counts each divided axis's blocks, and that divided axis."""
         return {block_axis(axis, block): axis for axis, block in self.tile.blocks.items()}
 
     def access(self, at: Point) -> tuple[Reg, str, int, Reg | None]:
@@ -183,7 +185,7 @@ class Global:
         for axis, stride in reversed(self.ref.layout):
             where = tile.block[blocks[axis]] if axis in blocks else tile.coordinate(axis, at)
             index += where * stride
-        # Of scalars, the one that begins each cache line asks for it.
+        # Among scalars, only the first in each cache line prefetches it.
         starts_line = not (tile.lane or self.ref.offset * BYTES[self.ref.dtype] % CACHE_LINE)
         if self.soon and (lane_stride == 1 or starts_line):
             tile.k.do("prefetch", [self.soon + index * BYTES[self.ref.dtype], 2])

@@ -1,7 +1,8 @@
 """Finds the dense loops that are small enough to run as one loop body, a row at a time.
 
 Such a loop is bound by latency, and not by arithmetic. So it also takes in the small passes on
-either side, which the processor then does while it waits.
+either side, which the processor then does while it waits. Tiny products with no loop get a body
+too.
 """
 
 from collections import defaultdict
@@ -20,8 +21,8 @@ from stqla.step.walks import covered
 
 # The size of a body's code, at most, since LLVM's time grows faster than a function's length.
 MOST_OPERATIONS, MOST_STRIPS, MOST_PANELS = 300, 400, 24
-MOST_WORK = 1 << 16  # More would repay threads within a step.
-# A loop takes in neighbours until it has this much work, and its weights fill the nearest cache.
+MOST_WORK = 1 << 16  # operations of a step's sweeps. With more, threads should share each step.
+# A loop takes in neighbours until it has this much work, or its weights fill the nearest cache.
 # A larger one may still grow by a little, as by a narrow input or a read-out.
 IDLE_WORK, GROWTH = 1 << 13, 1.125
 TINY_TERMS = 1024  # multiply-adds of a row, up to which products get a body even with no loop
@@ -70,13 +71,22 @@ class Fused:
     def lanes(self) -> int:
         """Fewer than the processor's, if the sweeps would leave half of those empty."""
         longest = max((s.lane.size for s in self.sweeps if s.lane), default=self.core.lanes)
-        return min(
-            self.core.lanes, max(1 << (longest - 1).bit_length(), SHORTEST_VECTOR // self.size)
-        )
+        enough = 1 << (longest - 1).bit_length()
+        return min(self.core.lanes, max(enough, SHORTEST_VECTOR // self.size))
 
     @cached_property
     def merged(self) -> list[Products | Sweep]:
-        return _merged(self.body)
+        """The body, where a sweep that computes an earlier one's values again has joined it."""
+        merged: list[Products | Sweep] = []
+        for each in self.body:
+            for i, first in enumerate(merged):
+                if isinstance(first, Sweep) and isinstance(each, Sweep) and _repeats(each, first):
+                    values = list(dict.fromkeys(first.values + each.values))
+                    merged[i] = replace(first, values=values, stores=first.stores + each.stores)
+                    break
+            else:
+                merged.append(each)
+        return merged
 
     @cached_property
     def steps(self) -> list[Panels | Sweep]:
@@ -92,15 +102,19 @@ class Fused:
         return [panel for each in self.steps if isinstance(each, Panels) for panel in each.each]
 
     @cached_property
-    def offsets(self) -> dict[Weights, int]:
-        """The packed vector at which each panel's weights begin."""
-        sizes = {panel.weights: panel.vectors for panel in self.panels}
-        return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    def _packed(self) -> dict[Weights, Panel]:
+        """One of the panels that share each set of packed weights."""
+        return {panel.weights: panel for panel in self.panels}
 
     @cached_property
+    def offsets(self) -> dict[Weights, int]:
+        """The packed vector at which each panel's weights begin."""
+        starts = accumulate((panel.vectors for panel in self._packed.values()), initial=0)
+        return dict(zip(self._packed, starts, strict=False))
+
+    @property
     def packed_bytes(self) -> int:
-        sizes = {panel.weights: panel.vectors for panel in self.panels}
-        return sum(sizes.values()) * self.lanes * self.size
+        return sum(panel.vectors for panel in self._packed.values()) * self.lanes * self.size
 
     @property
     def is_near(self) -> bool:
@@ -108,11 +122,11 @@ class Fused:
         return self.packed_bytes <= self.core.near_bytes
 
     def packing(self) -> list[tuple[Rows, int, int]]:
-        """Column j of each of these goes to the packed vector `position + j * span`, padded with
-        zeros. Gives the rows, the position and the span."""
+        """Some rows, a position and a span, for each block of weights. Column j of the rows goes
+        to the packed vector `position + j * span`, padded with zeros."""
         return [
             (rows, self.offsets[weights] + position, panel.span)
-            for weights, panel in {panel.weights: panel for panel in self.panels}.items()
+            for weights, panel in self._packed.items()
             for rows, position in panel.packing()
         ]
 
@@ -182,22 +196,9 @@ def _takes_single_steps(sweep: Sweep) -> bool:
     return not (sweep.states or sweep.replays or sweep.totals or sweep.has_partial_sums)
 
 
-def _merged(body: list[Products | Sweep]) -> list[Products | Sweep]:
-    """A sweep that computes an earlier one's values again, from the same places, joins that one."""
-    merged: list[Products | Sweep] = []
-    for each in body:
-        for i, first in enumerate(merged):
-            if isinstance(first, Sweep) and isinstance(each, Sweep) and _repeats(each, first):
-                values = list(dict.fromkeys(first.values + each.values))
-                merged[i] = replace(first, values=values, stores=first.stores + each.stores)
-                break
-        else:
-            merged.append(each)
-    return merged
-
-
 def _repeats(sweep: Sweep, earlier: Sweep) -> bool:
-    """Two that add to the same total stay apart, since each must see what the other added."""
+    """Whether it shares values with the earlier sweep, and loads only what that one does. Two that
+    add to the same total stay apart, since each must see what the other added."""
     loads = sweep.loads.items()
     return (
         sweep.lane == earlier.lane

@@ -18,7 +18,8 @@ from stqla.schedule.signature import BYTES
 
 SHORTEST_DOT = 4  # terms of a single sum, from which it pays to lay them along the lanes
 SPARE_REGISTERS = 4  # that a tile leaves for its factors
-# If the cache cannot hold a panel, its tiles are small enough for some of them to stay there.
+# If the nearest cache cannot hold a panel, a tile takes at most this share of it, so that some
+# tiles stay there. But it may always have this many strips.
 CACHE_SHARE, NARROWEST = 2 / 3, 4
 
 
@@ -144,7 +145,8 @@ def _from(ref: Ref, offset: int) -> Ref:
 
 
 def _tiled(panel: Panel, core: Core) -> Panel:
-    """With the span that takes the fewest loads. For each column, a tile loads one more."""
+    """The panel with the span that takes the fewest loads. For each column, a tile loads a vector
+    for each strip, and the operand's entry."""
     strip_bytes = panel.depth * core.lanes * BYTES[panel.strips[0].result.ref.dtype]
     widest = core.registers - SPARE_REGISTERS
     if len(panel.strips) * strip_bytes > core.near_bytes:

@@ -22,15 +22,17 @@ class Hardware(NamedTuple):
     matrix_vectors: int  # the same, for a task that also loops over other axes
     interval: int  # steps between checkpoints
     half: bool = False  # whether the outputs are rounded to half precision
-    # The operations of a step that are better done with no vectors than by a pass through memory.
+    # Up to this many operations of a step are better done as scalars than by a pass through memory.
     scalar_work: int = 0
-    spacing: int = 1  # the most elements from column to column of a matrix that a product reads
+    spacing: int = (
+        1  # the largest stride between columns at which a product reads a matrix in place
+    )
     gathers: bool = False  # whether it costs little to load lanes that are not side by side
     chunker: Chunker | None = None
     chunk_checkpoints: Role = Role.CHECKPOINT  # where the loops that it chunks keep theirs
-    retile: "Callable[[Sweep], Sweep] | None" = None  # has the last word on a sweep's blocks
+    retile: "Callable[[Sweep], Sweep] | None" = None  # may change each sweep's blocks
     paired: bool = False  # whether products round their factors to bfloat16, two to an element
-    half_matrices: DType | None = None  # in which products read a matrix, and need no wider copy
+    half_matrices: DType | None = None  # a dtype that products widen as they read a matrix
     exact_division: bool = False  # whether a GPU must round divisions and square roots correctly
 
 
@@ -140,7 +142,7 @@ Pass = Sweep | Products | Gradients | Loop | Chunks
 
 @dataclass(frozen=True)
 class Plan:
-    """Time is cut into chunks of whole intervals. All `passes` run on a chunk before the next one
+    """Time is cut into windows of whole intervals. All `passes` run on a window before the next one
     starts, so that what they hand on stays in cache. The rest runs once, in the order below."""
 
     hardware: Hardware

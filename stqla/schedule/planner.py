@@ -86,6 +86,7 @@ class _Planner:
         self.least_chunk = min((loop.chunked.steps.now.size for loop in loops), default=1)
 
     def argument(self, slot: int, value: Value) -> Ref:
+        """The place of a value that fills a tensor of the caller's."""
         port = self.signature.ports[slot]
         return Ref(port.role, value.axes, port.dtype, slot)
 
@@ -104,7 +105,7 @@ class _Planner:
         return refs
 
     def line(self, past: Value) -> Ref:
-        """It has a spare step, so that no step writes where it reads."""
+        """A delay line's ring buffer. With a spare step, no step writes where it reads."""
         ring = self.memory.buffer(Role.LINE, past.axes, past.dtype, past.label.length + 1)
         return replace(ring, length=past.label.length, initial=self.initial[past])
 
@@ -151,7 +152,7 @@ class _Planner:
         matrices = {term.matrix for value in program.values for term in value.terms}
 
         def stored(value: Value) -> Value:
-            """A matrix that products widen as they read it stays where it is."""
+            """The form in which a weight lies in memory. Products may widen it as they read."""
             is_cast = value.op == "cast" and value in matrices
             stays = is_cast and value.args[0].dtype == self.hardware.half_matrices
             return value.args[0] if stays else value
@@ -163,14 +164,13 @@ class _Planner:
         return self.mover.planned + self.mover.gather(weights, matrices)
 
     def deliver(self, value: Value, ref: Ref, ready: Collection[Value]) -> Value:
-        """Has a value written to a tensor of the caller's. That is the home of a product only if
-        nothing else reads it."""
+        """Has a value written to a tensor of the caller's, and returns what must be computed for
+        that. A product is written straight there only if nothing else reads it."""
         if value.op in HOMED and self.readers[value]:
             value = self.memory.copy(value)
         elif value.op == "cast" and value.args[0].op == "outlet":  # A store rounds it.
-            value = (
-                value.args[0] if self.readers[value] + self.readers[value.args[0]] == 1 else value
-            )
+            is_only_use = self.readers[value] + self.readers[value.args[0]] == 1
+            value = value.args[0] if is_only_use else value
         return self.memory.write(value, ref, ready)
 
     def passes(

@@ -44,6 +44,7 @@ def tile(sweep: Sweep, hardware: Hardware, memory: Memory) -> list[Sweep]:
 
 
 def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
+    """The axes that are divided among tasks, and how much of each a task takes."""
     lane = sweep.lane
     if lane is None:
         return {}
@@ -72,8 +73,9 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
         most = hardware.matrix_vectors if nested else hardware.vectors
         if transposed:
             most = max(CACHE_LINE // (hardware.lanes * BYTES[hardware.real]), 1)
-        # Narrow tasks keep many states in cache, but would each end a sum along the lanes. A
-        # matrix state that is not replayed gains more from several vectors' sums in flight.
+        # Tasks are narrowed until their states fit in the cache, unless each would then have to
+        # finish a sum along the lanes. A matrix state that is not replayed stays wide, since it
+        # gains more from having several vectors' sums in flight.
         if not any(lane in value.over for value in sweep.values):
             states = sweep.replays or ({} if nested else sweep.states)
             held = _held_bytes(states, {lane, *blocks}, hardware)

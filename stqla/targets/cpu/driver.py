@@ -131,8 +131,8 @@ class ThreadDriver:
 
         def once(sweeps: list[Sweep], rows: Operand) -> None:
             for sweep in sweeps:
-                steps = sweep.drains or 1
-                team = workers if repays_threads(sweep, steps) else 1
+                steps = sweep.drains or 1  # A drain has work for each row, as the call has.
+                team = workers if sweep.drains or repays_threads(sweep, steps) else 1
                 function = self._function("sweep", partial(_sweep, sweep=sweep))
                 _run(k, [function], Context(fields, rows=rows, stop=steps, workers=team))
 

@@ -24,21 +24,22 @@ ALWAYS_BYTES, FEWEST_STEPS = 32 << 10, 7
 
 
 class FusedLoop:
-    """If it can also run as its passes, `unfused` writes their products."""
+    """A fused body and its packed weights. If some calls run its passes instead, `unfused` writes
+    their products."""
 
     def __init__(self, fused: Fused, unfused: ProductWriter | None) -> None:
         self.fused, self.unfused, self.offset = fused, unfused, 0
 
     @contextmanager
     def placed(self, products: ProductWriter) -> Iterator[None]:
-        """Both ways are written within this. A call packs for one, so they share their memory."""
+        """Makes room for the packed weights of the body and of the passes that are written
+        meanwhile. A call packs only one of the two, so they share their memory."""
         self.offset = products.packed_bytes
         other = self.unfused or products
         other.packed_bytes = self.offset
         yield
-        products.packed_bytes = max(
-            self.offset + aligned(self.fused.packed_bytes), other.packed_bytes
-        )
+        end = self.offset + aligned(self.fused.packed_bytes)
+        products.packed_bytes = max(end, other.packed_bytes)
 
     def is_chosen(self, share: Share) -> Reg:
         """1 if this call runs it as one body, and 0 if it runs its passes."""
@@ -83,21 +84,21 @@ def with_fused_loops(
 ) -> list[Pass | FusedLoop]:
     """The plan's passes. If `always` is given, every call fuses the loops with up to so many bytes
     of weights, and no others."""
-    always, most = (ALWAYS_BYTES, FAR_BYTES) if always is None else (always, always)
-    core = Core(plan.hardware.lanes, host().vector_registers, NEAR_BYTES, most)
+    hardware, most = plan.hardware, FAR_BYTES if always is None else always
+    core = Core(hardware.lanes, host().vector_registers, NEAR_BYTES, most)
+    found = fuse_loops(plan.passes, core, hardware.real)
+    if always is None and not hardware.paired:
+        found = fuse_products(found, core, hardware.real)
     passes: list[Pass | FusedLoop] = []
-    found = fuse_loops(plan.passes, core, plan.hardware.real)
-    if always < most and not plan.hardware.paired:
-        found = fuse_products(found, core, plan.hardware.real)
     for each in found:
         if not isinstance(each, Fused):
             passes.append(each)
-        elif always < most and each.packed_bytes > always:
+        elif always is None and each.packed_bytes > ALWAYS_BYTES:
             passes.append(FusedLoop(each, unfused := ProductWriter(plan, products.tiles)))
             unfused.interleaved = products.interleaved
         else:
             passes.append(FusedLoop(each, None))
-            # A call of one step must not put off a term until one that is no longer there.
+            # A call of one step takes these terms together, which it cannot if some are fused.
             for result, terms in list(products.interleaved.items()):
                 if not set(terms).isdisjoint(each.products):
                     del products.interleaved[result]

@@ -29,7 +29,8 @@ STACK_BYTES = 1 << 15  # of a kernel's arrays of reals, at most, since a thread'
 
 
 def print_modules(kernels: Iterable[Kernel], processor: Processor, apart: bool) -> list[str]:
-    """One module, or if `apart`, first another for any kernels that are written in pieces."""
+    """The text of one module. If `apart`, any kernels that are written in pieces come before it
+    in a module of their own, which then needs no optimising."""
     kernels = list(kernels)
     declarations: dict[str, str] = {}
     names: dict[str, str] = {}  # of each piece's text
@@ -189,9 +190,8 @@ class _LlvmPrinter(Accesses):
                     whole = self.binary("add", start, vector_of("i32", range(self.lanes)))
                 return self.convert("sitofp", whole, self.real)
             case "anywhere":
-                return self.call(
-                    "i1", f"llvm.vector.reduce.or.v{self.lanes}i1", self.operand(args[0])
-                )
+                name = f"llvm.vector.reduce.or.v{self.lanes}i1"
+                return self.call("i1", name, self.operand(args[0]))
             case "reduce_add" | "reduce_max":
                 return self.reduce(op, self.operand(args[0], True))
             case "zip_low" | "zip_high":

@@ -6,9 +6,7 @@ share each pass instead, and meet at its end. A group with large states takes it
 a few at a time through the whole call, so that those states stay in cache.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from stqla.codegen.frame import BATCH, REVERSE, STEPS, Field, Frame, Window, port_fields
@@ -25,14 +23,14 @@ from stqla.schedule.signature import (
     Signature,
 )
 
-# A call's `Schedule`.
+# The fields of a call's `Schedule`. A chunk here is the steps in a window of time.
 CHUNK, GROUPS, WORKERS, LOOP_WORKERS = map(Field, ("chunk", "groups", "workers", "loop_workers"))
 TURN_ROWS, STEPWISE = map(Field, ("turn_rows", "stepwise"))
 WORK_AT = Field("work")  # the address of the working memory
 # The bytes into it at which the values of `Role.ONCE`, the packed matrices, the gradients' copies,
 # the stages of linear memories and the heap begin.
 ONCE, PACKED, COPIES, STAGES, HEAP = map(Field, ("once", "packed", "copies", "stages", "heap"))
-# 1 if the first two of those are filled already. The steps only read them, so streams share them.
+# 1 if `ONCE` and `PACKED` are filled already. The steps only read them, so streams share them.
 PREPARED = Field("prepared")
 STAGE_BYTES = Field("stage_bytes")  # for each row of a turn
 HEAP_BYTES = Field("heap_bytes")  # for each thread
@@ -83,7 +81,7 @@ def part_of(
 
 
 class Share(Frame):
-    """A function that does some workers' parts, for one group, of a window of steps.
+    """The frame of a function that does some workers' part of one group's window of steps.
 
     It takes a range of workers and the address of a `Context`, as PyTorch's threads call it.
     """
@@ -91,7 +89,7 @@ class Share(Frame):
     def __init__(self, k: Kernel, plan: Plan, slots: dict[Field, int]) -> None:
         super().__init__(k, plan)
         self._slots = slots
-        self._bases: dict[Ref, Reg] = {}
+        self._first_rows: dict[tuple[Role, int], Reg] = {}
         self.first_worker, self.last_worker, context = k.declare("first", "last", "context")
         with k.inside(k.prologue):
             told = [k.load(context, i, "i64") for i in range(len(Context._fields))]
@@ -105,21 +103,12 @@ class Share(Frame):
         return self.k.load(self.context.fields, self._slots[field], "i64")
 
     def working(self, part: Field) -> Reg:
+        """The address of a part of the working memory."""
         return self[WORK_AT] + self[part]
 
     def part(self, count: Operand, unit: int = 1) -> tuple[Reg, Reg]:
+        """These workers' part of range(count)."""
         return part_of(self.k, count, self.first_worker, self.last_worker, self.workers, unit)
-
-    @contextmanager
-    def in_time_order(self, start: Reg, stop: Reg) -> Iterator[Reg]:
-        with self.k.loop(start, stop) as i:
-            yield start + stop - 1 - i if self.plan.backwards else i
-
-    @contextmanager
-    def in_blocks(self, start: Reg, stop: Reg, size: Operand) -> Iterator[tuple[Reg, Reg]]:
-        """Loops over consecutive ranges of so many steps. The latest may be shorter."""
-        with self.in_time_order(self.k.integer(0), (stop - start + (size - 1)) // size) as i:
-            yield start + i * size, self.k.min(start + (i + 1) * size, stop)
 
     def opens(self, window: Window) -> Reg:
         """Whether the window is the first that the call runs."""
@@ -127,6 +116,7 @@ class Share(Frame):
         return k.eq(window.stop, self[STEPS]) if self.plan.backwards else k.eq(window.start, 0)
 
     def stage(self, row: Reg) -> Reg:
+        """The address of the memory in which a row's chunks of a linear memory are worked out."""
         return self.working(STAGES) + (self.group * self[TURN_ROWS] + row) * self[STAGE_BYTES]
 
     def index(self, ref: Ref, step: Reg) -> Reg:
@@ -144,9 +134,21 @@ class Share(Frame):
         return self.rows * pitch, pitch
 
     def base(self, ref: Ref) -> Reg:
-        """The address of the group's first row."""
-        ref = replace(ref, ahead=False)
-        if ref not in self._bases:
+        """The address of a place in the group's first row."""
+        with self.k.inside(self.k.prologue):
+            return self._first_row(ref) + ref.offset * BYTES[ref.dtype]
+
+    def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
+        """The offset is added last, so that all places in a buffer share the rest of the sum."""
+        step = step - window.origin if ref.role is Role.SCRATCH else self.index(ref, step)
+        (step_stride, row_stride), size = self.strides(ref), BYTES[ref.dtype]
+        start = self._first_row(ref) + (step * step_stride + row * row_stride) * size
+        return start + ref.offset * size
+
+    def _first_row(self, ref: Ref) -> Reg:
+        """The address of the group's first row in a place's buffer."""
+        key = ref.role, ref.slot
+        if key not in self._first_rows:
             with self.k.inside(self.k.prologue):
                 if ref.role in DESCRIBED_BY:
                     start, rows = self[Field("at", ref.slot)], self.first_row
@@ -154,14 +156,8 @@ class Share(Frame):
                     is_reused = ref.role is Role.SCRATCH  # by each of the group's turns
                     first = self.group * self[TURN_ROWS] if is_reused else self.first_row
                     start, rows = self._buffer(ref), self._rows(ref.role, first)
-                elements = rows * self.strides(ref)[1] + ref.offset
-                self._bases[ref] = start + elements * BYTES[ref.dtype]
-        return self._bases[ref]
-
-    def row(self, ref: Ref, window: Window, step: Reg, row: Operand) -> Reg:
-        step = step - window.origin if ref.role is Role.SCRATCH else self.index(ref, step)
-        step_stride, row_stride = self.strides(ref)
-        return self.base(ref) + (step * step_stride + row * row_stride) * BYTES[ref.dtype]
+                self._first_rows[key] = start + rows * self.strides(ref)[1] * BYTES[ref.dtype]
+        return self._first_rows[key]
 
     def _buffer(self, ref: Ref) -> Reg:
         """Buffers lie one after another, role by role, in the kept or the working memory."""

@@ -1,4 +1,4 @@
-"""The sweep, as a thread takes it: one chunk of time, with its states in local arrays."""
+"""The sweep, as a thread takes it: one window of time, with its states in local arrays."""
 
 from dataclasses import replace
 from math import prod
@@ -31,10 +31,11 @@ class ThreadSweep(SweepWriter):
         self.end()
 
     def begin(self) -> None:
+        """Loads the states and the weights, and clears the totals."""
         sweep, start = self.sweep, self.window.start
         moves: list[tuple[Place, Place]] = []
         for past, state in sweep.states.items():
-            # A later chunk goes on from where the one before left off.
+            # A later window goes on from where the one before left off.
             initial, final = self.place(state.initial, start), self.place(state.final, start)
             moves.append(
                 (initial.otherwise(self.frame.opens(self.window), final), self.states[past])
@@ -48,6 +49,7 @@ class ThreadSweep(SweepWriter):
             total.store(at, zero)
 
     def end(self) -> None:
+        """Stores the states, and adds the totals to those of earlier windows."""
         start, states = self.window.start, self.sweep.states.items()
         copy_all([(self.states[past], self.place(state.final, start)) for past, state in states])
         opens = self.frame.opens(self.window)
@@ -56,7 +58,7 @@ class ThreadSweep(SweepWriter):
             place.store(at, self.k.where(opens, 0.0, place.load(at)) + total.load(at))
 
     def place(self, ref: Ref | None, step: Reg) -> Global:
-        """A task's steps lie far apart in memory, where the processor does not look ahead."""
+        """With a prefetch, since a task's steps lie too far apart for the processor to foresee."""
         place = super().place(ref, step)
         if place.ref.role not in (Role.SEQUENCE, Role.SAVED):
             return place
