@@ -5,11 +5,12 @@ from math import prod
 
 from stqla.codegen.kernel import Reg
 from stqla.codegen.sweep import SweepWriter
-from stqla.codegen.tiles import Global, Place, copy_all, side_by_side
+from stqla.codegen.tiles import Global, Local, side_by_side
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.targets.cpu.share import Share
+from stqla.targets.cpu.squares import load_all, store_all
 
 # The steps by which prefetches lead the accesses. A step on scalars is over far sooner.
 PREFETCH_STEPS, SCALAR_PREFETCH_STEPS = 4, 24
@@ -33,7 +34,7 @@ class ThreadSweep(SweepWriter):
     def begin(self) -> None:
         """Loads the states and the weights, and clears the totals."""
         sweep, start = self.sweep, self.window.start
-        moves: list[tuple[Place, Place]] = []
+        moves: list[tuple[Global, Local]] = []
         for past, state in sweep.states.items():
             # A later window goes on from where the one before left off.
             initial, final = self.place(state.initial, start), self.place(state.final, start)
@@ -44,14 +45,14 @@ class ThreadSweep(SweepWriter):
             if ref.is_fixed and (sweep.states or sweep.replays):
                 self.weights[value] = self.tile.array(value.axes)
                 moves.append((self.place(ref, start), self.weights[value]))
-        copy_all(moves)
+        load_all(moves)
         for total, zero, at in side_by_side((total, 0.0) for total in self.totals):
             total.store(at, zero)
 
     def end(self) -> None:
         """Stores the states, and adds the totals to those of earlier windows."""
         start, states = self.window.start, self.sweep.states.items()
-        copy_all([(self.states[past], self.place(state.final, start)) for past, state in states])
+        store_all((self.place(state.final, start), self.states[past]) for past, state in states)
         opens = self.frame.opens(self.window)
         places = [self.place(ref, start) for _, ref in self.sweep.totals]
         for total, place, at in side_by_side(zip(self.totals, places, strict=True)):
