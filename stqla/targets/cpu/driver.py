@@ -48,7 +48,7 @@ from stqla.targets.cpu.share import (
     field_order,
 )
 from stqla.targets.cpu.sweep import ThreadSweep
-from stqla.targets.cpu.threads import repays_threads
+from stqla.targets.cpu.threads import fewest_shared_rows, repays_threads
 
 # LLVM's time grows faster than a function's length. So in a plan with more operations than this,
 # each nest of loops is a function of its own, at the price of a call.
@@ -226,7 +226,9 @@ class ThreadDriver:
             self._entered(share, [loop], window),
             share.in_time_order(window.start, window.stop) as t,
         ):
-            self._in_turn(share, loop.body, Window(t, t + 1, window.origin), workers, products)
+            for each in loop.body:
+                team = share.k.where(share.k.lt(share.rows, fewest_shared_rows(each)), 1, workers)
+                self._in_turn(share, [each], Window(t, t + 1, window.origin), team, products)
 
     def _fused(self, share: Share, loop: FusedLoop, window: Window) -> None:
         k, fused, chosen = share.k, loop.fused, loop.is_chosen(share)

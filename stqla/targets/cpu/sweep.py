@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from stqla.codegen.kernel import Reg
-from stqla.codegen.sweep import SweepWriter
+from stqla.codegen.taping import TapingSweep
 from stqla.codegen.tiles import Global, Local, side_by_side
 from stqla.schedule.memory import CACHE_LINE
 from stqla.schedule.ref import Ref
@@ -16,7 +16,7 @@ from stqla.targets.cpu.squares import load_all, store_all
 PREFETCH_STEPS, SCALAR_PREFETCH_STEPS = 4, 24
 
 
-class ThreadSweep(SweepWriter):
+class ThreadSweep(TapingSweep):
     frame: Share
 
     def write(self) -> None:
