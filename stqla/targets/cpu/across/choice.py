@@ -137,9 +137,10 @@ def _accesses(work: Sweep | Fused) -> Iterator[tuple[Ref, bool]]:
                 yield from [(p.operand, False), *[(p.result, False)] * p.adds, (p.result, True)]
             continue
         states, totals = each.states.values(), [ref for _, ref in each.totals]
-        reads = [*each.loads.values(), *totals, *(s.checkpoint for s in each.replays.values())]
+        replayed = [state.checkpoint for state in each.replays.values()]
+        reads: list[Ref | None] = [*each.loads.values(), *totals, *replayed]
         reads += (ref for state in states for ref in (state.initial, state.final))
-        writes = [*(ref for _, ref in each.stores), *totals]
+        writes: list[Ref | None] = [*(ref for _, ref in each.stores), *totals]
         writes += (ref for state in states for ref in (state.checkpoint, state.final))
         yield from ((ref, False) for ref in reads if ref)
         yield from ((ref, True) for ref in writes if ref)

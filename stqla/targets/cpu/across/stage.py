@@ -22,7 +22,7 @@ from stqla.targets.cpu.share import Share
 
 PER_WINDOW = (Role.STATE, Role.RING, Role.TOTAL)
 PER_BLOCK = (Role.SEQUENCE, Role.SAVED, Role.SCRATCH, Role.LENGTHS, Role.CHECKPOINT)
-# Where a step finds these depends on its row's length, so they are copied one row at a time.
+# What a step reads of these depends on its row's length, so they are copied one row at a time.
 BY_ROW = (Role.LINE, Role.LENGTHS)
 
 
@@ -33,7 +33,7 @@ class Usage:
     ref: Ref
     is_private: bool  # whether what a step writes there is of no use after that step
     spanned: set[int] = field(default_factory=set)  # with the gaps that strides leave
-    filled: set[int] = field(default_factory=set)
+    filled: set[int] = field(default_factory=set)  # from memory, before the task's steps
     written: set[int] = field(default_factory=set)
 
     @cached_property
@@ -43,6 +43,7 @@ class Usage:
 
     @property
     def flushed(self) -> set[int]:
+        """The entries that are written back to memory."""
         return set() if self.is_private else self.written
 
     @property
@@ -189,7 +190,8 @@ class RowStage:
 
     def _copy_rows(self, ref: Ref, start: Reg, stop: Reg, stores: bool) -> None:
         k, share = self.k, self.share
-        scalar_copy = Sweep([], {m.number(0, k.real): ref}, [], None)
+        # `Places` finds a row's places for a sweep, so this is one that only loads the place.
+        scalar_copy = Sweep([], {m.number(0, ref.dtype): ref}, [], None)
         with k.loop(0, self.rows if stores else k.lanes) as lane:
             row = self.row + k.min(lane, self.rows - 1)
             places = Places(share, scalar_copy, share.window, row, k.integer(0))
