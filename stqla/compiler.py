@@ -107,7 +107,7 @@ def _without_unwanted_states(adjoint: Program, wanted: tuple[str, ...]) -> Progr
     zero = m.number(0, adjoint.real)
     carried = (past for past in adjoint.states if past not in adjoint.replayed)
     zeros = {past: m.conform(zero, past) for past in carried if past.label.name not in wanted}
-    return replace(adjoint, states=adjoint.states | zeros)
+    return replace(adjoint, states={**adjoint.states, **zeros})
 
 
 def schedules(program: Program, target: Target) -> dict[str, LoopSchedule]:
