@@ -31,7 +31,7 @@ from ..runner import TINY
 from ..trials import find_cell, make_realistic, one_thread
 from .shipping import FLAGS
 
-SECONDS = 75  # after which no case is begun
+SECONDS = 70  # after which no case is begun
 # The back ends take turns at short bursts of calls, until stqla is clearly ahead.
 BURST_SECONDS, MOST_TURNS, CLEAR_LEAD = 0.002, 5, 2
 
