@@ -105,7 +105,7 @@ def _table(declaration: str, entries: np.ndarray, in_panels: bool) -> list[str]:
         array = np.moveaxis(_cut(entries, -1, depth), -2, -4)
     outer = [*blocks, *(size for size in array.shape[len(blocks) : -2] if size > 1)]
     sizes = "".join(f"[{size}]" for size in (*outer, padded(array.shape[-2]) + times(depth)))
-    return table(f"ALIGNED {declaration}{sizes}", array.reshape(*outer, -1))
+    return table(f"LINE_ALIGNED {declaration}{sizes}", array.reshape(*outer, -1))
 
 
 def _cut(array: np.ndarray, axis: int, size: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from stqla.targets.c.text import CNames, comment, described, padded, round_up, t
 SMALL_STATE, MOST_COPIED = 256, 4096
 # A call aligns a large state within its member, which has as many spare floats as `to_boundary`
 # in helpers.template may skip.
-LARGE_STATE, SPARE = 1024, 31
+LARGE_STATE, SPARE = 1024, 15
 MOST_ENTRIES = 2**31 - 1  # in an array, whose indices are ints
 STACK_FLOATS = 32768  # 128 KB. Arrays beyond this go into the caller's struct.
 # The longest window whose arrays fit on the stack is taken. With fewer steps than the last, the
