@@ -56,6 +56,9 @@ class CTile:
             yield
         self._strip = None
 
+    def is_vector(self, axes: Shape) -> bool:
+        return self.lane in axes
+
     def order(self, axes: Iterable[Axis]) -> Shape:
         """The axes from the outermost loop to the innermost, which is that of the lanes."""
         return tuple(sorted(axes, key=lambda axis: axis == self.lane))
