@@ -227,6 +227,13 @@ def test_each_layer_iterates_its_own_count():
     check_against_compiled(stqla.parse(COUNTED), 3, 4, num_layers=3, consts={"n": 1})
 
 
+@pytest.mark.parametrize("name", ["layer", "layers"])
+def test_a_constant_of_the_cell_replaces_that_of_the_stack(name):
+    text = f"cell C(x: H) -> y\nconst {name} = 5\ny = x * (10 * layer + layers)"
+    y = emitted(text, 1, 1, num_layers=2)()(torch.ones(1, 1, 1))[0]
+    assert y.item() == {"layer": 52 * 52, "layers": 5 * 15}[name]
+
+
 def test_a_count_that_was_not_written_out_is_refused():
     module = emitted(COUNTED, 3, 4)
     module(5, 6, consts={"n": 2})

@@ -50,6 +50,8 @@ def print_module(
     build = "_Cell"
     if len(classes) > 1:
         build, helpers["fitting"] = f"fitting({', '.join(classes)})", HELPERS["fitting"]
+    # A constant that the cell declares replaces the stack's.
+    stack = {"layer": "index", "layers": "num_layers"}
     return Template(template("module")).substitute(
         cell="\n".join(f"# {line}".rstrip() for line in str(cell).splitlines()),
         inputs=_strings(cell.inputs),
@@ -57,6 +59,7 @@ def print_module(
         helpers="".join(f"\n\n{helper}\n" for helper in helpers.values()),
         layers="\n\n".join(classes.values()),
         build=build,
+        given=_dict({name: text for name, text in stack.items() if name not in cell.consts}),
         name=Identifiers([*GLOBALS, *helpers]).fresh(cell.name),
         input_size=input_size,
         hidden_size=hidden_size,
