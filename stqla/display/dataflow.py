@@ -47,14 +47,14 @@ def dataflow(report: Findings) -> Dataflow:
     boxes = {}
     for n in (n for _, values in bands for n in values):
         output = n.op == "equation" and n.name in cell.outputs
-        notes = {
-            shown_type(report, n) or spell(cell.stored_axes(n)): True,
+        roles = {
             "output": output,
             f"part of {n.owner}": not n.stored,
             "static": n.op == "input" and n.name in cell.statics,
         }
+        notes = [shown_type(report, n) or spell(cell.stored_axes(n)), *filter(roles.get, roles)]
         text = n.name if n.op == "input" else written(report, n, LONGEST_TEXT)
-        boxes[n] = Box(text, ", ".join(filter(notes.get, notes)), typing.types.get(n), output)
+        boxes[n] = Box(text, ", ".join(notes), typing.types.get(n), output)
 
     def reads(box: Typed) -> list[tuple[Typed, Style]]:
         """The boxes that a box reads, each with what lies on the way from it."""

@@ -94,7 +94,7 @@ class Linear(VectorMap):
         return self.matrix.shape[1]
 
     def map(self, vectors: Tensor) -> Tensor:
-        return vectors @ self.matrix.to(vectors.dtype).T
+        return vectors @ self.matrix.to(vectors).T
 
 
 @dataclass(frozen=True)

@@ -127,12 +127,14 @@ class Counts:
             return exact(NUMBERS[name])
         is_space = name in placement.spaces and name not in GIVEN_CONSTS
         key = (kind or ("size" if is_space else "const"), name)
-        table = self._hidden if is_hidden(name) else self.read
+        # No caller can set a hidden constant. A size is always the binding's, even `u._N`.
+        follows_default = key[0] == "const" and is_hidden(name)
+        table = self._hidden if follows_default else self.read
         if key in table:
             return table[key]
         table[key] = None  # This stops a default that depends on itself. The resolver reports it.
         binding, inferred, _ = self._choice
-        if binding and not is_hidden(name):
+        if binding and not follows_default:
             table[key] = binding.get(key)
             if table[key] is None:
                 advice = "pass hidden_size" if name == "H" else f'pass sizes={{"{name}": ...}}'

@@ -149,8 +149,9 @@ class Inliner:
             self.charge(found.size - 1, site)  # Each further use is one more copy of it.
         else:
             given, frame = argument.given, argument.frame
-            is_expanded = isinstance(given, Expanded)
-            found = given if is_expanded else (yield self.expand(given, frame, inline))
+            found = (
+                given if isinstance(given, Expanded) else (yield self.expand(given, frame, inline))
+            )
             assert isinstance(found, Expanded)
             if not inline and (argument.by_name or not found.fixed):
                 found = self._hide(found, argument.name, frame)

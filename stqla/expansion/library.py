@@ -156,8 +156,9 @@ class Library:
             if (first := around.functions.setdefault(function.name, function)) is not function:
                 message, labels = f"two functions are named `{first.name}`", ((first.span, ""),)
                 self.meanings[function.span] = Diagnostic(message, function.span, "", labels)
-        for owner in (cell, *around.functions.values()):
-            self._read(owner, around)
+        self._read(cell, around)
+        for function in around.functions.values():
+            self._read(function, around)
 
     def _read(self, owner: Callee, around: _Surroundings) -> None:
         """Finds the meaning of each call in a function or a cell."""

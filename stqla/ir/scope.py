@@ -151,7 +151,8 @@ class Scope:
             self._make_static(statement)
         if shape.complex:
             self.complex.add(name)
-        if not shape.source and _is_only(shape.axes, "complex") and "complex" not in self.spaces:
+        is_lone = _is_only(shape.axes, "complex") and not (shape.complex or shape.source)
+        if is_lone and "complex" not in self.spaces:
             self.complex.add(name)  # `param a: complex` leaves the axes to inference.
         elif shape.source:
             ends = (() if _is_only(end, "scalar") else end for end in (shape.source, shape.axes))

@@ -178,6 +178,12 @@ def test_the_diagram_marks_the_refutation_and_colours_by_type():
     assert kinds["z"] == kinds["c"] == kinds["h"] != kinds["f"]
 
 
+def test_the_diagram_shows_a_space_that_is_named_output():
+    text = "cell C(x: output) -> y: output\nparam W\ny = W @ y[t-1] + x"
+    boxes = dataflow(stqla.check(stqla.parse(text))).boxes.values()
+    assert [box.caption for box in boxes] == ["output", "output, output"]
+
+
 def test_notebooks():
     report = stqla.check("rnn")
     page = report._repr_html_()

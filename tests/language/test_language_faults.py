@@ -34,6 +34,7 @@ FAULTS = [
     ("h = x[t-§pi]", "a whole number or a constant"),
     ("param U: H -> H per §scalar\nh = U @ b", "a whole shape"),
     ("init h = §bernoulli(0.5)\nh = h[t-1]", "only be used in an equation for a random"),
+    ("param a: complex §complex\nh = real(a)", "not a space"),
     ("h = torch.§tanh(b)", "no prefix"),
     ("h = sum(b, §axis=H)", "by its name alone"),
     ("param U: X -> §64\nh = U @ x", "a shape names spaces"),

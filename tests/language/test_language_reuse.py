@@ -262,6 +262,24 @@ def test_an_argument_gives_an_instance_its_default_count(size):
     torch.testing.assert_close(rnn(sequence())[0], sequence() * rnn.l0.w.sum())
 
 
+@pytest.mark.parametrize(
+    ("axis", "declared", "sizes", "count"),
+    [("H", "size _N = 2", {"y._N": 5}, 5), ("_N", "", {}, WIDTH), ("_N", "size _N = 7", {}, WIDTH)],
+)
+def test_a_count_follows_a_private_size(axis, declared, sizes, count):
+    callee = f"cell D(v: {axis}) -> s: {axis}\n{declared}\ndef f(a) = a + 1\n"
+    rnn = build(f"{callee}s = iterate(f, v, _N)\n{HEAD}y = D(x)", sizes=sizes)
+    torch.testing.assert_close(rnn(sequence())[0], sequence() + count)
+
+
+@pytest.mark.parametrize("declared", ["param layers: scalar = 3", "layers = 3"])
+def test_a_proof_tells_the_stacks_number_from_a_value_of_its_name(declared):
+    source = f"def n() = layers\n{HEAD}{declared}\ny = (layers - n()) * y[t-1] + x"
+    y = build(source)(torch.ones(4, 1, WIDTH, dtype=torch.float64))[0]
+    assert y[:, 0, 0].tolist() == [1, 3, 7, 15]
+    assert not stqla.check(stqla.parse(source)).loops[0].stable
+
+
 def test_unrollings_are_kept_and_told_apart():
     cell = stqla.parse(f"{HEAD}const n = 2\ny = iterate(tanh, x, min(n, 3))")
     default, three, four = (cell.unrolled(cell.bind(4, 4, consts={"n": n})) for n in (2, 3, 4))

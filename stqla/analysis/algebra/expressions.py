@@ -185,10 +185,11 @@ class Algebra:
             return self._bounded(call("index", space(name)), POSITIVE)
         if op == "identity":
             return self._bounded(call(name or "identity", *map(space, sorted(node.axes))), UNIT)
-        if (
-            op == "const" and name not in self.cell.consts
-        ):  # `layer` counts from 0, `layers` from 1.
-            return self._bounded(Symbol(name), Interval(int(name == "layers"), inf))
+        if op == "const" and name not in self.cell.consts:
+            # `layer` counts from 0, and `layers` from 1. A function can read them even if the cell
+            # has a value of that name, from which the assumption keeps them apart.
+            symbol = Symbol(name, nonnegative=True)
+            return self._bounded(symbol, Interval(int(name == "layers"), inf))
         symbol = Symbol(str(node))
         if op == "delay" or (op == "input" and name not in self.cell.statics):
             self.timed[symbol] = name, node.steps if op == "delay" else 0

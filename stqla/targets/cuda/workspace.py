@@ -15,9 +15,9 @@ ALIGNMENT = 256  # bytes
 
 class Workspace(NamedTuple):
     grids: dict[SweepJob, Grid]
-    starts: dict[Field, int]  # the byte at which job part of the working memory starts
+    starts: dict[Field, int]  # the byte at which each part of the working memory starts
     size: int  # in bytes
-    totals: dict[Ref, int]  # the rows of partial sums that job total has
+    totals: dict[Ref, int]  # the rows of partial sums that each total has
 
 
 def lay_out(
