@@ -74,7 +74,8 @@ def _source(cell: Cell, args: Namespace) -> str:
     sizes, consts = dict(args.size), dict(args.const)
     widths = _widths(cell, args.input_size, args.hidden_size, sizes, consts)
     layers = 1 if args.num_layers is None else args.num_layers
-    options = {name: vars(args)[name] for name in _MODULE_OPTIONS} | {"num_layers": layers}
+    options = {name: vars(args)[name] for name in _MODULE_OPTIONS}
+    options["num_layers"] = layers
     # What cannot be compiled is refused here, for the same reasons.
     Recurrent(cell, *widths, sizes=sizes, consts=consts, device="meta", **options)
     if args.target == "torch":

@@ -3,7 +3,6 @@
 Afterwards each product has one matrix, and whatever is read in row-major order lies so in memory.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -70,10 +69,11 @@ class Rewriter:
         A term that lies on the sum's own loop is *late*. It is added last, so that a step waits for
         only one addition after it.
         """
-        uses = Counter(source for value in program.values for source in program.sources(value))
-        uses.update(program.outputs.values())
-        loop_of = loop_numbers(program)
+        loop_of, outputs = loop_numbers(program), set(program.outputs.values())
         sums: dict[Value, list[tuple[bool, Value]]] = {}  # whether each term is late, and the term
+
+        def can_grow(value: Value) -> bool:
+            return value in sums and len(program.readers[value]) == 1 and value not in outputs
 
         def visit(value: Value, args: tuple[Value, ...]) -> Value:
             def is_late(operand: Value) -> bool:
@@ -83,7 +83,7 @@ class Rewriter:
                 products = (self._product(t, value.axes) for t in replace(value, args=args).terms)
                 lateness = (is_late(term.operand) for term in value.terms)
                 sums[value] = [*zip(lateness, products, strict=True)]
-            elif value.op == "add" and value.args[0] in sums and uses[value.args[0]] == 1:
+            elif value.op == "add" and can_grow(value.args[0]):
                 sums[value] = [*sums[value.args[0]], (is_late(value.args[1]), args[1])]
             else:
                 return rebuild(value, args)

@@ -141,10 +141,7 @@ def _made_by(task: Task) -> list[Value]:
 
 def _worth_recomputing(program: Program, stages: dict[Value, int]) -> set[Value]:
     """Large products of what is in memory anyway, such as a gate times a matrix state."""
-    readers: dict[Value, list[Value]] = defaultdict(list)
-    for value in program.values:
-        for source in program.sources(value):
-            readers[source].append(value)
+    readers = program.readers
     return {
         value
         for value in program.values
