@@ -19,6 +19,7 @@ T = TypeVar("T")
 NEST_OPERATIONS = 160  # in the body of a loop, at most, since a longer one is slow to compile
 UNROLLED_WORK = 4096  # scalar operations in a step, up to which its short loops are spelled out
 LONG_LOOP = 2  # turns, from which a processor gains by overlapping them
+UNMASKED_VECTORS = 12  # From so many, whole vectors repay a loop of their own that has no masks.
 Point = dict[Axis, Reg]
 """A position on each axis that a task loops over. Along the lane axis it counts vectors."""
 
@@ -36,6 +37,7 @@ class Tile:
         # Scalar work on short axes is spelled out, so that its arrays can be registers.
         work = sum(count(covered(value)) for value in sweep.values)
         self.is_small = sweep.lane is None and 0 < work <= UNROLLED_WORK
+        self._whole: set[Reg] = set()  # positions whose vectors lie wholly within the lane axis
         self.block: Point = {}  # which block of each divided axis
         for axis in sorted(self.blocks, key=lambda axis: axis != self.lane):
             blocks = block_axis(axis, self.blocks[axis]).size
@@ -69,7 +71,7 @@ class Tile:
         """How many lanes lie within the axis, or None if all always do."""
         assert self.lane
         size = self.lane.size
-        if size % (self.extent(self.lane) * self.k.lanes) == 0:
+        if size % (self.extent(self.lane) * self.k.lanes) == 0 or at[self.lane] in self._whole:
             return None
         return size - self.coordinate(self.lane, at)
 
@@ -77,9 +79,21 @@ class Tile:
         """Drives a Python loop whose body becomes that of a loop over the axis."""
         if unroll or (self.is_small and axis.size < FEW_LANES):
             yield from (at | {axis: self.k.integer(i)} for i in range(self.extent(axis)))
-        else:
-            with self.k.loop(0, self.extent(axis)) as index:
+            return
+        whole = self._whole_vectors() if axis == self.lane else 0
+        if whole:
+            with self.k.loop(0, whole) as index:
+                self._whole.add(index)
                 yield at | {axis: index}
+        with self.k.loop(whole, self.extent(axis)) as index:
+            yield at | {axis: index}
+
+    def _whole_vectors(self) -> int:
+        """The vectors before the first that some task must mask, or 0 if they are too few."""
+        assert self.lane
+        whole = self.lane.size % (self.extent(self.lane) * self.k.lanes) // self.k.lanes
+        repays = whole >= UNMASKED_VECTORS and self.is_long((self.lane,))
+        return whole if repays and not self.k.in_pieces else 0  # A long cell compiles too slowly.
 
     def every(self, axes: Iterable[Axis], at: Point | None = None) -> Iterator[Point]:
         """As `along`, for all the axes that the task loops over among these."""

@@ -82,6 +82,10 @@ def _blocks(sweep: Sweep, hardware: Hardware) -> dict[Axis, int]:
             while most > 1 and min(most, vectors) * held > HELD_BYTES:
                 most //= 2
         tasks = -(-vectors // most)
+        if not (nested or transposed or hardware.gathers):
+            # Tasks of equal size need no masks, which on a CPU is worth up to twice as many tasks.
+            even = (n for n in range(tasks, 2 * tasks) if lane.size % (n * hardware.lanes) == 0)
+            tasks = next(even, tasks)
         blocks[lane] = -(-vectors // tasks) * hardware.lanes
     return blocks
 
