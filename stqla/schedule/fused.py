@@ -26,6 +26,7 @@ MOST_WORK = 1 << 16  # operations of a step's sweeps. With more, threads should 
 # A larger one may still grow by a little, as by a narrow input or a read-out.
 IDLE_WORK, GROWTH = 1 << 13, 1.125
 TINY_TERMS = 1024  # multiply-adds of a row, up to which products get a body even with no loop
+MOST_PRODUCT_PASSES = 8  # In a plan with more, such bodies would take too long to compile.
 SHORTEST_VECTOR = 16  # bytes
 
 
@@ -172,7 +173,8 @@ def fuse_products(passes: list[Pass | Fused], core: Core, real: str) -> list[Pas
         is_tiny = isinstance(each, Products) and alone.terms <= TINY_TERMS
         return alone if is_tiny and _fits(alone, core.near_bytes, 0) else each
 
-    return list(map(fused, passes))
+    is_long = sum(isinstance(each, Products) for each in passes) > MOST_PRODUCT_PASSES
+    return passes if is_long else list(map(fused, passes))
 
 
 def _fits(fused: Fused, most_bytes: float, most_work: float) -> bool:

@@ -44,7 +44,7 @@ def test_only_narrow_cells_are_compiled_both_ways(text, monkeypatch):
 
 def test_whole_and_partial_vectors_of_rows(forced, three_threads):
     subject = Subject(stqla.parse(LEAKY), 1, 1)
-    for steps, batch in [(3, 9), (4, 6), (16, 24), (33, 28), (17, 52), (40, 101)]:
+    for steps, batch in [(3, 9), (6, 6), (16, 24), (33, 28), (17, 52), (40, 101)]:
         compare(subject, steps, batch, torch.float32, reverse=steps == 33)
 
 

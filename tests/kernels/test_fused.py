@@ -8,7 +8,7 @@ import torch
 import stqla
 from stqla import compiler
 from stqla.runtime import routine
-from stqla.schedule.fused import Fused, fuse_loops
+from stqla.schedule.fused import Fused, fuse_loops, fuse_products
 from stqla.schedule.panels import Core
 from stqla.schedule.plan import Gradients, Loop, Products, Sweep
 from stqla.targets.cpu import fused, processor, target
@@ -43,6 +43,16 @@ def test_a_loop_takes_in_the_learnware_that_its_cache_has_room_for():
     assert kinds(passes_of(EFFECT, 1, 400)) == [Products, Loop, Products, Sweep]
     # The sweep that is left adds up the gradient of `c`.
     assert kinds(passes_of(EFFECT, 1, 20, backwards=True)) == [Fused, Sweep, Gradients]
+
+
+@pytest.mark.parametrize(
+    "width, depth, kind", [(8, 2, Fused), (40, 2, Products), (8, 12, Products)]
+)
+def test_a_few_tiny_products_get_bodies_of_their_own(width, depth, kind):
+    layers = [f"param W{i}: H -> H\n h{i + 1} = tanh(W{i} @ h{i})" for i in range(depth)]
+    text = "\n".join([f"cell C(h0: H) -> h{depth}", *layers])
+    passes = fuse_products(passes_of(text, width, width), CORE, "f32")
+    assert kinds(passes) == [kind, Sweep] * depth
 
 
 def test_backward_finds_the_operand_of_a_read_out_along_with_the_gradients():

@@ -23,7 +23,7 @@ from stqla.targets.cpu.across.transposes import Transposes
 from stqla.targets.cpu.share import Share
 
 STAGE_BYTES, MOST_STEPS = 12 << 10, 16  # of a block, which should stay in the nearest cache
-FEWEST_STEPS = 4  # of a call. With fewer, most of the time would go to staging the states.
+FEWEST_STEPS = 6  # of a call. With fewer, most of the time would go to staging the states.
 # Costs, in operations on a vector: of an elementary function, of a sum along the lanes, and of
 # transposing one entry of all the rows.
 FUNCTION, LANE_SUM, TRANSPOSE = 20, 12, 5
@@ -103,14 +103,13 @@ def _costs(work: Sweep | Fused, lanes: int) -> tuple[float, float]:
     if isinstance(work, Sweep):
         wait = STATE_STEP if work.states else PLAIN_STEP
         return wait + _sweep_cost(work, lanes), wait + _sweep_cost(work, 1)
-    wait = LOOP_STEP if work.loops else PLAIN_STEP
     products = sum(panel.vectors for panel in work.panels) * (1 if work.is_near else FAR_FACTOR)
     products += LANE_SUM * sum(len(each.dots) for each in work.steps if isinstance(each, Panels))
     sweeps = [each for each in work.merged if isinstance(each, Sweep)]
-    return (
-        wait + products + sum(_sweep_cost(sweep, work.lanes) for sweep in sweeps),
-        wait + work.terms + sum(_sweep_cost(sweep, 1) for sweep in sweeps),
-    )
+    by_row, together = (sum(_sweep_cost(s, width) for s in sweeps) for width in (work.lanes, 1))
+    # A short body waits less, since the processor overlaps it with the next row's.
+    wait = min(LOOP_STEP, by_row) if work.loops else PLAIN_STEP
+    return wait + products + by_row, wait + work.terms + together
 
 
 def _sweep_cost(sweep: Sweep, lanes: int) -> int:
