@@ -477,3 +477,17 @@ def infinite():
 def test_refusals_name_their_cause(make, options, error, words):
     with pytest.raises(error, match=words):
         stqla.freeze(make(), **options)
+
+
+@pytest.mark.slow
+def test_shared_matrices_in_blocks_with_fewer_steps_than_repeats_and_with_more():
+    text = """cell C(x: (N, G, K)) -> y: (N, G, K), z: (N, G, K)
+        size N = 5
+        size G = 2
+        size K = 70
+        param R, U: K -> K per G
+        param W: K -> K
+        y = tanh(R @ x + U @ y[t-1])
+        z = W @ x"""
+    rnn = build(text)
+    check_stream(rnn, random_inputs(rnn, 160, 3), [1, None, 2, 4, 5, 6, 0, 130])
