@@ -287,5 +287,5 @@ def test_the_readme_gives_a_range_only_if_every_case_has_a_peer():
 def test_the_manual_has_a_place_for_each_suites_figures():
     pages = "".join((ROOT / page).read_text("utf-8") for page in manual.PAGES)
     marked = set(re.findall(r"<!-- (\w+) -->", pages)) - {"end", "machine", "headline"}
-    assert marked | {"other_work"} == manual.BLOCKS.keys()
+    assert marked == manual.BLOCKS.keys()
     assert MANUAL.keys() - marked == {"language", "liquid", "hydrology"}  # These share a table.
