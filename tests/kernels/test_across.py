@@ -42,6 +42,15 @@ def test_only_narrow_cells_are_compiled_both_ways(text, monkeypatch):
     assert [goes_across(Subject(cell, n, n)) for n in (1, 2, 128)] == [True, True, False]
 
 
+def test_a_pass_with_little_of_the_work_is_compiled_once(monkeypatch):
+    monkeypatch.setitem(choice.MARGINS, "f32", 1.05)
+    cell = stqla.parse("""cell C(x: X, u: scalar) -> h, n: scalar
+        param W
+        h = tanh(W @ x) + 0.5 * h[t-1]
+        n = tanh(u) + 0.5 * n[t-1]""")
+    assert [goes_across(Subject(cell, n, n)) for n in (8, 256)] == [True, False]
+
+
 def test_whole_and_partial_vectors_of_rows(forced, three_threads):
     subject = Subject(stqla.parse(LEAKY), 1, 1)
     for steps, batch in [(3, 9), (6, 6), (16, 24), (33, 28), (17, 52), (40, 101)]:
@@ -86,7 +95,7 @@ def test_a_nan_stays_in_its_row(forced):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CELLS)
 def test_awkward_cells(name, forced):
-    subject = Subject(stqla.parse(CELLS[name]), 4, 4, lengths=True, reset=True)
+    subject = Subject(stqla.parse(CELLS[name]), 5, 5, lengths=True, reset=True)
     compare(subject, 37, 13, reverse=len(name) % 2)
 
 

@@ -27,7 +27,7 @@ from stqla.schedule.plan import (
     unlooped,
 )
 from stqla.schedule.signature import Role
-from stqla.targets.cpu.across.choice import Across, across_if_faster
+from stqla.targets.cpu.across.choice import Across, across_if_faster, row_cost
 from stqla.targets.cpu.across.transposes import Transposes
 from stqla.targets.cpu.blocks.strided import BlockKernel
 from stqla.targets.cpu.blocks.task import ChunkWriter
@@ -84,6 +84,7 @@ class ThreadDriver:
         self.is_large = sum(map(operations, sweeps)) > LARGE
         # A large plan takes long enough to compile once.
         self.goes_across = not (one_row or self.is_large)
+        self.row_cost = row_cost(plan.passes, plan.hardware.lanes)
         self.passes = with_fused_loops(plan, products, fused_bytes)
 
         walk = self._function("walk", self._walk)
@@ -299,7 +300,9 @@ class ThreadDriver:
     # Rows across the lanes
 
     def _across(self, work: Sweep | Fused) -> Across | None:
-        return across_if_faster(work, self.plan.hardware) if self.goes_across else None
+        if not self.goes_across:
+            return None
+        return across_if_faster(work, self.plan.hardware, self.row_cost)
 
     def _take_rows(self, share: Share, across: Across) -> tuple[Reg, Reg]:
         """Runs those of the share's rows that go across the lanes, and gives their range."""

@@ -3,7 +3,7 @@
 A pass for which that can pay is compiled both ways, and each call chooses by its rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import ceil, prod
 
 from stqla.codegen.frame import STEPS
@@ -12,7 +12,7 @@ from stqla.codegen.maths import MATHS
 from stqla.codegen.tiles import count_tasks
 from stqla.schedule.fused import Fused
 from stqla.schedule.panels import Panels
-from stqla.schedule.plan import Hardware, Sweep
+from stqla.schedule.plan import Hardware, Pass, Sweep, in_steps, unlooped
 from stqla.schedule.ref import Ref
 from stqla.schedule.signature import BYTES, Role
 from stqla.step.value import Shape
@@ -32,6 +32,7 @@ PLAIN_STEP, STATE_STEP, LOOP_STEP = 3, 10, 100
 FAR_FACTOR = 1.3  # by which a row's products slow down if their weights overflow the nearest cache
 # The least gain that is worth having. Vectors of float64 hold too few rows to repay the compiler.
 MARGINS = {"f32": 1.05}
+LEAST_SHARE = 0.12  # of a plan's cost, for a pass to be compiled both ways
 
 
 class Across:
@@ -77,8 +78,20 @@ class Across:
                 write_loop(stage, self.work)
 
 
-def across_if_faster(work: Sweep | Fused, hardware: Hardware) -> Across | None:
-    """None if even a whole vector of rows is faster one row at a time."""
+def row_cost(passes: Iterable[Pass], lanes: int) -> float:
+    """Roughly, that of a step of all the passes, for a single row."""
+    cost = 0.0
+    for each in unlooped(in_steps(passes)):
+        if isinstance(each, Sweep):
+            cost += _costs(each, lanes)[0]
+        else:
+            cost += sum(p.repeats * p.blocks * -(-p.height // lanes) * p.width for p in each.each)
+    return cost
+
+
+def across_if_faster(work: Sweep | Fused, hardware: Hardware, plan_cost: float) -> Across | None:
+    """None if even a whole vector of rows is faster one row at a time, or if the work is too little
+    of its plan's `row_cost` to repay the compiler."""
     if isinstance(work, Sweep):
         is_possible, staged = not work.has_partial_sums, []
     else:
@@ -87,7 +100,9 @@ def across_if_faster(work: Sweep | Fused, hardware: Hardware) -> Across | None:
     if not is_possible or hardware.real not in MARGINS or any(ref.is_fixed for ref in staged):
         return None
     # Most passes are ruled out here, before their entries are listed one by one.
-    if _fewest_rows(*_costs(work, hardware.lanes), hardware.real) > hardware.lanes:
+    by_row, together = _costs(work, hardware.lanes)
+    is_minor = by_row < MARGINS[hardware.real] * LEAST_SHARE * plan_cost
+    if is_minor or _fewest_rows(by_row, together, hardware.real) > hardware.lanes:
         return None
     found = Across(work, hardware)
     return found if found.fewest_rows <= hardware.lanes else None
