@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 import zlib
@@ -19,6 +20,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Compiling makes many small objects, and each full collection walks all of PyTorch's as well.
+gc.set_threshold(50_000)
 
 # Workers that each spin on every core would only slow one another down.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -9,6 +9,7 @@ import torch
 import stqla
 from stqla import compiler
 from stqla.targets.cpu import target
+from stqla.targets.cpu.across import choice
 from tests.kernels import functions
 from tests.kernels.harness import Subject, compare
 
@@ -57,7 +58,10 @@ def test_the_soft_side_of_a_surrogate_is_left_to_backward():
     assert plain == spiking < soft
 
 
-def test_code_for_a_system_is_straight_if_tiny_and_does_not_grow_if_large():
+def test_code_for_a_system_is_straight_if_tiny_and_does_not_grow_if_large(monkeypatch):
+    # Some sizes would get a second copy of their loops, with rows across the lanes.
+    monkeypatch.delitem(choice.MARGINS, "f32")
+
     def code(size):
         return forward_code(functions.systems(size, False, False), size * size)
 
