@@ -21,7 +21,6 @@ import re
 import sys
 import textwrap
 import time
-import tomllib
 from contextlib import closing, suppress
 from dataclasses import asdict, fields
 from importlib import metadata
@@ -29,6 +28,7 @@ from pathlib import Path
 
 import torch
 
+from stqla import __version__
 from stqla.cli.options import positive
 from stqla.measure import Shape
 
@@ -113,11 +113,10 @@ def describe_machine(gpu):
     hardware = f"{name} ({capability}), {threads} threads"
     if gpu:
         hardware += f", {torch.cuda.get_device_name()}"
-    own = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     packages = [
         f"Python {platform.python_version()}",
         " ".join(platform.libc_ver()),
-        f"stqla {own}",
+        f"stqla {__version__}",
     ]
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from stqla.shipping.c import to_c
     from stqla.shipping.stream import Stream, freeze
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Cell",
     "CellError",

@@ -18,6 +18,7 @@ from stqla.syntax.parser import HEADER_ADVICE, clean
 from stqla.syntax.tree import CellTree
 
 CellLike = Cell | str | os.PathLike[str]
+_PICK_ADVICE = "pick one with name= in Python, or with --name on the command line"
 
 
 def parse(text: str, name: str | None = None) -> Cell:
@@ -101,7 +102,7 @@ def _no_cell(library: Library, name: str | None) -> CellError:
         message, advice = f"there is no cell here{only}", HEADER_ADVICE
     elif name is None:
         listed = ", ".join(tree.name for tree in library.uncalled())
-        message, advice = f"there are several cells here: {listed}", "pick one with name="
+        message, advice = f"there are several cells here: {listed}", _PICK_ADVICE
     else:
         message, advice = f"there is no cell `{name}` here, only {', '.join(trees)}", ""
     return files.error(Diagnostic(message, span, advice))
