@@ -173,6 +173,11 @@ BLOCKS = {
     "exported": pivot(
         "exported", CELL, {"Batch {shape.batch}, width {shape.width}": "{loop, µs} µs ({ratio})"}
     ),
+    "paths": pivot(
+        "paths",
+        {"Interface": "{interface}", "Pass": "{mode}"},
+        {"Cases": "{cases}", "Geometric mean": "{mean:.1f}×", "Least": "{worst:.1f}×"},
+    ),
     "masks": pivot(
         "masks",
         CELL | SHAPE,
@@ -228,9 +233,8 @@ def write(root, results, machine):
         if not (text := texts.get(match[1])):
             kept.append(match[1])
             return match[0]
-        text = (
-            text if text.startswith("\n") else textwrap.fill(text, 100)
-        )  # A table is not wrapped.
+        if not text.startswith("\n"):  # A table is not wrapped.
+            text = textwrap.fill(text, 100)
         return f"<!-- {match[1]} -->\n{text}\n\n<!-- end -->"
 
     for page in (root / name for name in PAGES):

@@ -208,6 +208,14 @@ MANUAL = {
         calls.steps,
         [at_most("stqla, µs", 40, by="shape", call="from_torch")],
     ),
+    "paths": Suite(
+        "Speed-ups over the reference back end, for cells, sizes and options drawn at random. "
+        "Streams and C are against its plain call on one thread. Under `torch.compile` it stays "
+        "eager, as its unrolled loop takes minutes to compile.",
+        grid(seed=0),
+        paths.paths,
+        [at_least("worst", 1)],
+    ),
     "masks": Suite(
         "The share of time that lengths and resets add.",
         grid(cell=["tlstm", "lstm"], shape=SHAPES[0]),
@@ -317,14 +325,6 @@ ON_REQUEST = {
         [*reference_cases()],
         calls.reference,
         [speed_up(each=1, by="mode"), speed_up(each=1, by="option")],
-    ),
-    "paths": Suite(
-        "Speed-ups over the reference back end, for cells, sizes and options drawn at random. "
-        "Streams and C are against its plain call on one thread. Under `torch.compile` it stays "
-        "eager, as its unrolled loop takes minutes to compile.",
-        grid(seed=0),
-        paths.paths,
-        [at_least("worst", 1)],
     ),
     "scaling": Suite(
         "How time and peak memory grow with ten times the length or the batch, whichever is worse.",
