@@ -62,4 +62,6 @@ def _parse(argv: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
     name = parser.parse_args(argv[:1]).command
     command, own = import_module(f"stqla.cli.{name}"), commands.choices[name]
     command.configure(own)
-    return command, own.parse_intermixed_args(argv[1:])  # Options may come between the files.
+    # Options may come between the files. But that kind of parsing loses a `--` before the first.
+    parse = own.parse_args if "--" in argv else own.parse_intermixed_args
+    return command, parse(argv[1:])

@@ -29,3 +29,11 @@ def test_the_advice_for_several_cells_serves_python_and_the_command_line(tmp_pat
     assert main(["explain", str(path)]) == 2
     assert "--name on the command line" in capsys.readouterr().err
     assert main(["explain", str(path), "--name", "B"]) == 0
+
+
+@pytest.mark.parametrize("words", [["check"], ["check", "--json"], ["check", "trnn"], ["explain"]])
+def test_a_file_after_two_hyphens_is_never_an_option(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("-odd.cell").write_text(CELL.format("Odd"))
+    assert main([*words, "--", "-odd.cell"]) == 0
+    assert "Odd" in capsys.readouterr().out
