@@ -63,7 +63,10 @@ class StateForm(NamedTuple):
         for i, keys in enumerate(groups):
             if len(parts) != len(groups) or not isinstance(part := parts[i], Tensor):
                 wanted = "a tuple (h, c)" if len(groups) == 2 else "one tensor"
-                raise TypeError(f"expected the state to be {wanted}, but got {type(hx).__name__}")
+                got = type(hx).__name__
+                if parts is hx:
+                    got = f"a {got} ({', '.join(type(each).__name__ for each in parts)})"
+                raise TypeError(f"expected the state to be {wanted}, but got {got}")
             if not self.stacked:
                 state[keys[0]] = part
                 continue

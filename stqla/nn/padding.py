@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from stqla.targets.binder import Layout, expect, is_readable
+from stqla.targets.internals import transforms_may_be_active
 
 Lengths = Tensor | Sequence[int] | int
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -68,7 +69,12 @@ class Packing:
         if packing is not self and not torch.equal(packing.lengths, self.lengths):
             raise ValueError("expected every PackedSequence to have the first one's lengths")
         data, features = packed.data, packed.data.shape[1:]
-        padded = data.new_zeros(prod(self.shape), *features).index_copy(0, packing.where, data)
+        padded = data.new_zeros(prod(self.shape), *features)
+        # Both are in place, because autocast would refuse data in the other half precision.
+        if transforms_may_be_active():  # `vmap` has no rule for the quicker one.
+            padded.index_put_((packing.where,), data)
+        else:
+            padded.index_copy_(0, packing.where, data)
         return padded.view(*self.shape, *features)
 
     def pack(self, padded: Tensor) -> PackedSequence:

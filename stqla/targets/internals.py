@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
@@ -65,6 +65,8 @@ def may_be_watched(module: torch.nn.Module) -> bool:
     If not, it is quicker to call `forward` directly.
     """
     if is_compiling() or is_tracing() or type(module).__call__ is not _module_call:
+        return True
+    if getattr(profiler, "_is_profiler_enabled", True):  # It names the modules that are called.
         return True
     own = vars(module)
     try:
