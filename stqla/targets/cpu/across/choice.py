@@ -33,6 +33,7 @@ FAR_FACTOR = 1.3  # by which a row's products slow down if their weights overflo
 # The least gain that is worth having. Vectors of float64 hold too few rows to repay the compiler.
 MARGINS = {"f32": 1.05}
 LEAST_SHARE = 0.12  # of a plan's cost, for a pass to be compiled both ways
+MOST_RUNS = 256  # that a pass transposes, since LLVM's time grows faster than their number
 
 
 class Across:
@@ -90,8 +91,8 @@ def row_cost(passes: Iterable[Pass], lanes: int) -> float:
 
 
 def across_if_faster(work: Sweep | Fused, hardware: Hardware, plan_cost: float) -> Across | None:
-    """None if even a whole vector of rows is faster one row at a time, or if the work is too little
-    of its plan's `row_cost` to repay the compiler."""
+    """None if even a whole vector of rows is faster one row at a time, or if it would not repay the
+    compiler: the work is too little of its plan's `row_cost`, or its entries are too scattered."""
     if isinstance(work, Sweep):
         is_possible, staged = not work.has_partial_sums, []
     else:
@@ -105,7 +106,8 @@ def across_if_faster(work: Sweep | Fused, hardware: Hardware, plan_cost: float) 
     if is_minor or _fewest_rows(by_row, together, hardware.real) > hardware.lanes:
         return None
     found = Across(work, hardware)
-    return found if found.fewest_rows <= hardware.lanes else None
+    runs = sum(usage.count_runs(hardware.lanes) for usage in found.used.values())
+    return found if found.fewest_rows <= hardware.lanes and runs <= MOST_RUNS else None
 
 
 def _fewest_rows(by_row: float, together: float, real: str) -> int:

@@ -51,6 +51,11 @@ class Usage:
         """Whether the stage holds it for each step of a block."""
         return self.ref.role not in (*PER_WINDOW, Role.CHECKPOINT) and not self.is_private
 
+    def count_runs(self, lanes: int) -> int:
+        """The calls that transpose it, in and out. Entries with gaps between them take one each."""
+        moved = () if self.ref.role in BY_ROW else (self.filled, self.flushed)
+        return sum(1 for entries in moved for _ in _runs(entries, lanes))
+
 
 def usages(
     accesses: Iterable[tuple[Ref, bool]], is_private: Callable[[Ref], bool] = lambda _: False
