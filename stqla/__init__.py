@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stqla import autoload, forks
+from stqla.version import __version__
 
 if TYPE_CHECKING:
     from stqla.catalog import load, parse
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from stqla.shipping.c import to_c
     from stqla.shipping.stream import Stream, freeze
 
-__version__ = "0.2.0"
-
 __all__ = [
     "Cell",
     "CellError",
@@ -23,6 +22,7 @@ __all__ = [
     "Recurrent",
     "Report",
     "Stream",
+    "__version__",
     "check",
     "compile",
     "freeze",

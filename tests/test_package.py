@@ -13,13 +13,14 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
+import stqla
+
 ROOT = Path(__file__).parent.parent
 # Each may import only from those before it.
 LAYERS = """
-    graphs tasks fusion storage cache forks diagnostics primitives syntax ir expansion catalog
-    analysis display
-    report testing step schedule codegen targets compiler runtime autoload nn shipping capacity
-    measure dmm training cli __main__ __init__
+    version graphs tasks fusion storage cache forks diagnostics primitives syntax ir expansion
+    catalog analysis display report testing step schedule codegen targets compiler runtime
+    autoload nn shipping capacity measure dmm training cli __main__ __init__
 """.split()  # noqa: SIM905
 PROGRAM = """
 import torch, stqla, sys
@@ -34,6 +35,7 @@ print(rnn.path)
 
 def test_the_wheel_runs_elsewhere_with_an_empty_path(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    assert Path(wheel).name.startswith(f"stqla-{stqla.__version__}-")
     site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
     environment = {"PATH": "", "PYTHONPATH": str(site), "STQLA_CACHE_DIR": str(tmp_path / "cache")}

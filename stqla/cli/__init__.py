@@ -10,6 +10,7 @@ from importlib import import_module
 from types import ModuleType
 
 from stqla.diagnostics import CellError
+from stqla.version import __version__
 
 COMMANDS = {
     "cells": "list the catalog with verdicts",
@@ -53,8 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="stqla", description="A compiler for recurrent cells.")
-    version = sys.modules["stqla"].__version__  # Python always loads a package before its parts.
-    parser.add_argument("--version", action="version", version=f"stqla {version}")
+    parser.add_argument("--version", action="version", version=f"stqla {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, description=summary)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stqla.diagnostics import Label, Span, fault
 from stqla.expansion.instances import Placement
-from stqla.ir.binding import Binding, show
+from stqla.ir.binding import Binding, how_to_size, show
 from stqla.ir.calls import BUILT_INS, FUNCTIONS, NUMBERS, OPERATORS
 from stqla.ir.numbers import Real, calculate, exact
 from stqla.ir.scope import GIVEN_CONSTS
@@ -137,8 +137,7 @@ class Counts:
         if binding and not follows_default:
             table[key] = binding.get(key)
             if table[key] is None:
-                advice = "pass hidden_size" if name == "H" else f'pass sizes={{"{name}": ...}}'
-                raise fault(f"the size of {name} is not given", term.span, advice)
+                raise fault(f"the size of {name} is not given", term.span, how_to_size(name))
         elif name not in placement.from_arguments and (default := (yield self._default(key))):
             table[key] = yield self._evaluate(default)
         else:

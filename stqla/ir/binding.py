@@ -236,10 +236,8 @@ def _check_complete(cell: TypedCell, known: dict[Key, Real]) -> None:
             key = next(other for other in numbers_in(defaults[key]) if other not in known)
         if key not in known:
             space = key[1]
-            option = "hidden_size" if space == "H" else f'sizes={{"{space}": ...}}'
-            option = "input_size" if next(iter(cell.inputs.values())) == (space,) else option
-            message = f"the size of {space} is not given"
-            raise cell.error(message, cell.spans[space], f"pass {option}")
+            advice = how_to_size(space, is_input=next(iter(cell.inputs.values())) == (space,))
+            raise cell.error(f"the size of {space} is not given", cell.spans[space], advice)
 
 
 def _check_uses(cell: TypedCell, known: dict[Key, Real]) -> None:
@@ -312,3 +310,14 @@ def _is_whole(value: Real, least: Real, most: Real) -> bool:
 
 def show(value: Real) -> str:
     return f"{float(value):.12g}"
+
+
+def how_to_size(space: str, is_input: bool = False) -> str:
+    """Advice for a space that has no size. `is_input` says that it is the first input's."""
+    if is_input:
+        argument, option = "input_size", "--input-size"
+    elif space == "H":
+        argument, option = "hidden_size", "--hidden-size"
+    else:
+        argument, option = f'sizes={{"{space}": ...}}', f"--size {space}=..."
+    return f"pass {argument}, or {option} on the command line"

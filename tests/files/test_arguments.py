@@ -3,22 +3,33 @@
 from pathlib import Path
 
 import pytest
-from hatchling.metadata.core import ProjectMetadata
-from hatchling.plugin.manager import PluginManager
 
 import stqla
 from stqla.cli import main
 
-ROOT = Path(__file__).parents[2]
 CELL = "cell {}(x) -> h\n  param W\n  h = 0.5 * h[t-1] + W @ x\n"
 
 
-def test_the_command_the_package_and_its_metadata_have_one_version(capsys):
+def test_the_command_and_the_package_have_one_version(capsys):
     with pytest.raises(SystemExit) as stop:
         main(["--version"])
     assert stop.value.code == 0
     assert capsys.readouterr().out == f"stqla {stqla.__version__}\n"
-    assert ProjectMetadata(str(ROOT), PluginManager()).version == stqla.__version__
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ("--hidden-size 2 --size K=2", "pass input_size, or --input-size on"),
+        ("--input-size 2 --size K=2", "pass hidden_size, or --hidden-size on"),
+        ("--input-size 2 --hidden-size 2", 'pass sizes={"K": ...}, or --size K=... on'),
+    ],
+)
+def test_the_advice_for_a_missing_size_names_the_option(tmp_path, capsys, given, advice):
+    path = tmp_path / "sized.cell"
+    path.write_text("cell C(x) -> h\n size K\n param W: X -> K\n param U\n h = U @ W @ x")
+    assert main(["emit", str(path), "--target", "llvm", *given.split()]) == 2
+    assert advice in capsys.readouterr().err
 
 
 def test_the_advice_for_several_cells_serves_python_and_the_command_line(tmp_path, capsys):
