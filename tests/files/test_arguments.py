@@ -20,16 +20,16 @@ def test_the_command_and_the_package_have_one_version(capsys):
 @pytest.mark.parametrize(
     ("given", "advice"),
     [
-        ("--hidden-size 2 --size K=2", "pass input_size, or --input-size on"),
-        ("--input-size 2 --size K=2", "pass hidden_size, or --hidden-size on"),
-        ("--input-size 2 --hidden-size 2", 'pass sizes={"K": ...}, or --size K=... on'),
+        ((None, 2, {"K": 2}), "pass input_size, or --input-size on"),
+        ((2, None, {"K": 2}), "pass hidden_size, or --hidden-size on"),
+        ((2, 2, {}), 'pass sizes={"K": ...}, or --size K=... on'),
     ],
 )
-def test_the_advice_for_a_missing_size_names_the_option(tmp_path, capsys, given, advice):
-    path = tmp_path / "sized.cell"
-    path.write_text("cell C(x) -> h\n size K\n param W: X -> K\n param U\n h = U @ W @ x")
-    assert main(["emit", str(path), "--target", "llvm", *given.split()]) == 2
-    assert advice in capsys.readouterr().err
+def test_the_advice_for_a_missing_size_names_the_option(given, advice):
+    cell = stqla.parse("cell C(x) -> h\n size K\n param W: X -> K\n param U\n h = U @ W @ x")
+    with pytest.raises(stqla.CellError) as error:
+        cell.bind(*given)
+    assert advice in str(error.value)
 
 
 def test_the_advice_for_several_cells_serves_python_and_the_command_line(tmp_path, capsys):
