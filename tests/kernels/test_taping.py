@@ -19,8 +19,9 @@ cell Chained(x: H) -> y: H
 
 
 def backward_divisions():
-    """Each sigmoid and each tanh has one."""
-    program = Subject(CHAINED, 24, 24).variant().program
+    """Each sigmoid and each tanh has one. The width fills whole vectors on any processor, so the
+    sweep gets no second version with its rows across the lanes."""
+    program = Subject(CHAINED, 64, 64).variant().program
     task = compiler.Task(False, *program.differentiable)
     return target.source({"backward": compiler.plan(program, target, task)}).count(" fdiv ")
 
