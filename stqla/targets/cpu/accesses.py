@@ -73,17 +73,23 @@ class Accesses(Assembly):
         return self.either(is_whole, whole, masked)
 
     def first_lanes(self, pointer: str, dtype: str, count: int, value: str) -> str:
-        """Stores or loads a known number of lanes, as a shorter vector. LLVM moves that in plain
-        pieces, from which a load can take its value before they reach the cache."""
-        element, where = IN_MEMORY[dtype], f"{pointer}, align {BYTES[dtype]}"
-        short, long = (f"<{n} x {element}>" for n in (count, self.lanes))
-        if value:
-            order = vector_of("i32", range(count))
-            part = self.put(short, f"shufflevector {value}, {long} poison, {order}")
-            return self.put("void", f"store {part}, {where}")
-        part = self.put(short, f"load {short}, {where}")
-        order = vector_of("i32", [min(lane, count) for lane in range(self.lanes)])
-        return self.put(long, f"shufflevector {part}, {short} zeroinitializer, {order}")
+        """Stores or loads a known number of lanes, in pieces whose lengths are powers of two. With
+        no mask, a load can take its value from a store that has not reached the cache."""
+        element, lanes = IN_MEMORY[dtype], range(self.lanes)
+        long = f"<{self.lanes} x {element}>"
+        loaded, first = f"{long} zeroinitializer", 0
+        while first < count:
+            size = 1 << ((count - first).bit_length() - 1)
+            own, short = range(first, first + size), f"<{size} x {element}>"
+            start = self.put("ptr", f"getelementptr {element}, {pointer}, i64 {first}")
+            where, first = f"{start}, align {BYTES[dtype]}", own.stop
+            if value:
+                self.put("void", f"store {self.shuffle(own, value)}, {where}")
+                continue
+            piece = self.put(short, f"load {short}, {where}")
+            placed = self.shuffle([i - own.start if i in own else size for i in lanes], piece)
+            loaded = self.shuffle([i + self.lanes * (i in own) for i in lanes], loaded, placed)
+        return "void" if value else loaded
 
     def alternate(self, pointer: str, element: str, size: int) -> str:
         """Every other element, such as one part of complex numbers, with no gather. The two loads
@@ -92,7 +98,7 @@ class Accesses(Assembly):
         later = self.put("ptr", f"getelementptr {element}, {pointer}, i64 {lanes - 1}")
         a, b = (self.put(type, f"load {type}, {start}, align {size}") for start in (pointer, later))
         order = [i + (i >= lanes) for i in range(0, 2 * lanes, 2)]
-        return self.put(type, f"shufflevector {a}, {b}, {vector_of('i32', order)}")
+        return self.shuffle(order, a, b)
 
     def widen(self, x: str, dtype: str) -> str:
         """From the form that `dtype` has in memory to that in a register."""

@@ -1,7 +1,7 @@
 """Writes lines of LLVM assembly. An operand is a string that includes its type, as in `i64 %x`."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 import numpy as np
@@ -61,6 +61,11 @@ class Assembly:
     def select(self, condition: str, a: str | int, b: str) -> str:
         return self.put(type_of(b), f"select {condition}, {self.matching(b, a)}, {b}")
 
+    def shuffle(self, order: Sequence[int], a: str, b: str | None = None) -> str:
+        """The vector of some lanes of a and b, where those of b are numbered after a's."""
+        type, b = f"<{len(order)} x {element_of(a)}>", b or f"{type_of(a)} poison"
+        return self.put(type, f"shufflevector {a}, {b}, {vector_of('i32', order)}")
+
     def convert(self, op: str, x: str, element: str) -> str:
         return self.put(self.like(x, element), f"{op} {x} to {self.like(x, element)}")
 
@@ -72,7 +77,7 @@ class Assembly:
         """Makes a Python number into a constant of x's type."""
         if isinstance(value, str):
             return value
-        return self.repeat(number(type_of(x).strip("<>").split()[-1], value), x[0] == "<")
+        return self.repeat(number(element_of(x), value), x[0] == "<")
 
     def repeat(self, scalar: str, vector: bool) -> str:
         if not vector:
@@ -102,6 +107,10 @@ def vector_of(type: str, elements: Iterable[int]) -> str:
 
 def type_of(operand: str) -> str:
     return operand[: operand.index(">") + 1] if operand[0] == "<" else operand.split()[0]
+
+
+def element_of(operand: str) -> str:
+    return type_of(operand).strip("<>").split()[-1]
 
 
 def bare(operand: str) -> str:

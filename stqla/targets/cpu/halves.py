@@ -5,7 +5,7 @@ Where the processor has no `native` instruction for it, LLVM would call a librar
 missing. So those conversions are spelled out in integer arithmetic.
 """
 
-from stqla.targets.cpu.assembly import Assembly, type_of, vector_of
+from stqla.targets.cpu.assembly import Assembly, type_of
 
 REBIAS = (127 - 15) << 23  # takes an exponent of f16 to one of float32
 DROPPED = 13  # bits of float32's significand that f16 lacks
@@ -51,8 +51,7 @@ def pair(a: Assembly, x: str, y: str, dot: str | None) -> str:
         x, y = (a.convert("bitcast", a.convert("fptrunc", v, "bfloat"), "i16") for v in (x, y))
     else:
         x, y = (narrow(a, v, "bf16", False) for v in (x, y))
-    order = vector_of("i32", (i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)))
-    both = a.put(f"<{2 * a.lanes} x i16>", f"shufflevector {x}, {y}, {order}")
+    both = a.shuffle([i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)], x, y)
     return a.put(a.like(x, "float"), f"bitcast {both} to {a.like(x, 'float')}")
 
 

@@ -199,7 +199,7 @@ class _LlvmPrinter(Accesses):
                 half = [i for i in range(self.lanes) if (2 * i // group % 2) == (op == "zip_high")]
                 units = (half[i : i + unit] for i in range(0, len(half), unit))
                 order = [i + side for each in units for side in (0, self.lanes) for i in each]
-                return self.put(type_of(a), f"shufflevector {a}, {b}, {vector_of('i32', order)}")
+                return self.shuffle(order, a, b)
         assert instruction.result
         operands = [self.operand(arg, instruction.result.vector) for arg in args]
         type = self.type(instruction.result)

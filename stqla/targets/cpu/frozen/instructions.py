@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from stqla.codegen.kernel import Kernel, Reg
-from stqla.targets.cpu.assembly import Assembly, suffix, type_of, vector_of
+from stqla.targets.cpu.assembly import Assembly, suffix, type_of
 from stqla.targets.cpu.processor import Processor
 
 # LLVM does not always list the dot product among the features of the ARM cores that have it.
@@ -38,8 +38,8 @@ def byte_dot(processor: Processor) -> ByteDot:
 
 def neighbours(k: Kernel, vector: Reg) -> Reg:
     """Each even lane changes places with the next."""
-    order = vector_of("i32", [lane ^ 1 for lane in range(k.lanes)])
-    return _spelled(k, lambda a, x: a.put(type_of(x), f"shufflevector {x}, {x}, {order}"), vector)
+    order = [lane ^ 1 for lane in range(k.lanes)]
+    return _spelled(k, lambda a, x: a.shuffle(order, x), vector)
 
 
 def largest_size(k: Kernel, vectors: list[Reg]) -> Reg:
