@@ -97,6 +97,11 @@ class Signature(NamedTuple):
         return self.reads + self.writes
 
     @property
+    def trains(self) -> bool:
+        """Whether it is a backward run, or a forward one that saves for that."""
+        return any(port.role is Role.KEPT for port in self.ports)
+
+    @property
     def kept_slot(self) -> int:
         """The position among the ports of the kept bytes, if there are any."""
         return len(self.reads if self.backwards else self.ports) - 1

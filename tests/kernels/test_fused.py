@@ -110,6 +110,7 @@ def test_other_processors_schedules(name, vector_bytes, near, monkeypatch):
     monkeypatch.setattr(processor.Processor, "vector_bytes", vector_bytes)
     monkeypatch.setattr(processor.Processor, "vector_registers", 32)
     monkeypatch.setattr(fused, "NEAR_BYTES", near)
+    monkeypatch.setattr(fused, "LARGE_NEAR_BYTES", near)
     # The disk cache tells processors apart by their features.
     features = (*host.features, *host.features[: vector_bytes + bool(near)])
     monkeypatch.setattr(processor, "_detect", lambda: replace(host, features=features))

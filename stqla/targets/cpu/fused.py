@@ -18,6 +18,7 @@ from stqla.targets.cpu.products import ProductWriter
 from stqla.targets.cpu.share import LOOP_WORKERS, PACKED, TURN_ROWS, Share
 
 NEAR_BYTES, FAR_BYTES = 20 << 10, 5 << 18  # of weights: see `Core`
+LARGE_NEAR_BYTES = 40 << 10  # in a large cache, unless training fills that with saved values
 # With more weights than this, rows gain by sharing their loads, and packing takes a while. So such
 # a loop is fused only in calls that give each thread one row, and that have some steps.
 ALWAYS_BYTES, FEWEST_STEPS = 32 << 10, 7
@@ -85,7 +86,8 @@ def with_fused_loops(
     """The plan's passes. If `always` is given, every call fuses the loops with up to so many bytes
     of weights, and no others."""
     hardware, most = plan.hardware, FAR_BYTES if always is None else always
-    core = Core(hardware.lanes, host().vector_registers, NEAR_BYTES, most)
+    near = LARGE_NEAR_BYTES if host().has_large_l1 and not plan.signature.trains else NEAR_BYTES
+    core = Core(hardware.lanes, host().vector_registers, near, most)
     found = fuse_loops(plan.passes, core, hardware.real)
     if always is None and not hardware.paired:
         found = fuse_products(found, core, hardware.real)
@@ -93,7 +95,7 @@ def with_fused_loops(
     for each in found:
         if not isinstance(each, Fused):
             passes.append(each)
-        elif always is None and each.packed_bytes > ALWAYS_BYTES:
+        elif always is None and each.packed_bytes > max(ALWAYS_BYTES, near):
             passes.append(FusedLoop(each, unfused := ProductWriter(plan, products.tiles)))
             unfused.interleaved = products.interleaved
         else:

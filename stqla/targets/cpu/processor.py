@@ -33,6 +33,11 @@ class Processor:
     def is_amd(self) -> bool:
         return "+sse4a" in self.features
 
+    @property
+    def has_large_l1(self) -> bool:
+        """Whether its nearest cache has 48 KB and not 32, as from Zen 5 and from Ice Lake on."""
+        return ("+avxvnni" if self.is_amd else "+avx512vbmi2") in self.features
+
     def has_masked_moves(self, element_bytes: int, stores: bool = False) -> bool:
         """Whether one quick instruction loads, or stores, only some lanes of a vector."""
         is_slow = element_bytes < 4 or (stores and self.is_amd)

@@ -73,7 +73,7 @@ def measure(plan: Plan, matrix_bytes: int) -> Workload:
         interval=plan.hardware.interval,
         has_matrix_states=not loops and max(matrices, default=0) > SMALL_STATE,
         tasks=tuple(_tasks(each) for each in plan.passes if isinstance(each, Chunks)),
-        trains=any(port.role is Role.KEPT for port in signature.ports),
+        trains=signature.trains,
     )
 
 
