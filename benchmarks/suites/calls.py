@@ -56,7 +56,7 @@ def reference(run, cell, mode, option, shape):
 def delays(run, delayed):
     """A row for each delay. Growth is that of the cost of a step, from the shortest delay."""
     lengths = (8, 2048) if run.tiny else DELAYS
-    rows = [_delay_costs(run, delayed, delay, max(lengths)) for delay in lengths]
+    rows = _delay_costs(run, delayed, lengths, max(lengths))
     for row in rows:
         costs = [
             (row.get(key, 0), rows[0].get(key, 0)) for key in ("inference, ns", "training, ns")
@@ -66,26 +66,39 @@ def delays(run, delayed):
     return rows
 
 
-def _delay_costs(run, delayed, delay, steps):
-    """A step costs what a call of twice the length adds, so the copy of the state cancels."""
-    cell = stqla.parse(f"cell Echo(x: H) -> y: H\n y = x + 0.5 * {delayed}[t-{delay}]")
-    rnn, row = stqla.compile(cell, DELAY_WIDTH, DELAY_WIDTH), {"delay": delay}
-    if rnn.path == "reference":
-        run.note(f"a delay of {delay:,} does not run on the kernels")
-        return row
+def _delay_costs(run, delayed, delays, steps):
+    """A step costs what a call of twice the length adds, so the copy of the state cancels. All
+    the delays take turns, on the same input."""
+    rows, rnns = {delay: {"delay": delay} for delay in delays}, {}
+    for delay in delays:
+        cell = stqla.parse(f"cell Echo(x: H) -> y: H\n y = x + 0.5 * {delayed}[t-{delay}]")
+        rnn = stqla.compile(cell, DELAY_WIDTH, DELAY_WIDTH)
+        if rnn.path == "reference":
+            run.note(f"a delay of {delay:,} does not run on the kernels")
+        else:
+            rnns[delay] = rnn
+    x, seed = torch.randn(2, 2 * steps, 1, DELAY_WIDTH)
     for mode in "inference", "training":
-        calls = {length: _echo(rnn, length, mode == "training") for length in (steps, 2 * steps)}
-        short, long = timed(calls, run.seconds).values()
-        row[f"{mode}, ns"] = 1e9 * (long - short) / steps
-    [once] = timed({1: _echo(rnn, 1, False)}, run.seconds / 10).values()
-    return row | {"a call of one step, µs": 1e6 * once}
+        calls = {
+            (delay, n): _echo(rnn, x[:n], seed[:n] if mode == "training" else None)
+            for delay, rnn in rnns.items()
+            for n in (steps, 2 * steps)
+        }
+        seconds = timed(calls, len(rnns) * run.seconds)
+        for delay in rnns:
+            added = seconds[delay, 2 * steps] - seconds[delay, steps]
+            rows[delay][f"{mode}, ns"] = 1e9 * added / steps
+    calls = {delay: _echo(rnn, x[:1]) for delay, rnn in rnns.items()}
+    for delay, once in timed(calls, run.seconds / 2).items():
+        rows[delay]["a call of one step, µs"] = 1e6 * once
+    return [*rows.values()]
 
 
-def _echo(rnn, steps, training):
-    x = torch.randn(steps, 1, DELAY_WIDTH, requires_grad=training)
-    seed = torch.ones_like(x)
+def _echo(rnn, x, seed=None):
+    """With a seed, it trains."""
     with torch.no_grad():
         state = rnn.initial_state(1)
-    if training:
-        return lambda: gradients([rnn(x, state)[0]], [seed], [x])
-    return torch.no_grad()(partial(rnn, x, state))
+    if seed is None:
+        return torch.no_grad()(partial(rnn, x, state))
+    x = x.detach().requires_grad_()
+    return lambda: gradients([rnn(x, state)[0]], [seed], [x])

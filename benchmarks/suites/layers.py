@@ -1,13 +1,13 @@
 """Whole sequences: against peers with more to them than a contest, and against lower bounds."""
 
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 from math import inf
 from unittest.mock import patch
 
 import torch
 
-from stqla.measure import lstm_pass, race
+from stqla.measure import lstm_pass
 from stqla.runtime import routine
 from stqla.targets.cpu import target
 from stqla.targets.cpu.processor import host
@@ -17,7 +17,6 @@ from ..contest import contest, timed, versus, warm
 from ..trials import one_thread, trial_of
 
 ROWS = 1024  # of a product: enough for full speed, and too few to spend time on page faults
-PRODUCT_SECONDS = 0.08  # of timing for each product
 
 
 def small_inference(run, cell, inputs, shape):
@@ -64,12 +63,19 @@ def filters(run, cell, mode, shape):
 
 
 def floor(run, cell, shape):
-    trial = trial_of(cell, shape)
-    ours, least = timed({cell: trial.train}, run.seconds)[cell], products_alone(trial)
+    """The layer and its products take turns. Each product counts by its faster library."""
+    trial, rows = trial_of(cell, shape), shape.time * shape.batch
+    block = min(rows, ROWS)
+    counts = Counter(_product_sizes(trial, block))
+    forms = {sizes: _product_forms(*sizes) for sizes in counts}
+    works = {label: work for each in forms.values() for label, work in each.items()}
+    seconds = timed({cell: trial.train, **works}, 2 * run.seconds)
+    least = sum(n * min(map(seconds.get, forms[sizes])) for sizes, n in counts.items())
+    ours, least = seconds[cell], least * rows / block
     return {"stqla, ms": 1000 * ours, "products, ms": 1000 * least, "ratio": ours / least}
 
 
-def products_alone(trial):
+def _product_sizes(trial, rows):
     """Three products for each written matrix: its result, and the gradients of both operands.
 
     Matrices that read the same space are merged. A layer can beat this by doing fewer products.
@@ -79,23 +85,14 @@ def products_alone(trial):
         if param.source:
             *blocks, height, width = param.shape(trial.sizes)
             heights[width] += height * (blocks[0] if blocks else 1)
-    rows = trial.shape.time * trial.shape.batch
-    block = min(rows, ROWS)
-    seconds = sum(
-        _product(*sizes)
-        for width, height in heights.items()
-        for sizes in [(block, width, height), (block, height, width), (height, block, width)]
-    )
-    return seconds * rows / block
+    for width, height in heights.items():
+        yield from [(rows, width, height), (rows, height, width), (height, rows, width)]
 
 
-@cache
-def _product(rows, inner, columns):
-    """By the faster of PyTorch's two libraries: MKL, behind `mm`, is slow on some processors."""
+def _product_forms(rows, inner, columns):
+    """In both of PyTorch's libraries: MKL, behind `mm`, is slow on some processors."""
     a, b = torch.randn(rows, inner), torch.randn(columns, inner)
     works = {"mm": partial(torch.mm, a, b.T, out=torch.empty(rows, columns))}
     if torch.backends.mkldnn.is_available():
         works["oneDNN"] = partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], "")
-    for work in works.values():
-        work()
-    return min(race(works, PRODUCT_SECONDS, rivals=works).values())
+    return {f"{library} {rows} {inner} {columns}": work for library, work in works.items()}

@@ -144,8 +144,9 @@ def test_a_large_cell_is_of_its_kind(kind):
 
 
 def test_the_cost_of_a_step_leaves_out_the_cost_of_a_call(monkeypatch):
-    monkeypatch.setattr(calls, "timed", lambda works, _: {key: 7 + 2e-9 * key for key in works})
-    costs = calls._delay_costs(QUICK, "y", 8, 1000)
+    monkeypatch.setattr(calls, "_echo", lambda rnn, x, seed=None: lambda: 7 + 2e-9 * len(x))
+    monkeypatch.setattr(calls, "timed", lambda works, _: {k: work() for k, work in works.items()})
+    [costs] = calls._delay_costs(QUICK, "y", [8], 1000)
     assert costs["inference, ns"] == pytest.approx(2)
     assert costs["a call of one step, µs"] == pytest.approx(7e6)
 
