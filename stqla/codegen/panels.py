@@ -12,6 +12,7 @@ from stqla.schedule.signature import BYTES
 SUMS_IN_FLIGHT = 8  # Two units that take four cycles for a multiply-add need so many to stay busy.
 # The most multiply-adds in a term that has no loop, and in the body of a loop.
 UNROLLED_TERM, UNROLLED_TURN = 64, 40
+FAR_TURN = 16  # Weights from beyond the nearest cache come sooner to a shorter loop.
 FLOAT64_DIVISOR = 6  # of those limits. In float64, compile time matters more than speed.
 FEWEST_COLUMNS = 4  # for each of a strip's sums
 
@@ -24,9 +25,10 @@ def write_panel(memory: Forwarder, panel: Panel, packed: Reg, step: Reg | None) 
     for i in range(totals.size):
         adds = i < len(panel.strips) and panel.strips[i].adds
         totals[i] = memory.load(*_place(panel.strips[i].result)) if adds else 0.0
+    turn = UNROLLED_TURN if step is None else FAR_TURN
     for tile in _tiles(k, panel, step):
         weights = packed + tile * (panel.depth * span * k.lanes * BYTES[k.real])
-        _write_tile(memory, panel, weights, totals, tile * span)
+        _write_tile(memory, panel, weights, totals, tile * span, turn)
     for i, strip in enumerate(panel.strips):
         memory.store(totals[i], *_place(strip.result))
 
@@ -43,7 +45,9 @@ def _tiles(k: Kernel, panel: Panel, step: Reg | None) -> Iterator[Reg]:
         yield k.where(step % 2, panel.tiles - 1 - tile, tile)
 
 
-def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, first: Reg) -> None:
+def _write_tile(
+    memory: Forwarder, panel: Panel, weights: Reg, totals: Array, first: Reg, turn: int
+) -> None:
     """A narrow tile has several sums for each strip, which take the columns in turn."""
     k, span = memory.k, panel.span
     ways = max(min((SUMS_IN_FLIGHT + 2) // span, SUMS_IN_FLIGHT, panel.depth // FEWEST_COLUMNS), 1)
@@ -51,7 +55,7 @@ def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, fi
     for i in range(sums.size):
         sums[i] = totals[first + i] if i < span else 0.0
     for operand in panel.strips[0].operands:
-        for column in _columns(k, operand, span, ways):
+        for column in _columns(k, operand, span, ways, turn):
             entry, way = memory.load(operand.ref, column), next(turns) % ways * span
             line = weights + column * (span * k.lanes * BYTES[k.real])
             for i in range(span):
@@ -61,9 +65,10 @@ def _write_tile(memory: Forwarder, panel: Panel, weights: Reg, totals: Array, fi
         totals[first + i] = _added([sums[way * span + i] for way in range(ways)])
 
 
-def _columns(k: Kernel, operand: Entries, span: int, ways: int) -> Iterator[Operand]:
-    """Drives a Python loop over the columns, whose body is written a few times."""
-    width, most = operand.size, unrolled(k, UNROLLED_TURN) // span
+def _columns(k: Kernel, operand: Entries, span: int, ways: int, turn: int) -> Iterator[Operand]:
+    """Drives a Python loop over the columns, whose body is written a few times. A `turn` of the
+    kernel's loop has at most so many multiply-adds."""
+    width, most = operand.size, unrolled(k, turn) // span
     # A turn takes the number of columns that leaves the fewest outside the loop.
     group = min(range(ways, max(most, ways) + 1, ways), key=lambda n: (width % n, -n))
     looped = 0 if width * span <= unrolled(k, UNROLLED_TERM) else width // group * group
