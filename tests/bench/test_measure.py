@@ -61,6 +61,7 @@ print(faults(), keep_freed_memory(), faults())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can be told")
 def test_kept_memory_is_not_faulted_in_again():
     before, kept, after = subprocess.check_output([sys.executable, "-c", FAULTS], text=True).split()

@@ -56,14 +56,18 @@ def test_rearranged_cells_in_narrower_dtypes(name, dtype):
     compare(Subject(stqla.parse(REARRANGED[name]), 7, 40), 20, 3, dtype)
 
 
-@settings(max_examples=20)
-@given(st.data())
-def test_random_cells(data):
-    cell = data.draw(testing.cells())
-    options = {name: data.draw(st.booleans()) for name in ("lengths", "reset")}
-    width = data.draw(st.sampled_from([3, 9, 33]))
-    subject = Subject(cell, 5, width, **options)
-    compare(subject, data.draw(st.sampled_from([2, 17, 35])), 3, reverse=data.draw(st.booleans()))
+@pytest.mark.parametrize("count", [8, pytest.param(20, marks=pytest.mark.slow)])
+def test_random_cells(count):
+    @settings(max_examples=count)
+    @given(st.data())
+    def check(data):
+        cell = data.draw(testing.cells())
+        options = {name: data.draw(st.booleans()) for name in ("lengths", "reset")}
+        subject = Subject(cell, 5, data.draw(st.sampled_from([3, 9, 33])), **options)
+        steps = data.draw(st.sampled_from([2, 17, 35]))
+        compare(subject, steps, 3, reverse=data.draw(st.booleans()))
+
+    check()
 
 
 @pytest.mark.parametrize("steps", [1, 2, 15, 16, 17, 63, 64, 65])

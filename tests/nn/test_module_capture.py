@@ -37,6 +37,7 @@ def test_one_graph_serves_every_length_with_every_option():
         close(gradients(loss(found), rnn, x, state), gradients(loss(expected), rnn, x, state))
 
 
+@pytest.mark.slow
 def test_inductor_trains_through_the_ops():
     rnn = build("heads")
     x = inputs(rnn, 5, 2, grad=True)

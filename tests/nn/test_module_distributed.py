@@ -48,6 +48,7 @@ def worker(rank, meeting_place):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ddp_and_fsdp_give_the_gradients_of_the_whole_batch(tmp_path):
     torch.multiprocessing.spawn(worker, (str(tmp_path / "store"),), nprocs=2)

@@ -30,6 +30,7 @@ torch.testing.assert_close(*results)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [

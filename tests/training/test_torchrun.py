@@ -41,6 +41,7 @@ with team.assemble("cpu"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_two_processes_stopped_and_resumed_equal_one(command, text, tmp_path):
     (tmp_path / "learned.cell").write_text(CELL)

@@ -102,6 +102,7 @@ def test_the_seed_decides_the_run(command, text, tmp_path):
     assert a["steps"] == 8  # a tenth of 4,870 characters, at 64 a step
 
 
+@pytest.mark.slow
 def test_cells_are_compared_at_equal_parameters(command, text, tmp_path):
     variant = tmp_path / "variant.cell"
     variant.write_text("cell TRNN(x) -> h\n param W, V\n h = sigmoid(V @ x) * h[t-1] + W @ x")
