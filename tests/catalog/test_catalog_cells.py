@@ -186,6 +186,7 @@ def at_extremes(name, backend):
             weight.data = start
 
 
+@pytest.mark.slow
 # The kernels run for the cells that have an exponential or a root that could overflow.
 @pytest.mark.parametrize(
     "name, backend",

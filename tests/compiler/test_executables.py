@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 
+import pytest
 import torch
 
 import stqla
@@ -30,6 +31,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_the_code_is_the_same_whatever_came_before_and_needs_no_pytorch():
     def digests(seed, *names):
         environment = os.environ | {"PYTHONHASHSEED": seed, "STQLA_CACHE_DIR": "off"}

@@ -14,31 +14,34 @@ F32, F64, F16, BF16 = DTYPES
 MASKED = {"lengths": True, "reset": True}
 CASES = [
     ("mingru", 130, BF16, {}),
-    ("qrnn", 37, F16, MASKED),
     ("sru", 70, F32, {"reset": True}),
     ("lstm", 34, F16, {}),
-    ("gru", 33, F64, MASKED),
     ("coupled", 33, F64, MASKED),
-    ("long delay", 5, F64, {}),
     ("delay lines", 5, F32, MASKED),
     ("weights from parameters", 6, BF16, {}),
-    ("stacked", 34, F64, {}),
     ("scalars", 40, F64, {}),
-    ("norm after a loop", 70, BF16, {}),
     ("no loop", 3, F32, {}),
     ("shared matrix", 9, BF16, {}),
-    ("products in sequence", 9, F32, {}),
     ("delta rule", 33, F32, {}),
     ("blocks", 5, F16, {}),
     ("every function", 9, F64, {}),
+    ("norm in a dense loop", 70, F32, {}),
+    ("complex states", 4, F16, {}),
+]
+SLOW_CASES = [
+    ("qrnn", 37, F16, MASKED),
+    ("gru", 33, F64, MASKED),
+    ("long delay", 5, F64, {}),
+    ("stacked", 34, F64, {}),
+    ("norm after a loop", 70, BF16, {}),
+    ("products in sequence", 9, F32, {}),
     ("convolution and matrix", 33, F64, MASKED),
     ("large matrix", 33, F32, {}),
-    ("norm in a dense loop", 70, F32, {}),
     ("packed gates", 5, BF16, {}),
     ("shared matrices", 5, F32, {}),
-    ("complex states", 4, F16, {}),
-    *(pytest.param(name, 10, F32, MASKED, marks=pytest.mark.slow) for name in REARRANGED),
+    *((name, 10, F32, MASKED) for name in REARRANGED),
 ]
+CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES]
 ON_TURING = ["lstm", "shared matrix"]  # which converts pairs of halves in another way
 ECHO = "cell C(a: H, u: H) -> h\n h = a * h[t-1] + u"
 

@@ -36,6 +36,7 @@ assert torch.equal(gradient(), expected)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_runs_on_threads():
     done = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True)

@@ -43,6 +43,7 @@ def features(cell):
     return found | ({"instance"} if any("." in name for name in cell.params) else set())
 
 
+@pytest.mark.slow
 def test_random_cells_cover_the_language():
     verdicts, kinds, seen = set(), set(), set()
 

@@ -108,6 +108,7 @@ torch.testing.assert_close(torch.export.load("rnn.pt2").module()(x), expected)
 """
 
 
+@pytest.mark.slow
 def test_an_export_runs_at_another_length_in_a_fresh_process(tmp_path, monkeypatch):
     rnn = build("delays")
     shapes = [{0: Dim("time"), 1: Dim("batch")}]

@@ -1,5 +1,6 @@
 """Random cells: padding, resets and steps against solo runs of the emitted module."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 
@@ -17,6 +18,7 @@ def test_the_emitted_module_equals_the_reference(cell):
     check_against_compiled(cell, 3, 4)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(cells(max_stages=2, stopgrad=False))
 def test_padded_reset_and_stepped_rows_equal_their_solo_runs(cell):
